@@ -1,0 +1,4 @@
+from graftwork.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""What an adapter implements."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import nn
+
+from graftwork import settings as _settings
+from graftwork.errors import UserError
+
+if TYPE_CHECKING:
+    from graftwork.task import Exporter
+
+
+class Adapter(ABC):
+    """Which weights learn. An adapter knows no task: it works on any model's layers."""
+
+    Settings: ClassVar[type[_settings.Settings]] = _settings.Settings
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def attach(self, model: nn.Module, targets: Sequence[str]) -> None:
+        """Change the frozen `model` in place, without changing its outputs. `targets` are the task's defaults.
+
+        Keep the base's `Parameter` objects. Whatever requires a gradient afterwards is trained and saved.
+        """
+
+    @abstractmethod
+    def merge(self, model: nn.Module) -> None:
+        """Turn an adapted model (the kernel passes a copy) into plain layers with equal outputs, untied if need be."""
+
+    def exporters(self) -> Mapping[str, Exporter]:
+        """Formats of `graftwork export` that hold the adapter itself."""
+        return {}
+
+    @staticmethod
+    def select(model: nn.Module, targets: Sequence[str], accepts: Callable[[nn.Module], bool]) -> dict[str, nn.Module]:
+        """The layers that `targets` name, in full, by their ending or with `*`. Each must match one."""
+        layers = {name: module for name, module in model.named_modules() if name and accepts(module)}
+
+        def matches(name: str, target: str) -> bool:
+            return fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")
+
+        unmatched = [target for target in targets if not any(matches(name, target) for name in layers)]
+        if unmatched or not targets:
+            patterns = dict.fromkeys(".".join("*" if p.isdigit() else p for p in name.split(".")) for name in layers)
+            cause = f'"{unmatched[0]}" matches no layer' if unmatched else "there is no target"
+            raise UserError(
+                f"adapter.targets: {cause}, so it would train nothing.\n"
+                f"Layers that this adapter can take: {', '.join(patterns) or 'none'}.\n"
+                "Name some of them, or their endings."
+            )
+        return {name: layer for name, layer in layers.items() if any(matches(name, target) for target in targets)}

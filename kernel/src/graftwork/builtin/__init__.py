@@ -1,0 +1,42 @@
+"""The devices, optimizers, schedules and progress display that come with the kernel: a plugin like any other."""
+
+from __future__ import annotations
+
+from graftwork import Component, Event, hookimpl
+
+
+@hookimpl
+def graftwork_devices() -> list[Component]:
+    return [
+        Component("auto", "The best device that works here", "graftwork.builtin.devices:Cpu"),
+        Component("cuda", "NVIDIA GPUs", "graftwork.builtin.devices:Cuda", rank=30),
+        Component("mps", "Apple's GPU", "graftwork.builtin.devices:Mps", rank=20),
+        Component("cpu", "The processor", "graftwork.builtin.devices:Cpu", rank=10),
+    ]
+
+
+@hookimpl
+def graftwork_optimizers() -> list[Component]:
+    return [
+        Component("adamw", "Adam with decoupled weight decay", "graftwork.builtin.optimizers:AdamW"),
+        Component("adam", "Adam; weight decay is added to the gradient", "graftwork.builtin.optimizers:Adam"),
+        Component("radam", "Rectified Adam with decoupled weight decay", "graftwork.builtin.optimizers:RAdam"),
+        Component("sgd", "Gradient descent with momentum", "graftwork.builtin.optimizers:Sgd"),
+    ]
+
+
+@hookimpl
+def graftwork_schedules() -> list[Component]:
+    return [
+        Component("constant", "The peak rate throughout", "graftwork.builtin.schedules:Constant"),
+        Component("linear", "A straight line down", "graftwork.builtin.schedules:Linear"),
+        Component("cosine", "Half a cosine down", "graftwork.builtin.schedules:Cosine"),
+        Component("exponential", "Times gamma at each move", "graftwork.builtin.schedules:Exponential"),
+    ]
+
+
+@hookimpl
+def graftwork_event(event: Event) -> None:
+    from graftwork.builtin import display
+
+    display.show(event)

@@ -1,0 +1,122 @@
+"""The processor, NVIDIA's GPUs and Apple's."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from graftwork import Device, UserError
+from graftwork.builtin import cpu_kernels
+from graftwork.packing import native_bf16
+
+log = logging.getLogger("graftwork")
+
+
+class Cpu(Device):
+    backend = "gloo"
+
+    def unavailable(self) -> str | None:
+        return None
+
+    def torch_device(self, index: int) -> torch.device:
+        return torch.device("cpu")
+
+    def precisions(self) -> Sequence[str]:
+        return ("bf16", "fp32", "fp16") if native_bf16() else ("fp32", "bf16", "fp16")
+
+    @contextmanager
+    def session(self, index: int, processes: int) -> Iterator[None]:
+        with super().session(index, processes), cpu_kernels.faster_products():
+            yield
+
+    def tune(self, model: torch.nn.Module) -> None:
+        cpu_kernels.swap_dropout(model)
+
+    def peak_memory(self) -> int | None:
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class Cuda(Device):
+    backend = "nccl"
+
+    def unavailable(self) -> str | None:
+        if not torch.backends.cuda.is_built():
+            return "this build of torch has no CUDA"
+        return None if torch.cuda.is_available() else "torch finds no GPU, or no driver"
+
+    def torch_device(self, index: int) -> torch.device:
+        # Ids count the visible GPUs. Setting CUDA_VISIBLE_DEVICES now could come too late.
+        visible = torch.cuda.device_count()
+        ids = self.settings.ids or range(visible)
+        if any(not 0 <= gpu < visible for gpu in ids) or len(set(ids)) < len(ids):
+            raise UserError(f"device.ids: {list(ids)} must name different GPUs, from 0 to {visible - 1}.")
+        if index >= len(ids):
+            raise UserError(f"train.processes: {index + 1} processes need as many GPUs, not {len(ids)}. Lower it.")
+        return torch.device("cuda", ids[index])
+
+    def precisions(self) -> Sequence[str]:
+        native = torch.cuda.get_device_capability(self.torch_device(0))[0] >= 8
+        return ("bf16", "fp32", "fp16") if native else ("fp32", "fp16")
+
+    @contextmanager
+    def session(self, index: int, processes: int) -> Iterator[None]:
+        device, cudnn = self.torch_device(index), torch.backends.cudnn
+        before = torch.backends.cuda.preferred_blas_library(), cudnn.deterministic, cudnn.benchmark
+        if self.settings.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            cudnn.deterministic, cudnn.benchmark = True, False
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+        torch.cuda.set_device(device)
+        if self.settings.memory_fraction:
+            torch.cuda.set_per_process_memory_fraction(self.settings.memory_fraction, device)
+        try:
+            with super().session(index, processes):
+                yield
+        finally:
+            torch.backends.cuda.preferred_blas_library(before[0])
+            cudnn.deterministic, cudnn.benchmark = before[1:]
+            if self.settings.memory_fraction:
+                torch.cuda.set_per_process_memory_fraction(1.0, device)
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        torch.cuda.manual_seed(seed)
+
+    def peak_memory(self) -> int | None:
+        return torch.cuda.max_memory_allocated()
+
+
+class Mps(Device):
+    def unavailable(self) -> str | None:
+        return None if torch.backends.mps.is_available() else "it needs macOS with an Apple GPU"
+
+    def torch_device(self, index: int) -> torch.device:
+        return torch.device("mps", 0)
+
+    def precisions(self) -> Sequence[str]:
+        return ("fp32", "bf16")
+
+    @contextmanager
+    def session(self, index: int, processes: int) -> Iterator[None]:
+        if os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") != "1":
+            log.warning("Set PYTORCH_ENABLE_MPS_FALLBACK=1, so that what MPS lacks runs on the CPU instead of failing.")
+        if self.settings.memory_fraction:
+            torch.mps.set_per_process_memory_fraction(self.settings.memory_fraction)
+        with super().session(index, processes):
+            yield
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        torch.mps.manual_seed(seed)
+
+    def peak_memory(self) -> int | None:
+        return torch.mps.driver_allocated_memory()

@@ -1,0 +1,38 @@
+"""Arguments that several commands share, and printing."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+Task = Annotated[str, typer.Argument(metavar="TASK", help="See `graftwork list tasks`.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="See `graftwork show`.")]
+Data = Annotated[Path, typer.Option(help="A file or folder, in a format of the task.")]
+Val = Annotated[Path | None, typer.Option(help="Validation data. Without it: the data's own, or a part held out.")]
+Out = Annotated[Path | None, typer.Option(help="A new folder for the run. Default: runs/TASK-DATE-TIME.")]
+Base = Annotated[str | None, typer.Option(help="Where the weights start: a hub name, a folder, a run or a checkpoint.")]
+Preset = Annotated[str | None, typer.Option(help="One of the task's presets.")]
+Config = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
+SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Go on without bad rows, and list them.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Checkpoint = Annotated[str, typer.Option(help="best, last, or a step.")]
+Device = Annotated[str, typer.Option(help="See `graftwork list devices`.")]
+
+
+def print_json(value: Any) -> None:
+    if isinstance(value, dict):  # JSON has no NaN
+        value = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in value.items()}
+    print(json.dumps(value))
+
+
+def print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
+    rows = list(rows)
+    widths = [min(36, max(map(len, column))) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

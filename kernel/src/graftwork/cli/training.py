@@ -1,0 +1,144 @@
+"""`train`, `resume`, `check` and `demo`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import graftwork
+from graftwork.cli import options
+from graftwork.errors import UserError
+from graftwork.progress import duration, size
+from graftwork.registry import get_registry
+
+
+def train(
+    task: options.Task,
+    data: options.Data,
+    overrides: options.Overrides = None,
+    val: options.Val = None,
+    out: options.Out = None,
+    base: options.Base = None,
+    preset: options.Preset = None,
+    config: options.Config = None,
+    skip_bad: options.SkipBad = False,
+) -> None:
+    """Train a task on your data, and print the run's folder."""
+    get_registry().find("task", task)  # before torch is imported
+    run = graftwork.train(
+        task, data, val=val, out=out, base=base, preset=preset, config=config, settings=overrides, skip_bad=skip_bad
+    )
+    print(run.path)
+
+
+def resume(
+    run: options.Run,
+    overrides: options.Overrides = None,
+    data: Annotated[Path | None, typer.Option(help="Where the data is now, if it has moved.")] = None,
+    val: Annotated[Path | None, typer.Option(help="Likewise for the validation data.")] = None,
+) -> None:
+    """Continue a run from its last checkpoint."""
+    print(graftwork.resume(run, data=data, val=val, settings=overrides).path)
+
+
+def check(
+    task: options.Task,
+    data: options.Data,
+    overrides: options.Overrides = None,
+    val: options.Val = None,
+    base: options.Base = None,
+    preset: options.Preset = None,
+    config: options.Config = None,
+    skip_bad: options.SkipBad = False,
+    data_only: Annotated[bool, typer.Option("--data-only", help="Only read, validate and fingerprint.")] = False,
+    as_json: options.Json = False,
+    out: Annotated[Path | None, typer.Option(help="Only checked to be free; nothing is written.")] = None,
+) -> None:
+    """Try a job before you start it: read all data, and take a real step."""
+    from graftwork.run.folder import refuse_occupied
+
+    if out:
+        refuse_occupied(out)
+    found = graftwork.check(
+        task,
+        data,
+        val=val,
+        base=base,
+        preset=preset,
+        config=config,
+        settings=overrides,
+        skip_bad=skip_bad,
+        data_only=data_only,
+    )
+    if as_json:
+        options.print_json(found)
+        return
+    rows = [
+        ("Examples", ", ".join(f"{count:,} {split}" for split, count in found["examples"].items())),
+        ("Fingerprint", found["fingerprint"]),
+        ("Duplicates", f"{found['duplicates']:,} in train; {found['in_train_and_val']:,} in both train and val"),
+    ]
+    if not data_only:
+        rows.append(("Lengths", ", ".join(f"{name} {value:,}" for name, value in found["lengths"].items())))
+        rows += [(f"Example {number}", text) for number, text in enumerate(found["shown"], start=1)]
+        rows.append(("Loss", f"{found['loss']:.4f} on the longest batch"))
+        if found["peak_memory_bytes"]:
+            rows.append(("Peak memory", size(found["peak_memory_bytes"])))
+        rows.append(
+            (
+                "Estimated time",
+                f"{duration(found['estimated_seconds'])} for {found['steps']:,} steps, without evaluations",
+            )
+        )
+    options.print_table(rows)
+
+
+def demo(
+    task: Annotated[str | None, typer.Argument(metavar="[TASK]", help="Default: the first that is installed.")] = None,
+    overrides: options.Overrides = None,
+    out: options.Out = None,
+) -> None:
+    """Train a task on its sample data, and show the result."""
+    from graftwork.cli.using import write_predictions
+    from graftwork.compose import to_layer
+    from graftwork.data.cache import cache_root
+    from graftwork.engine import parent
+    from graftwork.run import files
+    from graftwork.run.folder import refuse_occupied
+
+    if task and "=" in task:
+        task, overrides = None, [task, *(overrides or [])]
+    ranked = sorted(get_registry().of_kind("task"), key=lambda offer: -offer.component.rank)
+    if not task and not ranked:
+        raise UserError("No task is installed. `graftwork list tasks` says how to get one.")
+    name = task or ranked[0].component.name
+    task_class = graftwork.component("task", name)
+    if out:
+        refuse_occupied(out)
+    folder = cache_root() / "samples" / name  # it stays, for `resume` and for the commands below
+    with files.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        sample = task_class.sample(folder)
+    layers = [to_layer(sample.settings), to_layer(overrides)]
+    run = graftwork.load(
+        parent.train(parent.Request(name, sample.data, None, sample.base, sample.preset, layers, False), out)
+    )
+
+    monitor = run.task.monitor.name
+    before, after = (run._evaluate(sample.data, None, None, False, trained, final=False) for trained in (False, True))
+    print(f"\n{monitor}: {before[monitor]:.4f} before training, {after[monitor]:.4f} after")
+    lines = list(run.task.demonstrate(run, sample))
+    if lines:
+        print("\n".join(["", *lines]))
+    elif sample.rows:
+        write_predictions(run, sample.rows, None, run.path / "demo" if run.task.output == "audio" else None)
+
+    path, base = shlex.quote(str(run.path)), f" --base {shlex.quote(sample.base)}" if sample.base else ""
+    print(f"\nNext:\n  graftwork evaluate {path} --data {shlex.quote(str(sample.data))}")
+    if sample.rows:
+        text = sample.rows[0].get("text")
+        print(f"  graftwork predict {path} {f'--text {shlex.quote(text)}' if text else '--input ROWS'}")
+    print(f"  graftwork show {name}\n  graftwork train {name} --data YOUR_DATA{base}")

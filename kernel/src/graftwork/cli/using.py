@@ -1,0 +1,133 @@
+"""`evaluate`, `predict` and `export`."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import graftwork
+from graftwork.cli import options
+from graftwork.errors import UserError
+from graftwork.progress import track
+
+if TYPE_CHECKING:
+    from graftwork import Output, Record, Run
+
+log = logging.getLogger("graftwork")
+
+
+def evaluate(
+    run: options.Run,
+    data: options.Data,
+    overrides: options.Overrides = None,
+    split: Annotated[str | None, typer.Option(help="train, val or test. Default: test, else val, else all.")] = None,
+    checkpoint: options.Checkpoint = "best",
+    device: options.Device = "auto",
+    skip_bad: options.SkipBad = False,
+    as_json: options.Json = False,
+) -> None:
+    """Measure a run on data."""
+    figures = graftwork.load(run, checkpoint=checkpoint, device=device).evaluate(
+        data, split, overrides, skip_bad=skip_bad
+    )
+    if as_json:
+        options.print_json(figures)
+        return
+    # "bm25/ndcg@10" is shown in a column "bm25", beside "ndcg@10".
+    cells = {(name.rpartition("/")[2], name.rpartition("/")[0]): f"{value:.4f}" for name, value in figures.items()}
+    names, columns = dict.fromkeys(name for name, _ in cells), dict.fromkeys(column for _, column in cells)
+    header = [["", *(column or "run" for column in columns)]] if len(columns) > 1 else []
+    options.print_table(header + [[name, *(cells.get((name, column), "") for column in columns)] for name in names])
+
+
+def predict(
+    run: options.Run,
+    overrides: options.Overrides = None,
+    text: Annotated[list[str] | None, typer.Option(help="A text to predict; may be repeated.")] = None,
+    input: Annotated[Path | None, typer.Option(help="A file of records, or a .txt with a text on each line.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for the results. Default: standard output.")] = None,
+    checkpoint: options.Checkpoint = "best",
+    device: options.Device = "auto",
+) -> None:
+    """Apply a run to a text, or to a file of them."""
+    if bool(text) == bool(input):
+        raise UserError("Give either --text TEXT or --input FILE.")
+    loaded = graftwork.load(run, checkpoint=checkpoint, device=device)
+    rows = _read_input(input) if input else [graftwork.Record({"text": each}, "--text") for each in text or ()]
+    write_predictions(loaded, rows, overrides, out)
+
+
+def export(
+    run: options.Run,
+    format: Annotated[str, typer.Option(help="As the task or adapter offers: onnx, peft, transformers, …")],
+    out: Annotated[Path, typer.Option(help="A new path.")],
+    checkpoint: options.Checkpoint = "best",
+) -> None:
+    """Write a run in another library's format, checked against the trained model."""
+    difference = graftwork.load(run, checkpoint=checkpoint, device="cpu").export(format, out)
+    log.info("Reloaded and compared with the trained model: the largest difference is %.1e.", difference)
+    print(out)
+
+
+def write_predictions(
+    run: Run, rows: Iterable[Mapping[str, Any]], overrides: list[str] | None, out: Path | None
+) -> None:
+    """Values go to standard output or into `out`; files to `out`/ID.SUFFIX."""
+    from graftwork.run.files import atomic
+
+    taken: set[str] = set()
+
+    def saving_files() -> Iterator[tuple[Record, Output]]:
+        for row, output in track(run._predictions(rows, overrides), "Predicting"):
+            stem = _file_stem(row.text("id"), taken) if output.files else ""
+            for suffix, content in output.files.items():
+                path = (out or Path("predictions")) / f"{stem}{suffix}"
+                with atomic(path) as partial:
+                    partial.write_bytes(content)
+                print(path)
+            if out or not output.files:
+                yield row, output
+
+    name, lines = run.task.format_predictions(saving_files())
+    if out is None:
+        sys.stdout.writelines(lines)
+        return
+    with atomic(out / name) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        file.writelines(lines)
+    if not taken:
+        print(out / name)
+
+
+def _file_stem(row_id: str, taken: set[str]) -> str:
+    """An id as a file name that stays in its folder and replaces no other row's file."""
+    safe = re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.', "_", row_id).encode()[:200].decode(errors="ignore")
+    stem, number = safe, 1
+    while stem.casefold() in taken:
+        number += 1
+        stem = f"{safe}-{number}"
+    if stem != row_id:
+        log.warning('The id "%s" is repeated, or is no plain file name. Its files are named "%s".', row_id, stem)
+    taken.add(stem.casefold())
+    return stem
+
+
+def _read_input(path: Path) -> Iterable[Record]:
+    """Every row is read once before any is predicted, so that a broken one is told first."""
+    from graftwork.data.reading import report
+
+    source, known = graftwork.Source(path), ("id", "text", "speaker")
+    if ".txt" in path.suffixes:
+        lines = [graftwork.Record({"text": line}, place) for place, line in source.lines()]
+        first = lines[0].text("text").casefold() if lines else ""
+        if lines and not first.startswith(("{", "[")) and "text" not in re.split(r'\s*[\t,;|"]\s*', first):
+            return lines
+    records = source.records(known=known)
+    if not sum(1 for _ in records) or source.problems:
+        raise UserError(report(source.problems) or f"{path}:1: there is a header, but no row. Add the rows to predict.")
+    return records

@@ -1,0 +1,77 @@
+"""YAML settings, read as text: the field's type decides later what `no`, `007` and `1e-3` mean."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from graftwork.data.decoding import open_text
+from graftwork.errors import UserError
+
+MAX_CHARACTERS = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+"""After aliases are expanded."""
+
+Lines = dict[tuple[str, ...], int]
+
+
+def read_config(path: Path) -> tuple[dict[str, Any], Lines]:
+    with open_text(path, lambda _: None) as file:
+        text = file.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"{path}:1: a settings file holds at most {MAX_CHARACTERS:,} characters. Is this the data?")
+    values, lines = parse_yaml(text, str(path))
+    if not isinstance(values, dict | None):
+        raise UserError(f"{path}:1: settings are lines of `key: value`, such as `train: {{epochs: 3}}`.")
+    return values or {}, lines
+
+
+def parse_yaml(text: str, place: str) -> tuple[Any, Lines]:
+    """The value, made of text, `None`, lists and dicts; and the line of each key."""
+    lines: Lines = {}
+    remaining = MAX_VALUES
+
+    def convert(node: yaml.Node, path: tuple[str, ...], depth: int) -> Any:
+        nonlocal remaining
+        remaining -= 1
+        if depth > MAX_DEPTH or remaining < 0:
+            cause = f"nested more than {MAX_DEPTH} deep" if remaining >= 0 else f"more than {MAX_VALUES:,} values"
+            raise UserError(f"{place}:{node.start_mark.line + 1}: the settings are {cause}. Write them out plainly.")
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(entry, path, depth + 1) for entry in node.value]
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode) or key.value in own:
+                raise UserError(f"{place}:{line}: this key is given twice, or is no plain name. Keep one.")
+            if key.tag.endswith(":merge"):
+                for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(part, yaml.MappingNode):
+                        raise UserError(f"{place}:{line}: << takes a mapping. Point it at one.")
+                    merged = convert(part, path, depth + 1) | merged
+            else:
+                lines[*path, key.value] = line
+                own[key.value] = convert(value, (*path, key.value), depth + 1)
+        return merged | own
+
+    try:
+        depth = 0
+        for event in yaml.parse(text, Loader=yaml.SafeLoader):  # before composing, which recurses
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise UserError(f"{place}:1: the settings are nested more than {MAX_DEPTH} deep. Flatten them.")
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
+        raise UserError(
+            f"{place}:{mark.line + 1 if mark else 1}: this is not valid YAML ({cause}). "
+            "Indent with spaces, and put text that holds : or # in quotes."
+        ) from error
+    return (None if root is None else convert(root, (), 0)), lines

@@ -1,0 +1,40 @@
+"""The batch plan: a pure function of lengths, seed and step, so no loader state is ever stored."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+
+import numpy as np
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A seed that is unrelated to that of any other parts."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+class Plan:
+    """Which examples make each step. Every epoch has each example once; its short last batch is kept."""
+
+    def __init__(self, lengths: np.ndarray, batch_size: int, seed: int) -> None:
+        self.lengths, self.batch_size, self.seed = lengths, batch_size, seed
+        self.steps_per_epoch = math.ceil(len(lengths) / batch_size)
+        self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    def batch(self, step: int) -> np.ndarray:
+        """The examples of the update that follows `step` finished ones, longest first."""
+        epoch, place = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            # NumPy keeps this generator's stream fixed between releases, so old runs resume in their order.
+            generator = np.random.RandomState(derive_seed(self.seed, "order", epoch) % 2**32)
+            self._epoch, self._order = epoch, generator.permutation(len(self.lengths))
+        indices = self._order[place * self.batch_size : (place + 1) * self.batch_size]
+        return indices[np.argsort(-self.lengths[indices], kind="stable")]
+
+
+def divide(batch: np.ndarray, rank: int, processes: int, micro_batch_size: int | None) -> list[np.ndarray]:
+    """One process's micro-batches. Dealing a sorted batch to and fro evens out the work."""
+    turn = np.arange(len(batch)) % (2 * processes)
+    share = batch[np.minimum(turn, 2 * processes - 1 - turn) == rank]
+    size = micro_batch_size or max(1, len(share))
+    return [share[start : start + size] for start in range(0, len(share), size)]

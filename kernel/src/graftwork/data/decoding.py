@@ -1,0 +1,136 @@
+"""Bytes to lines of text, whatever saved them."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from graftwork.errors import UserError
+
+MAX_RECORD = 16 * 2**20
+"""Characters in one line, cell or JSON record."""
+
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+_SAVE_AS_TEXT = "Save the data as CSV, TSV or JSON lines."
+_OTHER_FILES = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): f"this is a workbook or a zip archive. {_SAVE_AS_TEXT}",
+    (b"%PDF",): f"this is a PDF document. {_SAVE_AS_TEXT}",
+    (b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9"): "this file is compressed, and only gzip is read. Unpack it first.",
+    (b"\x80\x04", b"\x80\x05", b"\x80\x02"): f"this is a Python pickle, which is never opened. {_SAVE_AS_TEXT}",
+}
+_OTHER_TEXTS = {
+    ("<!doctype", "<html", "<?xml", "<head", "<table"): "this is a web page or XML. Download the raw data file.",
+    ("version https://git-lfs",): "this is a Git LFS placeholder, not the data. Run `git lfs pull`.",
+    ("{\\rtf",): "this is a rich-text document. Save it as plain text.",
+}
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's content, unpacked if it is gzipped."""
+    try:
+        if path.exists() and not path.is_file():
+            raise UserError(f"{path}: this is a {'folder' if path.is_dir() else 'stream'}. Name a saved file.")
+        with path.open("rb") as raw:
+            if raw.peek(2)[:2] == b"\x1f\x8b":
+                with gzip.open(raw) as unpacked:
+                    yield cast(IO[bytes], unpacked)
+            else:
+                yield raw
+    except FileNotFoundError:
+        raise UserError(f"{path}: there is no such file. Check the path.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path}:1: the gzip file is damaged or cut short ({error}). Copy it again.") from error
+    except OSError as error:
+        raise UserError(f"{path}: cannot read ({error.strerror or error}). Check the file's permissions.") from error
+
+
+@contextmanager
+def open_text(path: Path, note: Callable[[str], None]) -> Iterator[IO[str]]:
+    """The file as text, with every kind of line end as `\\n`."""
+    with open_bytes(path) as raw:
+        encoding = _encoding(path, raw)
+        if encoding != "utf-8-sig":
+            note(f"{path}: read as {'Windows-1252' if encoding == 'cp1252' else encoding.upper()}")
+        raw.seek(0)
+        text = io.TextIOWrapper(raw, encoding)
+        try:
+            start = text.read(256).lstrip().lower()
+            for signs, cause in _OTHER_TEXTS.items():
+                if start.startswith(signs):
+                    raise UserError(f"{path}:1: {cause}")
+            text.seek(0)
+            yield text
+        except UnicodeError as error:
+            raise UserError(f"{path}:1: this is not valid {encoding} text. Save it as UTF-8.") from error
+
+
+def read_lines(path: Path, note: Callable[[str], None]) -> Iterator[str]:
+    """Each line with its end, never holding more than one."""
+    with open_text(path, note) as text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), start=1):
+            if len(line) > MAX_RECORD:
+                raise UserError(f"{path}:{number}: the line is longer than {MAX_RECORD:,} characters. Split it up.")
+            if "\0" in line:
+                raise UserError(f"{path}:{number}: this is binary data, not text. {_SAVE_AS_TEXT}")
+            # Joined files keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
+            yield line.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def _encoding(path: Path, raw: IO[bytes]) -> str:
+    head = raw.read(4096)
+    for signs, cause in _OTHER_FILES.items():
+        if head.startswith(signs):
+            raise UserError(f"{path}:1: {cause}")
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    if b"\0" in head:  # UTF-16 without a mark: separators and spaces have a zero on one side
+        even, odd = head[0::2].count(0), head[1::2].count(0)
+        if max(even, odd) > max(8 * min(even, odd), len(head) // 64):
+            return "utf-16-le" if odd > even else "utf-16-be"
+        raise UserError(f"{path}:1: this is binary data, not text. {_SAVE_AS_TEXT}")
+
+    # The whole file decides: its first accent may come late. Valid UTF-8 beside stray bytes is a
+    # mixture, in which either reading would garble some text.
+    raw.seek(0)
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    lines, unbroken, first_bad, has_utf8 = 1, 0, 0, False
+    while not (first_bad and has_utf8) and unbroken <= 2**30:
+        block = raw.read(2**20)
+        text = decoder.decode(block, final=not block)
+        if not text.isascii():
+            valid = text.encode("utf-8", "ignore")
+            has_utf8 = has_utf8 or not valid.isascii()
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                first_bad = first_bad or lines + text.count("\n", 0, error.start)
+        lines += block.count(b"\n")
+        unbroken = 0 if b"\n" in block or b"\r" in block or b"}" in block else unbroken + 16 * len(block)
+        if not block:
+            break
+    if not first_bad:
+        return "utf-8-sig"
+    if has_utf8 or not _reads_as_western(head):
+        raise UserError(
+            f"{path}:{first_bad}: this line is not UTF-8, and the file is not Windows-1252 either. Save it as UTF-8."
+        )
+    return "cp1252"
+
+
+def _reads_as_western(head: bytes) -> bool:
+    """Western text has an accent here and there; other code pages read as long runs of them."""
+    high = bytes(byte >= 0xC0 for byte in head)
+    return bytes([1] * 5) not in high

@@ -1,0 +1,193 @@
+"""One pass over the user's data: count, fingerprint and hold out, keeping the examples on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import pickle
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graftwork.data.source import SPLITS, Example, Source
+from graftwork.errors import Problem, UserError
+from graftwork.progress import track
+from graftwork.run.files import hash_json, writing
+
+if TYPE_CHECKING:
+    from graftwork.task import Task
+
+MAX_HELD_OUT = 2000
+
+
+class _Spool:
+    """The examples of one split, in a scratch file that only this process writes and reads."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, path.open("wb")
+        self.content, self.everything = hashlib.sha256(), hashlib.sha256()
+        self.hashes, self.groups = array("Q"), array("Q")
+        self.count = 0
+
+    def add(self, example: Example) -> None:
+        values = _canonical(example.values)
+        content = values if example.content is None else _canonical(example.content)
+        self.everything.update(values + content + _canonical(example.group))
+        self.count += 1
+        if example.content != ():
+            self.content.update(content)
+            self.hashes.append(_hash(content))
+        self.groups.append(_hash(content if example.group is None else _canonical(example.group)))
+        pickle.dump(example, self.file)
+
+    def __iter__(self) -> Iterator[Example]:
+        with self.path.open("rb") as file:
+            for _ in range(self.count):
+                yield pickle.load(file)
+
+
+class Examples:
+    """A split that can be iterated any number of times."""
+
+    def __init__(self, spool: _Spool, chosen: np.ndarray | None = None) -> None:
+        self._spool, self._chosen = spool, chosen
+
+    def __len__(self) -> int:
+        return self._spool.count if self._chosen is None else int(self._chosen.sum())
+
+    def __iter__(self) -> Iterator[Example]:
+        return (example for index, example in enumerate(self._spool) if self._chosen is None or self._chosen[index])
+
+    def hashes(self) -> np.ndarray:
+        hashes = np.array(self._spool.hashes, np.uint64)
+        return hashes if self._chosen is None else hashes[self._chosen]
+
+
+class Reading:
+    """All that `task.read` made of `--data` and `--val`."""
+
+    def __init__(self, task: Task, data: Path, val: Path | None, scratch: Path) -> None:
+        self.path = data
+        self.problems: list[Problem] = []
+        self.has_named_splits = False
+        self._spools: dict[str, _Spool] = {}
+        self._scratch = scratch
+        require_path("--data", data)
+        try:
+            # --val replaces the data's own validation split.
+            self._read(task, data, lambda split: None if val and split == "val" else split)
+            if val:
+                require_path("--val", val)
+                self._read_validation(task, val)
+        finally:
+            with writing(scratch):
+                for spool in self._spools.values():
+                    spool.file.close()
+        self.tables = {name: Examples(spool) for name, spool in self._spools.items()}
+        if not any(split in self.tables for split in SPLITS):
+            raise UserError(
+                report(self.problems) or f"{data}:1: there is no usable row. See `graftwork show` for formats."
+            )
+        self.fingerprint = hash_json({name: s.content.hexdigest() for name, s in self._spools.items() if s.hashes})
+        self._held_out = 0
+
+    @property
+    def digest(self) -> str:
+        """Covers all that `prepare` can see; the fingerprint leaves out ids and paths."""
+        return hash_json([self._held_out, {name: s.everything.hexdigest() for name, s in self._spools.items()}])
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {split: len(self.tables[split]) for split in SPLITS if split in self.tables}
+
+    def hold_out(self, share: float) -> None:
+        """Where there is no validation split, make one of the groups with the lowest hashes."""
+        if "val" in self.tables or "train" not in self.tables or not share:
+            return
+        spool = self._spools["train"]
+        groups = np.array(spool.groups, np.uint64)
+        ordered = np.sort(groups)
+        wanted = min(max(1, round(share * len(groups))), MAX_HELD_OUT)
+        held = (groups <= ordered[wanted - 1]) & (groups < ordered[-1])  # one group always trains
+        if held.any():
+            self._held_out = int(held.sum())
+            self.tables |= {"train": Examples(spool, ~held), "val": Examples(spool, held)}
+
+    def summary(self) -> str:
+        parts = [f"{count:,} {split}" for split, count in self.counts.items()]
+        sides = [f"{name}: {len(table):,}" for name, table in self.tables.items() if name not in SPLITS]
+        held = " (val held out from train)" if self._held_out else ""
+        return f"Data: {', '.join(parts)} examples{held}{''.join(f'; {side}' for side in sides)}"
+
+    def duplicates(self) -> int:
+        """Training examples that repeat an earlier one."""
+        hashes = self.tables["train"].hashes() if "train" in self.tables else np.empty(0)
+        return len(hashes) - len(np.unique(hashes))
+
+    def leaked(self) -> int:
+        """Validation examples that are trained on too."""
+        if "train" not in self.tables or "val" not in self.tables:
+            return 0
+        return int(np.isin(self.tables["val"].hashes(), self.tables["train"].hashes()).sum())
+
+    def _read_validation(self, task: Task, val: Path) -> None:
+        # A file without splits is all validation; of a folder with splits, only that one counts.
+        named = {example.split for example in task.read(Source(val))}
+        wanted = next((split for split in ("val", "test") if split in named), "train")
+        self._read(task, val, lambda split: split if split not in SPLITS else "val" if split == wanted else None)
+        if "val" not in self._spools:
+            raise UserError(report(self.problems) or f"{val}:1: there is no usable row. Leave --val out, or mend it.")
+
+    def _read(self, task: Task, path: Path, route: Callable[[str], str | None]) -> None:
+        source = Source(path)
+        for example in track(task.read(source), "Reading"):
+            if not isinstance(example, Example):
+                raise UserError(
+                    f"{type(task).__name__}.read yielded a {type(example).__name__}. Yield graftwork.Example."
+                )
+            self.has_named_splits |= example.split in SPLITS
+            if split := route(example.split or "train"):
+                try:
+                    if split not in self._spools:
+                        self._spools[split] = _Spool(self._scratch / f"{len(self._spools)}.spool")
+                    self._spools[split].add(example)
+                except OSError:
+                    with writing(self._scratch):
+                        raise
+        self.problems += dict.fromkeys(source.problems)
+
+
+def require_path(option: str, path: Path) -> None:
+    if not os.path.exists(path):
+        raise UserError(f"{option} {path}: there is no such file or folder. Check the path.")
+
+
+def report(problems: Sequence[Problem], skippable: bool = False) -> str:
+    """The first ten problems and their total; empty if there are none."""
+    if not problems:
+        return ""
+    total = f"{len(problems):,} bad row{'s' * (len(problems) > 1)} in all."
+    mend = " Mend the data, or pass --skip-bad to go on without them." if skippable else ""
+    return "\n".join([*map(str, problems[:10]), total + mend])
+
+
+def _canonical(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True, default=_plain).encode() + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "items"):
+        return dict(value.items())
+    raise UserError(f"An example holds a {type(value).__name__}. `read` must yield JSON values: text, numbers, lists.")
+
+
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")

@@ -1,0 +1,78 @@
+"""What `Task.read` is given, and what it yields."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graftwork.data.decoding import read_lines
+from graftwork.data.records import Records
+from graftwork.errors import Problem
+
+log = logging.getLogger("graftwork")
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Example:
+    """One example as read, before any tokenizer or feature."""
+
+    values: Mapping[str, Any]
+    """JSON values."""
+    place: str = ""
+    """`FILE:LINE`, for messages."""
+    split: str | None = None
+    """train, val or test where the data says so. Any other name makes a side table (a corpus):
+    prepared like the rest, never batched, and found in `dataset.tables`."""
+    group: str | None = None
+    """Examples of one group are held out together. By default equal examples are a group."""
+    content: Any = None
+    """What the fingerprint covers, where that is not `values`: a hash of the audio in place of its path.
+    `()` leaves a side table's row out of it."""
+
+
+class Source:
+    """The `--data` path, with the readers that take files as people save them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.problems: list[Problem] = []
+        self._said: set[str] = set()
+
+    def records(
+        self, path: Path | None = None, *, known: Iterable[str] = (), headerless: Sequence[str] = ()
+    ) -> Records:
+        """The rows of a CSV, TSV, JSON, JSON lines or Parquet file; broken ones are rejected for you.
+
+        `known` column names help to find the header under a title. A table whose first row is plainly
+        data takes the names in `headerless`.
+        """
+        return Records(path or self.path, self, known=known, headerless=headerless)
+
+    def lines(self, path: Path | None = None) -> Iterator[tuple[str, str]]:
+        """The place and text of each line that is not blank, in any usual encoding, gzipped or not."""
+        path = path or self.path
+        for number, line in enumerate(read_lines(path, self.note), start=1):
+            if line.strip():
+                yield f"{path}:{number}", line.rstrip("\r\n")
+
+    def reject(self, place: str, cause: str) -> None:
+        """Name a bad row, with the mend. All are reported together; `--skip-bad` goes on without them."""
+        self.problems.append(Problem(place, cause))
+
+    def note(self, text: str) -> None:
+        """Tell the user, once, how the data was understood."""
+        self._say(logging.INFO, text)
+
+    def warn(self, text: str) -> None:
+        """Warn, once, of something that does not stop the run."""
+        self._say(logging.WARNING, text)
+
+    def _say(self, level: int, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            log.log(level, "%s", text)

@@ -1,0 +1,141 @@
+"""Prepared items on disk: one memory-mapped file per field, ragged on the first axis."""
+
+from __future__ import annotations
+
+import json
+import math
+from array import array
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+
+class Item(dict[str, Any]):
+    """One prepared example: NumPy arrays and scalars, and text. `index` is its place in the dataset."""
+
+    index: int
+
+
+class Dataset:
+    """The prepared items of one split."""
+
+    def __init__(self, folder: Path, split: str, tables: Mapping[str, Dataset] | None = None) -> None:
+        layout = json.loads((folder / "layout.json").read_text(encoding="utf-8"))
+        self.split = split
+        self.tables: Mapping[str, Dataset] = {} if tables is None else tables
+        """Every split and side table that was read, by name."""
+        self.shared: Mapping[str, Any] = {}
+        """What `Task.before_epoch` returned for this epoch; empty outside training."""
+        self._count: int = layout["count"]
+        self._kinds: dict[str, str] = {}
+        self._values: dict[str, np.ndarray] = {}
+        self._offsets: dict[str, np.ndarray] = {}
+        for number, field in enumerate(layout["fields"]):
+            name = field["name"]
+            self._kinds[name] = field["kind"]
+            self._values[name] = _mapped(folder / f"{number}.values", field["dtype"], (field["rows"], *field["shape"]))
+            if field["kind"] != "scalar":
+                self._offsets[name] = _mapped(folder / f"{number}.offsets", "int64", (self._count + 1,))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Item]:
+        return (self[index] for index in range(self._count))
+
+    def __getitem__(self, index: int) -> Item:
+        index = range(self._count)[index]
+        item = Item((name, self.get(name, index)) for name in self._kinds)
+        item.index = index
+        return item
+
+    def get(self, field: str, index: int) -> Any:
+        """One field of one item, as a copy."""
+        values = self._values[field]
+        if self._kinds[field] == "scalar":
+            return values[index]
+        offsets = self._offsets[field]
+        rows = values[offsets[index] : offsets[index + 1]]
+        return rows.tobytes().decode() if self._kinds[field] == "text" else rows.copy()
+
+    def column(self, field: str) -> np.ndarray:
+        """A field of all items, end to end, read-only and without a copy."""
+        return self._values[field]
+
+    def lengths(self, field: str | None = None) -> np.ndarray:
+        """The length of `field` in each item; by default that of its longest array."""
+        if field is not None:
+            return np.diff(self._offsets[field])
+        arrays = [self.lengths(name) for name, kind in self._kinds.items() if kind == "array"]
+        return np.max([np.ones(self._count, np.int64), *arrays], axis=0)
+
+
+def _mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    if not math.prod(shape):
+        return np.empty(shape, dtype)
+    return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+
+
+class _FieldWriter:
+    def __init__(self, stem: Path, name: str, kind: str) -> None:
+        self.stem, self.name, self.kind = stem, name, kind
+        self.dtype = np.dtype(np.int64)
+        self.shape: tuple[int, ...] = ()
+        self.offsets = array("q", [0])
+        self.file: BinaryIO = stem.with_suffix(".values").open("wb")
+
+    def add(self, kind: str, rows: np.ndarray) -> None:
+        stored = self.offsets[-1]
+        if not stored and (len(rows) or len(self.offsets) == 1):  # an empty list does not tell its type
+            self.dtype, self.shape = rows.dtype, rows.shape[1:]
+        if kind != self.kind or (len(rows) and rows.shape[1:] != self.shape):
+            raise TypeError(f'prepare: the field "{self.name}" may differ between items only on its first axis')
+        if len(rows) and not np.can_cast(rows.dtype, self.dtype):
+            self._widen(np.promote_types(rows.dtype, self.dtype))
+        self.file.write(rows.astype(self.dtype, copy=False).tobytes())
+        self.offsets.append(stored + len(rows))
+
+    def _widen(self, dtype: np.dtype) -> None:
+        """A 2.5 after a 2 must not be stored as 2."""
+        path = self.stem.with_suffix(".values")
+        self.file.close()
+        np.fromfile(path, self.dtype).astype(dtype).tofile(path)
+        self.dtype, self.file = dtype, path.open("ab")
+
+    def close(self) -> dict[str, Any]:
+        self.file.close()
+        if self.kind != "scalar":
+            self.stem.with_suffix(".offsets").write_bytes(self.offsets.tobytes())
+        layout = {"name": self.name, "kind": self.kind, "dtype": self.dtype.name}
+        return layout | {"shape": self.shape, "rows": self.offsets[-1]}
+
+
+class DatasetWriter:
+    """Appends items to a new folder that `Dataset` then opens."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        self.folder, self.count = folder, 0
+        self._fields: dict[str, _FieldWriter] = {}
+
+    def add(self, item: Mapping[str, Any]) -> None:
+        if self.count and item.keys() != self._fields.keys():
+            raise TypeError(f"prepare: one item has the fields {list(self._fields)}, another {list(item)}")
+        for name, value in item.items():
+            if isinstance(value, str):
+                kind, rows = "text", np.frombuffer(value.encode(), np.uint8)
+            else:
+                rows = np.asarray(value)
+                if rows.dtype.kind not in "biuf":
+                    raise TypeError(f'prepare: the field "{name}" must be text, a number or an array of numbers')
+                kind, rows = ("array", rows) if rows.ndim else ("scalar", rows[None])
+            if name not in self._fields:
+                self._fields[name] = _FieldWriter(self.folder / str(len(self._fields)), name, kind)
+            self._fields[name].add(kind, rows)
+        self.count += 1
+
+    def close(self) -> None:
+        layout = {"count": self.count, "fields": [field.close() for field in self._fields.values()]}
+        (self.folder / "layout.json").write_text(json.dumps(layout), encoding="utf-8")

@@ -1,0 +1,130 @@
+"""Delimited text: finding the separator and the header, then reading rows."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graftwork.data.decoding import MAX_RECORD, read_lines
+from graftwork.errors import UserError
+
+SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
+_SAMPLE_LINES = 200
+_TITLE_ROWS = 20
+
+Row = tuple[int, list[str] | str]
+"""A row's first line, with its cells or the cause of its being unreadable."""
+
+
+def normalise(name: str) -> str:
+    """A column's name without the differences that people do not mean: `Query ID ` is `query_id`."""
+    return re.sub(r"[\s\-]+", "_", name.strip().casefold())
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    quoted: bool
+    first_line: int
+    """The header's line, or that of the first data where there is none."""
+    cells: list[str]
+    """What that line holds."""
+
+
+def split_rows(lines: Iterator[str], separator: str, quoted: bool) -> Iterator[Row]:
+    """The rows that are not empty, their cells trimmed."""
+    csv.field_size_limit(MAX_RECORD)
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)
+    while True:
+        line = reader.line_num + 1
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                yield line, f"a cell is longer than {MAX_RECORD:,} characters. Close its quote, or split it up."
+            else:
+                yield line, 'a quote is left open or stray. Put the cell in quotes, and write "" for one inside it.'
+        else:
+            if any(cells):
+                yield line, cells
+
+
+def find_layout(path: Path, known: frozenset[str], note: Callable[[str], None]) -> Layout:
+    """Try each separator on the file's start. A header with known names wins; then the most regular table."""
+    sample, size = [], 0
+    for line in itertools.islice(read_lines(path, note), _SAMPLE_LINES):
+        sample.append(line)
+        if (size := size + len(line)) > MAX_RECORD:
+            break
+    separators = list(SEPARATORS)
+    if sample and (hint := re.fullmatch(r'"?sep=(.)"?\s*', sample[0])) and hint[1] not in ' "':  # Excel's own hint
+        separators, sample[0] = [hint[1]], "\n"
+
+    best: tuple[tuple[float, ...], Layout] | None = None
+    for separator, quoted in itertools.product(separators, (True, False)):
+        every = list(split_rows(iter(sample), separator, quoted))
+        rows = [(line, cells) for line, cells in every if isinstance(cells, list)]
+        if not rows or (not quoted and separator in ",;"):
+            continue
+        top, hits = _header(rows, known)
+        first_line, header = rows[top]
+        below = [cells for line, cells in every if line >= first_line]
+        regular = sum(isinstance(cells, list) and len(cells) == len(header) for cells in below) / len(every)
+        score = (hits, len(header) > 1 and regular > 0.5, regular if len(header) > 1 else 0, quoted, len(header))
+        if best is None or score > best[0]:
+            best = score, Layout(separator, quoted, first_line, header)
+    if best is None:
+        raise UserError(f"{path}:1: the file holds no rows. Check that it is the right file, and whole.")
+    layout = best[1]
+    if len(layout.cells) == 1:
+        # One column: a comma in its text is no separator.
+        rows_quoted = all(isinstance(cells, list) for _, cells in split_rows(iter(sample), "\x1f", True))
+        return Layout("\x1f", rows_quoted, layout.first_line, layout.cells)
+    if layout.separator in "\t|":
+        return Layout(layout.separator, _uses_quoting(path, layout.separator, note), layout.first_line, layout.cells)
+    return layout
+
+
+def _header(rows: list[tuple[int, list[str]]], known: frozenset[str]) -> tuple[int, int]:
+    """Which row is the header, and how many known names it has."""
+    width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
+    filled = [sum(map(bool, cells)) for _, cells in rows]
+    usual = Counter(filled).most_common(1)[0][0]
+    # A title is narrower than the table, or padded with empty cells by a spreadsheet.
+    widest = max(filled[:_TITLE_ROWS])
+    plain = next(
+        (i for i, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if len(cells) >= width and 2 * filled[i] > usual), 0
+    )
+    if filled[plain] == 1 and widest > 1 and usual == 1:
+        plain = filled.index(widest)
+    hits = [len(known.intersection(map(normalise, cells))) for _, cells in rows[:_TITLE_ROWS]]
+    named = hits.index(max(hits))
+    # One known word further down is more likely a value than a header.
+    top = named if hits[named] > 1 or (hits[named] == 1 and (named <= plain or width == 1)) else plain
+    return top, hits[top]
+
+
+def _uses_quoting(path: Path, separator: str, note: Callable[[str], None]) -> bool:
+    """Spreadsheets quote tab-separated cells; scripts do not, and their quotes are text.
+
+    A file in which some quote breaks the rules is of the second kind, unless another cell plainly
+    follows them: then the first is a broken row.
+    """
+    if all(isinstance(cells, list) for _, cells in split_rows(read_lines(path, note), separator, True)):
+        return True
+    widths = {len(cells) for _, cells in split_rows(read_lines(path, note), separator, False)} - {1}
+    doubled = re.compile(rf'(^|{re.escape(separator)})"[^"]*""')
+    return len(widths) > 1 or any(doubled.search(line) for line in read_lines(path, note))
+
+
+def looks_like_data(cells: Sequence[str]) -> bool:
+    """Whether a first row holds sentences, as no header does."""
+    return any(len(cell.split()) >= 5 or (" " in cell and cell[-1] in ".?!") for cell in cells)

@@ -1,0 +1,1 @@
+"""Training: assembling a job, the step, the loop, evaluation, many processes and stopping."""

@@ -1,0 +1,215 @@
+"""The loop: step, evaluate, log, save."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from graftwork.compose import Config
+from graftwork.data.batches import Plan, derive_seed
+from graftwork.engine import state as states
+from graftwork.engine.context import Context
+from graftwork.engine.evaluation import evaluate, write_media
+from graftwork.engine.objective import Totals
+from graftwork.engine.step import Learner, Outcome
+from graftwork.engine.stopping import Stopper
+from graftwork.errors import UserError, suggest
+from graftwork.events import Event, EventKind
+from graftwork.registry import get_registry
+from graftwork.run import checkpoints
+from graftwork.run.folder import update_manifest
+from graftwork.run.metrics import MetricsLog
+from graftwork.settings import TrainSettings
+
+log = logging.getLogger("graftwork")
+
+MAX_SKIPPED_IN_A_ROW = 5
+
+
+def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
+    if settings.steps is not None:
+        return settings.steps
+    return steps_per_epoch * (1 if settings.epochs is None else settings.epochs)
+
+
+class Loop:
+    """One invocation of a run, in one of its processes. Only the first process writes and tells."""
+
+    def __init__(self, run: Path, config: Config, learner: Learner, start: Path | None, stopper: Stopper) -> None:
+        self.run, self.learner, self.stopper = run, learner, stopper
+        self.task, self.world, self.is_main = learner.task, learner.world, learner.world.rank == 0
+        self.settings = settings = config.train.model_copy(update={"micro_batch_size": learner.micro_batch_size})
+        self.schedule, self.peak_rate = config.make("schedule"), config.settings["optimizer"].lr
+        self.plan = Plan(learner.lengths, settings.batch_size, settings.seed)
+        self.total = total_steps(settings, per_epoch := self.plan.steps_per_epoch)
+        self.validation = None if settings.evaluate_every == 0 else learner.dataset.tables.get("val")
+        self.evaluate_every = settings.evaluate_every or min(1000, per_epoch * math.ceil(self.total / per_epoch / 20))
+        self.state = states.State() if start is None else states.restore(start, learner)
+        self.saved_step = None if start is None else self.state.step
+        self._dropped_observers: set[str] = set()
+
+    def train(self) -> int:
+        """Go on until finished or paused. Returns the signal that paused it, or 0."""
+        if self.is_main:
+            self.metrics = MetricsLog(self.run, self.state.metrics_bytes)
+        self.stopper.deferring = True
+        self._tell("started")
+        try:
+            signal = self._steps()
+        except Exception:
+            with suppress(UserError):  # on a full disk, the first error is the one to show
+                self._finish("failed")
+            raise
+        self._finish("finished" if self._is_done() else "paused")
+        return 0 if self._is_done() else signal
+
+    def _steps(self) -> int:
+        state, settings = self.state, self.settings
+        began = saved_at = time.monotonic()
+        if self.total == 0 and self.saved_step is None:
+            self._log("val", *self._evaluate())
+            self._save()
+        while not self._is_done():
+            outcome = self._step()
+            last = state.step == self.total
+            results = self._evaluate() if last or state.step % self.evaluate_every == 0 else ({}, ())
+            self._log_step(outcome, state.step % settings.log_every == 0 or self._is_done())
+            self._log("val", *results)
+
+            # Clocks and signals differ between processes, so they agree here.
+            now = time.monotonic()
+            flags = self.world.sum(
+                [
+                    self.stopper.signal,
+                    bool(self.stopper.signal),
+                    now - began >= 60 * (settings.minutes or math.inf),
+                    now - saved_at >= 60 * settings.checkpoint_minutes,
+                ]
+            )
+            signal, timed_out, overdue = round(flags[0] / max(1, flags[1])), flags[2], flags[3]
+            regular = settings.checkpoint_every and state.step % settings.checkpoint_every == 0
+            if signal or timed_out or overdue or regular or state.best_step == state.step or self._is_done():
+                self._save()
+                saved_at = now
+            if signal or timed_out:
+                return signal
+        return 0
+
+    def _is_done(self) -> bool:
+        out_of_patience = self.state.evaluations_since_best >= (self.settings.patience or math.inf)
+        return self.state.step >= self.total or out_of_patience
+
+    def _step(self) -> Outcome:
+        state, learner, began = self.state, self.learner, time.perf_counter()
+        if (epoch := state.step // self.plan.steps_per_epoch) != state.shared_epoch:
+            self._begin_epoch(epoch)
+            began = time.perf_counter()
+        batch = self.plan.batch(state.step)
+        self.rate_factor = self.schedule.factor(state.step, self.total, self.plan.steps_per_epoch)
+        outcome = learner.step(state.step + 1, batch, self.rate_factor)
+        state.step += 1
+        state.examples += len(batch)
+        state.seconds += time.perf_counter() - began
+        if outcome.not_finite:
+            self._count_skipped(outcome.not_finite)
+        else:
+            state.skipped_in_a_row = 0
+            unlogged = Totals(state.unlogged)
+            unlogged.update(outcome.totals)
+            state.unlogged = dict(unlogged.terms)
+        return outcome
+
+    def _begin_epoch(self, epoch: int) -> None:
+        learner = self.learner
+        learner.device.seed(derive_seed(self.settings.seed, "epoch", epoch))
+        learner.dataset.shared = {}
+        with learner.inferring(averaged=False):
+            shared = self.task.before_epoch(learner.model, learner.dataset, Context(self.world, epoch=epoch))
+        learner.dataset.shared = self.world.broadcast({name: tensor.detach().cpu() for name, tensor in shared.items()})
+        self.state.shared_epoch = epoch
+
+    def _count_skipped(self, what: str) -> None:
+        state, scaler = self.state, self.learner.strategy.scaler
+        state.skipped += 1
+        if what == "the gradient" and scaler and scaler.get_scale() >= 1:
+            return  # fp16 finds its loss scale by overflowing
+        state.skipped_in_a_row += 1
+        if state.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"Step {state.step}: {what} is not finite, for {state.skipped_in_a_row} steps in a row. None of them "
+                "was applied or saved. Lower optimizer.lr, try train.precision=fp32, or look for extreme values in the data."
+            )
+        log.warning("Step %d: %s is not finite, so the step is skipped.", state.step, what)
+
+    def _evaluate(self) -> tuple[Mapping[str, float], tuple[Path, ...]]:
+        state, learner, monitor = self.state, self.learner, self.task.monitor
+        if self.validation is None:
+            return {}, ()
+        context = Context(self.world, epoch=max(0, state.shared_epoch), options=self.task.EvaluateOptions())
+        with learner.inferring(averaged=True):
+            result = evaluate(learner.objective, self.validation, self.settings, learner.device, self.world, context)
+        if monitor.name not in result.metrics:
+            raise UserError(
+                f'The task monitors "{monitor.name}", but gives no such figure. {suggest(monitor.name, result.metrics)}'
+            )
+        value, sign = result.metrics[monitor.name], 1 if monitor.mode == "max" else -1
+        if math.isfinite(value) and (state.best_value is None or sign * value > sign * state.best_value):
+            state.best_step, state.best_value, state.evaluations_since_best = state.step, value, 0
+        else:
+            state.evaluations_since_best += 1
+        return result.metrics, write_media(self.run, state.step, result) if self.is_main else ()
+
+    def _log_step(self, outcome: Outcome, logged: bool) -> None:
+        state = self.state
+        if not logged:
+            self._tell("stepped", values={"loss": outcome.totals.means()["loss"], **self._totals()})
+            return
+        values = Totals(state.unlogged or outcome.totals.terms).means()
+        values |= {"grad_norm": outcome.grad_norm, "lr": self.peak_rate * self.rate_factor}
+        if state.skipped:
+            values["skipped"] = state.skipped
+        if self.settings.log_grad_norms:
+            names = (f"grad_norm/{name}" for name in self.learner.strategy.parameters)
+            values |= dict(zip(names, outcome.norms.tolist(), strict=True))
+        state.unlogged = {}
+        self._log("train", values, ())
+
+    def _log(self, split: str, values: Mapping[str, float], files: tuple[Path, ...]) -> None:
+        if values and self.is_main:
+            values = {**values, **self._totals()}
+            self.metrics.append(self.state.step, split, values)
+            self._tell("stepped" if split == "train" else "evaluated", values=values, logged=True, files=files)
+
+    def _totals(self) -> dict[str, float]:
+        return {"examples": self.state.examples, "seconds": round(self.state.seconds, 4)}
+
+    def _save(self) -> None:
+        self.state.finished = self._is_done()
+        if self.is_main:
+            self.state.metrics_bytes = self.metrics.sync()
+        if path := states.save(self.run, self.state, self.learner):
+            checkpoints.prune(self.run, self.settings.keep)
+            self._tell("saved", files=(path,))
+        self.saved_step = self.state.step
+        self.world.sum([0])  # nobody leaves before it is on disk: a launcher would kill the writer
+
+    def _finish(self, status: str) -> None:
+        if not self.is_main:
+            return
+        if status == "finished" and self.state.step < self.total:
+            log.info(
+                "Stopping early: no new best in %d evaluations (train.patience).", self.state.evaluations_since_best
+            )
+        try:
+            update_manifest(self.run, status=status)
+        finally:
+            self._tell("finished", status=status)
+
+    def _tell(self, kind: EventKind, **fields: Any) -> None:
+        if self.is_main:
+            get_registry().tell(Event(kind, self.run, self.state.step, self.total, **fields), self._dropped_observers)

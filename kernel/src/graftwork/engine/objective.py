@@ -1,0 +1,128 @@
+"""`task.loss` as the forward of one module, so that a task knows nothing of DDP or FSDP."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graftwork.data.store import Dataset
+from graftwork.engine.context import Step
+from graftwork.errors import UserError
+from graftwork.packing import Packing
+from graftwork.task import Sum, Task
+
+RESERVED = ("step", "split", "lr", "grad_norm", "examples", "seconds", "penalty", "skipped")
+EXAMPLES = ""
+"""The key under which examples are counted."""
+
+
+class MicroBatch:
+    """Collated examples. Opaque to Fabric, which would cast the floats of a dict or a dataclass to 16 bits."""
+
+    def __init__(self, task: Task, dataset: Dataset, indices: Sequence[int], dummy: bool = False) -> None:
+        self.indices, self.dummy = indices, dummy
+        self.batch = task.collate([dataset[index] for index in indices], dataset)
+        self.counts = {**task.counts(self.batch), EXAMPLES: len(indices)}
+        self.terms: dict[str, Sum] = {}
+        self.penalty: Tensor | None = None
+
+
+class Totals:
+    """Sums and counts of each term, over any number of batches."""
+
+    def __init__(self, stored: Mapping[str, Sequence[float]] | None = None) -> None:
+        self.terms: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 1.0])
+        """name -> [sum, count, weight]"""
+        self.terms.update({name: list(values) for name, values in (stored or {}).items()})
+
+    def add(self, name: str, total: float, count: float, weight: float) -> None:
+        held = self.terms[name]
+        held[:] = held[0] + total, held[1] + count, weight
+
+    def update(self, other: Totals) -> None:
+        for name, values in other.terms.items():
+            self.add(name, *values)
+
+    def means(self) -> dict[str, float]:
+        """`loss`, then each term. A term with count 0 is 0."""
+        means = {name: total / count if count else 0.0 for name, (total, count, _) in self.terms.items()}
+        loss = sum(means[name] * weight for name, (_, _, weight) in self.terms.items() if weight)
+        return {"loss": loss} | means | {"loss": loss}
+
+
+class Objective(nn.Module):
+    def __init__(self, task: Task, model: nn.Module) -> None:
+        super().__init__()
+        self.task, self.model = task, model
+
+    def terms(self, micro: MicroBatch, step: Step, device: torch.device) -> dict[str, Sum]:
+        losses = self.task.loss(self.model, to_device(micro.batch, device), step)
+        named = losses if isinstance(losses, Mapping) else {"loss": losses}
+        terms = {}
+        for name, term in named.items():
+            where = f'{type(self.task).__name__}.loss: the term "{name}"'
+            if name in RESERVED:
+                raise UserError(f"{where} has a name that metrics.jsonl uses. Rename it.")
+            if not isinstance(term, Sum):
+                expected = micro.counts.get(name, len(micro.indices))
+                if not isinstance(term, Tensor) or term.ndim != 1 or len(term) not in (expected, len(micro.indices)):
+                    raise UserError(
+                        f"{where} has shape {list(getattr(term, 'shape', ()))} for {len(micro.indices)} examples. "
+                        "A mean cannot be added up over micro-batches: return one loss per example "
+                        '(reduction="none"), or a graftwork.Sum with its number in `counts`.'
+                    )
+                term = Sum(term)
+            value = term.value
+            terms[name] = Sum(value.to(torch.promote_types(value.dtype, torch.float32)).sum(), term.weight)
+        return terms
+
+    def forward(
+        self, micro: MicroBatch | None, step: Step, counts: Mapping[str, float], processes: int, last: bool
+    ) -> Tensor:
+        """This micro-batch's part of the step's loss, scaled for a strategy that averages over `processes`.
+
+        Without a micro-batch: a zero that depends on every trainable parameter.
+        """
+        if micro is None:
+            return torch.stack([p.flatten()[:0].sum() for p in self.parameters() if p.requires_grad]).sum()
+        terms = self.terms(micro, step, step._world.device)
+        micro.terms = {name: Sum(term.value.detach(), term.weight) for name, term in terms.items()}
+        parts = []
+        for name, term in terms.items():
+            count = counts.get(name, counts[EXAMPLES])
+            if term.weight:
+                parts.append(term.value * (0.0 if micro.dummy or not count else term.weight * processes / count))
+        if last and (penalty := self.task.penalty(self.model)) is not None:
+            micro.penalty = penalty.detach()
+            parts.append(penalty.float())
+        if not any(part.requires_grad for part in parts):
+            parts.append(self.forward(None, step, counts, processes, last))
+        return sum(parts[1:], parts[0])
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move the tensors inside any nest of containers and dataclasses, keeping each container's type."""
+    if device.type == "cpu":
+        return value
+    if isinstance(value, Tensor | Packing):
+        return value.to(device, non_blocking=device.type == "cuda")
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        moved = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(moved, field.name, to_device(getattr(value, field.name), device))
+        return moved
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        for key, held in value.items():
+            copied[key] = to_device(held, device)
+        return copied
+    if isinstance(value, list | tuple | set | frozenset):
+        entries = [to_device(held, device) for held in value]
+        return type(value)(*entries) if hasattr(value, "_fields") else type(value)(entries)
+    return value.to(device) if callable(getattr(value, "to", None)) else value

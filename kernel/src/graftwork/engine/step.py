@@ -1,0 +1,227 @@
+"""One optimizer step: the same gradient whatever the micro-batches and processes."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from graftwork.compose import Config
+from graftwork.data.batches import derive_seed, divide
+from graftwork.data.store import Dataset
+from graftwork.device import Device
+from graftwork.engine import cluster
+from graftwork.engine.assemble import BASE_WEIGHTS, assemble
+from graftwork.engine.average import Average
+from graftwork.engine.context import Step
+from graftwork.engine.groups import parameter_groups
+from graftwork.engine.objective import EXAMPLES, MicroBatch, Objective, Totals
+from graftwork.engine.strategies import choose_strategy
+from graftwork.engine.world import World
+from graftwork.errors import UserError
+from graftwork.progress import size
+from graftwork.run import checkpoints
+from graftwork.task import Task
+from graftwork.weights import persistent_buffers
+
+log = logging.getLogger("graftwork")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    totals: Totals
+    norms: Tensor
+    grad_norm: float
+    not_finite: str | None
+    """What kept the update from being applied: a loss term, or the gradient."""
+
+
+class Learner:
+    """The model and its optimizer, set up on this process's device."""
+
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        device: Device,
+        dataset: Dataset,
+        seat: cluster.Seat,
+        world: World,
+        start: Path | None = None,
+    ) -> None:
+        self.task, self.device, self.dataset, self.world = task, device, dataset, world
+        self.settings = settings = config.train
+        self.lengths = np.asarray(task.lengths(dataset), np.int64)
+        precision = cluster.choose_precision(settings.precision, device, config.names["device"])
+        self.strategy = choose_strategy(settings, device, precision, task.coupled)(settings, seat, device, precision)
+
+        adapter = config.make("adapter")
+        with nullcontext() if world.device.type == "cpu" else self.strategy.fabric.init_module(empty_init=False):
+            self.assembly = assemble(task, adapter, device, settings.seed)
+        self.model = model = self.assembly.model.to(world.device).train()
+        if start is not None:
+            self.assembly.load(checkpoints.read(start, "model"), start)
+        device.tune(model)
+        for block in task.blocks(model) if settings.recompute else ():
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        self._announce(precision, adapted=adapter is not None)
+
+        self.objective = Objective(task, model)
+        asked = settings.micro_batch_size
+        self.micro_batch_size = min(world.gather(self._largest_that_fits())) if asked == "auto" else asked
+        optimizer = config.make("optimizer")
+        self.strategy.set_up(
+            self.objective, lambda: optimizer.build(parameter_groups(task, model, optimizer.settings), model)
+        )
+        self.peak_rates = [group["lr"] for group in self.strategy.optimizer.param_groups]
+        self.average = Average(self.strategy.parameters, settings.average) if settings.average else None
+        self._buffers = list(persistent_buffers(model).values())
+
+    def step(self, number: int, batch: np.ndarray, rate_factor: float) -> Outcome:
+        """Take update `number`, counted from 1, on the examples `batch`."""
+        world, strategy = self.world, self.strategy
+        micros = self._micro_batches(batch)
+        names = sorted(micros[0].counts)
+        own = [float(sum(micro.counts[name] for micro in micros if not micro.dummy)) for name in names]
+        counts = dict(zip(names, world.sum(own), strict=True))
+
+        buffers = [buffer.clone() for buffer in self._buffers]
+        with self.explaining_memory(), strategy.accumulating():
+            for index, micro in enumerate(micros):
+                self.device.seed(derive_seed(self.settings.seed, "step", number, world.rank, index))
+                step = Step(number, self.settings.seed, micro.indices, self.micro_batch_size, world, micro.dummy)
+                strategy.backward(micro is micros[-1], micro, step, counts, world.size)
+
+        norms = strategy.gradient_norms()
+        totals, grad_norm = self._add_up(micros, counts, norms)
+        faults = [f'the loss term "{name}"' for name, (total, *_) in totals.terms.items() if not math.isfinite(total)]
+        not_finite = next(iter(faults), None if math.isfinite(grad_norm) else "the gradient")
+        if not_finite:
+            strategy.update(None)
+            for buffer, before in zip(self._buffers, buffers, strict=True):  # running statistics saw it too
+                buffer.copy_(before)
+        else:
+            for group, peak in zip(strategy.optimizer.param_groups, self.peak_rates, strict=True):
+                group["lr"] = peak * rate_factor
+            with self.explaining_memory():
+                strategy.update(min(1.0, (self.settings.clip_norm or math.inf) / (grad_norm + 1e-6)))
+            if self.average:
+                self.average.update(number)
+        return Outcome(totals, norms, grad_norm, not_finite)
+
+    @contextmanager
+    def inferring(self, averaged: bool) -> Iterator[None]:
+        """The model in eval mode, whole and without gradients."""
+        self.model.eval()
+        weights = self.average.applied() if averaged and self.average else nullcontext()
+        with self.explaining_memory(), weights, self.strategy.whole(), torch.no_grad(), self.strategy.autocast():
+            yield
+        self.model.train()
+
+    @contextmanager
+    def explaining_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            now = self.micro_batch_size or math.ceil(self.settings.batch_size / self.world.size)
+            raise UserError(
+                f"Out of memory on {self.world.device}, with {now} example{'s' * (now > 1)} at a time. "
+                f"Lower train.micro_batch_size (to {max(1, now // 2)}, or auto), or set train.recompute=true. "
+                "Neither changes the gradient, and `graftwork resume` takes both."
+            ) from error
+
+    def _micro_batches(self, batch: np.ndarray) -> list[MicroBatch]:
+        world, limit = self.world, None if self.task.coupled else self.micro_batch_size
+        parts = divide(batch, world.rank, world.size, limit)
+        needed = 1
+        if self.strategy.equal_micro_batches:
+            needed = max(len(divide(batch, rank, world.size, limit)) for rank in range(world.size))
+        micros = [MicroBatch(self.task, self.dataset, part.tolist()) for part in parts]
+        # A process without examples must still take part in the collectives.
+        return micros + [
+            MicroBatch(self.task, self.dataset, batch[-1:].tolist(), True) for _ in range(needed - len(parts))
+        ]
+
+    def _add_up(self, micros: Sequence[MicroBatch], counts: dict[str, float], norms: Tensor) -> tuple[Totals, float]:
+        """The step's one wait for the device."""
+        weights = {name: term.weight for name, term in micros[0].terms.items()}
+        if any(micro.terms.keys() != weights.keys() for micro in micros):
+            raise UserError(f"{type(self.task).__name__}.loss must return the same terms for every batch.")
+        zero, penalty = norms.new_zeros(()), micros[-1].penalty
+        sums = [sum((micro.terms[name].value for micro in micros if not micro.dummy), zero) for name in weights]
+        scalars = [*sums, zero if penalty is None else penalty.reshape(()), norms.norm()]
+        *own, own_penalty, grad_norm = torch.stack([scalar.float() for scalar in scalars]).tolist()
+        totals = Totals()
+        for (name, weight), total in zip(weights.items(), self.world.sum(own), strict=True):
+            totals.add(name, total, counts.get(name, counts[EXAMPLES]), weight)
+        if penalty is not None:
+            totals.add("penalty", own_penalty, 1, 1)
+        return totals, grad_norm
+
+    def _largest_that_fits(self) -> int:
+        """Halve until the longest examples pass, with room left for the optimizer's state."""
+        share = math.ceil(self.settings.batch_size / self.world.size)
+        longest = np.argsort(-self.lengths, kind="stable")[:share].tolist()
+        if self.world.device.type != "cuda":  # elsewhere, running out swaps or gets the process killed
+            return share
+        return largest_that_fits(self.objective, self.dataset, longest, self.world.alone(), self.strategy.autocast)
+
+    def _announce(self, precision: str, adapted: bool) -> None:
+        world, parameters = self.world, list(self.model.parameters())
+        layout = f", {world.size} processes ({self.settings.strategy.replace('auto', 'ddp')})" if world.size > 1 else ""
+        threads = f" ({torch.get_num_threads()} threads)".replace("(1 threads", "(1 thread") * (
+            world.device.type == "cpu"
+        )
+        log.info("Device: %s%s, precision %s%s", world.device, threads, precision, layout)
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        log.info(
+            "Parameters: %s trainable (%s) of %s in total (%s)",
+            f"{sum(p.numel() for p in trainable):,}",
+            size(sum(p.nbytes for p in trainable)),
+            f"{sum(p.numel() for p in parameters):,}",
+            size(sum(t.nbytes for t in (*parameters, *self.model.buffers()))),
+        )
+        if adapted and self.task.base is None and BASE_WEIGHTS not in self.task.assets:
+            log.warning("There is no --base, so the adapter trains on top of frozen random weights.")
+        divided = world.size > 1 or self.settings.micro_batch_size
+        if divided and any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.model.modules()):
+            log.warning("The model has BatchNorm, so its gradient depends on micro-batches and processes.")
+
+
+def largest_that_fits(objective: Objective, dataset: Dataset, longest: list[int], world: World, autocast: Any) -> int:
+    """The micro-batch size, at most `len(longest)`, at which a trial on those examples stays in memory."""
+    task, model = objective.task, objective.model
+    buffers = {name: buffer.clone() for name, buffer in persistent_buffers(model).items()}
+    ballast = [torch.empty(3, *p.shape, device=p.device) for p in model.parameters() if p.requires_grad]
+    count = len(longest)
+    while count > 1:
+        micro = MicroBatch(task, dataset, longest if task.coupled else longest[:count])
+        try:
+            with autocast():
+                loss = objective(micro, Step(1, 0, micro.indices, count, world), micro.counts, 1, True)
+            loss.backward()
+            break
+        except torch.OutOfMemoryError:
+            loss, count = None, count // 2
+    del ballast
+    model.zero_grad()
+    for name, buffer in persistent_buffers(model).items():
+        buffer.copy_(buffers[name])
+    return count
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)

@@ -1,0 +1,68 @@
+"""The processes of a job, and what they tell each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """With `size` 1 every exchange is the identity, so the loop has one path."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+    """Apart from the strategy's group, so that a gather in backward cannot fall between its reductions."""
+
+    def alone(self) -> World:
+        return World(self.device)
+
+    def sum(self, values: list[float]) -> list[float]:
+        if self.size == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, group=self.group)
+        return tensor.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """The first process's `value`."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.group)
+        return box[0]
+
+    def gather_rows(self, rows: Tensor) -> Tensor:
+        return rows if self.size == 1 else _GatherRows.apply(rows, self)
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, world: World) -> Tensor:
+        sizes = [int(n) for n in world.sum([len(rows) * (rank == world.rank) for rank in range(world.size)])]
+        ctx.world, ctx.sizes = world, sizes
+        padded = rows.new_zeros(max(1, *sizes), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in sizes]
+        dist.all_gather(parts, padded, group=world.group)
+        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        # Every process's loss used these rows, so their gradient is the sum over processes.
+        total = grads[0].clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.world.group)
+        return total.split_with_sizes(ctx.sizes)[ctx.world.rank], None

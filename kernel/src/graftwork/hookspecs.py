@@ -1,0 +1,76 @@
+"""The hooks that a plugin may implement.
+
+A plugin is a module named in the entry-point group `graftwork`. It is imported for `--help` too,
+so it imports nothing heavy: it offers components by name, and their code is imported when chosen.
+If an offering hook raises or returns something else, `graftwork doctor` names the plugin and the
+cause, and the other plugins go on working.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from graftwork.events import Event
+
+hookspec = pluggy.HookspecMarker("graftwork")
+hookimpl = pluggy.HookimplMarker("graftwork")
+
+
+@dataclass(frozen=True)
+class Component:
+    """Something a plugin offers. A name offered twice is an error that names both plugins."""
+
+    name: str
+    summary: str
+    target: str
+    """`module:attribute`, imported when the component is first chosen."""
+    rank: int = 0
+    """Where the user names none (`device=auto`, `graftwork demo`), the highest rank is tried first."""
+
+
+@hookspec
+def graftwork_tasks() -> list[Component]:
+    """Offer subclasses of `Task`: what to learn."""
+
+
+@hookspec
+def graftwork_adapters() -> list[Component]:
+    """Offer subclasses of `Adapter`: which weights learn."""
+
+
+@hookspec
+def graftwork_optimizers() -> list[Component]:
+    """Offer subclasses of `Optimizer`: how the weights are updated."""
+
+
+@hookspec
+def graftwork_schedules() -> list[Component]:
+    """Offer subclasses of `Schedule`: how the rate moves."""
+
+
+@hookspec
+def graftwork_devices() -> list[Component]:
+    """Offer subclasses of `Device`: where the work is done."""
+
+
+@hookspec
+def graftwork_commands() -> list[Component]:
+    """Offer subcommands. A target is a function in Typer's style, imported when it is run."""
+
+
+@hookspec
+def graftwork_event(event: Event) -> None:
+    """Observe a run, in its first process. An observer that raises is warned about and dropped."""
+
+
+@hookspec
+def graftwork_addhooks(manager: pluggy.PluginManager) -> None:
+    """Add extension points with `manager.add_hookspecs(module)`, before any component is collected.
+
+    A hook `graftwork_KINDs()` without arguments offers components like the ones above, and
+    `graftwork.component("KIND", name)` loads one of them.
+    """

@@ -1,0 +1,229 @@
+"""Sequences laid end to end, and attention that keeps them apart. No work goes to padding."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import itertools
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graftwork.errors import UserError, first_line
+
+log = logging.getLogger("graftwork")
+
+
+class Packing:
+    """Where each of B sequences lies among N packed rows. Lengths stay on the host, so nothing waits for them."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device | str = "cpu") -> None:
+        self.lengths = [int(length) for length in lengths]
+        self.device = torch.device(device)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Packing:
+        return Packing(self.lengths, device)
+
+    @functools.cached_property
+    def total(self) -> int:
+        return sum(self.lengths)
+
+    @functools.cached_property
+    def offsets(self) -> Tensor:
+        """[B + 1], int32: where each sequence starts, then N."""
+        return torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+
+    @functools.cached_property
+    def sequence(self) -> Tensor:
+        """[N]: the sequence that each row belongs to."""
+        return torch.from_numpy(np.repeat(np.arange(len(self)), self.lengths)).to(self.device)
+
+    @functools.cached_property
+    def positions(self) -> Tensor:
+        """[N]: each row's place in its sequence."""
+        return torch.arange(self.total, device=self.device) - self.offsets[self.sequence]
+
+    def split(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """[N, …] -> B views."""
+        return rows.split_with_sizes(self.lengths)
+
+    def sum(self, rows: Tensor) -> Tensor:
+        """[N, …] -> [B, …], in fp32 at least."""
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        return rows.new_zeros(len(self), *rows.shape[1:]).index_add(0, self.sequence, rows)
+
+    def mean(self, rows: Tensor) -> Tensor:
+        """[N, …] -> [B, …]; an empty sequence gives zeros."""
+        return self.sum(rows) / self.offsets.diff().clamp(min=1).view(-1, *[1] * (rows.ndim - 1))
+
+
+def pack(sequences: Sequence[np.ndarray | Tensor]) -> tuple[Tensor, Packing]:
+    """Join sequences on their first axis."""
+    packing = Packing([len(sequence) for sequence in sequences])
+    if isinstance(sequences[0], Tensor):
+        rows = torch.cat([torch.as_tensor(sequence) for sequence in sequences])
+        return rows, packing.to(rows.device)
+    return torch.from_numpy(np.concatenate(sequences)), packing
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: Packing,
+    *,
+    causal: bool = False,
+    dropout: float = 0.0,
+    scale: float | None = None,
+) -> Tensor:
+    """Attend within each sequence. N rows, H heads, G key heads (a divisor of H), D head width.
+
+    query [N, H, D], key and value [N, G, D] -> [N, H, D]
+    """
+    if query.is_cuda:
+        if torch.is_autocast_enabled("cuda"):
+            query, key, value = (x.to(torch.get_autocast_dtype("cuda")) for x in (query, key, value))
+        if (result := _varlen(query, key, value, packing, causal, dropout, scale)) is not None:
+            return result
+    # Neighbours of equal length make one call.
+    runs = [(length, len(list(same))) for length, same in itertools.groupby(packing.lengths) if length]
+    sizes = [length * count for length, count in runs]
+    parts = zip(runs, *(x.split_with_sizes(sizes) for x in (query, key, value)), strict=True)
+    results = []
+    for (length, count), *inputs in parts:
+        q, k, v = (x.unflatten(0, (count, length)).transpose(1, 2) for x in inputs)  # [count, H, length, D]
+        if q.device.type == "cpu":
+            attended = _attend_on_cpu(q, k, v, causal, dropout, scale)
+        else:
+            attended = _sdpa(q, k, v, causal, dropout, scale)
+        results.append(attended.transpose(1, 2).flatten(0, 1))
+    return torch.cat(results) if results else query
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> Tensor:
+    grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal, scale=scale, enable_gqa=grouped)
+
+
+@functools.cache
+def native_bf16() -> bool:
+    """Whether this processor multiplies bf16 matrices in hardware."""
+    read = getattr(torch.cpu, "get_capabilities", dict)
+    return any(read().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def _attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> Tensor:
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else v.dtype
+    # Without hardware for them, 16-bit products are many times slower than fp32 ones.
+    inner = dtype if dtype == torch.bfloat16 and native_bf16() else torch.promote_types(dtype, torch.float32)
+    q, k, v = q.to(inner), k.to(inner), v.to(inner)
+    with torch.autocast("cpu", enabled=False):
+        if not dropout:
+            return _sdpa(q, k, v, causal, 0.0, scale).to(dtype)
+        # torch's fused kernel has no dropout, and its fallback spends most of its time drawing the mask.
+        if (repeats := q.shape[1] // k.shape[1]) > 1:
+            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+        scaled = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+        attended: Tensor = _DroppedAttention.apply(scaled, k, v, causal, dropout)
+        return attended.to(dtype)
+
+
+def keep_mask(shape: torch.Size, dropout: float) -> tuple[Tensor, float]:
+    """A CPU dropout mask of bytes (1 keeps), and the factor that restores the mean.
+
+    Each 64-bit draw decides four entries, which is several times faster than `bernoulli_`.
+    """
+    count = shape.numel()
+    draws = torch.empty((count + 3) // 4, dtype=torch.int64).random_(-(2**63), None).numpy().view(np.uint16)
+    dropped = min(round(dropout * 2**16), 2**16 - 1)
+    return torch.from_numpy((draws[:count] >= dropped).view(np.uint8)).view(shape), 2**16 / (2**16 - dropped)
+
+
+class _DroppedAttention(torch.autograd.Function):
+    """Attention with dropout that keeps a byte per weight for backward, and recomputes the weights in cache."""
+
+    @staticmethod
+    def weights(q: Tensor, k: Tensor, causal: bool) -> Tensor:
+        scores = q @ k.mT  # [count, H, T, T]
+        if causal:
+            scores += torch.full(scores.shape[-2:], -torch.inf, dtype=scores.dtype).triu_(1)
+        return scores.softmax(-1)
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tensor:
+        weights = _DroppedAttention.weights(q, k, causal)
+        keep, factor = keep_mask(weights.shape, dropout)
+        attended = (weights.mul_(keep) @ v).mul_(factor)
+        ctx.save_for_backward(q, k, v, keep, attended)
+        ctx.causal, ctx.factor = causal, factor
+        return attended
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, keep, attended = ctx.saved_tensors
+        weights = _DroppedAttention.weights(q, k, ctx.causal)
+        kept, grad = weights * keep, grads[0] * ctx.factor
+        # Softmax's backward needs Σ weight · grad over each row, which equals Σ output · grad.
+        row_sums = (grads[0] * attended).sum(-1, keepdim=True)
+        grad_scores = (grad @ v.mT).mul_(kept).addcmul_(weights, row_sums, value=-1)
+        return grad_scores @ k, grad_scores.mT @ q, kept.mT @ grad, None, None
+
+
+def _varlen(
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing, causal: bool, dropout: float, scale: float | None
+) -> Tensor | None:
+    """One CUDA kernel for all sequences, or `None` where none applies."""
+    if q.dtype not in (torch.float16, torch.bfloat16) or q.shape[-1] > 256 or q.shape[-1] % 8:
+        return None
+    bounds = (packing.offsets, packing.offsets, max(packing.lengths), max(packing.lengths))
+    if flash := flash_kernel():
+        return flash(q, k, v, *bounds, dropout_p=dropout, softmax_scale=scale, causal=causal)
+    if not dropout and (own := _torch_kernel()):
+        window = (-1, 0) if causal else (-1, -1)
+        return own(q, k, v, *bounds, scale=scale, window_size=window, enable_gqa=q.shape[1] != k.shape[1])
+    return None
+
+
+def _tried(module: str, name: str) -> Callable[..., Tensor]:
+    """A varlen kernel, after one real call: a broken build can import well."""
+    kernel: Callable[..., Tensor] = getattr(importlib.import_module(module), name)
+    rows = torch.ones(4, 1, 16, dtype=torch.float16, device="cuda")
+    offsets = torch.tensor([0, 1, 4], dtype=torch.int32, device="cuda")
+    torch.testing.assert_close(kernel(rows, rows, rows, offsets, offsets, 3, 3), rows)
+    return kernel
+
+
+@functools.cache
+def flash_kernel() -> Callable[..., Tensor] | None:
+    """flash-attn's kernel, if it works here. GRAFTWORK_FLASH=1 demands it; 0 turns it off."""
+    wanted = os.environ.get("GRAFTWORK_FLASH")
+    if wanted == "0":
+        return None
+    try:
+        return _tried("flash_attn", "flash_attn_varlen_func")
+    except Exception as error:
+        if wanted == "1":
+            raise UserError(
+                f"GRAFTWORK_FLASH=1: flash-attn does not work here ({first_line(error)}). "
+                "Run `pip install --no-build-isolation flash-attn`, or unset the variable."
+            ) from error
+        log.info("Using torch's own attention: flash-attn does not work here (%s).", first_line(error))
+        return None
+
+
+@functools.cache
+def _torch_kernel() -> Callable[..., Tensor] | None:
+    try:
+        return _tried("torch.nn.attention.varlen", "varlen_attn")
+    except Exception as error:
+        log.info("Attending one sequence at a time: torch's varlen kernel does not work here (%s).", first_line(error))
+        return None

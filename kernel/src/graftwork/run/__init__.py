@@ -1,0 +1,1 @@
+"""The run folder: manifest, assets, checkpoints, metrics and lock."""

@@ -1,0 +1,99 @@
+"""Writing so that a kill or a full disk never leaves half of anything."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from graftwork.errors import UserError
+
+PARTIAL = ".partial-"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into a message that names it."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        raise UserError(
+            f"{path}: cannot write ({cause}). Free some space, or make the folder writable; what was saved is whole."
+        ) from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path to create, file or folder. It is synced and renamed to `path` if the block ends well."""
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            for written in [*partial.rglob("*"), partial]:
+                _sync(written)
+            partial.replace(path)
+            _sync(path.parent)
+    finally:
+        _delete(partial)
+
+
+def remove(path: Path) -> None:
+    """Delete in one step, as others see it: a kill leaves only litter that `sweep` clears."""
+    doomed = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}")
+    with writing(path):
+        path.rename(doomed)
+    _delete(doomed)
+
+
+def sweep(folder: Path) -> None:
+    """Clear what killed writers left in a folder that the caller holds."""
+    for litter in folder.glob(f"{PARTIAL}*"):
+        _delete(litter)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def hash_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def hash_path(path: Path) -> str:
+    """The SHA-256 of a file, or of a folder's visible files and their names."""
+    if path.is_dir():
+        names = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
+        visible = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+        return hash_json({name.as_posix(): hash_path(path / name) for name in visible})
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _delete(path: Path) -> None:
+    if os.path.isdir(path):
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,117 @@
+"""A run on disk. Imports no torch, so tools can read runs quickly and while they train."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from graftwork.errors import UserError
+from graftwork.run import files
+
+FORMAT_VERSION = 1
+LOCK = ".lock"
+INHERITED = ".inherited"
+"""What the base gave, until `fit` has made it into the assets."""
+
+
+class RunFolder:
+    """Reads a run's files as they are now; loads no model and no plugin."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+
+    def manifest(self) -> dict[str, Any]:
+        """run.json. A folder that is no run, or a run of a newer format, raises `UserError`."""
+        file = self.path / "run.json"
+        try:
+            manifest: dict[str, Any] = json.loads(file.read_text(encoding="utf-8"))
+            version = manifest["format_version"]
+            if version > FORMAT_VERSION:
+                raise UserError(
+                    f"{file}: the run has format version {version}, and this graftwork reads up to "
+                    f"{FORMAT_VERSION}. Upgrade graftwork."
+                )
+            if not {"status", "base", "data"} <= manifest.keys() or "name" not in manifest["settings"]["task"]:
+                raise KeyError("settings")
+        except (FileNotFoundError, NotADirectoryError):
+            cause = "it holds no run.json" if self.path.exists() else "there is no such folder"
+            raise UserError(f"{self.path}: not a run; {cause}. Name the --out of `graftwork train`.") from None
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise UserError(f"{file}: this is damaged, or no run's manifest. Restore it from a copy.") from error
+        return manifest
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        """The whole lines of metrics.jsonl."""
+        file = self.path / "metrics.jsonl"
+        if file.exists():
+            with file.open("rb") as lines:
+                for number, line in enumerate(lines, start=1):
+                    try:
+                        if line.endswith(b"\n"):
+                            yield json.loads(line)
+                    except ValueError as error:
+                        raise UserError(f"{file}:{number}: this line is damaged. Remove it.") from error
+
+    def checkpoints(self) -> dict[int, Path]:
+        """The checkpoints by step, oldest first."""
+        found = (path for path in (self.path / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+        return dict(sorted((int(path.name[5:]), path) for path in found))
+
+    def best(self) -> tuple[int, float] | None:
+        """The best evaluation's step and value, once there is one. The manifest's `monitor` names the figure."""
+        for checkpoint in reversed(self.checkpoints().values()):
+            if state := read_state(checkpoint):
+                return None if state["best_step"] is None else (state["best_step"], state["best_value"])
+        return None
+
+
+def read_state(checkpoint: Path) -> dict[str, Any] | None:
+    """state.json, if it matches its own checksum."""
+    try:
+        state: dict[str, Any] = json.loads((checkpoint / "state.json").read_text(encoding="utf-8"))
+        return state if state.pop("checksum") == files.hash_json(state) else None
+    except (OSError, ValueError, KeyError, AttributeError, TypeError):
+        return None
+
+
+def update_manifest(run: Path, **changes: Any) -> None:
+    files.write_json(run / "run.json", RunFolder(run).manifest() | changes)
+
+
+def resume_command(run: Path) -> str:
+    return f"graftwork resume {shlex.quote(str(run))}"
+
+
+def refuse_occupied(out: Path) -> None:
+    """What a `train` that was killed before its manifest left behind does not count."""
+    if os.path.isfile(out):
+        raise UserError(f"--out {out}: this is a file. Name a new folder.")
+    with files.writing(out):
+        names = os.listdir(out) if os.path.isdir(out) else []
+    if any(name not in (LOCK, INHERITED) and not name.startswith(files.PARTIAL) for name in names):
+        mend = f", or continue that run with `{resume_command(out)}`" if "run.json" in names else ""
+        raise UserError(f"--out {out}: the folder is not empty. Name a new one{mend}.")
+
+
+@contextmanager
+def hold(run: Path) -> Iterator[None]:
+    """Be the one process that writes to `run`. The system frees the lock if this process dies."""
+    lock = filelock.FileLock(run / LOCK)
+    with files.writing(run):
+        run.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0.5)
+        except filelock.Timeout:
+            raise UserError(f"{run}: another process is training this run. Wait for it, or stop it first.") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,123 @@
+"""The base of all settings, and the loop's own. Imports no torch."""
+
+from __future__ import annotations
+
+import types
+import typing
+from typing import Any, Literal, Self
+
+import pydantic
+
+from graftwork.errors import UserError
+
+
+def setting(default: Any, description: str, *, architecture: bool = False, **limits: Any) -> Any:
+    """Declare a field. `limits` are pydantic's: `gt`, `ge`, `lt`, `le`, `multiple_of`, ….
+
+    An `architecture` setting is inherited from a base that is a run, and cannot be overridden then.
+    """
+    extra: dict[str, Any] | None = {"architecture": True} if architecture else None
+    return pydantic.Field(default, description=description, json_schema_extra=extra, **limits)
+
+
+class Settings(pydantic.BaseModel):
+    """Validated, immutable settings. Unknown keys are refused."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
+    )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _read_typed_text(cls, values: Any) -> Any:
+        # What people type stays text up to here, where the field's type says what it may mean.
+        if not isinstance(values, dict):
+            return values
+        fields = cls.model_fields
+        return {
+            key: _from_text(value, fields[key].annotation) if key in fields else value for key, value in values.items()
+        }
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or the one type."""
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        return typing.get_args(annotation)
+    return (annotation,)
+
+
+def _from_text(value: Any, annotation: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    options = alternatives(annotation)
+    origins = {typing.get_origin(option) or option for option in options}
+    literals = [v for option in options if typing.get_origin(option) is Literal for v in typing.get_args(option)]
+    for literal in literals:
+        if str(literal) == value:
+            return literal
+    if type(None) in origins and (value == "null" or (str not in origins and value.lower() in ("", "null", "none"))):
+        return None
+    if str not in origins and origins & {list, tuple, dict}:
+        from graftwork.config_file import parse_yaml
+
+        if value.lstrip()[:1] in ("[", "{"):
+            try:
+                return parse_yaml(value, "the value")[0]
+            except UserError as error:
+                raise ValueError(str(error)) from error
+        if origins & {list, tuple}:
+            return [part.strip() for part in value.split(",") if part.strip()]
+    if int in origins and str not in origins and float not in origins and "e" in value.lower():
+        try:
+            return float(value)  # 1e5 steps; pydantic refuses a fraction
+        except ValueError:
+            return value
+    return value
+
+
+class TrainSettings(Settings):
+    """The loop."""
+
+    steps: int | None = setting(None, "Length in optimizer steps; 0 keeps the base as it is.", ge=0)
+    epochs: int | None = setting(None, "Length in passes over the data; 1 where no length is given.", ge=0)
+    minutes: float | None = setting(None, "Pause this invocation, saved, after so long.", gt=0)
+    batch_size: int = setting(32, "Examples in one optimizer step, over all processes.", ge=1)
+    micro_batch_size: pydantic.PositiveInt | Literal["auto"] | None = setting(
+        None, "Examples a process runs at once. Bounds memory, never changes the gradient. auto: what fits on CUDA."
+    )
+    seed: int = setting(0, "Seeds the first weights, the order of examples and every random draw.", ge=0, lt=2**63)
+    clip_norm: float | None = setting(1.0, "Longest gradient allowed; 0 or null: no clipping.", ge=0)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "auto: mixed bf16 where the device has it natively, else fp32. Trainable weights stay fp32."
+    )
+    average: float | None = setting(
+        None,
+        "Decay of a moving average of the weights (try 0.999), used to evaluate, predict and export.",
+        ge=0,
+        lt=1,
+    )
+    recompute: bool = setting(False, "Activation checkpointing: less memory, about a third more time.")
+    log_grad_norms: bool = setting(False, "Log a gradient norm per parameter.")
+    processes: int = setting(1, "Processes on each machine.", ge=1)
+    nodes: int = setting(1, "Machines, started by torchrun or SLURM.", ge=1)
+    strategy: Literal["auto", "ddp", "fsdp", "deepspeed"] = setting(
+        "auto", "How processes share the work. auto: ddp where there are several."
+    )
+    zero_stage: Literal[1, 2, 3] = setting(2, "ZeRO stage of the deepspeed strategy.")
+    holdout: float = setting(
+        0.05, "Share held out for validation where the data has none; at most 2,000 examples.", ge=0, lt=1
+    )
+    checkpoint_every: int = setting(0, "Steps between checkpoints; 0: by the clock and on a new best only.", ge=0)
+    checkpoint_minutes: float = setting(10, "Longest time between checkpoints.", gt=0)
+    evaluate_every: int | None = setting(
+        None, "Steps between evaluations; 0: never. null: each epoch, within 20 a run and 1,000 steps apart.", ge=0
+    )
+    log_every: int = setting(10, "Steps between lines of metrics.jsonl.", ge=1)
+    keep: int = setting(2, "Recent checkpoints to keep, besides the best.", ge=1)
+    patience: int | None = setting(None, "Stop after so many evaluations without a new best.", ge=1)
+
+    @pydantic.model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("steps and epochs both give the length; keep one")
+        return self

@@ -1,0 +1,67 @@
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["GRAFTWORK_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _own_messages():
+    """Messages go to standard error, as they do for users: read them with `capsys`, or from `cli`."""
+    from graftwork.progress import show_messages
+
+    logging.getLogger("graftwork").handlers.clear()
+    show_messages()
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """`shared_data("digits")`: real data that lies beside the checkout. Skips where it is absent."""
+
+    def find(name):
+        path = Path(__file__).parents[2] / "shared" / "data" / name
+        if not path.exists():
+            pytest.skip(f"the data set {name} is not in ../shared/data")
+        return path
+
+    return find
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process: `cli("train", "x", "--data", path)`."""
+    from graftwork.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Result(stop.value.code or 0, *capsys.readouterr())
+
+    return run
