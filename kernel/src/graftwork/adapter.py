@@ -40,13 +40,23 @@ class Adapter(ABC):
         return {}
 
     @staticmethod
-    def select(model: nn.Module, targets: Sequence[str], accepts: Callable[[nn.Module], bool]) -> dict[str, nn.Module]:
-        """The layers that `targets` name, in full, by their ending or with `*`. Each must match one."""
+    def select(
+        model: nn.Module,
+        targets: Sequence[str] | None,
+        accepts: Callable[[nn.Module], bool],
+        defaults: Sequence[str] = (),
+    ) -> dict[str, nn.Module]:
+        """The layers that `targets` name, in full, by their ending or with `*`. Each must match one.
+
+        Where `targets` is `None`, the task's `defaults`, less those that this adapter cannot take.
+        """
         layers = {name: module for name, module in model.named_modules() if name and accepts(module)}
 
         def matches(name: str, target: str) -> bool:
             return fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")
 
+        if targets is None:
+            targets = [target for target in defaults if any(matches(name, target) for name in layers)]
         unmatched = [target for target in targets if not any(matches(name, target) for name in layers)]
         if unmatched or not targets:
             patterns = dict.fromkeys(".".join("*" if p.isdigit() else p for p in name.split(".")) for name in layers)

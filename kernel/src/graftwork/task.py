@@ -142,6 +142,8 @@ class Task(ABC):
     """The settings that shape `prepare`'s result, and so key its cache. By default all."""
     output: ClassVar[Literal["values", "embedding", "audio"]] = "values"
     """`embedding`: outputs have `values["embedding"]`. `audio`: they have `files[".wav"]`."""
+    file_fields: ClassVar[Sequence[str]] = ()
+    """Fields of a row that `predict` opens as files. A server refuses them."""
     monitor: Monitor = Monitor()
 
     def __init__(self, settings: Any, assets: Assets, base: Base | None) -> None:

@@ -27,7 +27,8 @@ class _Display:
         now, values = time.monotonic(), event.values
         left = (now - self.began) / (event.step - self.first_step) * (event.total_steps - event.step)
         rate = values["examples"] / max(values["seconds"], 1e-4)
-        note = f"loss {values['loss']:.4f}  {rate:,.1f} examples/s  {duration(max(0, min(left, self.deadline - now)))} left"
+        left = max(0, min(left, self.deadline - now))
+        note = f"loss {values['loss']:.4f}  {rate:,.1f} examples/s  {duration(left)} left"
         self.bar.update(event.step, note)
         wait = _QUIET_SECONDS if event.logged else 6 * _QUIET_SECONDS
         if not self.bar.live and (now - self.said >= wait or event.step == event.total_steps):

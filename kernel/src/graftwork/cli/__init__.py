@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import traceback
@@ -29,6 +30,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": doctor.doctor,
 }
 _STYLE: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
+_PLUGIN_FILES = "GRAFTWORK_PLUGIN_FILES"
+"""Hands --plugin on to the commands that a command starts."""
 _TEXT_OPTIONS = ("--text", "--data", "--val", "--out", "--base", "--input", "--config")
 
 
@@ -36,9 +39,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exit 0: done. 2: the user can mend it. 130 or 143: stopped by a signal, and saved."""
     rest, plugins, debug = _take_global_options(sys.argv[1:] if arguments is None else arguments)
     show_messages()
+    inherited, os.environ[_PLUGIN_FILES] = os.environ.get(_PLUGIN_FILES, ""), ""
     try:
-        for plugin in plugins:
+        for plugin in filter(None, [*inherited.split(os.pathsep), *plugins]):
             register(plugin)
+            os.environ[_PLUGIN_FILES] += os.path.abspath(plugin) + os.pathsep
         _application()(rest or ["--help"], prog_name="graftwork")
     except (UserError, WorkerError) as error:
         if debug:
@@ -48,6 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    finally:
+        os.environ[_PLUGIN_FILES] = inherited
 
 
 def _take_global_options(arguments: Sequence[str]) -> tuple[list[str], list[str], bool]:
@@ -100,7 +107,6 @@ def _run_plugin_command(context: typer.Context) -> None:
 
 def _exiting_on_signal(command: Callable[..., None]) -> Callable[..., None]:
     """Typer would answer every KeyboardInterrupt with 130."""
-    import functools
 
     @functools.wraps(command)
     def run(*arguments: Any, **options: Any) -> None:

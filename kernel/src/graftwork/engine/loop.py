@@ -142,7 +142,7 @@ class Loop:
         if state.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise UserError(
                 f"Step {state.step}: {what} is not finite, for {state.skipped_in_a_row} steps in a row. None of them "
-                "was applied or saved. Lower optimizer.lr, try train.precision=fp32, or look for extreme values in the data."
+                "was applied or saved. Lower optimizer.lr, try train.precision=fp32, or look for extreme values."
             )
         log.warning("Step %d: %s is not finite, so the step is skipped.", state.step, what)
 

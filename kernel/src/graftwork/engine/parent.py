@@ -67,7 +67,7 @@ class Request:
         if self.base is None:
             if task.needs_base:
                 raise UserError(
-                    f'--base is missing: "{self.task}" starts from a pretrained model. Give a hub name, a folder or a run.'
+                    f'--base is missing: "{self.task}" starts from a pretrained model. Give its hub name or folder.'
                 )
             return Job(self.config(), None, assets)
         record, inherited = resolve_base(self.base, self.task, task, Assets(assets))
@@ -107,7 +107,7 @@ def resume(run: Path, data: Path | None, val: Path | None, changes: Layer) -> Pa
             free = group == "device" or (group == "train" and key in _CHANGEABLE.split())
             if not free and (values or {}).get(key) != (before[group] or {}).get(key):
                 raise UserError(
-                    f"{group}{'' if key == 'name' else f'.{key}'}: resume cannot change it, or this would be another run. "
+                    f"{group}{'' if key == 'name' else f'.{key}'}: resume cannot change it. "
                     f"It may change device.* and train.{{{', '.join(_CHANGEABLE.split())}}}. "
                     f"For the rest, train a new run with --base {run}."
                 )

@@ -33,7 +33,7 @@ class Assets:
         (self.folder / f"{name}.json").write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self[name] if (self.folder / f"{name}.json").exists() else default
 
     def save_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:
         copies = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()}

@@ -97,7 +97,8 @@ def choose(run: Path, which: str | int) -> Path:
         step = int(digits) if digits.isdecimal() else -1
     if step not in checkpoints:
         raise UserError(
-            f"--checkpoint {which}: {run} has no such checkpoint. Choose last, or a step: {', '.join(map(str, checkpoints))}."
+            f"--checkpoint {which}: {run} has no such checkpoint. "
+            f"Choose last, or a step: {', '.join(map(str, checkpoints))}."
         )
     return checkpoints[step]
 

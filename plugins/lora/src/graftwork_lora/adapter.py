@@ -1,0 +1,51 @@
+"""LoRA for any task's model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from torch import nn
+
+import graftwork
+from graftwork import Exporter, setting
+from graftwork_lora import layers
+
+
+class LoraSettings(graftwork.Settings):
+    rank: int = setting(16, "Rank of each update.", ge=1)
+    alpha: float | None = setting(None, "Updates are scaled by alpha / rank. null: twice the rank.", gt=0)
+    dropout: float = setting(0.0, "Dropout on the updates' inputs; embeddings take none.", ge=0, lt=1)
+    targets: list[str] | None = setting(None, "Layers by name, ending or pattern: [query,value]. null: the task's.")
+    bias: Literal["none", "all", "lora_only"] = setting("none", "Which biases train: those of adapted layers, or all.")
+
+
+class Lora(graftwork.Adapter):
+    Settings = LoraSettings
+    settings: LoraSettings
+
+    def attach(self, model: nn.Module, targets: Sequence[str]) -> None:
+        settings = self.settings
+        chosen = self.select(model, settings.targets, layers.can_adapt, defaults=targets)
+        alpha = settings.alpha or 2.0 * settings.rank
+        adapted = {plain: layers.adapt(plain, settings.rank, alpha, settings.dropout) for plain in chosen.values()}
+        _replace(model, adapted)
+        with_bias = {"none": [], "lora_only": list(adapted.values()), "all": list(model.modules())}[settings.bias]
+        for module in with_bias:
+            if isinstance(bias := getattr(module, "bias", None), nn.Parameter):
+                bias.requires_grad_(True)
+
+    def merge(self, model: nn.Module) -> None:
+        _replace(model, {layer: layers.fold(layer) for layer in model.modules() if isinstance(layer, layers.ADAPTED)})
+
+    def exporters(self) -> Mapping[str, Exporter]:
+        from graftwork_lora.peft_export import PeftExporter
+
+        return {"peft": PeftExporter()}
+
+
+def _replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+    """Under every name: a layer may be used in several places."""
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module in replacements:
+            model.set_submodule(name, replacements[module])

@@ -1,0 +1,118 @@
+"""loralib's layers around a model's own weights, and the way back to plain layers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import loralib
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Linear(loralib.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        # loralib's formula, with the scale on the narrow side and the sum inside the last product:
+        # two passes fewer over the output, which cost as much as the update itself.
+        rows = x.reshape(-1, x.shape[-1])
+        result = F.linear(rows, self.weight.T if self.fan_in_fan_out else self.weight, self.bias)
+        narrow = F.linear(self.lora_dropout(rows), self.lora_A) * self.scaling
+        return torch.addmm(result, narrow, self.lora_B.T).view(*x.shape[:-1], len(self.lora_B))
+
+    def delta(self) -> Tensor:
+        delta: Tensor = self.lora_B @ self.lora_A * self.scaling
+        return delta.T if self.fan_in_fan_out else delta
+
+
+class Embedding(loralib.Embedding):
+    def delta(self) -> Tensor:
+        delta: Tensor = (self.lora_B @ self.lora_A).T * self.scaling
+        return delta
+
+
+class Conv1d(nn.Conv1d, loralib.LoRALayer):
+    """loralib's own crashes for kernels above 1. A is [rank, in / groups * kernel], B is [out, rank]."""
+
+    def __init__(self, plain: nn.Conv1d, r: int, lora_alpha: float, lora_dropout: float) -> None:
+        shape = (
+            "in_channels",
+            "out_channels",
+            "kernel_size",
+            "stride",
+            "padding",
+            "dilation",
+            "groups",
+            "padding_mode",
+        )
+        nn.Conv1d.__init__(self, **{name: getattr(plain, name) for name in shape}, bias=plain.bias is not None)
+        loralib.LoRALayer.__init__(self, r, lora_alpha, lora_dropout, merge_weights=False)
+        self.scaling = lora_alpha / r
+        self.lora_A = nn.Parameter(torch.empty(r, plain.weight[0].numel()))
+        self.lora_B = nn.Parameter(torch.empty(plain.out_channels, r))
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and isinstance(self.lora_dropout, nn.Dropout):
+            return super().forward(input) + self._conv_forward(self.lora_dropout(input), self.delta(), None)
+        return self._conv_forward(input, self.weight + self.delta(), self.bias)
+
+    def delta(self) -> Tensor:
+        return (self.lora_B @ self.lora_A).view_as(self.weight) * self.scaling
+
+
+ADAPTED = (Linear, Embedding, Conv1d)
+
+
+def _is_gpt2_linear(module: nn.Module) -> bool:
+    """transformers' Conv1D: a linear layer that stores its weight as [in, out]."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def can_adapt(module: nn.Module) -> bool:
+    """Not a subclass with a forward of its own, which would be lost; nor attention's output, which is never called."""
+    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return False
+    kinds = (nn.Linear, nn.Embedding, nn.Conv1d)
+    return _is_gpt2_linear(module) or any(type(module).forward is kind.forward for kind in kinds)
+
+
+def adapt(plain: Any, rank: int, alpha: float, dropout: float) -> nn.Module:
+    """The same function as `plain`, holding its very parameters, so that ties survive."""
+    # Merging on `eval()`, loralib's default, would round the base's weights each time.
+    options: dict[str, Any] = {"r": rank, "lora_alpha": alpha, "merge_weights": False}
+    layer: Any
+    with torch.device("meta"):  # the constructors draw a whole new base weight
+        if isinstance(plain, nn.Embedding):
+            kept = {
+                name: getattr(plain, name) for name in ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq")
+            }
+            layer = Embedding(*plain.weight.shape, **options, **kept)
+        elif isinstance(plain, nn.Conv1d):
+            layer = Conv1d(plain, rank, alpha, dropout)
+        else:
+            transposed = _is_gpt2_linear(plain)
+            shape = plain.weight.shape if transposed else plain.weight.shape[::-1]
+            layer = Linear(
+                *shape, **options, lora_dropout=dropout, fan_in_fan_out=transposed, bias=plain.bias is not None
+            )
+    layer.weight = plain.weight
+    if getattr(plain, "bias", None) is not None:
+        layer.bias = plain.bias
+    layer.lora_A, layer.lora_B = (nn.Parameter(plain.weight.new_zeros(p.shape)) for p in (layer.lora_A, layer.lora_B))
+    if isinstance(layer, Embedding):
+        nn.init.normal_(layer.lora_B, std=plain.embedding_dim**-0.5)  # unit columns, so that one rate suits all layers
+    else:
+        nn.init.kaiming_uniform_(layer.lora_A, a=math.sqrt(5))
+    layer.__dict__["plain"] = plain  # not a child: it has no place in the state dict
+    adapted: nn.Module = layer.train(plain.training)
+    return adapted
+
+
+@torch.no_grad()
+def fold(layer: Any) -> nn.Module:
+    """The original layer, with the update in a new weight: whatever was tied to the old one keeps that."""
+    plain: nn.Module = layer.plain
+    plain.weight = nn.Parameter((layer.weight + layer.delta()).contiguous(), requires_grad=False)
+    if getattr(layer, "bias", None) is not None:
+        plain.bias = layer.bias
+    return plain.train(layer.training)
