@@ -1,0 +1,149 @@
+"""Log-mel spectrograms as Matcha-TTS and HiFi-GAN define them, and their statistics."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from graftwork import Assets, Example, Settings, UserError, setting, track
+from graftwork_audio.stored import load_asset, store_asset
+from graftwork_audio.waves import MAX_RATE, MIN_RATE, in_parallel, load_audio
+
+__all__ = ["Mel", "MelSettings"]
+
+FLOOR = 1e-5
+_CLIPS_FOR_STATISTICS = 4096
+
+
+class MelSettings(Settings):
+    """What the user asks for, usually as `task.mel`. `Mel.fit` fills in the rest from the corpus."""
+
+    sample_rate: int | None = setting(
+        None, "Hz; other audio is resampled. null: the corpus's commonest, at most 24,000.", ge=MIN_RATE, le=MAX_RATE
+    )
+    hop: int | None = setting(None, "Samples between frames. null: 16 ms.", ge=8, le=8192)
+    fft: int | None = setting(None, "Samples in a frame's window. null: two hops, or 32 ms if longer.", ge=16, le=16384)
+    bins: int | None = setting(None, "Mel filters. null: 80, or 64 under 16 kHz.", ge=1, le=512)
+    f_min: float | None = setting(None, "Lowest frequency, in Hz. null: 0.", ge=0)
+    f_max: float | None = setting(None, "Highest frequency, in Hz. null: half the sample rate, at most 8,000.", gt=0)
+
+
+@dataclass(frozen=True)
+class Mel:
+    """One definition of the spectrogram, with a corpus's statistics. The defaults are LJSpeech's usual ones."""
+
+    sample_rate: int = 22050
+    hop: int = 256
+    fft: int = 1024
+    bins: int = 80
+    f_min: float = 0.0
+    f_max: float = 8000.0
+    mean: float = 0.0
+    std: float = 1.0
+
+    def __call__(self, samples: np.ndarray) -> np.ndarray:
+        """[samples] -> natural-log magnitudes [samples // hop, bins], not normalised."""
+        if len(samples) < self.hop:
+            return np.empty((0, self.bins), np.float32)
+        padded = np.pad(samples.astype(np.float32, copy=False), self.padding, "reflect")
+        with torch.autocast("cpu", enabled=False):
+            spectrum = torch.fft.rfft(torch.from_numpy(padded).unfold(0, self.fft, self.hop) * self.window)
+            magnitude = (spectrum.real.square() + spectrum.imag.square() + 1e-9).sqrt()
+            return np.asarray((magnitude @ self.filters.T).clamp(min=FLOOR).log().numpy())
+
+    def of_file(self, path: str) -> np.ndarray:
+        """The normalised mel of an audio file, [frames, bins]."""
+        return (self(load_audio(path, self.sample_rate)) - self.mean) / self.std
+
+    def denormalise(self, mel: torch.Tensor) -> torch.Tensor:
+        """From a model's scale back to what a vocoder takes."""
+        return mel.float() * self.std + self.mean
+
+    @property
+    def padding(self) -> tuple[int, int]:
+        """Samples added before and after a clip, so that frame j is centred on hop j."""
+        return (self.fft - self.hop) // 2, (self.fft - self.hop + 1) // 2
+
+    @functools.cached_property
+    def window(self) -> torch.Tensor:
+        return torch.hann_window(self.fft)
+
+    @functools.cached_property
+    def filters(self) -> torch.Tensor:
+        """[bins, fft // 2 + 1]: triangles of equal area, evenly spaced on Slaney's scale."""
+        corners = _to_hertz(np.linspace(_to_mels(self.f_min), _to_mels(self.f_max), self.bins + 2))[:, None]
+        low, peak, high = corners[:-2], corners[1:-1], corners[2:]
+        hertz = np.fft.rfftfreq(self.fft, 1 / self.sample_rate)
+        triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(min=0)
+        return torch.from_numpy(triangles * 2 / (high - low)).float()
+
+    def differences(self, other: dict[str, Any]) -> str:
+        """Those of `other`'s values that are given and are not this mel's, in words. Empty if it fits."""
+        unequal = {name: value for name, value in other.items() if value not in (None, getattr(self, name))}
+        return ", ".join(f"{name} {value:g} against {getattr(self, name):g}" for name, value in unequal.items())
+
+    def store(self, assets: Assets) -> None:
+        store_asset(assets, "mel", asdict(self))
+
+    @classmethod
+    def load(cls, assets: Assets) -> Mel:
+        return cls(**load_asset(assets, "mel"))
+
+    @classmethod
+    def derive(cls, settings: MelSettings, corpus_rate: int) -> Mel:
+        """`settings`, with what they leave open chosen for audio at `corpus_rate`. No statistics yet."""
+        rate = settings.sample_rate or min(corpus_rate, 24000)
+        hop = settings.hop or 2 * round(0.008 * rate)
+        fft = settings.fft or max(2 * hop, 4 * round(0.008 * rate))
+        bins = settings.bins or (64 if rate < 16000 else 80)
+        mel = cls(rate, hop, fft, bins, settings.f_min or 0.0, settings.f_max or min(rate / 2, 8000.0))
+        if not mel.f_min < mel.f_max <= rate / 2:
+            raise UserError(f"task.mel.f_max: it must lie above f_min, and at most at {rate / 2:g}, half the rate.")
+        if fft < 2 * hop:
+            raise UserError(
+                f"task.mel.fft: a window of {fft} must cover two hops of {hop}. Raise it, or lower the hop."
+            )
+        if not mel.filters.any(1).all():
+            raise UserError(f"task.mel.bins: {bins} are too many for an fft of {fft}. Lower them, or raise the fft.")
+        return mel
+
+    @classmethod
+    def fit(cls, assets: Assets, settings: MelSettings, examples: Iterable[Example]) -> Mel:
+        """For `Task.fit`: store the definition and the corpus's statistics. Those of a base are kept."""
+        if "mel" in assets:
+            return cls.load(assets)
+        rates = Counter(example.values["rate"] for example in examples if "audio" in example.values)
+        if not rates:
+            raise UserError("--data: no row has audio, so there is nothing to fit mels on.")
+        mel = cls.derive(settings, rates.most_common(1)[0][0])
+        stride = math.ceil(rates.total() / _CLIPS_FOR_STATISTICS)
+        paths = itertools.islice((e.values["audio"] for e in examples if "audio" in e.values), 0, None, stride)
+
+        def moments(path: str) -> np.ndarray:
+            values = mel.of_file(path).astype(np.float64)
+            return np.array([values.size, values.sum(), np.square(values).sum()])
+
+        measured = track(in_parallel(moments, paths), "Measuring mels", math.ceil(rates.total() / stride))
+        count, total, squares = sum(measured, np.zeros(3)).tolist()
+        mean = total / max(count, 1)
+        # Rounded, so that the number of threads cannot change the assets.
+        mel = replace(mel, mean=round(mean, 5), std=round(max(squares / max(count, 1) - mean**2, 1e-4) ** 0.5, 5))
+        mel.store(assets)
+        return mel
+
+
+# Slaney's scale is linear up to 1 kHz (15 mels); above, each 27 mels multiply the frequency by 6.4.
+def _to_mels(hertz: float) -> float:
+    return hertz * 15 / 1000 if hertz < 1000 else 15 + 27 * math.log(hertz / 1000, 6.4)
+
+
+def _to_hertz(mels: np.ndarray) -> np.ndarray:
+    return np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))

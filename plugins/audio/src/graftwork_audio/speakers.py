@@ -1,0 +1,68 @@
+"""Speakers are names, also when they look like numbers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from graftwork import Assets, Dataset, Example, UserError
+from graftwork_audio.stored import load_asset, store_asset
+
+__all__ = ["Speakers"]
+
+
+class Speakers:
+    """The run's speakers, in the order of their rows in the model. Empty where the corpus names none."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = list(names)
+        self._rows = {name: row for row, name in enumerate(self.names)}
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @classmethod
+    def load(cls, assets: Assets) -> Speakers:
+        return cls(load_asset(assets, "speakers")["names"])
+
+    def store(self, assets: Assets) -> None:
+        store_asset(assets, "speakers", {"names": self.names})
+
+    @classmethod
+    def fit(cls, assets: Assets, examples: Iterable[Example]) -> Speakers:
+        """For `Task.fit`: store the corpus's speakers, after those of a base."""
+        known = cls.load(assets).names if "speakers" in assets else []
+        speakers = cls(known + sorted({example.values["speaker"] for example in examples} - {"", *known}))
+        speakers.store(assets)
+        return speakers
+
+    def index(self, name: str) -> int:
+        """The speaker's row; 0 for no name where there is at most one. Else a `UserError`, without a place."""
+        if name in self._rows:
+            return self._rows[name]
+        if not name and len(self) < 2:
+            return 0
+        if not self.names:
+            raise UserError(f'the speaker "{name}" is unknown: the training data named no speakers. Leave it out.')
+        known = ", ".join(self.names[:120]) + f", and {len(self) - 120:,} more" * (len(self) > 120)
+        cause = f'the speaker "{name}" is not in the training data' if name else "no speaker is given"
+        raise UserError(f"{cause}. Name one of: {known}.")
+
+    def describe(self, dataset: Dataset) -> list[str]:
+        """For `Task.describe`: time per speaker, from the items' numbers `speaker` (a row here) and `seconds`."""
+        seconds = dataset.column("seconds")
+        lines = [f"Audio: {_time(seconds.sum())}, in clips of {seconds.min():.2f} to {seconds.max():.2f} s"]
+        if self.names:
+            totals: Counter[str] = Counter()
+            for row, length in zip(dataset.column("speaker").tolist(), seconds.tolist(), strict=True):
+                totals[self.names[row]] += length
+            shown = ", ".join(f"{name} {_time(total)}" for name, total in totals.most_common(12))
+            rest = f", and {len(totals) - 12:,} more, down to {_time(min(totals.values()))}" * (len(totals) > 12)
+            lines.append(f"Speakers: {shown}{rest}")
+        return lines
+
+
+def _time(seconds: float) -> str:
+    if seconds >= 3600:
+        return f"{seconds / 3600:.2f} hours"
+    return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"

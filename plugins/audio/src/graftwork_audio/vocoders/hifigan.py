@@ -1,0 +1,106 @@
+"""HiFi-GAN, from an original generator checkpoint or a transformers folder."""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graftwork import UserError, first_line
+from graftwork_audio.checkpoints import load_checkpoint
+from graftwork_audio.mels import Mel
+from graftwork_audio.vocoders import Vocoder
+
+_SHAPE = {"upsample_rates": [8, 8, 2, 2], "upsample_kernel_sizes": [16, 16, 4, 4]}
+"""The original V1, where it differs from transformers' defaults."""
+_SHARED_KEYS = ("sampling_rate", "resblock_kernel_sizes", "resblock_dilation_sizes", *_SHAPE)
+
+
+class HifiGan(Vocoder):
+    """What its config.json does not say about mels is taken to be as in the original release."""
+
+    def __init__(self, mel: Mel, path: Path | None) -> None:
+        if path is None:
+            raise UserError("vocoder=hifigan needs weights. Add vocoder_path=PATH: a generator checkpoint or a folder.")
+        super().__init__(mel, path)
+        try:
+            from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
+        except ImportError as error:
+            raise UserError(
+                "vocoder=hifigan needs transformers: pip install 'graftwork-audio[transformers]'"
+            ) from error
+
+        try:
+            stated = _read_config(path)
+            if path.is_dir():
+                config, weights = SpeechT5HifiGanConfig.from_dict(stated), _folder_weights(path, stated)
+            else:
+                weights = _original_weights(path)
+                channels, bins, _ = weights["conv_pre.weight"].shape
+                shape = {"sampling_rate": 22050, **_SHAPE} | {key: stated[key] for key in _SHARED_KEYS if key in stated}
+                config = SpeechT5HifiGanConfig(
+                    **shape, model_in_dim=bins, upsample_initial_channel=channels, normalize_before=False
+                )
+            self.require(
+                sample_rate=config.sampling_rate,
+                hop=math.prod(config.upsample_rates),
+                bins=config.model_in_dim,
+                fft=stated.get("win_size", stated.get("n_fft", 1024)),
+                f_min=stated.get("fmin", 0),
+                f_max=stated.get("fmax", 8000) or config.sampling_rate / 2,
+            )
+            self.generator = SpeechT5HifiGan(config).eval()
+            self.generator.load_state_dict({"mean": self.generator.mean, "scale": self.generator.scale} | weights)
+        except (AttributeError, KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+            raise UserError(
+                f"vocoder_path={path}: this is no HiFi-GAN generator that fits its config ({first_line(error)}). "
+                "Give the generator's checkpoint, with its config.json beside it."
+            ) from error
+
+    @torch.no_grad()
+    def __call__(self, mel: Tensor) -> Tensor:
+        if not len(mel):
+            return mel.new_zeros(0, dtype=torch.float32)
+        samples: Tensor = self.generator.to(mel.device)(mel.float()[None])[0]
+        return samples.float()
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    file = (path if path.is_dir() else path.parent) / "config.json"
+    return dict(json.loads(file.read_text(encoding="utf-8-sig"))) if path.is_dir() or file.exists() else {}
+
+
+def _folder_weights(folder: Path, stated: dict[str, Any]) -> dict[str, Tensor]:
+    import safetensors.torch
+
+    if "model_in_dim" not in stated:
+        raise UserError(f"vocoder_path={folder}: this is no transformers folder. Name the generator's file in it.")
+    if stated.get("normalize_before", True):
+        raise UserError(
+            f"vocoder_path={folder}: the vocoder was trained on SpeechT5's mels (normalize_before), which have "
+            "another scale than this run's. Use one made from an original HiFi-GAN, or vocoder=griffin-lim."
+        )
+    if not (file := folder / "model.safetensors").exists():
+        return load_checkpoint(folder / "pytorch_model.bin")
+    try:
+        return safetensors.torch.load_file(file)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{file}: the file is damaged. Copy it again.") from error
+
+
+def _original_weights(path: Path) -> dict[str, Tensor]:
+    content = load_checkpoint(path)
+    original = content.get("generator", content)
+    if any(".convs." in key for key in original):
+        raise UserError(f"vocoder_path={path}: its residual blocks are of type 2, as in V3. Use a V1 or V2 generator.")
+    weights = {}
+    for key, tensor in original.items():
+        if key.endswith("weight_v"):  # weight normalisation: a direction, and a length per row
+            key, tensor = key[:-2], original[f"{key[:-1]}g"] * tensor / tensor.norm(dim=(1, 2), keepdim=True)
+        if not key.endswith("weight_g"):
+            weights[key.replace("ups.", "upsampler.")] = tensor
+    return weights
