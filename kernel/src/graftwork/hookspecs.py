@@ -6,6 +6,8 @@ If an offering hook raises or returns something else, `graftwork doctor` names t
 cause, and the other plugins go on working.
 """
 
+# mypy: disable-error-code="empty-body"
+
 from __future__ import annotations
 
 from dataclasses import dataclass

@@ -7,7 +7,7 @@ import importlib
 import itertools
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -114,11 +114,15 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: 
     return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal, scale=scale, enable_gqa=grouped)
 
 
+def processor() -> Mapping[str, Any]:
+    """What the CPU is and can do; empty on a torch too old to say."""
+    return torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+
+
 @functools.cache
 def native_bf16() -> bool:
     """Whether this processor multiplies bf16 matrices in hardware."""
-    read = getattr(torch.cpu, "get_capabilities", dict)
-    return any(read().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return any(processor().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def _attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graftwork.packing import keep_mask, native_bf16
+from graftwork.packing import keep_mask, native_bf16, processor
 
 _SMALL = 2**24
 """Below so many multiplications, oneDNN's set-up costs more than it saves."""
@@ -46,8 +46,8 @@ def prefers_onednn() -> bool:
 
     Decided by what the processor is, never by timing: a resumed run must round as it did before.
     """
-    processor = getattr(torch.cpu, "get_capabilities", dict)()
-    if not ("AMD" in processor.get("cpu_name", "") and processor.get("avx512_f") and torch.backends.mkl.is_available()):
+    cpu = processor()
+    if not ("AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f") and torch.backends.mkl.is_available()):
         return False
     try:
         grid = torch.arange(12.0).view(3, 4)

@@ -110,7 +110,8 @@ def demo(
     from graftwork.run.folder import refuse_occupied
 
     if task and "=" in task:
-        task, overrides = None, [task, *(overrides or [])]
+        overrides = [task, *(overrides or [])]
+        task = None
     ranked = sorted(get_registry().of_kind("task"), key=lambda offer: -offer.component.rank)
     if not task and not ranked:
         raise UserError("No task is installed. `graftwork list tasks` says how to get one.")

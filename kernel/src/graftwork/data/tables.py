@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from graftwork.data.decoding import MAX_RECORD, read_lines
 from graftwork.errors import UserError
@@ -39,7 +40,7 @@ class Layout:
 def split_rows(lines: Iterator[str], separator: str, quoted: bool) -> Iterator[Row]:
     """The rows that are not empty, their cells trimmed."""
     csv.field_size_limit(MAX_RECORD)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)
     while True:
         line = reader.line_num + 1

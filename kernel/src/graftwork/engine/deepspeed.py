@@ -105,7 +105,7 @@ class Zero(Replicated):
         from deepspeed.utils import safe_get_full_optimizer_state
 
         # Every flat partition has the same keys: counters as scalars, the rest sliced.
-        keys = next(iter(self.optimizer.state.values()), {})
+        keys: dict[str, Any] = next(iter(self.optimizer.state.values()), {})
         return {
             name: {
                 key: safe_get_full_optimizer_state(p, key).cpu() if getattr(value, "ndim", 0) else value

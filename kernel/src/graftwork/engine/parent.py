@@ -257,7 +257,7 @@ def _old_run(run: Path, config: Config, data: Path | None, val: Path | None) -> 
         folder.update_manifest(run, status="running", settings=config.to_json(), data=moved)
         log.info("Resuming %s from step %d.", run, state["step"])
         try:
-            yield Orders(str(run), str(prepared), start and str(start))
+            yield Orders(str(run), str(prepared), str(start) if start else None)
         except KeyboardInterrupt:
             _say_how_to_resume(run)
             raise
@@ -288,7 +288,7 @@ def _say_how_to_resume(run: Path) -> None:
 
 
 def _paths(data: Path, val: Path | None) -> dict[str, str | None]:
-    return {"path": os.path.abspath(data), "val": val and os.path.abspath(val)}
+    return {"path": os.path.abspath(data), "val": os.path.abspath(val) if val else None}
 
 
 def _unused_name(task: str) -> Path:

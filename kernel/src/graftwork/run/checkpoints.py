@@ -55,7 +55,7 @@ def damage(checkpoint: Path, *, weights_only: bool = False) -> str | None:
 
 def latest_whole(run: Path) -> tuple[Path | None, dict[Path, str]]:
     """The checkpoint to resume from, and the damaged ones after it."""
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for checkpoint in reversed(RunFolder(run).checkpoints().values()):
         if (cause := damage(checkpoint)) is None:
             return checkpoint, damaged

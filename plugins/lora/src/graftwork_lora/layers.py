@@ -104,7 +104,8 @@ def adapt(plain: Any, rank: int, alpha: float, dropout: float) -> nn.Module:
     else:
         nn.init.kaiming_uniform_(layer.lora_A, a=math.sqrt(5))
     layer.__dict__["plain"] = plain  # not a child: it has no place in the state dict
-    adapted: nn.Module = layer.train(plain.training)
+    adapted: nn.Module = layer
+    adapted.train(plain.training)  # loralib's returns nothing
     return adapted
 
 
