@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from graftwork.progress import track
     from graftwork.registry import component, register
     from graftwork.run.assets import Assets
-    from graftwork.run.files import atomic
+    from graftwork.run.files import atomic, writing
     from graftwork.run.folder import RunFolder
     from graftwork.settings import Settings, setting
     from graftwork.task import Base, Evaluation, Exporter, Group, Imported, Losses, Monitor, Output, Sample, Sum, Task
@@ -49,7 +49,7 @@ _HOMES = {
     "progress": "track",
     "registry": "component register",
     "run.assets": "Assets",
-    "run.files": "atomic",
+    "run.files": "atomic writing",
     "run.folder": "RunFolder",
     "settings": "Settings setting",
     "task": "Base Evaluation Exporter Group Imported Losses Monitor Output Sample Sum Task",
@@ -109,6 +109,7 @@ __all__ = [
     "suggest",
     "track",
     "train",
+    "writing",
 ]
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for granted

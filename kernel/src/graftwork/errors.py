@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -32,6 +32,15 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.place}: {self.cause}"
+
+
+def report(problems: Sequence[Problem], skippable: bool = False) -> str:
+    """The first ten problems and their total; empty if there are none."""
+    if not problems:
+        return ""
+    total = f"{len(problems):,} bad row{'s' * (len(problems) > 1)} in all."
+    mend = " Mend the data, or pass --skip-bad to go on without them." if skippable else ""
+    return "\n".join([*map(str, problems[:10]), total + mend])
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from graftwork import settings as _settings
+from graftwork.data.source import read_prediction_rows
 from graftwork.errors import Problem, UserError
 from graftwork.weights import load_grown
 
@@ -261,6 +262,10 @@ class Task(ABC):
         return Evaluation()
 
     # Use
+
+    def read_input(self, source: Source) -> Iterable[Record]:
+        """The rows of `predict --input`. Reject bad ones before returning, so that nothing is half predicted."""
+        return read_prediction_rows(source)
 
     def predict(self, model: Any, rows: Sequence[Record], options: Any) -> Iterable[Output]:
         """One output per row, in order, whatever the other rows. `--text` arrives as the field `text`."""

@@ -80,11 +80,11 @@ class Run(RunFolder):
         return make_plain(self._assemble(trained=True), self.adapter).eval()
 
     @contextmanager
-    def inferring(self) -> Iterator[None]:
+    def inferring(self) -> Iterator[Context]:
         """The device's set-up, precision and `no_grad`, for calling `model` directly."""
         autocast = torch.autocast(self.device.type, self._dtype, enabled=self._dtype is not None)
         with self._device.session(0, 1), torch.no_grad(), autocast:
-            yield
+            yield Context(World(self.device))
 
     def options(self, options: Overrides | None = None) -> Any:
         """Validate the options of `predict`."""
@@ -94,12 +94,12 @@ class Run(RunFolder):
         """One output per row. A row is a text, or a mapping of fields."""
         return [output for _, output in self._predictions([rows] if isinstance(rows, Row) else rows, options)]
 
-    def dataset(self, data: PathLike, split: str | None = None, *, skip_bad: bool = False) -> Dataset:
+    def dataset(
+        self, data: PathLike, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
+    ) -> Dataset:
         """A split of `data`, prepared as in training. By default test, else val, else all there is."""
-        from graftwork.engine.parent import scratch_folder
-
-        with scratch_folder() as scratch:
-            reading = Reading(self.task, Path(data), None, scratch)
+        with files.scratch_folder() as scratch:
+            reading = Reading(self.task, Path(data), None, scratch, read_options(self.task.EvaluateOptions, options))
             name = _SPLIT_NAMES.get(split or "", split) or next(
                 s for s in ("test", "val", "train") if s in reading.tables
             )
@@ -174,7 +174,7 @@ class Run(RunFolder):
             return self._assemble(trained=False).to(self.device)
 
         world, chosen = World(self.device), read_options(self.task.EvaluateOptions, options)
-        dataset = self.dataset(data, split, skip_bad=skip_bad)
+        dataset = self.dataset(data, split, options, skip_bad=skip_bad)
         objective = Objective(self.task, self.model if trained else untrained())
         context = Context(world, options=chosen, untrained=untrained if final else None, final=final)
         with self.inferring():

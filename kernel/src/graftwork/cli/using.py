@@ -59,7 +59,11 @@ def predict(
     if bool(text) == bool(input):
         raise UserError("Give either --text TEXT or --input FILE.")
     loaded = graftwork.load(run, checkpoint=checkpoint, device=device)
-    rows = _read_input(input) if input else [graftwork.Record({"text": each}, "--text") for each in text or ()]
+    rows = (
+        _read_input(loaded, input, overrides)
+        if input
+        else [graftwork.Record({"text": each}, "--text") for each in text or ()]
+    )
     write_predictions(loaded, rows, overrides, out)
 
 
@@ -117,17 +121,8 @@ def _file_stem(row_id: str, taken: set[str]) -> str:
     return stem
 
 
-def _read_input(path: Path) -> Iterable[Record]:
-    """Every row is read once before any is predicted, so that a broken one is told first."""
-    from graftwork.data.reading import report
-
-    source, known = graftwork.Source(path), ("id", "text", "speaker")
-    if ".txt" in path.suffixes:
-        lines = [graftwork.Record({"text": line}, place) for place, line in source.lines()]
-        first = lines[0].text("text").casefold() if lines else ""
-        if lines and not first.startswith(("{", "[")) and "text" not in re.split(r'\s*[\t,;|"]\s*', first):
-            return lines
-    records = source.records(known=known)
-    if not sum(1 for _ in records) or source.problems:
-        raise UserError(report(source.problems) or f"{path}:1: there is a header, but no row. Add the rows to predict.")
-    return records
+def _read_input(run: Run, path: Path, overrides: list[str] | None) -> Iterable[Record]:
+    source = graftwork.Source(path, run.options(overrides))
+    rows = run.task.read_input(source)
+    source.raise_problems()
+    return rows

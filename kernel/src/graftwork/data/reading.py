@@ -7,14 +7,14 @@ import json
 import os
 import pickle
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graftwork.data.source import SPLITS, Example, Source
-from graftwork.errors import Problem, UserError
+from graftwork.errors import Problem, UserError, report
 from graftwork.progress import track
 from graftwork.run.files import hash_json, writing
 
@@ -70,8 +70,8 @@ class Examples:
 class Reading:
     """All that `task.read` made of `--data` and `--val`."""
 
-    def __init__(self, task: Task, data: Path, val: Path | None, scratch: Path) -> None:
-        self.path = data
+    def __init__(self, task: Task, data: Path, val: Path | None, scratch: Path, options: Any = None) -> None:
+        self.path, self._options = data, options
         self.problems: list[Problem] = []
         self.has_named_splits = False
         self._spools: dict[str, _Spool] = {}
@@ -143,7 +143,7 @@ class Reading:
             raise UserError(report(self.problems) or f"{val}:1: there is no usable row. Leave --val out, or mend it.")
 
     def _read(self, task: Task, path: Path, route: Callable[[str], str | None]) -> None:
-        source = Source(path)
+        source = Source(path, self._options)
         for example in track(task.read(source), "Reading"):
             if not isinstance(example, Example):
                 raise UserError(
@@ -164,15 +164,6 @@ class Reading:
 def require_path(option: str, path: Path) -> None:
     if not os.path.exists(path):
         raise UserError(f"{option} {path}: there is no such file or folder. Check the path.")
-
-
-def report(problems: Sequence[Problem], skippable: bool = False) -> str:
-    """The first ten problems and their total; empty if there are none."""
-    if not problems:
-        return ""
-    total = f"{len(problems):,} bad row{'s' * (len(problems) > 1)} in all."
-    mend = " Mend the data, or pass --skip-bad to go on without them." if skippable else ""
-    return "\n".join([*map(str, problems[:10]), total + mend])
 
 
 def _canonical(value: Any) -> bytes:

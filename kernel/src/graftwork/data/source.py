@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from graftwork.data.decoding import read_lines
-from graftwork.data.records import Records
-from graftwork.errors import Problem
+from graftwork.data.records import Record, Records
+from graftwork.errors import Problem, UserError, report
 
 log = logging.getLogger("graftwork")
 
@@ -38,8 +39,10 @@ class Example:
 class Source:
     """The `--data` path, with the readers that take files as people save them."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: Any = None) -> None:
         self.path = path
+        self.options = options
+        """The task's options under `evaluate` and `predict`, which may say how to read; else `None`."""
         self.problems: list[Problem] = []
         self._said: set[str] = set()
 
@@ -64,6 +67,11 @@ class Source:
         """Name a bad row, with the mend. All are reported together; `--skip-bad` goes on without them."""
         self.problems.append(Problem(place, cause))
 
+    def raise_problems(self) -> None:
+        """Raise `UserError` with the rejected rows, if any. For commands; under `read`, the kernel does it."""
+        if self.problems:
+            raise UserError(report(list(dict.fromkeys(self.problems))))
+
     def note(self, text: str) -> None:
         """Tell the user, once, how the data was understood."""
         self._say(logging.INFO, text)
@@ -76,3 +84,16 @@ class Source:
         if text not in self._said:
             self._said.add(text)
             log.log(level, "%s", text)
+
+
+def read_prediction_rows(source: Source) -> Iterable[Record]:
+    """Any record file; or a .txt without a header, in which each line is a text."""
+    if ".txt" in source.path.suffixes:
+        lines = [Record({"text": line}, place) for place, line in source.lines()]
+        first = lines[0].text("text").casefold() if lines else ""
+        if lines and not first.startswith(("{", "[")) and "text" not in re.split(r'\s*[\t,;|"]\s*', first):
+            return lines
+    records = source.records(known=("id", "text", "speaker", "query", "document"))
+    if not sum(1 for _ in records) and not source.problems:
+        raise UserError(f"{source.path}:1: there is a header, but no row. Add the rows to predict.")
+    return records

@@ -13,9 +13,10 @@ from graftwork.data.batches import Plan
 from graftwork.engine import cluster
 from graftwork.engine.job import Job, make_device, settle
 from graftwork.engine.loop import total_steps
-from graftwork.engine.parent import Request, listing_problems, scratch_folder
+from graftwork.engine.parent import Request, listing_problems
 from graftwork.engine.step import Learner
 from graftwork.errors import UserError
+from graftwork.run.files import scratch_folder
 
 SHOWN = 3
 

@@ -13,10 +13,10 @@ from typing import Any
 from graftwork.compose import Config
 from graftwork.data import cache
 from graftwork.data.batches import derive_seed
-from graftwork.data.reading import Reading, report
+from graftwork.data.reading import Reading
 from graftwork.device import Device
 from graftwork.engine.base import BaseRecord, pretrained
-from graftwork.errors import Problem, UserError
+from graftwork.errors import Problem, UserError, report
 from graftwork.registry import get_registry
 from graftwork.run import files
 from graftwork.run.assets import Assets

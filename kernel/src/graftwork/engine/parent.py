@@ -6,7 +6,6 @@ import importlib.metadata
 import logging
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -16,7 +15,7 @@ from typing import Any
 
 from graftwork.compose import Config, Layer, compose, restore
 from graftwork.data import cache
-from graftwork.data.reading import Reading, report, require_path
+from graftwork.data.reading import Reading, require_path
 from graftwork.engine import cluster, workers
 from graftwork.engine.base import require_unchanged, resolve_base
 from graftwork.engine.job import Job, make_device, settle
@@ -24,7 +23,7 @@ from graftwork.engine.loop import total_steps
 from graftwork.engine.stopping import Stopper
 from graftwork.engine.strategies import choose_strategy
 from graftwork.engine.workers import Orders
-from graftwork.errors import Interrupted, UserError
+from graftwork.errors import Interrupted, UserError, report
 from graftwork.registry import component, get_registry
 from graftwork.run import checkpoints, files, folder
 from graftwork.run.assets import Assets
@@ -72,12 +71,6 @@ class Request:
             return Job(self.config(), None, assets)
         record, inherited = resolve_base(self.base, self.task, task, Assets(assets))
         return Job(self.config(inherited), record, assets)
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="graftwork-", ignore_cleanup_errors=True) as name:
-        yield Path(name)
 
 
 @contextmanager
@@ -165,7 +158,7 @@ def _new_run(request: Request, out: Path | None, layout: dict[str, int]) -> Iter
     with folder.hold(run):
         folder.refuse_occupied(run)  # another process may have come first
         try:
-            with scratch_folder() as scratch:
+            with files.scratch_folder() as scratch:
                 orders = _create(run, request, layout, scratch)
             yield orders
         except BaseException as error:
@@ -235,7 +228,7 @@ def _old_run(run: Path, config: Config, data: Path | None, val: Path | None) -> 
         for option, path in (("--data", data), ("--val", val)):
             if path and not path.exists():
                 raise UserError(f"{path}: the run's data is not there. If it has moved, give its place with {option}.")
-        with scratch_folder() as scratch:
+        with files.scratch_folder() as scratch:
             fitted = job if job.assets.exists() else Job(config, job.base, run / folder.INHERITED)
             reading = fitted.read(data, val, scratch)
             if reading.fingerprint != manifest["data"]["fingerprint"]:

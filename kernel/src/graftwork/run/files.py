@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -61,6 +62,12 @@ def sweep(folder: Path) -> None:
     """Clear what killed writers left in a folder that the caller holds."""
     for litter in folder.glob(f"{PARTIAL}*"):
         _delete(litter)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="graftwork-", ignore_cleanup_errors=True) as name:
+        yield Path(name)
 
 
 def write_json(path: Path, value: Any) -> None:

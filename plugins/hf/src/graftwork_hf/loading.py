@@ -109,7 +109,7 @@ def load_model(auto_class: Any, base: Base, dropout: float | None = None, subfol
 def _load(auto_class: Any, base: Base, subfolder: str, what: str, **options: Any) -> Any:
     options |= {"revision": base.revision, "subfolder": subfolder, "trust_remote_code": False}
     try:
-        with _quiet():
+        with quiet():
             return auto_class.from_pretrained(base.name, **options)
     except MemoryError:
         raise
@@ -121,7 +121,8 @@ def _load(auto_class: Any, base: Base, subfolder: str, what: str, **options: Any
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
+    """Without transformers' progress bars and loading reports."""
     from transformers.utils import logging as theirs
 
     verbosity, bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()

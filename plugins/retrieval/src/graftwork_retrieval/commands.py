@@ -1,0 +1,145 @@
+"""`index`, `search` and `mine`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graftwork import Source, UserError, atomic
+
+log = logging.getLogger("graftwork")
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A retrieval run.")]
+Checkpoint = Annotated[str, typer.Option(help="best, last, or a step.")]
+Device = Annotated[str, typer.Option(help="See `graftwork list devices`.")]
+Columns = Annotated[
+    list[str] | None, typer.Argument(metavar="[columns.ROLE=NAME]...", help="Other names for id, title and text.")
+]
+
+
+def index(
+    run: Run,
+    data: Annotated[Path, typer.Option(help="A file of documents (id, title, text), or a folder with a corpus.")],
+    out: Annotated[Path, typer.Option(help="A new folder.")],
+    columns: Columns = None,
+    hybrid: Annotated[
+        bool, typer.Option("--hybrid", help="Add BM25, at the weight that is best in validation.")
+    ] = False,
+    val: Annotated[Path | None, typer.Option(help="Labelled queries for that. Default: the run's own.")] = None,
+    faiss: Annotated[bool, typer.Option("--faiss", help="Add approximate search, for a large corpus.")] = False,
+    dimensions: Annotated[int | None, typer.Option(min=1, help="Keep only the leading dimensions.")] = None,
+    checkpoint: Checkpoint = "best",
+    device: Device = "auto",
+) -> None:
+    """Encode a corpus for search. If it is interrupted, the same command continues it."""
+    from graftwork_retrieval.index.building import build_index
+
+    roles = {}
+    for text in columns or ():
+        role, equals, name = text.removeprefix("task.").removeprefix("columns.").partition("=")
+        if not equals:
+            raise UserError(f'"{text}" names no column. Write columns.text=NAME.')
+        roles[role] = name
+    built = build_index(
+        run,
+        data,
+        out,
+        dimensions=dimensions,
+        hybrid=hybrid,
+        val=val,
+        faiss=faiss,
+        columns=roles,
+        checkpoint=checkpoint,
+        device=device,
+    )
+    log.info("Indexed %s documents.", f"{len(built):,}")
+    print(out)
+
+
+def search(
+    index: Annotated[Path, typer.Argument(metavar="INDEX", help="A folder made by `graftwork index`.")],
+    query: Annotated[str | None, typer.Argument(metavar="[QUERY]", help="What to search for.")] = None,
+    input: Annotated[Path | None, typer.Option(help="A file of queries: records, or a .txt with one a line.")] = None,
+    top: Annotated[int, typer.Option("--top", "-k", min=1, help="Hits per query.")] = 10,
+    mode: Annotated[str | None, typer.Option(help="dense, exact, bm25 or hybrid. Default: the best it has.")] = None,
+    run: Annotated[Path | None, typer.Option(help="Where the index's run is, if it has moved.")] = None,
+    device: Device = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="An array of hits; for --input, a line per query.")] = False,
+) -> None:
+    """Search an index."""
+    if (query is None) == (input is None):
+        raise UserError("Give either a QUERY or --input FILE.")
+    if query is not None and not query.strip():
+        raise UserError("The query is empty. Give the words to search for.")
+    from graftwork_retrieval.data.collections import Text, read_texts
+    from graftwork_retrieval.index.searching import Index
+
+    queries = [Text("1", query or "", "")]
+    if input:
+        source = Source(input)
+        queries = list(read_texts(source, input))
+        for each in queries:
+            if not each.text:
+                source.reject(each.place, "the query is empty. Fill it in, or remove the row.")
+        source.raise_problems()
+        if not queries:
+            raise UserError(f"{input}:1: the file holds no query. Add one.")
+    found = Index(index, run=run, device=device).search_many([each.text for each in queries], top, mode)
+    for each, hits in zip(queries, found, strict=True):
+        if as_json:
+            listed = [{"rank": rank, **dataclasses.asdict(hit)} for rank, hit in enumerate(hits, start=1)]
+            print(json.dumps({"id": each.id, "query": each.text, "hits": listed} if input else listed))
+            continue
+        if input:
+            print(f"\n{_one_line(each.text)}")
+        for rank, hit in enumerate(hits, start=1):
+            print(f"{rank:3}  {hit.score:7.4f}  {_one_line(hit.id)}  {_one_line(hit.text)}")
+        if not hits:
+            log.info("No document has any of these words.")
+
+
+def _one_line(text: str) -> str:
+    """Control characters in a document must not reach the terminal."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text[:400]).split())
+    return line if len(line) <= 100 else f"{line[:99]}…"
+
+
+def mine(
+    run: Run,
+    data: Annotated[Path | None, typer.Option(help="Labelled queries. Default: the run's training data.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A new JSON lines file. Default: standard output.")] = None,
+    count: Annotated[int | None, typer.Option(min=1, help="Negatives per query. Default: task.mine, or 5.")] = None,
+    depth: Annotated[int | None, typer.Option(min=1, help="As task.mine_depth.")] = None,
+    margin: Annotated[float | None, typer.Option(help="As task.mine_margin.")] = None,
+    held_out: Annotated[bool, typer.Option("--held-out", help="As task.mine_held_out.")] = False,
+    checkpoint: Checkpoint = "best",
+    device: Device = "auto",
+) -> None:
+    """Write each training query with its positives and hard negatives, in a format that `train` reads."""
+    from graftwork_retrieval import mining
+    from graftwork_retrieval.task import open_run
+
+    if out and os.path.lexists(out):
+        raise UserError(f"--out {out}: it exists, and nothing is overwritten. Name a new file.")
+    loaded, task = open_run(run, checkpoint, device)
+    stored, own = loaded.manifest()["data"], task.settings
+    changes = {"mine": count or own.mine or 5, "mine_depth": depth or own.mine_depth, "mine_probability": 1.0}
+    changes |= {"mine_held_out": held_out or own.mine_held_out} | ({} if margin is None else {"mine_margin": margin})
+    dataset = loaded.dataset(data or stored["path"], "train", skip_bad=stored["skip_bad"])
+    model: Any = loaded.model
+    with loaded.inferring() as context:
+        mined = mining.mine(model, dataset, context, own.model_copy(update=changes))
+    lines = (json.dumps(row, ensure_ascii=False) for row in mining.as_rows(dataset, mined))
+    if out is None:
+        for line in lines:
+            print(line)
+        return
+    with atomic(out) as partial, partial.open("w", encoding="utf-8") as file:
+        file.writelines(line + "\n" for line in lines)
+    print(out)

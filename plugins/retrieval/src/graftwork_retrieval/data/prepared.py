@@ -1,0 +1,85 @@
+"""Look-ups in the prepared data: a document by its key, and all positives of a query."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graftwork import Dataset, Item
+from graftwork_retrieval.data.reading import CORPUS
+
+
+class Links:
+    """How one split's examples refer to the corpus.
+
+    Queries and documents with equal tokens are the same to the model, so both have a hash of those, `same`.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.corpus = dataset.tables[CORPUS]
+        # --val may bring a document a second time; `rows` lists each once.
+        self._keys, self._rows = np.unique(self.corpus.column("key"), return_index=True)
+        self.rows = np.sort(self._rows)
+        self.same = self.corpus.column("same")
+        self.positives = self.find(dataset.column("positive"))
+        """The corpus row of each example's positive."""
+        order = np.argsort(dataset.column("same"), kind="stable")
+        self._queries, self._answers = dataset.column("same")[order], self.positives[order]
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        return self._rows[np.searchsorted(self._keys, keys)]
+
+    def known(self, query: int) -> np.ndarray:
+        """The corpus rows of every positive of the query whose `same` is given."""
+        return self._answers[np.searchsorted(self._queries, query) : np.searchsorted(self._queries, query, "right")]
+
+    def tokens(self, rows: Sequence[int] | np.ndarray) -> list[np.ndarray]:
+        return [self.corpus.get("tokens", row) for row in rows]
+
+
+@functools.lru_cache(maxsize=4)
+def links_of(dataset: Dataset) -> Links:
+    return Links(dataset)
+
+
+@dataclass
+class Batch:
+    """B pairs over P different passages."""
+
+    queries: list[np.ndarray]
+    passages: list[np.ndarray]
+    passage_keys: Tensor  # [P]
+    positives: Tensor  # [B]: each pair's passage
+    known: Tensor  # [B, K]: the keys of all positives of each pair's query, the last repeated to fill the row
+
+
+def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -> Batch:
+    links, shared = links_of(dataset), dataset.shared
+    positives = links.positives[[item.index for item in items]]
+    rows = [positives]
+    for item in items:
+        listed = item["negatives"]
+        if listed_limit is not None and len(listed) > listed_limit:
+            listed = np.roll(listed, -int(shared.get("epoch", 0)) * listed_limit)[:listed_limit]
+        rows.append(links.find(listed))
+        if "mined" in shared:
+            mined = shared["mined"][item.index].numpy()
+            rows.append(links.find(mined[mined != 0]))
+    every = np.concatenate(rows)
+    keys, first, place = np.unique(links.same[every], return_index=True, return_inverse=True)
+    passages = links.tokens(every[first])
+    order = np.argsort([-len(tokens) for tokens in passages], kind="stable")  # equal lengths share a call of attention
+    known = [links.same[links.known(item["same"])] for item in items]
+    widest = max(map(len, known))
+    return Batch(
+        [item["tokens"] for item in items],
+        [passages[index] for index in order],
+        torch.from_numpy(keys[order]),
+        torch.from_numpy(np.argsort(order)[place[: len(items)]]),
+        torch.from_numpy(np.stack([row.take(range(widest), mode="clip") for row in known])),
+    )

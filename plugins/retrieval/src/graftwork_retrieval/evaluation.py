@@ -1,0 +1,177 @@
+"""Searching the whole corpus with a split's queries, beside the untrained base and BM25."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from graftwork import Context, Dataset, UserError, atomic
+from graftwork_retrieval import ranking
+from graftwork_retrieval.data.prepared import links_of
+from graftwork_retrieval.data.reading import UNMATCHED
+from graftwork_retrieval.metrics import in_trec_order, paired_interval, per_query
+from graftwork_retrieval.model import BiEncoder
+from graftwork_retrieval.ranking import FUSION_DEPTH, Bm25, Ranking
+from graftwork_retrieval.settings import MEASURES, RetrievalSettings
+
+log = logging.getLogger("graftwork")
+
+HEADLINE = "ndcg@10"
+_IN_TRAINING = (HEADLINE, "mrr@10", "recall@1", "recall@10", "recall@100")
+_FOR_TIES = 10
+"""Searched beyond the deepest measure, so that equal scores at its edge are ordered as trec_eval orders them."""
+
+
+@dataclass
+class Query:
+    id: str
+    text: str
+    tokens: np.ndarray
+    judged: dict[str, int] = field(default_factory=dict)
+
+
+def queries_of(dataset: Dataset) -> list[Query]:
+    links, queries = links_of(dataset), dict[tuple[str, str], Query]()
+    judged = [(item, links.corpus.get("id", links.positives[item.index])) for item in dataset]
+    # A split that was held out shares the name of the one that it came from.
+    asked = {item["query_id"] for item, _ in judged}
+    elsewhere = {
+        t.get("query_id", i)
+        for n, t in dataset.tables.items()
+        if n == "val" and t is not dataset
+        for i in range(len(t))
+    }
+    for item in dataset.tables.get(UNMATCHED) or ():
+        own = item["split"] == dataset.split and (item["split"] != "train" or item["query_id"] not in elsewhere)
+        if own or (item["split"] == "train" and dataset.split == "val" and item["query_id"] in asked):
+            judged.append((item, item["document"]))
+    for item, document in judged:
+        query = queries.setdefault(
+            (item["query_id"], item["text"]), Query(item["query_id"], item["text"], item["tokens"])
+        )
+        query.judged[document] = int(item["grade"])
+    return list(queries.values())
+
+
+class Trial:
+    """A corpus to search, and the figures of rankings over it."""
+
+    def __init__(self, dataset: Dataset, context: Context, others: int | None = None, width: int | None = None) -> None:
+        """With `others`, only so many documents are searched besides the relevant ones."""
+        self.links, self.context, self.width = links_of(dataset), context, width
+        self.rows = self.links.rows
+        if others is not None and len(self.rows) > others:
+            # The lowest keys: a fixed sample that is unrelated to the file's order.
+            rest = np.setdiff1d(self.rows, self.links.positives)
+            self.rows = np.union1d(
+                self.links.positives, rest[np.argsort(self.links.corpus.column("key")[rest])[:others]]
+            )
+
+    def dense(self, model: BiEncoder, queries: Sequence[Query], depth: int) -> list[Ranking]:
+        vectors = ranking.encode_queries(model, [query.tokens for query in queries], self.context, self.width)
+        return ranking.as_rankings(*ranking.search(model, vectors, self.links, self.rows, depth, self.context))
+
+    @functools.cached_property
+    def _bm25(self) -> Bm25:
+        return Bm25.of(self.links.corpus.get("text", row) for row in self.rows)
+
+    def lexical(self, queries: Sequence[Query], depth: int) -> list[Ranking]:
+        found = self._bm25.search([query.text for query in queries], depth)
+        return [{int(self.rows[place]): score for place, score in each.items()} for each in found]
+
+    def named(self, found: Ranking) -> dict[str, float]:
+        return {self.links.corpus.get("id", row): score for row, score in reversed(found.items())}
+
+    def measure(
+        self, queries: Sequence[Query], found: Sequence[Ranking], names: Sequence[str]
+    ) -> dict[str, np.ndarray]:
+        return per_query([query.judged for query in queries], [self.named(each) for each in found], names)
+
+    def best_weight(self, queries: Sequence[Query], dense: Sequence[Ranking]) -> float:
+        """The model's share in the hybrid that serves these queries best; of equals, the one nearest a half."""
+        pairs = list(zip(dense, self.lexical(queries, FUSION_DEPTH), strict=True))
+
+        def quality(weight: float) -> float:
+            return float(self.measure(queries, [_hybrid(*pair, weight) for pair in pairs], [HEADLINE])[HEADLINE].mean())
+
+        return max(sorted((tenths / 10 for tenths in range(11)), key=lambda weight: abs(weight - 0.5)), key=quality)
+
+
+def _hybrid(dense: Ranking, lexical: Ranking, weight: float) -> Ranking:
+    dense, lexical = (dict(list(each.items())[:FUSION_DEPTH]) for each in (dense, lexical))
+    return ranking.fuse(dense, lexical, weight)
+
+
+def during_training(
+    model: BiEncoder, dataset: Dataset, context: Context, settings: RetrievalSettings
+) -> dict[str, float]:
+    names = [name for name in dict.fromkeys((*_IN_TRAINING, settings.monitor)) if name != "loss"]
+    trial, queries = Trial(dataset, context, settings.validation_documents), queries_of(dataset)
+    found = trial.dense(model, queries, _depth(names))
+    return {name: values.mean() for name, values in trial.measure(queries, found, names).items()}
+
+
+def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> dict[str, float]:
+    options = context.options
+    if options.trec_run and options.trec_run.exists():
+        raise UserError(f"trec_run={options.trec_run}: it exists, and nothing is overwritten. Name a new file.")
+    names = list(dict.fromkeys([HEADLINE, *(f"{measure}@{depth}" for measure in MEASURES for depth in options.depths)]))
+    trial, queries, depth = Trial(dataset, context, width=options.dimensions), queries_of(dataset), _depth(names)
+    validation = dataset.tables.get("val") if options.baselines and dataset.split == "test" else None
+    tuning = queries_of(validation) if validation else []
+
+    found = trial.dense(model, queries + tuning, max(depth, FUSION_DEPTH))  # one pass over the corpus for both
+    found, for_tuning = found[: len(queries)], found[len(queries) :]
+    own = trial.measure(queries, found, names)
+    figures = {name: values.mean() for name, values in own.items()}
+    if options.trec_run:
+        _write_trec_run(options.trec_run, queries, [trial.named(each) for each in found], depth - _FOR_TIES)
+    if not options.baselines or context.untrained is None:
+        return figures
+
+    base = context.untrained()
+    assert isinstance(base, BiEncoder)
+    others = {"base": trial.dense(base, queries, depth), "bm25": trial.lexical(queries, max(depth, FUSION_DEPTH))}
+    if tuning:
+        weight = trial.best_weight(tuning, for_tuning)
+        others["hybrid"] = [_hybrid(*pair, weight) for pair in zip(found, others["bm25"], strict=True)]
+    for system, rankings in others.items():
+        theirs = trial.measure(queries, rankings, names)
+        figures |= {f"{system}/{name}": values.mean() for name, values in theirs.items()}
+        if system == "hybrid":
+            figures["hybrid/model_weight"] = weight
+            continue
+        gain = own[HEADLINE] - theirs[HEADLINE]
+        low, high = paired_interval(gain)
+        figures |= {f"{system}/gain": gain.mean(), f"{system}/gain_low": low, f"{system}/gain_high": high}
+        verdict = "better than" if low > 0 else "worse than" if high < 0 else "not surely different from"
+        log.info(
+            "The run is %s %s: %s %+.3f (95%% interval %+.3f to %+.3f).",
+            verdict,
+            system,
+            HEADLINE,
+            gain.mean(),
+            low,
+            high,
+        )
+    return figures
+
+
+def _depth(names: Sequence[str]) -> int:
+    return max(int(name.split("@")[1]) for name in names) + _FOR_TIES
+
+
+def _write_trec_run(path: Path, queries: Sequence[Query], found: Sequence[dict[str, float]], depth: int) -> None:
+    with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
+        for query, scores in zip(queries, found, strict=True):
+            for rank, (document, score) in enumerate(in_trec_order(scores)[:depth], start=1):
+                if spaced := [name for name in (query.id, document) if len(name.split()) != 1]:
+                    raise UserError(
+                        f'trec_run: the id "{spaced[0]}" holds white space, which the format forbids. Rename it.'
+                    )
+                file.write(f"{query.id} Q0 {document} {rank} {score:.9g} graftwork\n")

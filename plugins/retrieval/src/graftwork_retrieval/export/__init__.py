@@ -1,0 +1,36 @@
+"""Exports, and the texts on which each is compared with the trained model."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+from torch import Tensor
+
+from graftwork import Run, UserError
+from graftwork_retrieval.recipe import Side
+
+TEXTS = [
+    "Who bakes?",
+    "Ana bakes bread every morning, for the Café on the square.",
+    "x",
+    "a long text, 12 words " * 200,
+]
+"""Of uneven length, with capitals and an accent, and one beyond the usual length limits."""
+
+
+def require(format: str, *modules: str) -> None:
+    if absent := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise UserError(
+            f"--format {format}: each export is reloaded and checked, and {absent[0]} is not installed. "
+            f"Run `pip install 'graftwork-retrieval[{format}]'`."
+        )
+
+
+def difference(run: Run, side: Side, exported: Tensor) -> float:
+    """From the trained, unmerged model's vectors of `TEXTS`; relative, where those are not of unit length."""
+    task: Any = run.task
+    model = run.model
+    with run.inferring():
+        trained = task.embed(model, TEXTS, side).cpu()
+    return float(((exported - trained).norm(dim=1) / trained.norm(dim=1)).max())

@@ -1,0 +1,105 @@
+"""ONNX graphs from token ids to finished vectors, with their tokenizers."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graftwork import Exporter, Run, UserError
+from graftwork_retrieval import export
+from graftwork_retrieval.model import BiEncoder
+from graftwork_retrieval.recipe import SIDES, Side
+
+FORMAT_VERSION = 1
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: BiEncoder, side: Side) -> None:
+        super().__init__()
+        self.tower, self.first, self.cosine = model.tower(side), model.unpooled[side], model.cosine
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        vectors = self.tower.padded(input_ids, attention_mask, self.first)
+        return nn.functional.normalize(vectors, dim=-1) if self.cosine else vectors
+
+
+class OnnxExporter(Exporter):
+    """A folder; or, where the path ends in .onnx and one graph serves both sides, that graph alone."""
+
+    def write(self, run: Run, path: Path) -> None:
+        export.require("onnx", "onnxruntime", "onnxscript")
+        task: Any = run.task
+        model: Any = run.merged()
+        shared = not task.recipe.separate and len(set(model.unpooled.values())) == 1
+        if path.suffix == ".onnx":
+            if not shared:
+                raise UserError("--out: this run needs a graph for queries and one for documents. Name a folder.")
+            _write_graph(_Graph(model, "query"), path)
+            return
+        path.mkdir()
+        sides = {}
+        for side in SIDES:
+            graph, tokenizer = (
+                ("model.onnx", "tokenizer.json") if shared else (f"{side}.onnx", f"{side}-tokenizer.json")
+            )
+            if not (path / graph).exists():
+                _write_graph(_Graph(model, side), path / graph)
+                task.tokens[side].tokenizer.backend_tokenizer.save(str(path / tokenizer))
+            tower = task.recipe.towers[side]
+            sides[side] = {"graph": graph, "tokenizer": tokenizer}
+            sides[side] |= {"prefix": tower.prefix, "max_length": tower.max_length, "lower_case": tower.lower_case}
+        about = {"format_version": FORMAT_VERSION, "dimensions": model.width, "similarity": "dot", **sides}
+        (path / "retrieval.json").write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+
+    def verify(self, run: Run, path: Path) -> float:
+        import onnxruntime
+
+        task: Any = run.task
+        differences = []
+        for side in SIDES:
+            graph, rows = (path, task.tokens[side](export.TEXTS)[0]) if path.is_file() else _as_a_user_would(path, side)
+            mask = (np.arange(max(map(len, rows))) < np.array([len(row) for row in rows])[:, None]).astype(np.int64)
+            ids = np.zeros_like(mask)
+            ids[mask == 1] = np.concatenate(rows)
+            session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+            vectors = session.run(None, {"input_ids": ids, "attention_mask": mask})[0]
+            differences.append(export.difference(run, side, torch.from_numpy(vectors)))
+        return max(differences)
+
+
+def _as_a_user_would(folder: Path, side: Side) -> tuple[Path, list[Any]]:
+    from tokenizers import Tokenizer
+
+    about = json.loads((folder / "retrieval.json").read_text(encoding="utf-8"))[side]
+    tokenizer = Tokenizer.from_file(str(folder / about["tokenizer"]))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(about["max_length"])
+    texts = [about["prefix"] + text.strip() for text in export.TEXTS]
+    return folder / about["graph"], [tokenizer.encode(t.lower() if about["lower_case"] else t).ids for t in texts]
+
+
+def _write_graph(graph: _Graph, path: Path) -> None:
+    graph.tower.encoder.config._attn_implementation = "eager"
+    ids, mask = torch.full((2, 7), 5), torch.tensor([[1] * 7, [1] * 4 + [0] * 3])
+    axes = {0: "batch", 1: "tokens"}
+    chatter = logging.getLogger("torch.onnx")
+    level = chatter.level
+    chatter.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            program = torch.onnx.export(
+                graph.eval(), (ids, mask), output_names=["embedding"], dynamic_shapes=(axes, axes), dynamo=True
+            )
+    finally:
+        chatter.setLevel(level)
+    assert program is not None
+    program.save(path)

@@ -1,0 +1,25 @@
+"""Multi-label noise-contrastive estimation."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def multi_label_nce(positive: Tensor, scores: Tensor, is_negative: Tensor) -> Tensor:
+    """-log(e^p / (e^p + Σ e^negative)) for each pair, so a query's positives never compete. B pairs, P passages.
+
+    positive [B], scores [B, P], is_negative [B, P] -> [B]
+    """
+    # Finite, so that a pair without negatives gets a loss and a gradient of 0 rather than NaN.
+    negatives = scores.masked_fill(~is_negative, torch.finfo(scores.dtype).min).logsumexp(dim=1)
+    return F.softplus(negatives - positive)
+
+
+def first_occurrences(keys: Tensor) -> Tensor:
+    """[P] -> [P], true where a key has not been seen before."""
+    ordered, order = keys.sort(stable=True)
+    first = torch.ones_like(keys, dtype=torch.bool)
+    first[order[1:]] = ordered[1:] != ordered[:-1]
+    return first

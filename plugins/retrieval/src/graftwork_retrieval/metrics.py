@@ -1,0 +1,40 @@
+"""trec_eval's measures, through pytrec_eval, and how sure a difference between two systems is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+_TREC_NAMES = {"ndcg": "ndcg_cut", "map": "map_cut", "recall": "recall", "precision": "P"}
+
+
+def in_trec_order(scores: Mapping[str, float]) -> list[tuple[str, float]]:
+    """By score in single precision, then by id, both descending."""
+    return sorted(scores.items(), key=lambda hit: (float(np.float32(hit[1])), hit[0].encode()), reverse=True)
+
+
+def per_query(
+    judgments: Sequence[Mapping[str, int]], rankings: Sequence[Mapping[str, float]], names: Iterable[str]
+) -> dict[str, np.ndarray]:
+    """Each of `names` (`ndcg@10`) for each query. A query that found nothing scores 0."""
+    import pytrec_eval
+
+    qrels = {str(number): dict(judged) for number, judged in enumerate(judgments)}
+    ordered = [in_trec_order(ranking) for ranking in rankings]
+    figures = {}
+    for name in names:
+        measure, depth = name.split("@")
+        asked = "recip_rank" if measure == "mrr" else f"{_TREC_NAMES[measure]}.{depth}"  # recip_rank has no depth
+        run = {str(number): dict(hits[: int(depth)]) for number, hits in enumerate(ordered) if hits}
+        results = pytrec_eval.RelevanceEvaluator(qrels, {asked}).evaluate(run)
+        figures[name] = np.array([results.get(query, {}).get(asked.replace(".", "_"), 0.0) for query in qrels])
+    return figures
+
+
+def paired_interval(differences: np.ndarray, resamples: int = 2000) -> tuple[float, float]:
+    """The 95% percentile bootstrap interval of the mean difference per query."""
+    generator = np.random.default_rng(0)
+    means = [generator.choice(differences, len(differences)).mean() for _ in range(resamples)]
+    low, high = np.quantile(means, [0.025, 0.975])
+    return float(low), float(high)

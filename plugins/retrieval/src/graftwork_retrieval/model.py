@@ -1,0 +1,201 @@
+"""The bi-encoder: a transformers backbone, pooling, and a few small stages."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from graftwork import Base, UserError, pack, track
+from graftwork_hf import Packed, find_file, load_model
+from graftwork_retrieval.recipe import SIDES, Recipe, Side, Stage, TowerRecipe
+from graftwork_retrieval.settings import RetrievalSettings
+
+ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}
+_TOKENS_AT_ONCE = 16_384
+
+
+class Dense(nn.Module):
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool = True, activation: str = "Identity", residual: bool = False
+    ):
+        super().__init__()
+        self.linear, self.activation = nn.Linear(inputs, outputs, bias), ACTIVATIONS[activation]()
+        self.residual = None
+        if residual:
+            self.residual = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        result: Tensor = self.activation(self.linear(vectors))
+        return result if self.residual is None else result + self.residual(vectors)
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)  # with torch's epsilon, the only one that an export can have
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        normed: Tensor = self.norm(vectors)
+        return normed
+
+
+class Normalize(nn.Module):
+    def forward(self, vectors: Tensor) -> Tensor:
+        return F.normalize(vectors, dim=-1)
+
+
+def pool(
+    states: Tensor,
+    modes: Sequence[str],
+    positions: Tensor,
+    lengths: Tensor,
+    first: int,
+    total: Callable[[Tensor], Tensor],
+    highest: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """Token states to one vector per text, packed or padded: `total` and `highest` reduce over a text's tokens.
+
+    `positions` and `lengths` are per token, shaped to broadcast over `states`. Tokens before `first` are left out.
+    """
+    counted = (positions >= first) & (positions < lengths)
+    pooled = []
+    for mode in modes:
+        if mode == "max":
+            pooled.append(highest(states.masked_fill(~counted, -1e9)))
+            continue
+        chosen = {"cls": positions == first, "lasttoken": positions == lengths - 1}.get(mode, counted)
+        weights = (chosen * (positions + 1) if mode == "weightedmean" else chosen).to(states.dtype)
+        mass = total(weights).clamp(min=1e-9)
+        pooled.append(total(states * weights) / (mass.sqrt() if mode == "mean_sqrt_len_tokens" else mass))
+    return torch.cat(pooled, dim=-1)
+
+
+class Tower(nn.Module):
+    def __init__(self, base: Base, recipe: TowerRecipe, settings: RetrievalSettings) -> None:
+        from transformers import AutoModel
+
+        super().__init__()
+        self.encoder = load_model(AutoModel, base, settings.dropout, recipe.folder)
+        if self.encoder.config.is_encoder_decoder:
+            raise UserError(f"--base {base.name}: this is an encoder-decoder model. Use an encoder, such as BERT.")
+        if isinstance(getattr(self.encoder, "pooler", None), nn.Module):
+            self.encoder.pooler = None  # never used, so it would be trained and saved for nothing
+        self.packed, self.pooling = Packed(self.encoder), recipe.pooling
+        self.pooled_width = width = self.encoder.config.hidden_size * len(recipe.pooling)
+        self.stages = nn.Sequential()
+        """The base's own."""
+        for stage in recipe.stages:
+            self.stages.append(_load_stage(base, stage, width))
+            width = stage.config.get("out_features", width)
+        self.head = nn.Sequential(*[LayerNorm(width)] * settings.layer_norm)
+        """What the settings add."""
+        if settings.projection:
+            self.head.append(projection := Dense(width, width := settings.projection))
+            nn.init.orthogonal_(projection.linear.weight)  # so that the base's similarities survive at first
+            nn.init.zeros_(projection.linear.bias)
+            self.head.extend([LayerNorm(width)] * settings.layer_norm)
+        self.width: int = width
+
+    def forward(self, texts: Sequence[np.ndarray], first: int) -> Tensor:
+        """B rows of token ids -> [B, width]"""
+        ids, packing = pack(texts)
+        device = self.encoder.get_input_embeddings().weight.device
+        ids, packing = ids.to(device, torch.long), packing.to(device)
+        states = self.packed(ids, packing).float()  # [N, D]
+        lengths = packing.offsets.diff()[packing.sequence]
+
+        def highest(rows: Tensor) -> Tensor:
+            return torch.stack([text.amax(0) for text in packing.split(rows)])
+
+        return self.finish(
+            pool(states, self.pooling, packing.positions[:, None], lengths[:, None], first, packing.sum, highest)
+        )
+
+    def padded(self, input_ids: Tensor, attention_mask: Tensor, first: int) -> Tensor:
+        """The same for a batch padded on the right, as exports take it. [B, T] -> [B, width]"""
+        states = self.encoder(input_ids=input_ids, attention_mask=attention_mask)[0]
+        positions = (torch.ones_like(attention_mask).cumsum(1) - 1)[..., None]
+        lengths = attention_mask.sum(1)[:, None, None]
+        return self.finish(
+            pool(states, self.pooling, positions, lengths, first, lambda x: x.sum(1), lambda x: x.amax(1))
+        )
+
+    def finish(self, pooled: Tensor) -> Tensor:
+        # In fp32: a temperature of 0.01 would multiply a 16-bit rounding by a hundred.
+        with torch.autocast(pooled.device.type, enabled=False):
+            vectors: Tensor = self.head(self.stages(pooled))
+        return vectors
+
+
+class BiEncoder(nn.Module):
+    def __init__(self, base: Base, recipe: Recipe, settings: RetrievalSettings, unpooled: Mapping[Side, int]) -> None:
+        super().__init__()
+        self.cosine, self.unpooled = recipe.cosine, unpooled
+        query = Tower(base, recipe.towers["query"], settings)
+        self.towers = nn.ModuleDict({"query": query, "document": query} if recipe.separate else {"shared": query})
+        if recipe.separate:
+            same = recipe.towers["query"].folder == recipe.towers["document"].folder
+            self.towers["document"] = copy.deepcopy(query) if same else Tower(base, recipe.towers["document"], settings)
+        self.width = query.width
+        if too_wide := [width for width in settings.matryoshka if width > self.width]:
+            raise UserError(
+                f"task.matryoshka: {too_wide[0]} is more than the vectors' {self.width} dimensions. Remove it."
+            )
+        if any(self.tower(side).width != self.width for side in SIDES):
+            raise UserError(f"--base {base.name}: its towers differ in width. Set task.projection.")
+
+    def tower(self, side: Side) -> Tower:
+        tower = self.towers[side if side in self.towers else "shared"]
+        assert isinstance(tower, Tower)
+        return tower
+
+    def forward(self, texts: Sequence[np.ndarray], side: Side) -> Tensor:
+        return self.narrow(self.tower(side)(texts, self.unpooled[side]), None)
+
+    def narrow(self, vectors: Tensor, width: int | None) -> Tensor:
+        """The leading dimensions, such that a dot product is the similarity."""
+        if width and width > self.width:
+            raise UserError(f"dimensions: the vectors have {self.width}, not {width}. Lower it.")
+        return F.normalize(vectors[:, :width], dim=-1) if self.cosine else vectors[:, :width]
+
+    @torch.no_grad()
+    def encode(self, texts: Sequence[np.ndarray], side: Side, width: int | None = None, quiet: bool = True) -> Tensor:
+        """Any number of texts, in bounded memory. Sorted, so that equal lengths share a call of attention."""
+        device = next(self.parameters()).device
+        order = np.argsort([-len(text) for text in texts], kind="stable")
+        batch_of = np.cumsum([len(texts[index]) for index in order]) // _TOKENS_AT_ONCE
+        batches = np.split(order, np.flatnonzero(np.diff(batch_of)) + 1) if len(texts) else []
+        vectors = torch.empty(len(texts), self.width, device=device)
+        for batch in batches if quiet else track(batches, "Encoding", len(batches)):
+            vectors[batch.tolist()] = self([texts[index] for index in batch], side)
+        return self.narrow(vectors, width)
+
+
+def _load_stage(base: Base, stage: Stage, width: int) -> nn.Module:
+    config = stage.config
+    if stage.kind == "Normalize":
+        return Normalize()
+    module: nn.Module = LayerNorm(width)
+    if stage.kind == "Dense":
+        activation = config.get("activation_function", "Tanh").rpartition(".")[2]
+        if activation not in ACTIVATIONS or config["in_features"] != width:
+            raise UserError(
+                f"--base {base.name}: {stage.folder} takes {config['in_features']} features into {activation}; here it "
+                f"gets {width}, and may use {', '.join(ACTIVATIONS)}. Leave task.pooling as the base has it."
+            )
+        module = Dense(
+            width, config["out_features"], config.get("bias", True), activation, bool(config.get("use_residual"))
+        )
+    if weights := find_file(base, f"{stage.folder}/model.safetensors"):
+        module.load_state_dict(safetensors.torch.load_file(weights))
+    elif weights := find_file(base, f"{stage.folder}/pytorch_model.bin"):
+        module.load_state_dict(torch.load(weights, "cpu", weights_only=True))
+    else:
+        raise UserError(f"--base {base.name}: {stage.folder} holds no weights. Copy the whole model again.")
+    return module

@@ -1,0 +1,107 @@
+"""Finding the best documents: exactly and in bounded memory, by BM25, and by both."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graftwork import Context, track
+from graftwork_retrieval.data.prepared import Links
+from graftwork_retrieval.model import BiEncoder
+
+Ranking = dict[int, float]
+"""Scores by document row, best first."""
+
+_DOCUMENTS_AT_ONCE = 1024
+_SCORES_AT_ONCE = 2**24
+
+
+def top_k(queries: Tensor, blocks: Iterable[tuple[Tensor, Tensor]], depth: int) -> tuple[Tensor, Tensor]:
+    """Scores and rows, each [Q, at most depth], from blocks of (vectors [n, D], rows [n])."""
+    best = queries.new_empty(len(queries), 0), torch.empty(len(queries), 0, dtype=torch.long, device=queries.device)
+    for vectors, rows in blocks:
+        with torch.autocast(queries.device.type, enabled=False):
+            parts = queries.split(max(1, _SCORES_AT_ONCE // len(vectors)))
+            found = [(part @ vectors.T).topk(min(depth, len(vectors))) for part in parts]
+        places = torch.cat([each.indices for each in found])
+        best = _merge([best, (torch.cat([each.values for each in found]), rows.to(queries.device)[places])], depth)
+    return best
+
+
+def _merge(parts: Sequence[tuple[Tensor, Tensor]], depth: int) -> tuple[Tensor, Tensor]:
+    scores, rows = (torch.cat(side, dim=1) for side in zip(*parts, strict=True))
+    scores, places = scores.sort(dim=1, descending=True, stable=True)
+    return scores[:, :depth], rows.gather(1, places[:, :depth])
+
+
+def encode_queries(
+    model: BiEncoder, queries: Sequence[np.ndarray], context: Context, width: int | None = None
+) -> Tensor:
+    own = model.encode([queries[index] for index in context.share(len(queries))], "query", width, quiet=False)
+    return torch.cat(context.gather(own.cpu())).to(context.device)
+
+
+def search(
+    model: BiEncoder, queries: Tensor, links: Links, rows: np.ndarray, depth: int, context: Context
+) -> tuple[Tensor, Tensor]:
+    """Each process encodes its share of the corpus `rows`, a block at a time; no vector is kept."""
+    own = rows[context.share(len(rows))]
+    starts = range(0, len(own), _DOCUMENTS_AT_ONCE)
+    parts = (own[start : start + _DOCUMENTS_AT_ONCE] for start in track(starts, "Searching", len(starts)))
+    blocks = (
+        (model.encode(links.tokens(part), "document", queries.shape[1]), torch.from_numpy(part)) for part in parts
+    )
+    scores, found = top_k(queries, blocks, depth)
+    return _merge(context.gather((scores.cpu(), found.cpu())), depth)
+
+
+def as_rankings(scores: Tensor, rows: Tensor) -> list[Ranking]:
+    return [dict(zip(*pair, strict=True)) for pair in zip(rows.tolist(), scores.tolist(), strict=True)]
+
+
+class Bm25:
+    """Lower-cased words, without stemming or a stop list, so that it serves any language that has spaces."""
+
+    def __init__(self, index: Any) -> None:
+        self.index = index
+
+    @classmethod
+    def of(cls, texts: Iterable[str]) -> Bm25:
+        import bm25s
+
+        index = bm25s.BM25(k1=1.2, b=0.75)
+        words = bm25s.tokenize(texts, token_pattern=r"\w+", stopwords=None, show_progress=False)
+        index.index(words, show_progress=False)
+        return cls(index)
+
+    def search(self, queries: Sequence[str], depth: int) -> list[Ranking]:
+        """Only documents that share a word with the query."""
+        import bm25s
+
+        rankings = []
+        for words in bm25s.tokenize(
+            queries, token_pattern=r"\w+", stopwords=None, return_ids=False, show_progress=False
+        ):
+            known = [word for word in words if word in self.index.vocab_dict]
+            scores = torch.from_numpy(self.index.get_scores(known)) if known else torch.empty(0)
+            values, rows = scores.topk(min(depth, int((scores > 0).sum())))
+            rankings.append(dict(zip(rows.tolist(), values.tolist(), strict=True)))
+        return rankings
+
+
+FUSION_DEPTH = 100
+
+
+def fuse(dense: Ranking, lexical: Ranking, weight: float) -> Ranking:
+    """`weight` times the model's score plus the rest times BM25's, each scaled to [0, 1] over its candidates."""
+    fused: Ranking = {}
+    # BM25 has a true zero: a document without any of the words.
+    for ranking, share, low in ((dense, weight, min(dense.values(), default=0.0)), (lexical, 1 - weight, 0.0)):
+        spread = max(ranking.values(), default=0.0) - low
+        for row, score in ranking.items():
+            fused[row] = fused.get(row, 0.0) + share * ((score - low) / spread if spread else 1.0)
+    return dict(sorted(fused.items(), key=lambda entry: -entry[1]))

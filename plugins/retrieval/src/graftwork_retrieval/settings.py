@@ -1,0 +1,75 @@
+"""The settings and options of the task."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from graftwork import Settings, setting
+
+MEASURES = ("ndcg", "mrr", "map", "recall", "precision")
+Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+class RetrievalSettings(Settings):
+    columns: dict[str, str] = setting({}, "Other column names: task.columns.query=…, .positive, .negative, .grade.")
+    corpus: Path | None = setting(None, "A file of documents, for data that has none or names them by id.")
+    queries: Path | None = setting(None, "A file of queries, where --data is a file of judgments.")
+    max_length: int | None = setting(None, "Tokens kept of a document. null: the base's own, at most 512.", ge=4)
+    query_length: int | None = setting(None, "Tokens kept of a query. null: as of a document.", ge=4)
+
+    query_prefix: str | None = setting(None, "Put before each query. null: the base's own.", architecture=True)
+    document_prefix: str | None = setting(None, "Put before each document. null: the base's own.", architecture=True)
+    pooling: Pooling | None = setting(None, "How token states become one vector. null: the base's.", architecture=True)
+    separate_towers: bool = setting(False, "Give queries and documents an encoder each.", architecture=True)
+    layer_norm: bool = setting(False, "Add a LayerNorm after pooling, and after the projection.", architecture=True)
+    layer_norm_lr: float | None = setting(None, "The rate of those LayerNorms. null: the optimizer's.", gt=0)
+    projection: int | None = setting(None, "Add a linear map to this width.", architecture=True, ge=1)
+    similarity: Literal["cosine", "dot"] | None = setting(None, "null: the base's, else cosine.", architecture=True)
+    dropout: float | None = setting(None, "Every dropout rate of the encoder. null: the base's.", ge=0, lt=1)
+
+    temperature: float | None = setting(None, "Divides scores. null: 0.05 for cosine (e5: 0.01), 1 for dot.", gt=0)
+    matryoshka: list[pydantic.PositiveInt] = setting([], "Also train these leading widths of the vector: [64,128].")
+    negatives: int | None = setting(None, "Listed negatives per example and epoch, taken in turn. null: all.", ge=0)
+    mine: int = setting(0, "Hard negatives per query, mined anew before each epoch.", ge=0)
+    mine_depth: int = setting(100, "How far down each query's ranking mining looks.", ge=1)
+    mine_probability: float = setting(1.0, "The chance that a query gets its mined negatives in an epoch.", ge=0, le=1)
+    mine_margin: float | None = setting(
+        None, "Mine only what scores this far below the query's best positive; the rest may be unlabelled positives."
+    )
+    mine_held_out: bool = setting(False, "Also mine documents that are relevant only to validation or test queries.")
+
+    monitor: str = setting("ndcg@10", "The figure that picks the best checkpoint: MEASURE@DEPTH, or loss.")
+    validation_documents: int = setting(
+        20_000, "Documents that validation searches besides the relevant ones. `evaluate` searches all.", ge=0
+    )
+
+    @pydantic.field_validator("corpus", "queries")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and Path(os.path.abspath(path))  # the run may be resumed from another folder
+
+    @pydantic.field_validator("monitor")
+    @classmethod
+    def _known_measure(cls, name: str) -> str:
+        if not re.fullmatch(rf"loss|({'|'.join(MEASURES)})@[1-9]\d*", name):
+            raise ValueError(f"choose loss, or one of {', '.join(MEASURES)} with a depth, such as recall@100")
+        return name
+
+
+class PredictOptions(Settings):
+    side: Literal["query", "document"] | None = setting(
+        None, "Which tower and prefix. null: query for a field `text` or `query`, document for `document`."
+    )
+    dimensions: int | None = setting(None, "Keep only the leading dimensions.", ge=1)
+
+
+class EvaluateOptions(Settings):
+    depths: list[pydantic.PositiveInt] = setting([1, 10, 100], "The depths of each measure.", min_length=1)
+    baselines: bool = setting(True, "Also measure the untrained base, BM25 and, given validation data, their hybrid.")
+    dimensions: int | None = setting(None, "Keep only the leading dimensions.", ge=1)
+    trec_run: Path | None = setting(None, "Write the rankings to this new file, in TREC's format.")

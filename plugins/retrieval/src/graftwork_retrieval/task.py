@@ -1,0 +1,263 @@
+"""The task `retrieval`."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import graftwork
+from graftwork import Context, Dataset, Example, Item, Record, Step, UserError
+from graftwork_hf import pin_revision
+from graftwork_retrieval import demo, evaluation, mining
+from graftwork_retrieval.data import prepared, reading
+from graftwork_retrieval.data.collections import key
+from graftwork_retrieval.data.rows import join_title
+from graftwork_retrieval.loss import first_occurrences, multi_label_nce
+from graftwork_retrieval.model import BiEncoder, LayerNorm
+from graftwork_retrieval.recipe import SIDES, Recipe, Side, read_recipe
+from graftwork_retrieval.settings import EvaluateOptions, PredictOptions, RetrievalSettings
+from graftwork_retrieval.tokens import Tokens
+
+log = logging.getLogger("graftwork")
+
+_TEXT_FIELDS: dict[str, Side] = {
+    "text": "query",
+    "query": "query",
+    "question": "query",
+    "document": "document",
+    "passage": "document",
+}
+
+
+class Retrieval(graftwork.Task):
+    Settings = RetrievalSettings
+    PredictOptions = PredictOptions
+    EvaluateOptions = EvaluateOptions
+    settings: RetrievalSettings
+
+    defaults = {
+        "train": {"epochs": 2, "batch_size": 32, "micro_batch_size": 32},
+        "optimizer.lr": 1e-4,
+        "schedule": {"name": "linear", "warmup": 0.1},
+    }
+    adapter_defaults = {"optimizer.lr": 1e-3}
+    presets = {
+        "golden": {
+            "task": {
+                "separate_towers": True,
+                "pooling": "mean",
+                "layer_norm": True,
+                "layer_norm_lr": 1e-4,
+                "similarity": "dot",
+                "query_prefix": "",
+                "document_prefix": "",
+                "negatives": 0,
+                "mine": 15,
+                "monitor": "recall@100",
+            },
+            "optimizer": {"name": "radam", "lr": 1e-5, "weight_decay": 0.01},
+            "schedule": {"name": "linear", "warmup": 0},
+            "train": {"epochs": 10, "patience": 3},
+        }
+    }
+    formats = """
+        A table (CSV, TSV, JSON lines, Parquet) with query, positive and, if you have them, negative_1, negative_2, …
+        A BEIR folder: corpus.jsonl, queries.jsonl, qrels/{train,dev,test}.tsv
+        A folder of files named train, dev and test, perhaps with a corpus
+        DPR or ReLiK, Tevatron (inline, or by id with task.corpus), FlagEmbedding
+        TREC qrels, with task.queries and task.corpus
+    """
+    needs_base = True
+    coupled = True
+    prepared_by = ("max_length", "query_length", "query_prefix", "document_prefix")
+    output = "embedding"
+
+    def __init__(self, settings: Any, assets: graftwork.Assets, base: graftwork.Base | None) -> None:
+        super().__init__(settings, assets, base)
+        self.monitor = graftwork.Monitor(settings.monitor, "min" if settings.monitor == "loss" else "max")
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        assert self.base is not None
+        return read_recipe(self.base, self.settings)
+
+    @functools.cached_property
+    def tokens(self) -> dict[Side, Tokens]:
+        assert self.base is not None
+        return {side: Tokens(self.base, self.recipe.towers[side]) for side in SIDES}
+
+    def read(self, source: graftwork.Source) -> Iterable[Example]:
+        return reading.read(source, self.settings)
+
+    def prepare(self, examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
+        rows = [example.values for example in examples]
+        if examples[0].split == reading.CORPUS:
+            tokens, cut = self.tokens["document"]([row["text"] for row in rows])
+        else:
+            tokens, cut = self.tokens["query"]([row["query"] for row in rows])
+        for row, ids, was_cut in zip(rows, tokens, cut, strict=True):
+            item = dict(row)
+            if (prefix := item.pop("prefix", None)) is not None:
+                (ids,), (was_cut,) = self.tokens["query"]([row["query"]], prefix)
+            if "query" in item:
+                item["text"] = item.pop("query")
+            if "negatives" in item:
+                item["negatives"] = np.array(item["negatives"], np.int64)
+            yield item | {"tokens": ids, "cut": was_cut, "same": key(ids.tobytes())}
+
+    def lengths(self, dataset: Dataset) -> np.ndarray:
+        links = prepared.links_of(dataset)
+        listed = np.minimum(
+            dataset.lengths("negatives"), math.inf if self.settings.negatives is None else self.settings.negatives
+        )
+        return dataset.lengths("tokens") + links.corpus.lengths("tokens")[links.positives] * (
+            1 + listed.astype(np.int64)
+        )
+
+    def describe(self, dataset: Dataset) -> Iterator[str]:
+        recipe = self.recipe
+        for side, table in zip(SIDES, (dataset, dataset.tables[reading.CORPUS]), strict=True):
+            tower, median = recipe.towers[side], np.median(table.lengths("tokens"))
+            prefix = f', after the prefix "{tower.prefix}"' if tower.prefix else ""
+            name, cut = "Queries" if side == "query" else "Documents", table.column("cut").mean()
+            yield f"{name}: {median:.0f} tokens (median), {cut:.0%} cut at {tower.max_length}{prefix}"
+        if listed := dataset.lengths("negatives").mean():
+            hint = "; task.negatives bounds them, and the time of a step" * bool(
+                listed > 8 and self.settings.negatives is None
+            )
+            yield f"Listed negatives: {listed:.1f} per example{hint}"
+
+    def render(self, item: Item, dataset: Dataset) -> str:
+        links = prepared.links_of(dataset)
+        query = self.tokens["query"].tokenizer.decode(item["tokens"])
+        document = self.tokens["document"].tokenizer.decode(links.corpus.get("tokens", links.positives[item.index]))
+        return f"{query}  ->  {document if len(document) < 160 else f'{document[:110]} … {document[-40:]}'}"
+
+    def validate(self, dataset: Dataset, batch_size: int) -> None:
+        links = prepared.links_of(dataset)
+        queries, same = np.unique(dataset.column("same")), links.same
+
+        def is_negative_for_some_query(pool: np.ndarray) -> bool:
+            different = len(np.unique(same[pool]))
+            return any(len(np.unique(same[links.known(query)])) < different for query in queries)
+
+        if self.settings.negatives != 0 and any(
+            np.setdiff1d(
+                same[links.find(dataset.get("negatives", index))], same[links.known(dataset.get("same", index))]
+            ).size
+            for index in np.flatnonzero(dataset.lengths("negatives"))
+        ):
+            return
+        mines = self.settings.mine and self.settings.mine_probability
+        if mines and is_negative_for_some_query(mining.candidates(dataset, self.settings.mine_held_out)):
+            return
+        if batch_size == 1:
+            raise UserError(
+                "train.batch_size: alone in its batch, with no negative listed or mined, a query meets no negative, "
+                "so nothing would be learned. Raise it, or set task.mine."
+            )
+        if not is_negative_for_some_query(links.positives):
+            raise UserError(
+                "--data: every passage is a positive of every query, so there is no negative and nothing would be "
+                "learned. Add other queries with their own passages, or list negatives."
+            )
+
+    def collate(self, items: Sequence[Item], dataset: Dataset) -> prepared.Batch:
+        return prepared.collate(items, dataset, self.settings.negatives)
+
+    @classmethod
+    def pin_base(cls, name: str) -> str:
+        return pin_revision(name)
+
+    def build(self) -> BiEncoder:
+        assert self.base is not None
+        return BiEncoder(self.base, self.recipe, self.settings, {side: self.tokens[side].unpooled() for side in SIDES})
+
+    def fresh(self, model: nn.Module) -> dict[str, int]:
+        return {name: 0 for name, _ in model.named_parameters() if name.split(".")[2] == "head"}
+
+    def adapter_targets(self, model: nn.Module) -> list[str]:
+        modules = model.named_modules()
+        linear = [name for name, module in modules if type(module).__name__ in ("Linear", "Conv1D")]
+        return [name for name in linear if name.split(".")[2] == "encoder"]
+
+    def parameter_groups(self, model: Any) -> Iterator[graftwork.Group]:
+        for tower in model.towers.values():
+            for stage in tower.head:
+                if isinstance(stage, LayerNorm):
+                    yield graftwork.Group(stage.parameters(), lr=self.settings.layer_norm_lr)
+
+    def loss(self, model: BiEncoder, batch: prepared.Batch, step: Step) -> Tensor:
+        queries = step.chunked(functools.partial(model, side="query"), batch.queries)  # [B, D]
+        own = step.chunked(functools.partial(model, side="document"), batch.passages)
+        passages, keys = step.gather(own), step.gather(batch.passage_keys)  # [P, D], [P]: of all processes
+        is_known = torch.stack([torch.isin(keys, known) for known in batch.known])  # [B, P]
+        is_negative = first_occurrences(keys) & ~is_known
+        losses = []
+        with torch.autocast(queries.device.type, enabled=False):
+            for width in sorted({*self.settings.matryoshka, model.width}):
+                asked = model.narrow(queries, width) / self.recipe.temperature
+                positive = (asked * model.narrow(own, width)[batch.positives]).sum(1)
+                losses.append(multi_label_nce(positive, asked @ model.narrow(passages, width).T, is_negative))
+        return torch.stack(losses).mean(0)
+
+    def before_epoch(self, model: BiEncoder, dataset: Dataset, context: Context) -> dict[str, Tensor]:
+        shared = {} if self.settings.negatives is None else {"epoch": torch.tensor(context.epoch)}
+        if self.settings.mine:
+            shared["mined"] = mining.mine(model, dataset, context, self.settings)
+            log.info("Mined %.1f negatives per example.", (shared["mined"] != 0).sum(1).float().mean())
+        return shared
+
+    def evaluate(self, model: BiEncoder, dataset: Dataset, context: Context) -> graftwork.Evaluation:
+        if context.final:
+            return graftwork.Evaluation(evaluation.in_full(model, dataset, context))
+        return graftwork.Evaluation(evaluation.during_training(model, dataset, context, self.settings))
+
+    def embed(self, model: BiEncoder, texts: Sequence[str], side: Side, width: int | None = None) -> Tensor:
+        return model.encode(self.tokens[side](texts)[0], side, width)
+
+    def predict(self, model: BiEncoder, rows: Sequence[Record], options: Any) -> list[graftwork.Output]:
+        texts: dict[Side, dict[int, str]] = {side: {} for side in SIDES}
+        for number, row in enumerate(rows):
+            fields = [name for name, side in _TEXT_FIELDS.items() if name in row]
+            fields.sort(key=lambda name: _TEXT_FIELDS[name] != options.side)
+            if not fields or not (text := row.text(fields[0])):
+                raise UserError(f'{row.place}: there is no text to embed. Give a field "text", "query" or "document".')
+            side = options.side or _TEXT_FIELDS[fields[0]]
+            texts[side][number] = join_title(row.text("title"), text) if side == "document" else text
+        vectors: dict[int, list[float]] = {}
+        for side, chosen in texts.items():
+            vectors.update(
+                zip(chosen, self.embed(model, list(chosen.values()), side, options.dimensions).tolist(), strict=True)
+            )
+        return [graftwork.Output({"embedding": vectors[number]}) for number in range(len(rows))]
+
+    def exporters(self) -> Mapping[str, graftwork.Exporter]:
+        from graftwork_retrieval.export.onnx import OnnxExporter
+        from graftwork_retrieval.export.sentence_transformers import SentenceTransformersExporter
+
+        return {"sentence-transformers": SentenceTransformersExporter(), "onnx": OnnxExporter()}
+
+    @classmethod
+    def sample(cls, folder: Path) -> graftwork.Sample:
+        return demo.sample(folder)
+
+    def demonstrate(self, run: graftwork.Run, sample: graftwork.Sample) -> Iterable[str]:
+        return demo.searches(self, run, sample)
+
+
+def open_run(path: Path | str, checkpoint: str | int, device: str) -> tuple[graftwork.Run, Retrieval]:
+    run = graftwork.load(path, checkpoint=checkpoint, device=device)
+    if not isinstance(run.task, Retrieval):
+        raise UserError(
+            f'{path}: this is a run of "{run.manifest()["settings"]["task"]["name"]}". Give a retrieval run.'
+        )
+    return run, run.task
