@@ -1,0 +1,112 @@
+"""Front ends: from text to a model's symbols, as characters or as English phonemes."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+import string
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from graftwork import Assets, Example, UserError, first_line
+from graftwork_audio.demo import INSTALL_ESPEAK
+from graftwork_audio.prompts import ABBREVIATIONS
+from graftwork_audio.stored import load_asset, store_asset
+
+__all__ = ["MATCHA_SYMBOLS", "FrontEnd", "Kind"]
+
+Kind = Literal["characters", "phonemes"]
+
+MATCHA_SYMBOLS = (
+    '_;:,.!?¡¿—…"«»“” '
+    + string.ascii_uppercase
+    + string.ascii_lowercase
+    + "ɑɐɒæɓʙβɔɕçɗɖðʤəɘɚɛɜɝɞɟʄɡɠɢʛɦɧħɥʜɨɪʝɭɬɫɮʟɱɯɰŋɳɲɴøɵɸθœɶʘɹɺɾɻʀʁɽʂʃʈʧʉʊʋⱱʌɣɤʍχʎʏʑʐʒʔʡʕʢǀǁǂǃˈˌːˑʼʴʰʱʲʷˠˤ˞↓↑→↗↘"
+    + "'\u0329'ᵻ"
+)
+"""The table of Matcha-TTS's checkpoints. The apostrophe is there twice, and the second one is used."""
+
+_ABBREVIATION = re.compile(rf"\b({'|'.join(ABBREVIATIONS)})\.")
+
+
+class FrontEnd:
+    """A way to spell text, and a table of symbols whose row 0 is the blank."""
+
+    def __init__(self, kind: Kind, symbols: Sequence[str]) -> None:
+        self.kind, self.symbols = kind, list(symbols)
+        self._ids = {symbol: row for row, symbol in enumerate(self.symbols) if row}
+
+    @classmethod
+    def load(cls, assets: Assets) -> FrontEnd:
+        return cls(**load_asset(assets, "text"))
+
+    def store(self, assets: Assets) -> None:
+        store_asset(assets, "text", {"kind": self.kind, "symbols": self.symbols})
+
+    @classmethod
+    def fit(cls, assets: Assets, kind: Kind, examples: Iterable[Example]) -> FrontEnd:
+        """For `Task.fit`. Characters are those of the corpus, after a base's; phonemes have a fixed table."""
+        front_end = cls.load(assets) if "text" in assets else cls(kind, MATCHA_SYMBOLS if kind == "phonemes" else [""])
+        if front_end.kind == "characters":
+            found = {symbol for example in examples for symbol in characters(example.values["text"])}
+            front_end = cls("characters", front_end.symbols + sorted(front_end.unknown(found)))
+        else:
+            _espeak()  # its absence is one error, not one for each row
+        front_end.store(assets)
+        return front_end
+
+    def spell(self, text: str) -> str:
+        """The symbols for `text`, one per code point. Not for several threads at once."""
+        return characters(text) if self.kind == "characters" else _english_phonemes(text)
+
+    def unknown(self, spelling: Iterable[str]) -> list[str]:
+        return [symbol for symbol in dict.fromkeys(spelling) if symbol not in self._ids]
+
+    def encode(self, spelling: str) -> list[int]:
+        """Rows of the table, with blanks around and between: 2n + 1. Else a `UserError`, without a place."""
+        if unknown := self.unknown(spelling):
+            named = ", ".join(f'"{symbol}" (U+{ord(symbol):04X})' for symbol in unknown[:10])
+            if self.kind == "phonemes":
+                raise UserError(f"the text is pronounced with {named}, unknown among the phonemes. Respell the word.")
+            known = "".join(self.symbols[1:121]) + "…" * (len(self.symbols) > 121)
+            raise UserError(f'the text has {named}, unknown from the training data. Write it with "{known}".')
+        if not any(map(str.isalnum, spelling)):
+            raise UserError("the text has nothing that can be pronounced. Write words.")
+        ids = [0] * (2 * len(spelling) + 1)
+        ids[1::2] = [self._ids[symbol] for symbol in spelling]
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.symbols[row] for row in ids if row)
+
+
+def characters(text: str) -> str:
+    """Lower case and single spaces, with an accent typed apart from its letter joined to it."""
+    return " ".join(unicodedata.normalize("NFC", text.lower()).split())
+
+
+def _english_phonemes(text: str) -> str:
+    """Matcha-TTS's english_cleaners2."""
+    backend, unidecode = _espeak()
+    plain = _ABBREVIATION.sub(lambda match: ABBREVIATIONS[match[1]], unidecode(text).lower())
+    plain = " ".join(re.sub(r"[\x00-\x1f]", " ", plain).split())  # espeak reads control codes as commands
+    phonemes = " ".join(backend.phonemize([plain], strip=True)) if plain else ""
+    return " ".join(re.sub(r"[()\[\]{}]", "", phonemes).split())
+
+
+@functools.cache
+def _espeak() -> tuple[Any, Any]:
+    otherwise = "A new run can do without: task.front_end=characters."
+    try:
+        from phonemizer.backend import EspeakBackend
+        from unidecode import unidecode
+    except ImportError as error:
+        raise UserError(f"Phonemes need an extra: pip install 'graftwork-audio[phonemes]'. {otherwise}") from error
+    quiet = logging.Logger("phonemizer", logging.CRITICAL)  # it warns whenever espeak joins two words
+    try:
+        options = {"preserve_punctuation": True, "with_stress": True, "language_switch": "remove-flags"}
+        return EspeakBackend("en-us", logger=quiet, **options), unidecode
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"Phonemes need espeak-ng ({first_line(error)}). {INSTALL_ESPEAK} {otherwise}") from error

@@ -1,0 +1,65 @@
+"""Which frames belong to which token: searched for in training, and made from durations at synthesis."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graftwork import Packing
+
+
+@torch.no_grad()
+def search_durations(means: Tensor, tokens: Packing, mels: Tensor, frames: Packing) -> Tensor:
+    """Monotonic alignment search: each token's frames [N], at least 1, on the likeliest path through its clip."""
+    with torch.autocast(means.device.type, enabled=False):
+        # The log-density of a frame around a mean, less the frame's own term, which every path has once.
+        clips = zip(frames.split(mels), tokens.split(means), tokens.split(-0.5 * means.square().sum(1)), strict=True)
+        scores = torch.cat([torch.addmm(offset, mel, mean.T).flatten() for mel, mean, offset in clips])
+    durations = _compiled()(scores.cpu().numpy(), np.array(tokens.lengths), np.array(frames.lengths))
+    return torch.from_numpy(durations).to(means.device)
+
+
+def _search(scores: np.ndarray, token_counts: np.ndarray, frame_counts: np.ndarray) -> np.ndarray:
+    durations = np.zeros(token_counts.sum(), np.int64)
+    first_score = first_token = 0
+    for clip in range(len(token_counts)):
+        tokens, frames = token_counts[clip], frame_counts[clip]
+        best = np.full(tokens, -np.inf)  # of the paths that end on each token, at the current frame
+        advanced = np.zeros((frames, tokens), np.bool_)
+        best[0] = 0.0
+        for frame in range(frames):
+            row = first_score + frame * tokens
+            # Downwards, so that best[token - 1] is still the previous frame's. A tie stays on the token.
+            for token in range(min(frame, tokens - 1), max(0, tokens - frames + frame) - 1, -1):
+                if token > 0 and (token == frame or best[token - 1] > best[token]):
+                    advanced[frame, token] = True
+                    best[token] = best[token - 1]
+                best[token] += scores[row + token]
+        token = tokens - 1
+        for frame in range(frames - 1, -1, -1):
+            durations[first_token + token] += 1
+            token -= int(advanced[frame, token])
+        first_score += frames * tokens
+        first_token += tokens
+    return durations
+
+
+@functools.cache
+def _compiled() -> Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]:
+    import numba
+
+    try:
+        return numba.njit(_search, cache=True)
+    except RuntimeError:  # there is no folder to cache it in
+        return numba.njit(_search)
+
+
+def token_of_each_frame(durations: Tensor) -> Tensor:
+    """One clip's durations [T], which may be fractions -> [frames], at least one. Can be traced."""
+    ends = durations.cumsum(0)
+    frames = torch.arange(ends[-1].floor().clamp(min=1).long(), device=ends.device)  # type: ignore[call-overload]
+    return (ends[None, :-1] <= frames[:, None]).long().sum(1)

@@ -1,0 +1,130 @@
+"""All that looks across rows of packed clips: neighbours, statistics and attention. Nothing crosses a clip's edge.
+
+The model holds a batch as one matrix [N rows, C channels], without padding. A convolution is a linear
+layer on each row's window, so it is one matrix product, and any adapter for linear layers takes it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from graftwork import Packing, attention
+
+_SHORT = 128
+"""Up to so many rows a clip, a call for each costs more than the attention itself."""
+
+
+class Clips:
+    """Where each of B clips lies among N rows."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device | str = "cpu") -> None:
+        self.packing = Packing(lengths, device)
+        offsets = self.packing.offsets.long()
+        self._place(offsets.diff(), offsets[:-1], self.packing.sequence)
+
+    def _place(self, lengths: Tensor, starts: Tensor, owners: Tensor) -> None:
+        self.lengths, self.starts, self.owners = lengths, starts, owners  # [B], [B], [N]
+        self.positions = torch.arange(owners.shape[0], device=owners.device) - starts[owners]
+        self._windows: dict[int, Tensor] = {}
+
+    @functools.cached_property
+    def halved(self) -> Clips:
+        """The same clips, with their even rows only."""
+        return Clips([(length + 1) // 2 for length in self.packing.lengths], self.packing.device)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """[B, …] -> [N, …]: each row gets its clip's value."""
+        return values.index_select(0, self.owners)
+
+    def mean(self, rows: Tensor) -> Tensor:
+        """[N, C] -> [B, C]"""
+        return self.packing.sum(rows) / self.lengths[:, None]
+
+    def windows(self, rows: Tensor, size: int = 3) -> Tensor:
+        """[N, C] -> [N, size × C]: each row between its neighbours, with zeros beyond its clip."""
+        return _take(rows, self._window_index(size)).flatten(1)
+
+    def even_windows(self, rows: Tensor) -> Tensor:
+        """The windows of a convolution with kernel 3 and stride 2, as rows of `halved`."""
+        even = self.halved.spread(self.starts) + 2 * self.halved.positions
+        return _take(rows, self._window_index(3)[even]).flatten(1)
+
+    def overlap_add(self, taps: Tensor) -> Tensor:
+        """Ends a transposed convolution: [rows of `halved`, 4 × C] -> [N, C]. Row i reaches rows 2i − 1 to 2i + 2."""
+        near = self.positions // 2
+        odd = self.positions - 2 * near
+        sources = torch.stack([near, near + 2 * odd - 1], 1)  # [N, 2]
+        index = self.halved._index(self.owners, sources)
+        index = torch.where(index < 0, index, 4 * index + self.positions[:, None] + 1 - 2 * sources)
+        return _take(taps.reshape(-1, taps.shape[1] // 4), index).sum(1)
+
+    def group_norm(self, rows: Tensor, norm: nn.GroupNorm) -> Tensor:
+        """`norm` over each clip's own rows."""
+        groups = rows.float().reshape(-1, norm.num_groups, norm.num_channels // norm.num_groups)
+        centred = groups - self.spread(self.mean(groups.mean(2)))[..., None]
+        scale = (self.mean(centred.square().mean(2)) + norm.eps).rsqrt()
+        return torch.addcmul(norm.bias, (centred * self.spread(scale)[..., None]).flatten(1), norm.weight)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
+        """Each [N, heads, D] -> [N, heads × D]"""
+        if query.is_cuda or max(self.packing.lengths) > _SHORT:
+            return attention(query, key, value, self.packing, dropout=dropout).flatten(1)
+        index, mask, back = self._side_by_side
+        stacked = (x.flatten(1).index_select(0, index) for x in (query, key, value))
+        q, k, v = (x.view(len(mask), -1, *query.shape[1:]).transpose(1, 2) for x in stacked)  # [B, heads, T, D]
+        with torch.autocast("cpu", enabled=False):
+            attended = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, dropout)
+        return attended.transpose(1, 2).flatten(2).flatten(0, 1).index_select(0, back)
+
+    @functools.cached_property
+    def _side_by_side(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For a [B, T] grid: the row in each cell, which cells are real, and each row's cell."""
+        longest = max(self.packing.lengths)
+        places = torch.arange(longest, device=self.owners.device)
+        real = places < self.lengths[:, None]
+        return (
+            (self.starts[:, None] + places * real).flatten(),
+            real[:, None, None],
+            self.owners * longest + self.positions,
+        )
+
+    def _window_index(self, size: int) -> Tensor:
+        if size not in self._windows:
+            shifts = torch.arange(size, device=self.owners.device) - size // 2
+            self._windows[size] = self._index(self.owners, self.positions[:, None] + shifts)
+        return self._windows[size]
+
+    def _index(self, owners: Tensor, positions: Tensor) -> Tensor:
+        """The rows at `positions` [M, K] of the clips `owners` [M]; −1 outside the clip."""
+        inside = (positions >= 0) & (positions < self.lengths[owners][:, None])
+        return torch.where(inside, self.starts[owners][:, None] + positions, -1)
+
+
+class OneClip(Clips):
+    """A single clip whose length is a tensor, so that a traced graph serves any length."""
+
+    def __init__(self, length: Tensor) -> None:
+        self._length = length
+        self._place(length[None], length[None] * 0, torch.arange(length) * 0)  # type: ignore[call-overload]
+
+    @functools.cached_property
+    def halved(self) -> Clips:
+        return OneClip((self._length + 1) // 2)
+
+    def mean(self, rows: Tensor) -> Tensor:
+        return rows.mean(0, keepdim=True)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
+        q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
+        return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)
+
+
+def _take(rows: Tensor, index: Tensor) -> Tensor:
+    """[N, C], [M, K] -> [M, K, C], with zeros where the index is −1."""
+    with_zeros = torch.cat([torch.zeros_like(rows[:1]), rows])
+    return with_zeros.index_select(0, index.flatten() + 1).view(-1, index.shape[1], rows.shape[1])

@@ -1,0 +1,44 @@
+"""Settings that go together."""
+
+from typing import Any
+
+LJSPEECH: dict[str, Any] = {
+    "task.mel.sample_rate": 22050,
+    "task.mel.hop": 256,
+    "task.mel.fft": 1024,
+    "task.mel.bins": 80,
+    "optimizer": "adam",
+    "optimizer.lr": 1e-4,
+    "schedule": "constant",
+    "train.batch_size": 32,
+    "train.clip_norm": 5.0,
+    "train.epochs": 1000,
+}
+"""Matcha-TTS's own, but for the length: it trains until it is stopped."""
+
+SMALL: dict[str, Any] = {
+    "task.front_end": "characters",
+    **{f"task.mel.{name}": None for name in ("sample_rate", "hop", "fft", "bins")},
+    "task.encoder_width": 64,
+    "task.encoder_feed_forward": 128,
+    "task.encoder_layers": 2,
+    "task.duration_width": 64,
+    "task.speaker_width": 32,
+    "task.decoder_width": 96,
+    "task.decoder_middle": 1,
+    "task.decoder_head_width": 32,
+    "task.out_size": 128,  # two seconds, so that long clips do not mean few steps
+    # A constant rate under a moving average is good whenever the clock stops it.
+    "optimizer.lr": 2e-3,
+    "schedule.warmup": 100,
+    "train.average": 0.998,
+    "train.clip_norm": 1.0,
+    "train.batch_size": 16,
+    "train.steps": 20_000,
+    "train.evaluate_every": 500,
+    "train.log_every": 50,
+}
+
+ADAPTER: dict[str, Any] = {"optimizer.lr": 1e-3}
+
+DEMO: dict[str, Any] = {"train.steps": 600, "train.batch_size": 8, "train.evaluate_every": 200}
