@@ -66,6 +66,8 @@ def misbehave(step):
     elif step.number == int(at) and int(rank) == (
         torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     ):
+        if kind == "hang":
+            time.sleep(600)
         if kind == "raise":
             raise ValueError("the toy broke")
         if kind.startswith("SIG"):
@@ -161,3 +163,13 @@ class Pairs(Toy):
         keys = step.gather(step.chunked(encode, [word.flip(0) for word in words]))
         own = indices[:, None] == step.gather(indices)[None]
         return -((queries @ keys.T / 4).log_softmax(1) * own).sum(1)
+
+
+def offering(kind, name, target):
+    """The source of a plugin module that offers one component."""
+    return (
+        "import graftwork\n"
+        "@graftwork.hookimpl\n"
+        f"def graftwork_{kind}s():\n"
+        f"    return [graftwork.Component({name!r}, 'A test component', {target!r})]\n"
+    )

@@ -101,11 +101,13 @@ class Registry:
         return [name[10:-1] for name, hook in hooks if re.fullmatch(r"graftwork_\w+s", name) and _offers(hook)]
 
     def of_kind(self, kind: str) -> list[Offer]:
-        return sorted((offer for offer in self.offers if offer.kind == kind), key=lambda offer: offer.component.name)
+        """What users are shown: a name that starts with `_` works, and is not listed."""
+        shown = (offer for offer in self.offers if offer.kind == kind and not offer.component.name.startswith("_"))
+        return sorted(shown, key=lambda offer: offer.component.name)
 
     def find(self, kind: str, name: str) -> Offer:
         offers = self.of_kind(kind)
-        found = [offer for offer in offers if offer.component.name == name]
+        found = [offer for offer in self.offers if (offer.kind, offer.component.name) == (kind, name)]
         if len(found) > 1:
             raise UserError(
                 f'The {kind} "{name}" is offered by {" and ".join(offer.plugin.distribution for offer in found)}. '

@@ -92,7 +92,7 @@ class Run(RunFolder):
 
     def predict(self, rows: Row | Iterable[Row], options: Overrides | None = None) -> list[Output]:
         """One output per row. A row is a text, or a mapping of fields."""
-        return [output for _, output in self._predictions([rows] if isinstance(rows, Row) else rows, options)]
+        return [output for _, output in self._predictions([rows] if isinstance(rows, str | Mapping) else rows, options)]
 
     def dataset(
         self, data: PathLike, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False

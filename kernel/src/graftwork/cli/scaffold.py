@@ -13,6 +13,12 @@ import typer
 from graftwork.errors import UserError, suggest
 from graftwork.registry import get_registry, kernel_version
 
+_SUMMARIES = {
+    "task": "Tell the language of a text",
+    "adapter": "A learned gain on each linear layer",
+    "optimizer": "Descent by the sign of the momentum",
+    "device": "The processor, without denormal numbers",
+}
 _TRY = {
     "task": "graftwork demo $name",
     "adapter": "graftwork demo adapter=$name",
@@ -48,6 +54,7 @@ def new(
         "Class": "".join(word.title() for word in words) + kind.title(),
         "try": _TRY[kind].replace("$name", name),
     }
+    values["summary"] = _SUMMARIES[kind]
     templates = {
         "pyproject.toml": "pyproject.toml",
         "README.md": "README.md",

@@ -98,9 +98,12 @@ class Records:
         *,
         required: Iterable[str] = (),
         chosen: Mapping[str, str] | None = None,
-        setting: str = "task.columns",
+        setting: str | None = "task.columns",
     ) -> dict[str, str]:
-        """The column that plays each role, from its usual names or the user's `chosen` one. Says what it found."""
+        """The column that plays each role, from its usual names or the user's `chosen` one. Says what it found.
+
+        `setting` is where the user chooses, for the messages; `None` if there is no such setting.
+        """
         found = f"Columns found: {', '.join(self.columns)}."
         mapping = {role: _normalise(name) for role, name in (chosen or {}).items()}
         for role, name in mapping.items():
@@ -115,9 +118,8 @@ class Records:
                 continue
             if len(fits) != 1:
                 cause = f"{' and '.join(fits)} could each be" if fits else f"no column ({', '.join(names)}) holds"
-                raise UserError(
-                    f"{self.path}:1: {cause} the {role}. {found}\nName the right one with {setting}.{role}=NAME."
-                )
+                mend = f"Name the right one with {setting}.{role}=NAME." if setting else "Rename the right one."
+                raise UserError(f"{self.path}:1: {cause} the {role}. {found}\n{mend}")
             mapping[role] = fits[0]
         pairs = ", ".join(f"{role} = {name}" for role, name in mapping.items())
         self._source.note(f"{self.path}: {self.format}; {pairs}")

@@ -87,21 +87,24 @@ class Learner:
         self.average = Average(self.strategy.parameters, settings.average) if settings.average else None
         self._buffers = list(persistent_buffers(model).values())
 
-    def step(self, number: int, batch: np.ndarray, rate_factor: float) -> Outcome:
-        """Take update `number`, counted from 1, on the examples `batch`."""
+    def accumulate(self, number: int, batch: np.ndarray) -> tuple[list[MicroBatch], dict[str, float]]:
+        """Leave the whole batch's gradient in the parameters. Returns this process's work, and the counts of all."""
         world, strategy = self.world, self.strategy
         micros = self._micro_batches(batch)
         names = sorted(micros[0].counts)
         own = [float(sum(micro.counts[name] for micro in micros if not micro.dummy)) for name in names]
         counts = dict(zip(names, world.sum(own), strict=True))
-
-        buffers = [buffer.clone() for buffer in self._buffers]
         with self.explaining_memory(), strategy.accumulating():
             for index, micro in enumerate(micros):
                 self.device.seed(derive_seed(self.settings.seed, "step", number, world.rank, index))
                 step = Step(number, self.settings.seed, micro.indices, self.micro_batch_size, world, micro.dummy)
                 strategy.backward(micro is micros[-1], micro, step, counts, world.size)
+        return micros, counts
 
+    def step(self, number: int, batch: np.ndarray, rate_factor: float) -> Outcome:
+        """Take update `number`, counted from 1, on the examples `batch`."""
+        strategy, buffers = self.strategy, [buffer.clone() for buffer in self._buffers]
+        micros, counts = self.accumulate(number, batch)
         norms = strategy.gradient_norms()
         totals, grad_norm = self._add_up(micros, counts, norms)
         faults = [f'the loss term "{name}"' for name, (total, *_) in totals.terms.items() if not math.isfinite(total)]
