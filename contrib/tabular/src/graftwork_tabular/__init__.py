@@ -1,0 +1,8 @@
+"""The task `tabular`."""
+
+from graftwork import Component, hookimpl
+
+
+@hookimpl
+def graftwork_tasks() -> list[Component]:
+    return [Component("tabular", "Classification and regression on a table", "graftwork_tabular.task:Tabular")]

@@ -1,0 +1,169 @@
+"""What is fitted on the training rows, and how it turns cells into the model's inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from graftwork import Assets, UserError
+from graftwork_tabular.dates import DAY
+from graftwork_tabular.layout import Layout, by_column
+from graftwork_tabular.settings import TabularSettings
+
+FORMAT_VERSION = 1
+ASSET = "table"
+UNKNOWN = 0
+"""The id of a category or word that was not learned; the learned ones count from 1."""
+NO_PHASE = -1.0
+NO_CLASS = -1
+
+_CALENDAR = (365.2425 * DAY, 7 * DAY, DAY)
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|(?:(?![\u3040-\u30ff\u3400-\u9fff])[\w\u0900-\u0dff])+|[^\w\s]")
+
+
+def split_words(text: str) -> list[str]:
+    """Runs of letters, with the vowel marks of Indian scripts; a Chinese or Japanese sign, or any symbol, alone."""
+    return _WORD.findall(text.casefold())
+
+
+@dataclass
+class Encoding:
+    layout: Layout
+    scales: dict[str, Sequence[float]] = field(default_factory=dict)
+    """Mean and deviation of each date and each number that is not periodic, and of a regression's target."""
+    gaps: list[str] = field(default_factory=list)
+    """The features among them that were missing in some training row: a flag tells that from the mean."""
+    circles: list[tuple[str, float]] = field(default_factory=list)
+    """A column and a period; a date has several."""
+    categories: list[tuple[str, str]] = field(default_factory=list)
+    """A column and a label. All columns share one list, so that a later run can append to it."""
+    words: list[str] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, assets: Assets) -> Encoding:
+        stored = assets[ASSET]
+        if (version := stored.pop("version", None)) != FORMAT_VERSION:
+            raise UserError(
+                f"{assets.folder / ASSET}.json has the format {version}, and this graftwork-tabular reads "
+                f"{FORMAT_VERSION}. Install the version that the run's run.json lists."
+            )
+        return cls(**stored | {"layout": Layout(**stored["layout"])})
+
+    def save(self, assets: Assets) -> None:
+        assets[ASSET] = {"version": FORMAT_VERSION} | dataclasses.asdict(self)
+
+    @cached_property
+    def scaled(self) -> list[str]:
+        return [name for name in self.scales if name != self.layout.target]
+
+    def fit_numbers(self, rows: Iterable[Mapping[str, Any]], settings: TabularSettings) -> None:
+        layout, periods = self.layout, by_column(settings.periods)
+        self.circles = sorted(periods.items())
+        names = [name for name, kind in layout.kinds.items() if kind in ("number", "date") and name not in periods]
+        calendar = [(name, period) for name in layout.of_kind("date") for period in _CALENDAR]
+        phases: dict[tuple[str, float], set[float]] = {circle: set() for circle in calendar}
+        counts, means, squares = np.zeros((3, len(names)))
+        total = 0
+        for cells in rows:  # Welford's update, since a sum of squares loses the spread of timestamps
+            values = np.array([cells[name] for name in names], np.float64)  # None becomes NaN
+            present = ~np.isnan(values)
+            counts, total = counts + present, total + 1
+            offsets = np.where(present, values - means, 0)
+            means += offsets / np.maximum(counts, 1)
+            squares += np.where(present, offsets * (values - means), 0)
+            for (name, period), seen in phases.items():
+                if len(seen) < 2 and cells[name] is not None:
+                    seen.add(cells[name] % period)
+        deviations = np.sqrt(squares / np.maximum(counts, 1))
+        self.scales = {name: (mean, deviation) for name, mean, deviation in zip(names, means, deviations, strict=True)}
+        self.gaps = [name for name, count in zip(names, counts, strict=True) if count < total]
+        self.circles += [circle for circle, seen in phases.items() if len(seen) > 1]  # dates without times have no hour
+
+    def grow_vocabularies(self, rows: Iterable[Mapping[str, Any]], settings: TabularSettings) -> None:
+        """Append what is new, so that ids keep their meaning."""
+        layout, texts = self.layout, self.layout.of_kind("text")
+        labelled = [name for name, kind in layout.kinds.items() if kind == "category"]
+        labels, words = Counter[tuple[str, str]](), Counter[str]()
+        for cells in rows:
+            labels.update((name, cells[name]) for name in labelled)
+            words.update(word for name in texts for word in split_words(cells[name])[: settings.max_words])
+
+        known = _Index([*self.categories, *((layout.target, label) for label in self.classes)])
+        spellings = Counter((name, label.casefold()) for name, label in labels)
+        new = [
+            (name, label)
+            for name, label in sorted(labels, key=lambda key: (key[0], key[1].casefold(), key[1]))
+            if known.find(name, label, exactly=spellings[name, label.casefold()] > 1) is None
+        ]
+        self.classes += [label for name, label in new if name == layout.target]
+        features = [key for key in new if key[0] != layout.target]
+        self.categories += _commonest(features, labels, settings, len(self.categories))
+        self.words += _commonest(sorted(words.keys() - set(self.words)), words, settings, len(self.words))
+
+    def inputs(self, cells: Mapping[str, Any], max_words: int) -> dict[str, np.ndarray]:
+        numbers = [self._squashed(name, cells[name]) for name in self.scaled]
+        phases = [NO_PHASE if cells[name] is None else cells[name] % period / period for name, period in self.circles]
+        texts = [split_words(cells[name]) for name in self.layout.of_kind("text")]
+        return {
+            "numbers": np.array(numbers + [cells[name] is None for name in self.gaps], np.float32),
+            "phases": np.array(phases, np.float32),
+            "categories": np.array([self.category(n, cells[n]) for n in self.layout.of_kind("category")], np.int64),
+            "words": np.array([self._word_ids.get(w, UNKNOWN) for text in texts for w in text[:max_words]], np.int64),
+            "word_counts": np.array([min(len(text), max_words) for text in texts], np.int64),
+            "cut": np.array(any(len(text) > max_words for text in texts)),
+        }
+
+    def target(self, cells: Mapping[str, Any]) -> float:
+        """A class's index, or the standardised number."""
+        name = self.layout.target
+        if self.layout.classifies:
+            index = self._class_index.find(name, cells[name])
+            return NO_CLASS if index is None else index
+        mean, deviation = self.scales[name]
+        return float((cells[name] - mean) / deviation)
+
+    def category(self, name: str, label: str) -> int:
+        index = self._category_index.find(name, label)
+        return UNKNOWN if index is None else index + 1
+
+    def _squashed(self, name: str, value: float | None) -> float:
+        """Standardised; beyond some three deviations it grows like a logarithm, so that an outlier cannot rule."""
+        mean, deviation = self.scales[name]
+        return 3 * math.asinh((value - mean) / deviation / 3) if deviation and value is not None else 0.0
+
+    @cached_property
+    def _category_index(self) -> _Index:
+        return _Index(self.categories)
+
+    @cached_property
+    def _class_index(self) -> _Index:
+        return _Index([(self.layout.target, label) for label in self.classes])
+
+    @cached_property
+    def _word_ids(self) -> dict[str, int]:
+        return {word: number for number, word in enumerate(self.words, start=1)}
+
+
+class _Index:
+    """Finds a column's label as it is typed, or else in another letter case."""
+
+    def __init__(self, keys: Sequence[tuple[str, str]]) -> None:
+        self._exact = {(name, label): index for index, (name, label) in enumerate(keys)}
+        self._caseless = {(name, label.casefold()): index for (name, label), index in reversed(self._exact.items())}
+
+    def find(self, name: str, label: str, exactly: bool = False) -> int | None:
+        return self._exact.get((name, label), None if exactly else self._caseless.get((name, label.casefold())))
+
+
+def _commonest(keys: list[Any], counts: Mapping[Any, int], settings: TabularSettings, taken: int) -> list[Any]:
+    frequent = sorted((key for key in keys if counts[key] >= settings.min_count), key=lambda key: -counts[key])
+    return frequent[: max(0, settings.max_vocabulary - taken)]

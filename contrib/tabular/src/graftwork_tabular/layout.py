@@ -1,0 +1,137 @@
+"""Which columns are used, and as what: from the settings, else from the look of their cells."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from graftwork import Record, Source, UserError, suggest
+from graftwork_tabular.settings import TabularSettings
+from graftwork_tabular.survey import MAX_DISTINCT, Column, Survey
+
+TARGET_NAMES = ("target", "label", "class", "y")
+SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "dev": "val", "test": "test"}
+MAX_WHOLE_CLASSES = 20
+_DATE_NAME = re.compile(r"(^|_)(date|datetime|timestamp|day|time|when|datum|created|updated)(_|$)|_(at|on)$")
+
+
+@dataclass(frozen=True)
+class Layout:
+    target: str
+    kinds: dict[str, str]
+    """number, category, text or date, for the target too, in the order of the names."""
+    units: dict[str, str]
+
+    @property
+    def features(self) -> list[str]:
+        return [name for name in self.kinds if name != self.target]
+
+    @property
+    def classifies(self) -> bool:
+        return self.kinds[self.target] == "category"
+
+    def of_kind(self, kind: str) -> list[str]:
+        return [name for name in self.features if self.kinds[name] == kind]
+
+    def __str__(self) -> str:
+        parts = [f"target = {self.target} ({'classification' if self.classifies else 'regression'})"]
+        for kind in ("number", "category", "text", "date"):
+            if names := self.of_kind(kind):
+                parts.append(f"{kind}: {listed(f'{n} [{self.units[n]}]' if n in self.units else n for n in names)}")
+        return "; ".join(parts)
+
+
+def listed(names: Iterable[str], most: int = 30) -> str:
+    every = list(names)
+    return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
+
+
+def by_column(settings: dict[str, Any]) -> dict[str, Any]:
+    """The same with its keys spelt as a record's are: `Sale Price` is `sale_price`."""
+    return dict(Record(settings))
+
+
+def holds_splits(survey: Survey) -> bool:
+    labels = survey.columns.get("split", Column()).labels
+    return bool(labels) and all(label.lower() in SPLITS for label in labels)
+
+
+def find_layout(survey: Survey, settings: TabularSettings, source: Source) -> Layout:
+    columns, where = survey.columns, f"{source.path}:1"
+    found = f"Columns found: {listed(columns)}."
+    given, periods = by_column(settings.columns), by_column(settings.periods)
+    features = by_column(dict.fromkeys(settings.features or ()))
+    targets = list(by_column({settings.target: None})) if settings.target else []
+    for key, names in {"target": targets, "features": features, "columns": given, "periods": periods}.items():
+        for name in names:
+            if name not in columns:
+                nearest = suggest(name, columns)
+                mend = f"{nearest} {found}" if nearest.endswith("?") else found
+                raise UserError(f'{where}: task.{key} names "{name}", which is no column. {mend}')
+    targets = targets or [name for name in TARGET_NAMES if name in columns]
+    if len(targets) != 1:
+        cause = f"{' and '.join(targets)} could each be" if targets else f"no column ({listed(TARGET_NAMES)}) holds"
+        raise UserError(f"{where}: {cause} the target. {found}\nName the column to predict with task.target=NAME.")
+    (target,) = targets
+    for name in periods:
+        if name == target or given.setdefault(name, "number") != "number":
+            raise UserError(f"task.periods.{name}: only a feature that is a number can be periodic. Remove it.")
+
+    kinds = {target: _target_kind(target, columns[target], given.get(target), settings.objective)}
+    unused = {}
+    for name, column in columns.items():
+        if name == target or given.get(name) == "ignore" or (settings.features is not None and name not in features):
+            continue
+        if name not in given and name not in features and (why := _useless(name, survey)):
+            unused[name] = why
+        else:
+            kinds[name] = given.get(name) or _feature_kind(name, column, where)
+    if unused:
+        source.note(f"{source.path}: not used: {listed(f'{name} ({why})' for name, why in unused.items())}")
+    if len(kinds) < 2:
+        raise UserError(f"{where}: no column besides {target} has values to learn from. {found}\nAdd rows or columns.")
+    units = {name: columns[name].unit for name, kind in kinds.items() if kind == "number" and columns[name].unit}
+    return Layout(target, dict(sorted(kinds.items())), units)
+
+
+def _target_kind(name: str, column: Column, given: str | None, objective: str) -> str:
+    asked = {"classification": "category", "regression": "number"}.get(objective)
+    if given not in (None, "number", "category") or (given and asked and given != asked):
+        raise UserError(
+            f"task.columns.{name}: the target cannot be {given} here. Remove this, and set task.objective alone."
+        )
+    if kind := given or asked:
+        return kind
+    few = len(column.values) <= max(2, min(MAX_WHOLE_CLASSES, column.present // 2))
+    codes = not column.fractions and not column.unit and (few or column.leading_zeros)
+    return "number" if column.numeric and not codes else "category"
+
+
+def _useless(name: str, survey: Survey) -> str | None:
+    column = survey.columns[name]
+    if not column.present:
+        return "no values"
+    if name == "split" and holds_splits(survey):
+        return "gives the splits"
+    unique = len(column.labels) >= min(column.filled, MAX_DISTINCT) and not column.fractions
+    if name in ("id", "_id", "__index_level_0__") or (unique and re.search(r"^(index|row|uuid)$|_id$", name)):
+        return "an id"
+    return "constant" if len(column.values) == 1 and column.present == survey.rows else None
+
+
+def _feature_kind(name: str, column: Column, where: str) -> str:
+    if column.numeric and (column.fractions or not column.leading_zeros):
+        if _DATE_NAME.search(name) and column.datelike_numbers == column.present:
+            raise UserError(
+                f'{where}: {name} holds numbers such as "{next(iter(column.labels))}", which may be dates. '
+                f"Say which with task.columns.{name}=date or task.columns.{name}=number."
+            )
+        return "number"
+    if 2 * column.dates >= column.present > 0:
+        return "date"
+    varied = 2 * len(column.values) > min(column.present, MAX_DISTINCT)
+    return (
+        "text" if column.words > 4 * column.present or (varied and 2 * column.phrases > column.present) else "category"
+    )

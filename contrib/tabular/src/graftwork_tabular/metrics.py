@@ -1,0 +1,23 @@
+"""Figures of a whole split."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graftwork_tabular.encoding import NO_CLASS
+
+
+def classification(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    """A class that training never saw is always missed. F1 is averaged over the classes that occur or are predicted."""
+    predicted, true = predicted - NO_CLASS, true - NO_CLASS
+    both = np.bincount(np.concatenate([predicted, true]))
+    hits = np.bincount(true[predicted == true], minlength=len(both))
+    return {"accuracy": float(hits.sum() / len(true)), "macro_f1": float((2 * hits[both > 0] / both[both > 0]).mean())}
+
+
+def regression(predicted: np.ndarray, true: np.ndarray, deviation: float) -> dict[str, float]:
+    """From standardised values, in the target's own unit. R² is left out where the targets do not vary."""
+    errors = predicted.astype(np.float64) - true
+    squared = float(np.square(errors).mean())
+    figures = {"rmse": deviation * squared**0.5, "mae": deviation * float(np.abs(errors).mean())}
+    return figures | ({"r2": 1 - squared / float(true.var())} if np.ptp(true) else {})

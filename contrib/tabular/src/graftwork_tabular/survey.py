@@ -1,0 +1,148 @@
+"""A first pass over a table: what each column's cells look like, in bounded memory."""
+
+from __future__ import annotations
+
+import decimal
+import numbers
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graftwork import Record, UserError
+from graftwork_tabular.dates import Date, from_number, read_date
+from graftwork_tabular.numerals import Numeral, read_numeral
+
+MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", "–", "."})
+"""In a column of numbers or dates. In any other, only an empty cell is missing: NA may be Namibia."""
+MAX_DISTINCT = 10_000
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    typed: float | None = None
+    """The number, where JSON or Parquet gave one: it has no spelling to doubt."""
+
+    @classmethod
+    def of(cls, row: Record, name: str) -> Cell:
+        text, value = row.text(name), row.get(name)
+        if not isinstance(value, str | bool) and isinstance(value, numbers.Real | decimal.Decimal) and text:
+            return cls(text, float(value) if len(text) < 300 else float(text))  # float() refuses a huge integer
+        return cls(text if text.isascii() else unicodedata.normalize("NFC", text).replace("\xa0", " "))
+
+    @property
+    def missing(self) -> bool:
+        return self.text.lower() in MISSING
+
+    @property
+    def numeral(self) -> Numeral | None:
+        if self.typed is None:
+            return read_numeral(self.text)
+        return Numeral({"point": self.typed, "comma": self.typed})
+
+    @property
+    def date(self) -> Date | None:
+        return read_date(self.text)
+
+    @property
+    def label(self) -> str:
+        """As typed, but for what programs change on saving: TRUE for true, and 3.0 for 3."""
+        if self.text.lower() in ("true", "false"):
+            return self.text.lower()
+        return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]00?", self.text)) else self.text
+
+
+def shortest(value: float) -> float:
+    """0.1, whether it was stored in 64 bits or in 32."""
+    narrow = np.float32(value)
+    return float(str(narrow)) if float(narrow) == value and not value.is_integer() else value + 0.0  # no -0.0
+
+
+@dataclass
+class Column:
+    filled: int = 0
+    """Cells that are not empty. `present` ones are no marker of a missing value either."""
+    present: int = 0
+    words: int = 0
+    phrases: int = 0
+    dates: int = 0
+    fractions: int = 0
+    datelike_numbers: int = 0
+    leading_zeros: bool = False
+    units: Counter[str] = field(default_factory=Counter)
+    """Numbers by their unit; "" for bare ones."""
+    labels: Counter[str] = field(default_factory=Counter)
+    values: set[object] = field(default_factory=set)
+    """The distinct cells, whatever their spelling."""
+    shows: dict[str, set[str]] = field(default_factory=lambda: {"decimal": set(), "dates": set()})
+    """Each decimal mark and date order that alone fits some cell."""
+
+    def add(self, cell: Cell) -> None:
+        if not cell.text:
+            return
+        self.filled += 1
+        label = cell.label
+        if len(self.labels) < MAX_DISTINCT or label[:200] in self.labels:
+            self.labels[label[:200]] += 1
+        if cell.missing:
+            return
+        self.present += 1
+        readings: Mapping[str, object]
+        if numeral := cell.numeral:
+            self._add_number(cell, numeral)
+            readings = numeral.readings
+        elif date := cell.date:
+            self.dates += 1
+            readings = date.readings
+            if len(readings) == 1:
+                self.shows["dates"].update(readings)
+        else:
+            words = len(cell.text.split())
+            if not cell.text.isascii():  # Chinese and Japanese have no spaces, and about two signs to a word
+                words = max(words, sum(unicodedata.east_asian_width(sign) == "W" for sign in cell.text) // 2)
+            self.words, self.phrases = self.words + words, self.phrases + (words > 1)
+            readings = {"": hash(label)}
+        if len(self.values) < MAX_DISTINCT:
+            self.values.add(next(iter(readings.values()), label))
+
+    def _add_number(self, cell: Cell, numeral: Numeral) -> None:
+        self.units[numeral.unit] += 1
+        if len(numeral.readings) == 1:
+            self.shows["decimal"].update(numeral.readings)
+        value = next(iter(numeral.readings.values()))
+        self.fractions += not value.is_integer()
+        self.datelike_numbers += from_number(value) is not None
+        self.leading_zeros |= cell.text[0] == "0" and len(cell.text) > 1 and cell.text.isdecimal()
+
+    @property
+    def unit(self) -> str:
+        return self.units.most_common(1)[0][0] if self.units else ""
+
+    @property
+    def numeric(self) -> bool:
+        """A stray word must not turn numbers into categories; but 1st, 2nd and 3rd are no numbers with units."""
+        return bool(self.units) and self.units[self.unit] >= (0.9 if self.unit else 0.5) * self.present
+
+
+@dataclass
+class Survey:
+    rows: int = 0
+    columns: dict[str, Column] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: Iterable[Record]) -> Survey:
+        survey = cls()
+        for row in rows:
+            survey.rows += 1
+            for name in row:
+                if name not in survey.columns:
+                    survey.columns[name] = Column()
+                try:
+                    survey.columns[name].add(Cell.of(row, name))
+                except UserError:  # a list or an object; its row is rejected if the column is used
+                    survey.columns[name].add(Cell(str(row[name])))
+        return survey
