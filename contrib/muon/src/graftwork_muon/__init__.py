@@ -1,0 +1,8 @@
+"""The optimizer `muon`."""
+
+from graftwork import Component, hookimpl
+
+
+@hookimpl
+def graftwork_optimizers() -> list[Component]:
+    return [Component("muon", "Muon for hidden matrices, AdamW for the rest", "graftwork_muon.optimizer:Muon")]

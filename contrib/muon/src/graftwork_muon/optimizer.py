@@ -1,0 +1,74 @@
+"""The settings, and which weights are hidden matrices."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+import pydantic
+import torch
+from torch import nn
+
+from graftwork import Optimizer, OptimizerSettings, UserError, setting, suggest
+from graftwork_muon.update import MuonWithAdamW
+
+log = logging.getLogger("graftwork")
+
+Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
+
+# Tables, and the layer that gives the scores, have rows that are used apart from each other.
+_NOT_HIDDEN_TYPES = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+_NOT_HIDDEN_NAMES = ("*embed*", "*head", "*heads", "classifier")
+
+
+class MuonSettings(OptimizerSettings):
+    weight_decay: float = setting(0.01, "Decoupled weight decay; biases and norms get none.", ge=0)
+    momentum: Decay = setting(0.95, "Muon: decay of the gradient's mean.")
+    nesterov: bool = setting(True, "Muon: look ahead along the momentum.")
+    iterations: int = setting(5, "Muon: Newton-Schulz steps that orthogonalise an update.", ge=1, lt=100)
+    betas: tuple[Decay, Decay] = setting((0.9, 0.999), "AdamW: decay of the gradient's mean, and of its square's.")
+    eps: float = setting(1e-8, "AdamW: added to the denominator.", gt=0)
+    exclude: list[str] = setting([], "Further layers or weights for AdamW: names, parts of names, or with *.")
+
+
+class Muon(Optimizer):
+    Settings = MuonSettings
+
+    def build(self, groups: list[dict[str, Any]], model: nn.Module) -> torch.optim.Optimizer:
+        settings, hidden = self.settings, hidden_matrices(model, self.settings.exclude)
+        muon = {"muon": True, "momentum": settings.momentum, "nesterov": settings.nesterov}
+        muon["ns_steps"] = settings.iterations
+        adamw = {"muon": False, "betas": settings.betas, "eps": settings.eps}
+        split = [
+            group | options | {"params": [p for p in group["params"] if (p in hidden) == options["muon"]]}
+            for group in groups
+            for options in (muon, adamw)
+        ]
+        matrices, others = (sum(len(g["params"]) for g in split if g["muon"] == kind) for kind in (True, False))
+        if matrices:
+            log.info("Muon updates %d weight matrices, and AdamW the other %d tensors.", matrices, others)
+        else:
+            log.warning("optimizer=muon: no hidden matrix is trained, so AdamW updates everything.")
+        return MuonWithAdamW([group for group in split if group["params"]])
+
+
+def hidden_matrices(model: nn.Module, exclude: Sequence[str]) -> set[nn.Parameter]:
+    """Matrices and convolution kernels, but for embeddings, heads and whatever is tied to one."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    for pattern in exclude:
+        if not any(_matches(name, pattern) for name, _ in named):
+            layers = (name.rpartition(".")[0] or name for name, _ in named)
+            raise UserError(f'optimizer.exclude: "{pattern}" matches no layer or weight. {suggest(pattern, layers)}')
+    others = {p for module in model.modules() if isinstance(module, _NOT_HIDDEN_TYPES) for p in module.parameters()}
+    for name, parameter in named:
+        usual = any(fnmatchcase(part, pattern) for part in name.split(".") for pattern in _NOT_HIDDEN_NAMES)
+        if usual or any(_matches(name, pattern) for pattern in exclude):
+            others.add(parameter)
+    # A single row or column, such as a scale of shape [n, 1], is a vector.
+    return {p for _, p in named if p.ndim >= 2 and 1 < len(p) < p.numel()} - others
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
