@@ -1,0 +1,11 @@
+"""The adapters `dora` and `ia3`."""
+
+from graftwork import Component, hookimpl
+
+
+@hookimpl
+def graftwork_adapters() -> list[Component]:
+    return [
+        Component("dora", "Low-rank updates of direction, and a learned length", "graftwork_peft.adapters:Dora"),
+        Component("ia3", "A learned scale for each channel of a layer", "graftwork_peft.adapters:Ia3"),
+    ]

@@ -1,0 +1,71 @@
+"""DoRA and (IA)³ for any task's model. PEFT is imported on `attach`: checking settings need not wait for it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+
+from graftwork import Adapter, Settings, UserError, setting
+
+log = logging.getLogger("graftwork")
+
+_TARGETS = "Layers by name, ending or pattern: [query,value]. null: the task's."
+
+
+class DoraSettings(Settings):
+    rank: int = setting(16, "Rank of each update.", ge=1)
+    alpha: float | None = setting(None, "Updates are scaled by alpha / rank. null: twice the rank.", gt=0)
+    dropout: float = setting(0.0, "Dropout on the updates' inputs; embeddings take none.", ge=0, lt=1)
+    targets: list[str] | None = setting(None, _TARGETS)
+
+
+class Ia3Settings(Settings):
+    targets: list[str] | None = setting(None, _TARGETS)
+    feedforward: list[str] = setting([], "Linear layers whose inputs are scaled, not their outputs; targets or not.")
+
+
+class _Wrapping(Adapter):
+    def merge(self, model: nn.Module) -> None:
+        from graftwork_peft import layers
+
+        _replace(model, {layer: layer.fold() for layer in model.modules() if isinstance(layer, layers.Wrapper)})
+
+
+class Dora(_Wrapping):
+    Settings = DoraSettings
+    settings: DoraSettings
+
+    def attach(self, model: nn.Module, targets: Sequence[str]) -> None:
+        from graftwork_peft import layers
+
+        settings = self.settings
+        chosen = self.select(model, settings.targets, layers.can_adapt, defaults=targets)
+        if plain := [name for name, layer in chosen.items() if not layers.has_directions(layer)]:
+            log.info("DoRA cannot normalise weights that are zero, so these layers get LoRA: %s", ", ".join(plain))
+        alpha = settings.alpha or 2.0 * settings.rank
+        _replace(model, {each: layers.dora(each, settings.rank, alpha, settings.dropout) for each in chosen.values()})
+
+
+class Ia3(_Wrapping):
+    Settings = Ia3Settings
+    settings: Ia3Settings
+
+    def attach(self, model: nn.Module, targets: Sequence[str]) -> None:
+        from graftwork_peft import layers
+
+        feedforward = self.settings.feedforward
+        chosen = self.select(model, self.settings.targets, layers.can_adapt, defaults=targets)
+        try:
+            inputs = self.select(model, feedforward, layers.is_linear) if feedforward else {}
+        except UserError as error:
+            raise UserError(str(error).replace("adapter.targets", "adapter.feedforward", 1)) from error
+        _replace(model, {layer: layers.ia3(layer, name in inputs) for name, layer in (chosen | inputs).items()})
+
+
+def _replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():  # `named_children` would pass over a layer's second name
+            if child in replacements:
+                parent._modules[name] = replacements[child].train(child.training)

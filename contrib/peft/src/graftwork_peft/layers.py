@@ -1,0 +1,137 @@
+"""PEFT's layers, made to stand in for a plain layer in any model, and folded back into it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from peft import IA3Config, LoraConfig
+from peft.tuners.ia3 import layer as peft_ia3
+from peft.tuners.lora import layer as peft_lora
+from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn.utils import parametrize
+from transformers.pytorch_utils import Conv1D
+
+_NAME = "default"
+"""PEFT's layers can hold several adapters, each by name."""
+
+
+def is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear | Conv1D) and can_adapt(layer)
+
+
+def can_adapt(layer: nn.Module) -> bool:
+    """Only what can be merged: no forward of its own, no computed weight (weight norm), no groups."""
+    if parametrize.is_parametrized(layer) or not isinstance(getattr(layer, "weight", None), nn.Parameter):
+        return False
+    if isinstance(layer, NonDynamicallyQuantizableLinear):  # torch's attention reads its weight, and never calls it
+        return False
+    if type(layer) in (nn.Conv1d, nn.Conv2d):  # PEFT makes its own of the same class
+        return layer.groups == 1
+    if getattr(layer, "max_norm", None) is not None:  # such an embedding rewrites its weight as it runs
+        return False
+    return any(type(layer).forward is kind.forward for kind in (nn.Linear, nn.Embedding, Conv1D))
+
+
+def has_directions(layer: Any) -> bool:
+    """DoRA divides each output's weights by their length. A layer that starts at zero would give NaN."""
+    outputs_first = layer.weight.T if isinstance(layer, nn.Embedding | Conv1D) else layer.weight.flatten(1)
+    return bool(outputs_first.norm(dim=1).all())
+
+
+class Wrapper(nn.Module):
+    """Comes before a PEFT class, which supplies `base_layer`, `forward` and `merge`."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        # In eval mode torch's TransformerEncoderLayer bypasses its children, unless one of them has a hook.
+        self.register_forward_pre_hook(_nothing)
+
+    def __getattr__(self, name: str) -> Any:
+        """Models ask their layers for `kernel_size` or `num_embeddings`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name in ("base_layer", "parametrizations"):  # those are not the wrapper's
+                raise
+            return getattr(self.base_layer, name)
+
+    def forward(self, input: Tensor) -> Tensor:
+        # PEFT's scales broadcast wrongly over an input without a batch axis.
+        single = not isinstance(self.base_layer, nn.Embedding) and input.ndim < self.base_layer.weight.ndim
+        output: Tensor = super().forward(input[None] if single else input)
+        return output[0] if single else output
+
+    @torch.no_grad()
+    def fold(self) -> nn.Module:
+        """The plain layer, with weights of its own: whatever was tied to the old ones keeps those."""
+        plain: nn.Module = self.base_layer
+        for name, parameter in list(plain.named_parameters(recurse=False)):
+            setattr(plain, name, nn.Parameter(parameter.clone(), parameter.requires_grad))
+        self.merge()
+        return plain
+
+
+def _nothing(*_: Any) -> None:
+    pass
+
+
+class _ChannelScale(nn.Module):
+    """(IA)³ on the outputs of an embedding or a convolution; PEFT has none for the first, nor for Conv1d."""
+
+    def __init__(self, base_layer: Any) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        is_table = isinstance(base_layer, nn.Embedding)
+        # Shaped to broadcast over the output: [width], or [channels, 1, ...].
+        shape = [base_layer.embedding_dim] if is_table else [len(base_layer.weight), *[1] * len(base_layer.stride)]
+        self.ia3_l = nn.Parameter(base_layer.weight.new_ones(shape))
+
+    def forward(self, input: Tensor) -> Tensor:
+        output: Tensor = self.base_layer(input)
+        return (output * self.ia3_l).to(output.dtype)
+
+    def merge(self) -> None:
+        plain = self.base_layer
+        plain.weight.mul_(self.ia3_l if isinstance(plain, nn.Embedding) else self.ia3_l[..., None])
+        if getattr(plain, "bias", None) is not None:
+            plain.bias.mul_(self.ia3_l.flatten())
+
+
+class DoraLinear(Wrapper, peft_lora.Linear):
+    pass
+
+
+class DoraEmbedding(Wrapper, peft_lora.Embedding):
+    pass
+
+
+class DoraConv1d(Wrapper, peft_lora.Conv1d):
+    pass
+
+
+class DoraConv2d(Wrapper, peft_lora.Conv2d):
+    pass
+
+
+class Ia3Linear(Wrapper, peft_ia3.Linear):
+    pass
+
+
+class Ia3Channels(Wrapper, _ChannelScale):
+    pass
+
+
+def dora(layer: nn.Module, rank: int, alpha: float, dropout: float) -> Wrapper:
+    config = LoraConfig(lora_dropout=dropout, use_dora=has_directions(layer), fan_in_fan_out=isinstance(layer, Conv1D))
+    classes = {nn.Embedding: DoraEmbedding, nn.Conv1d: DoraConv1d, nn.Conv2d: DoraConv2d}
+    wrapper = next((cls for kind, cls in classes.items() if isinstance(layer, kind)), DoraLinear)
+    return wrapper(layer, _NAME, config=config, r=rank, lora_alpha=alpha)
+
+
+def ia3(layer: nn.Module, feedforward: bool) -> Wrapper:
+    if not is_linear(layer):
+        return Ia3Channels(layer)
+    config = IA3Config(fan_in_fan_out=isinstance(layer, Conv1D))
+    return Ia3Linear(layer, _NAME, config=config, is_feedforward=feedforward)
