@@ -1,0 +1,125 @@
+"""What a codec implements, and how a run keeps one. T frames, K codebooks."""
+
+from __future__ import annotations
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from torch import Tensor
+
+from graftwork import Assets, Example, UserError, component, first_line
+from graftwork_audio.mels import MelSettings
+from graftwork_audio.stored import load_asset, store_asset
+from graftwork_audio.vocoders import VocoderOptions
+
+__all__ = ["Codec", "Wanted", "load_codec", "make_codec", "store_codec", "stored_codec"]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is asked of a new codec. `None` leaves the choice to it."""
+
+    name: str
+    """A codec's name, a hub name or a folder."""
+    codebooks: int | None = None
+    size: int | None = None
+    mel: MelSettings = field(default_factory=MelSettings)
+
+
+class Codec(ABC):
+    """Turns sound into T frames of K codes, each below `size`; and back. Neither way is random."""
+
+    sample_rate: int
+    hop: int
+    """Samples in a frame."""
+    codebooks: int
+    size: int
+    fitted: ClassVar[bool] = False
+    """Whether it is learned from the corpus, so that no other run's codes can be its own."""
+    kind: str = ""
+    """The name under which it is offered; set for you."""
+
+    @classmethod
+    @abstractmethod
+    def create(cls, wanted: Wanted, source: str | None, examples: Iterable[Example], assets: Assets) -> Self:
+        """Fit one on the corpus, or open `source`: a hub name or a folder, or `None` for its usual weights."""
+
+    @abstractmethod
+    def store(self, assets: Assets) -> dict[str, Any]:
+        """Write what `load` needs into `assets`, and return the JSON values that it will be given."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, assets: Assets, stored: dict[str, Any]) -> Self:
+        """The codec of a run, wherever that has been moved."""
+
+    @abstractmethod
+    def encode(self, samples: np.ndarray) -> np.ndarray:
+        """Mono at `sample_rate` -> [T, K]. Clips of equal length give equally many frames."""
+
+    @abstractmethod
+    def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
+        """[T, K] -> [T × hop]. `options` matter to a codec that goes through mels."""
+
+    def vectors(self) -> Tensor | None:
+        """[K, size, any]: a point for each code, near those that sound alike. Models start their rows from these."""
+        return None
+
+
+def make_codec(wanted: Wanted, examples: Iterable[Example], assets: Assets, setting: str = "task.codec") -> Codec:
+    """A new codec of the shape that is wanted, or a `UserError` that begins with `setting`."""
+    name = wanted.name
+    try:
+        source = name if "/" in name or os.path.isfile(os.path.join(name, "config.json")) else None
+        kind = _model_type(source) if source else name
+        codec: Codec = component("codec", kind).create(wanted, source, examples, assets)
+        if (wanted.codebooks or codec.codebooks, wanted.size or codec.size) != (codec.codebooks, codec.size):
+            raise UserError(
+                f"it gives {codec.codebooks} codebooks of {codec.size:,} codes, but this run has "
+                f"{wanted.codebooks or codec.codebooks} of {wanted.size or codec.size:,}. Name the codec that "
+                "made the run's codes; for a new run, leave task.codebooks and task.codebook_size out."
+            )
+    except UserError as error:
+        raise UserError(f"{setting}={name}: {error}") from error
+    codec.kind = kind
+    return codec
+
+
+def store_codec(codec: Codec, name: str, assets: Assets) -> None:
+    store_asset(assets, "codec", {"kind": codec.kind, "name": name, "state": codec.store(assets)})
+
+
+def stored_codec(assets: Assets) -> str | None:
+    """The name of a run's codec as the user gave it, without loading it; `None` if there is none."""
+    return str(load_asset(assets, "codec")["name"]) if "codec" in assets else None
+
+
+def load_codec(assets: Assets) -> Codec:
+    stored = load_asset(assets, "codec")
+    codec: Codec = component("codec", stored["kind"]).load(assets, stored["state"])
+    codec.kind = stored["kind"]
+    return codec
+
+
+def _model_type(source: str) -> str:
+    try:
+        if os.path.isdir(source):
+            file = Path(source, "config.json")
+        else:
+            from huggingface_hub import hf_hub_download
+
+            file = Path(hf_hub_download(source, "config.json"))
+        return str(json.loads(file.read_text(encoding="utf-8-sig"))["model_type"])
+    except ImportError as error:
+        raise UserError("this needs transformers: pip install 'graftwork-audio[transformers]'") from error
+    except Exception as error:  # the hub's client has many kinds of its own
+        raise UserError(
+            f"no config.json with a model_type was found in such a folder, on the hub or in its cache "
+            f"({first_line(error)}). Check the spelling and the connection."
+        ) from error

@@ -1,0 +1,15 @@
+"""The hook by which other plugins add codecs."""
+
+from __future__ import annotations
+
+from graftwork import Component, hookspec
+
+
+@hookspec
+def graftwork_codecs() -> list[Component]:
+    """Offer subclasses of `graftwork_audio.codecs.base.Codec`, which users choose with `task.codec=NAME`.
+
+    A hub name or a folder goes to the codec that is named as the `model_type` in its config.json.
+    Called once per process, also for `--help`: import nothing heavy.
+    """
+    return []

@@ -1,0 +1,95 @@
+"""A codec that needs no download: residual k-means over mel frames, decoded through a vocoder."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graftwork import Assets, Example, UserError, track
+from graftwork_audio.codecs.base import Codec, Wanted
+from graftwork_audio.mels import Mel
+from graftwork_audio.vocoders import VocoderOptions, load_vocoder
+from graftwork_audio.waves import in_parallel
+
+_CODEBOOKS, _SIZE = 4, 256
+_FRAMES_PER_CODE, _MOST_FRAMES = 256, 1_000_000
+_ROUNDS = 16
+_DISTANCES_AT_ONCE = 2**20
+
+
+class KMeans(Codec):
+    """Each codebook quantises what the ones before it left over, so a frame is the sum of its K centres."""
+
+    fitted = True
+
+    def __init__(self, mel: Mel, centres: Tensor) -> None:
+        self.mel, self.centres = mel, centres  # [K, size, bins], on the normalised mel's scale
+        self.sample_rate, self.hop = mel.sample_rate, mel.hop
+        self.codebooks, self.size, _ = centres.shape
+
+    @classmethod
+    def create(cls, wanted: Wanted, source: str | None, examples: Iterable[Example], assets: Assets) -> Self:
+        clips = [(e.values["audio"], e.values["seconds"]) for e in examples if "audio" in e.values]
+        if not clips:
+            raise UserError("this codec is fitted on audio, and there is none. Name the codec that made the codes.")
+        mel, size = Mel.fit(assets, wanted.mel, examples), wanted.size or _SIZE
+        generator = torch.Generator().manual_seed(0)
+        # Clips from all over the corpus, until there are frames enough.
+        order = [clips[index] for index in torch.randperm(len(clips), generator=generator).tolist()]
+        needed = min(_FRAMES_PER_CODE * max(size, _SIZE), _MOST_FRAMES) * mel.hop / mel.sample_rate
+        count = 1 + sum(total < needed for total in itertools.accumulate(seconds for _, seconds in order))
+        rest = torch.from_numpy(np.concatenate(list(in_parallel(mel.of_file, (path for path, _ in order[:count])))))
+        if len(rest) < 2:
+            raise UserError(f"the clips are too short for frames of {mel.hop} samples. Lower task.mel.hop.")
+        books = []
+        for _ in track(range(total := wanted.codebooks or _CODEBOOKS), "Fitting codebooks", total):
+            books.append(_cluster(rest, size, generator))
+            rest = rest - books[-1][_nearest(rest, books[-1])]
+        return cls(mel, torch.stack(books))
+
+    def store(self, assets: Assets) -> dict[str, Any]:
+        self.mel.store(assets)
+        assets.save_tensors("centres", {"centres": self.centres})
+        return {}
+
+    @classmethod
+    def load(cls, assets: Assets, stored: dict[str, Any]) -> Self:
+        return cls(Mel.load(assets), assets.load_tensors("centres")["centres"])
+
+    def encode(self, samples: np.ndarray) -> np.ndarray:
+        rest, codes = torch.from_numpy((self.mel(samples) - self.mel.mean) / self.mel.std), []
+        for book in self.centres:
+            codes.append(_nearest(rest, book))
+            rest = rest - book[codes[-1]]
+        return torch.stack(codes, 1).numpy()
+
+    def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
+        frames = self.centres[torch.arange(self.codebooks), torch.from_numpy(codes.astype(np.int64))].sum(1)
+        return load_vocoder(self.mel, options)(self.mel.denormalise(frames)).numpy()
+
+    def vectors(self) -> Tensor:
+        return self.centres
+
+
+def _nearest(frames: Tensor, centres: Tensor) -> Tensor:
+    lengths = centres.square().sum(1)
+    with torch.autocast("cpu", enabled=False):
+        parts = frames.split(math.ceil(_DISTANCES_AT_ONCE / len(centres)))
+        return torch.cat([torch.from_numpy(lengths.addmm(p, centres.T, alpha=-2).numpy().argmin(1)) for p in parts])
+
+
+def _cluster(frames: Tensor, size: int, generator: torch.Generator) -> Tensor:
+    """Lloyd's iteration. A centre that no frame chooses starts again at a random frame."""
+    centres = frames[torch.randperm(max(len(frames), size), generator=generator)[:size] % len(frames)]
+    for _ in range(_ROUNDS):
+        nearest = _nearest(frames, centres)
+        counts = torch.bincount(nearest, minlength=size)[:, None]
+        means = torch.zeros_like(centres).index_add_(0, nearest, frames) / counts.clamp(min=1)
+        centres = torch.where(counts > 0, means, frames[torch.randint(len(frames), (size,), generator=generator)])
+    return centres

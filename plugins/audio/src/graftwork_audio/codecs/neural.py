@@ -1,0 +1,157 @@
+"""Pretrained codecs from transformers. They run on the CPU in fp32, a clip at a time, so codes are always the same."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import os
+from abc import abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graftwork import Assets, Example, UserError, first_line
+from graftwork_audio.codecs.base import Codec, Wanted
+from graftwork_audio.vocoders import VocoderOptions
+
+_FOLDER = "codec"
+_USUAL_CODEBOOKS = 8
+
+
+class Neural(Codec):
+    """One from the hub is stored by its revision; one from a folder is copied into the run."""
+
+    usual: ClassVar[str]
+    """The hub name that the codec's own name stands for."""
+
+    def __init__(self, source: str, revision: str | None, codebooks: int | None) -> None:
+        if not importlib.util.find_spec("transformers"):
+            raise UserError("this codec needs transformers: pip install 'graftwork-audio[transformers]'")
+        from transformers import AutoModel
+
+        try:
+            if revision is None and not os.path.isdir(source):
+                from huggingface_hub import hf_hub_download
+
+                revision = Path(hf_hub_download(source, "config.json")).parent.name
+            self.model, report = AutoModel.from_pretrained(
+                source, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+        except Exception as error:  # a damaged file surfaces as nearly any type
+            raise UserError(
+                f"cannot load the codec {source} ({first_line(error)}). Connect once, or give a folder that holds it."
+            ) from error
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f"the codec {source} lacks the weight {missing[0]}. Save it with transformers itself.")
+        self.source, self.revision = source, revision
+        self.sample_rate = self.model.config.sampling_rate
+        self.hop, self.size, available = self._shape(self.model.config)
+        self.codebooks = min(codebooks or _USUAL_CODEBOOKS, available)
+
+    @classmethod
+    def create(cls, wanted: Wanted, source: str | None, examples: Iterable[Example], assets: Assets) -> Self:
+        return cls(source or cls.usual, None, wanted.codebooks)
+
+    def store(self, assets: Assets) -> dict[str, Any]:
+        if self.revision is None:
+            self.model.save_pretrained(assets.folder / _FOLDER)
+        return {"hub": self.revision and self.source, "revision": self.revision, "codebooks": self.codebooks}
+
+    @classmethod
+    def load(cls, assets: Assets, stored: dict[str, Any]) -> Self:
+        return cls(stored["hub"] or str(assets.folder / _FOLDER), stored["revision"], stored["codebooks"])
+
+    def encode(self, samples: np.ndarray) -> np.ndarray:
+        # Whole frames: left to themselves, some codecs round up and some drop the end.
+        whole = torch.from_numpy(np.pad(samples.astype(np.float32), (0, -len(samples) % self.hop)))
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return self._encode(whole)[: self.codebooks, : len(whole) // self.hop].T.numpy()
+
+    def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
+        if options and (options.vocoder_path or options.vocoder != VocoderOptions().vocoder):
+            raise UserError(f"vocoder={options.vocoder}: this run's codec makes the sound itself. Leave it out.")
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            samples = self._decode(torch.from_numpy(codes.astype(np.int64).T)[None]).flatten().numpy()
+        length = len(codes) * self.hop
+        return np.pad(samples[:length], (0, max(0, length - len(samples))))
+
+    @abstractmethod
+    def _shape(self, config: Any) -> tuple[int, int, int]:
+        """The hop, the codebook size, and the most codebooks that it offers."""
+
+    @abstractmethod
+    def _encode(self, samples: Tensor) -> Tensor:
+        """[samples] -> [at least K, T]"""
+
+    def _decode(self, codes: Tensor) -> Any:
+        return self.model.decode(audio_codes=codes).audio_values
+
+
+class Encodec(Neural):
+    usual = "facebook/encodec_24khz"
+
+    def _shape(self, config: Any) -> tuple[int, int, int]:
+        if config.normalize or config.chunk_length_s or config.audio_channels != 1:
+            raise UserError(f"its codes alone do not hold the sound, or it is not mono. Use one like {self.usual}.")
+        count = self.model.quantizer.get_num_quantizers_for_bandwidth(max(config.target_bandwidths))
+        return math.prod(config.upsampling_ratios), config.codebook_size, min(count, len(self.model.quantizer.layers))
+
+    def _encode(self, samples: Tensor) -> Tensor:
+        count = self.model.quantizer.get_num_quantizers_for_bandwidth
+        bandwidth = min(rate for rate in self.model.config.target_bandwidths if count(rate) >= self.codebooks)
+        codes: Tensor = self.model.encode(samples[None, None], bandwidth=bandwidth).audio_codes[0, 0]
+        return codes
+
+    def _decode(self, codes: Tensor) -> Any:
+        return self.model.decode(codes[None], [None]).audio_values
+
+
+class Mimi(Neural):
+    usual = "kyutai/mimi"
+
+    def _shape(self, config: Any) -> tuple[int, int, int]:
+        return round(config.sampling_rate / config.frame_rate), config.codebook_size, config.num_quantizers
+
+    def _encode(self, samples: Tensor) -> Tensor:
+        count = max(self.codebooks, self.model.config.num_semantic_quantizers)
+        codes: Tensor = self.model.encode(samples[None, None], num_quantizers=count).audio_codes[0]
+        return codes
+
+
+class Dac(Neural):
+    usual = "descript/dac_16khz"
+
+    def _shape(self, config: Any) -> tuple[int, int, int]:
+        return math.prod(config.downsampling_ratios), config.codebook_size, config.n_codebooks
+
+    def _encode(self, samples: Tensor) -> Tensor:
+        codes: Tensor = self.model.encode(samples[None, None], n_quantizers=self.codebooks).audio_codes[0]
+        return codes
+
+
+class Xcodec2(Neural):
+    """Only encoding needs torchaudio."""
+
+    usual = "HKUSTAudio/xcodec2-hf"
+
+    def _shape(self, config: Any) -> tuple[int, int, int]:
+        return math.prod(config.downsampling_ratios), math.prod(config.quantization_levels), 1
+
+    def _encode(self, samples: Tensor) -> Tensor:
+        # The extractor adds a sample before it rounds up to whole frames.
+        inputs = self._features(samples[:-1].numpy())
+        codes: Tensor = self.model.encode(inputs["input_values"], inputs["input_features"]).audio_codes[0]
+        return codes
+
+    def _features(self, samples: np.ndarray) -> Any:
+        try:
+            from transformers import Xcodec2FeatureExtractor
+
+            extract = Xcodec2FeatureExtractor(sampling_rate=self.sample_rate, hop_length=self.hop)
+        except (ImportError, OSError) as error:
+            raise UserError("xcodec2 needs torchaudio to encode: pip install 'graftwork-audio[xcodec2]'") from error
+        return extract(samples, sampling_rate=self.sample_rate, return_tensors="pt")

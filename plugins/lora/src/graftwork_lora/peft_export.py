@@ -1,0 +1,155 @@
+"""`--format peft`: the adapter and the new rows of any task whose model holds a transformers model."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import logging
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from graftwork import Exporter, Run, UserError
+from graftwork_lora import layers
+
+log = logging.getLogger("graftwork")
+
+_BASE_FOLDER = "base"
+
+
+class PeftExporter(Exporter):
+    def write(self, run: Run, path: Path) -> None:
+        if not all(map(importlib.util.find_spec, ("peft", "transformers"))):
+            raise UserError("--format peft: PEFT checks the export, and is absent. `pip install graftwork-lora[peft]`.")
+        place, model = _transformers_model(run.model)
+        adapted = {name: layer for name, layer in model.named_modules() if isinstance(layer, layers.ADAPTED)}
+        tensors = {key: value for name, layer in adapted.items() for key, value in _update(name, layer).items()}
+        others, new_rows = _other_weights(model)
+
+        path.mkdir()
+        base = run.task.base
+        # Weights that came from a run or a file exist nowhere else, and the adapter means nothing without them.
+        if base is None or "base" in run.task.assets:
+            _save_frozen(run.merged().get_submodule(place), model, path / _BASE_FOLDER)
+            log.info(
+                'The base is no published model, so it is in the folder "%s". Load the adapter on it.', _BASE_FOLDER
+            )
+            base = None
+        settings = run.manifest()["settings"]["adapter"]
+        causal = model.can_generate() and not model.config.is_encoder_decoder
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM" if causal else None,
+            "auto_mapping": {"base_model_class": type(model).__name__, "parent_library": "transformers"},
+            "base_model_name_or_path": base and base.name,
+            "revision": base and base.revision,
+            "inference_mode": True,
+            "r": settings["rank"],
+            "lora_alpha": next(iter(adapted.values())).lora_alpha,
+            "lora_dropout": settings["dropout"],
+            "bias": settings["bias"],
+            "fan_in_fan_out": any(getattr(layer, "fan_in_fan_out", False) for layer in adapted.values()),
+            "target_modules": list(adapted),
+            "trainable_token_indices": new_rows or None,
+        }
+        (path / "adapter_config.json").write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
+        stored = {f"base_model.model.{k}": v.detach().cpu().contiguous().clone() for k, v in (tensors | others).items()}
+        safetensors.torch.save_file(stored, path / "adapter_model.safetensors", metadata={"format": "pt"})
+        if hasattr(tokenizer := getattr(run.task, "tokenizer", None), "save_pretrained"):
+            tokenizer.save_pretrained(path)  # type: ignore[union-attr]
+
+    @torch.no_grad()
+    def verify(self, run: Run, path: Path) -> float:
+        from peft import PeftConfig, PeftModel
+
+        _, ours = _transformers_model(run.model)
+        config = PeftConfig.from_pretrained(path)
+        source = config.base_model_name_or_path or path / _BASE_FOLDER
+        theirs = type(ours).from_pretrained(source, revision=config.revision, dtype=torch.float32)
+        rows = len(ours.get_input_embeddings().weight)
+        if rows > len(theirs.get_input_embeddings().weight):
+            theirs.resize_token_embeddings(rows, mean_resizing=False)
+        theirs = PeftModel.from_pretrained(theirs, path, torch_device="cpu").to(run.device).eval()
+        ids = torch.linspace(0, rows - 1, 16, device=run.device).long().clamp(max=rows - 1).view(2, 8)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if ours.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids
+        return float((theirs(**inputs)[0] - ours(**inputs)[0]).abs().max())
+
+
+def _transformers_model(whole: nn.Module) -> tuple[str, Any]:
+    """The outermost one, which must hold all that trained."""
+    from transformers import PreTrainedModel
+
+    place, model = next(((n, m) for n, m in whole.named_modules() if isinstance(m, PreTrainedModel)), ("", None))
+    if model is None:
+        raise UserError(
+            "--format peft: PEFT adapts transformers models, and this task's model is none. "
+            "Use the run itself, or another format."
+        )
+    inside = set(model.parameters())
+    for name, parameter in whole.named_parameters():
+        if parameter.requires_grad and parameter not in inside:
+            raise UserError(
+                f"--format peft: {name} trained too, but lies outside the transformers model, so PEFT has no "
+                "place for it. Choose a format that holds the whole model."
+            )
+    return place, model
+
+
+def _update(name: str, layer: Any) -> dict[str, Tensor]:
+    down, up = layer.lora_A, layer.lora_B
+    if isinstance(layer, layers.Embedding):
+        return {f"{name}.lora_embedding_A": down, f"{name}.lora_embedding_B": up}
+    if isinstance(layer, layers.Conv1d):
+        down, up = down.view(-1, *layer.weight.shape[1:]), up[..., None]
+    return {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
+
+
+def _other_weights(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
+    """What trained besides the updates, by PEFT's names; and the new rows' indices, by layer."""
+    holders: dict[Tensor, list[tuple[str, nn.Module, str]]] = {}  # several, where a weight is tied
+    for name, module in model.named_modules():
+        if ".parametrizations" in f".{name}":
+            continue
+        for attribute, parameter in module.named_parameters(recurse=False):
+            if parameter.requires_grad and attribute not in ("lora_A", "lora_B"):
+                holders.setdefault(parameter, []).append((name, module, attribute))
+        for attribute, chain in getattr(module, "parametrizations", {}).items():
+            for parameter in chain.parameters():
+                if parameter.requires_grad:
+                    holders.setdefault(parameter, []).append((name, module, attribute))
+
+    tensors, new_rows = {}, {}
+    for parameter, held in holders.items():
+        # PEFT trains single rows only in layers that it does not adapt as well, and that have no bias.
+        if all(_takes_rows(module) for _, module, _ in held):
+            name, module, _ = min(held, key=lambda holder: not isinstance(holder[1], nn.Embedding))
+            end = len(module.weight)  # type: ignore[arg-type]
+            new_rows[name] = list(range(end - len(parameter), end))
+            tensors[f"{name}.token_adapter.trainable_tokens_delta"] = parameter  # whole values, despite the name
+            continue
+        for name, module, attribute in held:
+            inner = "base_layer" if isinstance(module, layers.ADAPTED) else ""
+            tensors[".".join(filter(None, (name, inner, attribute)))] = getattr(module, attribute)
+    return tensors, new_rows
+
+
+def _takes_rows(module: nn.Module) -> bool:
+    plain = isinstance(module, nn.Embedding | nn.Linear) and not isinstance(module, layers.ADAPTED)
+    return plain and parametrize.is_parametrized(module, "weight") and getattr(module, "bias", None) is None
+
+
+@torch.no_grad()
+def _save_frozen(merged: Any, adapted: nn.Module, folder: Path) -> None:
+    """Save the plain layers of `merged`, with the weights that lie beneath the updates of `adapted`."""
+    for name, parameter in merged.named_parameters():
+        parameter.copy_(attrgetter(name)(adapted))
+    if (head := merged.get_output_embeddings()) is not None:
+        merged.config.tie_word_embeddings = head.weight is merged.get_input_embeddings().weight
+    merged.save_pretrained(folder)

@@ -1,0 +1,118 @@
+"""A run's codes: their shape, those that a row brings ready, and the codec that makes the others."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from graftwork import Assets, Example, UserError
+from graftwork_audio.codecs.base import Codec, Wanted, make_codec, store_codec, stored_codec
+from graftwork_audio.stored import load_asset, store_asset
+
+MOST_CODEBOOKS = 64
+
+
+@dataclass(frozen=True)
+class Codebooks:
+    count: int
+    size: int
+
+    def save(self, assets: Assets) -> None:
+        store_asset(assets, "codebooks", asdict(self))
+
+    @classmethod
+    def load(cls, assets: Assets) -> Codebooks:
+        return cls(**load_asset(assets, "codebooks"))
+
+
+def ready_codes(given: Any, count: int | None, size: int | None) -> np.ndarray:
+    """A list, a list per codebook, or the path of a .npy file of either -> [frames, codebooks]."""
+    if isinstance(given, str):
+        try:
+            given = np.asarray(np.load(given, mmap_mode="r", allow_pickle=False)).tolist()
+        except (OSError, ValueError, EOFError):
+            raise UserError(f"{given} is missing, or is no NumPy array. Save the codes with numpy.save.") from None
+    while isinstance(given, list) and len(given) == 1 and isinstance(given[0], list):
+        given = given[0]  # a batch of one, as codecs give it
+    books = given if isinstance(given, list) and given and all(isinstance(b, list) for b in given) else [given]
+    if not all(isinstance(book, list) and set(map(type, book)) <= {int} for book in books):
+        raise UserError("the codes must be whole numbers: one list, or a list per codebook. Write them so.")
+    if len(lengths := sorted(set(map(len, books)))) > 1:
+        raise UserError(
+            f"the codebooks are ragged, from {lengths[0]} to {lengths[-1]} codes. Give each one code for every frame."
+        )
+    if not lengths[0]:
+        raise UserError("the codes are empty. Fill them in, or remove the row.")
+    if len(books) != (count or min(len(books), MOST_CODEBOOKS)):
+        expected = f"this run has {count}" if count else f"at most {MOST_CODEBOOKS} are possible"
+        raise UserError(
+            f"the codes have {len(books)} codebook{'s' * (len(books) > 1)}, but {expected}. "
+            "Give a list per codebook, [codebooks, frames], from the run's codec."
+        )
+    low, high = min(map(min, books)), max(map(max, books))
+    if low < 0 or high >= (size or 2**31):
+        raise UserError(
+            f"the code {low if low < 0 else high} is out of range: codes go from 0 to {(size or 2**31) - 1}. "
+            "Check task.codebook_size, and which codec made them."
+        )
+    return np.array(books, np.int64).T
+
+
+def fit_codes(assets: Assets, settings: Any, examples: Iterable[Example], known_base: bool = False) -> Codebooks:
+    """Settle the run's codebooks and codec, keeping a base's. `known_base`: it has learned some codec's codes."""
+    inherited = Codebooks.load(assets) if "codebooks" in assets else None
+    if inherited and settings.codebook_size not in (None, inherited.size):
+        raise UserError(f"task.codebook_size: the base has {inherited.size:,} codes in a codebook. Leave it out.")
+    if inherited and (name := stored_codec(assets)):
+        if settings.codec and os.path.normpath(settings.codec) != os.path.normpath(name):
+            raise UserError(f"task.codec={settings.codec}: the base has learned the codes of {name}. Leave it out.")
+        return inherited
+
+    counts: Counter[int] = Counter()
+    places: dict[str, str] = {}  # the first row of each kind
+    for example in examples:
+        places.setdefault("codes" if "codes" in example.values else "audio", example.place)
+        if "codes" in example.values:
+            counts[example.values["codebooks"]] += 1
+    asked = None if settings.codebooks is None else max(1, settings.codebooks)
+    count = inherited.count if inherited else asked or next((each for each, _ in counts.most_common(1)), None)
+    size = inherited.size if inherited else settings.codebook_size
+
+    if settings.codec is None and "audio" not in places:
+        if count is None or size is None:
+            raise UserError(
+                f"{places.get('codes', '--data')}: ready codes do not say how many there could be. "
+                "Set task.codebook_size, or name their codec with task.codec."
+            )
+        codebooks = Codebooks(count, size)
+    else:
+        name = settings.codec or "kmeans"
+        codec = make_codec(Wanted(name, count, size, settings.mel), examples, assets)
+        if codec.fitted and (inherited or known_base or "codes" in places):
+            whose = "the base has learned" if inherited or known_base else f"{places['codes']} has"
+            raise UserError(
+                f"task.codec: {whose} codes that a newly fitted {name} codec would not match. "
+                "Name the codec that made them, or give every row ready codes."
+            )
+        store_codec(codec, name, assets)
+        codebooks = Codebooks(codec.codebooks, codec.size)
+    codebooks.save(assets)
+    return codebooks
+
+
+def encode_takes(codec: Codec, samples: np.ndarray, takes: int) -> np.ndarray:
+    """[frames, takes, codebooks]. Begun a fraction of a frame later, the same sound has other codes."""
+    shifts = (codec.hop * take // takes for take in range(takes))
+    padded = np.pad(samples, (0, codec.hop), "reflect")
+    return np.stack([codec.encode(padded[shift : shift + len(samples)]) for shift in shifts], 1)
+
+
+def unigram_entropy(codes: np.ndarray) -> float:
+    """[frames, codebooks] -> the nats that a code costs a model that knows only how common each is."""
+    shares = [np.unique(book, return_counts=True)[1] / len(book) for book in codes.T]
+    return float(np.mean([-(share * np.log(share)).sum() for share in shares]))

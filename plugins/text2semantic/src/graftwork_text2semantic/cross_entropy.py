@@ -1,0 +1,89 @@
+"""Cross-entropy where there is a label, a chunk of rows at a time, so that all logits never exist at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+Head = Callable[[Tensor], Tensor]
+
+LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
+"""Every chunk writes the head's whole gradient once, which a GPU's faster products hide less well."""
+
+
+def cross_entropy(
+    head: Head, parameters: Iterable[nn.Parameter], states: Tensor, labels: Tensor, classes: int, top: int = 0
+) -> tuple[Tensor, Tensor]:
+    """The summed loss, and how many labels are among the `top` likeliest classes.
+
+    `head` may be any function of `parameters`, an adapted layer included: states [N, D] -> [N, classes].
+    """
+    device = states.device.type
+    rows = max(1, LOGITS_AT_ONCE.get(device, LOGITS_AT_ONCE["cpu"]) // classes)
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    learning = torch.is_grad_enabled() and (states.requires_grad or bool(trained))
+    # fp16 gradients are right only under the loss scale, which is not known before backward.
+    scaled = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+    if learning and not scaled:
+        result: tuple[Tensor, Tensor] = _GradientsInForward.apply(head, labels, rows, top, states, *trained)
+        return result
+
+    def measure(part: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        return _measure(_log_probabilities(head(part)), wanted, top)
+
+    parts = [
+        checkpoint(measure, *chunk, use_reentrant=False) if learning else measure(*chunk)
+        for chunk in zip(states.split(rows), labels.split(rows), strict=True)
+    ]
+    losses, hits = zip(*parts, strict=True)
+    return torch.stack(losses).sum(), torch.stack(hits).sum()
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    return F.log_softmax(logits, -1, dtype=torch.promote_types(logits.dtype, torch.float32))
+
+
+def _measure(log_probabilities: Tensor, labels: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    own = log_probabilities.gather(1, labels[:, None])
+    hits = ((log_probabilities >= own).sum(1) <= top).sum() if top else labels.new_zeros(())
+    return -own.sum(), hits
+
+
+class _GradientsInForward(torch.autograd.Function):
+    """A sum's gradient is known up to one factor, so each chunk's is taken at once and nothing is recomputed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, head: Head, labels: Tensor, rows: int, top: int, states: Tensor, *trained: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        losses, hits, by_state = [], [], []
+        by_parameter: list[Tensor] = []
+        for part, wanted in zip(states.split(rows), labels.split(rows), strict=True):
+            with torch.enable_grad():
+                part = part.detach().requires_grad_()
+                logits = head(part)
+            slope = _log_probabilities(logits)
+            loss, hit = _measure(slope, wanted, top)
+            slope.exp_()[torch.arange(len(wanted), device=wanted.device), wanted] -= 1
+            slope = slope.to(logits.dtype)
+            first, *rest = torch.autograd.grad(logits, [part, *trained], slope, materialize_grads=True)
+            if by_parameter:
+                torch._foreach_add_(by_parameter, rest)
+            else:
+                by_parameter = rest
+            del logits, slope, rest  # or two chunks would be held while the next is made
+            losses.append(loss)
+            hits.append(hit)
+            by_state.append(first)
+        ctx.save_for_backward(torch.cat(by_state), *by_parameter)
+        ctx.mark_non_differentiable(total_hits := torch.stack(hits).sum())
+        return torch.stack(losses).sum(), total_hits
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, None, *(gradient * grads[0] for gradient in ctx.saved_tensors)

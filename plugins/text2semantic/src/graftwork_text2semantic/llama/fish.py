@@ -1,0 +1,97 @@
+"""A single-stack fish-speech checkpoint, in this task's terms."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graftwork import Assets, Base, Imported, UserError
+from graftwork_audio.stored import store_asset
+from graftwork_hf import load_tokenizer, read_json
+from graftwork_text2semantic.codes import Codebooks
+from graftwork_text2semantic.foreign import count_tokens, read_weights
+from graftwork_text2semantic.llama.model import FIRST_CODE
+from graftwork_text2semantic.speaking import TOKENIZER
+
+_SUFFIXES = (".ckpt", ".pth", ".pt", ".safetensors")
+_LAYOUT = "A fish-speech base is a folder with one checkpoint, config.json and the tokenizer's files."
+
+
+def import_fish(path: Path, assets: Assets) -> Imported:
+    """`path` is the checkpoint, or its folder."""
+    folder = path if path.is_dir() else path.parent
+    files = sorted(file for file in folder.iterdir() if file.suffix in _SUFFIXES) if path.is_dir() else [path]
+    if len(files) != 1:
+        raise UserError(f"--base {path}: it holds {len(files)} checkpoints. Name one, or give a run. {_LAYOUT}")
+    config = read_json(Base(str(folder)), "config.json")
+    if not isinstance(config, dict) or not isinstance(config.get("n_head"), int) or config["n_head"] < 1:
+        raise UserError(f"--base {path}: there is no config.json with n_head beside the checkpoint. {_LAYOUT}")
+    weights = {key.removeprefix("model."): value for key, value in read_weights(files[0], "state_dict").items()}
+    if config.get("model_type") == "dual_ar" or any(key.startswith("fast_") for key in weights):
+        raise UserError(f"--base {path}: this is a dual-AR fish-speech model. Only the single stack can be imported.")
+    if any("lora_" in key for key in weights):
+        raise UserError(f"--base {path}: it holds LoRA weights that are not merged. Merge them with fish-speech first.")
+    tokenizer = load_tokenizer(Base(str(folder)))
+    try:
+        converted, settings = _convert(weights, config)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else "its weights do not fit its config.json"
+        raise UserError(f"--base {path}: this is no single-stack fish-speech model: {cause}. {_LAYOUT}") from error
+    tokens = len(converted["embeddings.weight"])
+    if not settings["codebooks"]:
+        settings["codebook_size"] = count_tokens(tokenizer, "<s:{}>", path)
+    if len(tokenizer) > tokens:
+        raise UserError(f"--base {path}: its tokenizer has {len(tokenizer):,} tokens, its model {tokens:,}. {_LAYOUT}")
+    tokenizer.save_pretrained(assets.folder / TOKENIZER)
+    store_asset(assets, "fish", {"tokens": tokens})
+    Codebooks(settings["codebooks"] or 1, settings["codebook_size"]).save(assets)
+    return Imported(converted, settings)
+
+
+def _convert(weights: dict[str, Tensor], config: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    layers = len({match[1] for key in weights if (match := re.match(r"layers\.(\d+)\.", key))})
+    converted = {"slow.norm.weight": weights["norm.weight"]}
+    for layer in (f"layers.{number}" for number in range(layers)):
+        if f"{layer}.attention.wq.weight" in weights:
+            parts = [weights[f"{layer}.attention.w{part}.weight"] for part in "qkv"]
+            weights[f"{layer}.attention.wqkv.weight"] = torch.cat(parts)
+        for name in (
+            "attention.wqkv",
+            "attention.wo",
+            "attention_norm",
+            "ffn_norm",
+            *(f"feed_forward.w{n}" for n in "123"),
+        ):
+            converted[f"slow.{layer}.{name}.weight"] = weights[f"{layer}.{name}.weight"]
+
+    count = config["num_codebooks"]
+    values = config["codebook_size"] if count else 0
+    sizes = [config["vocab_size"], *[values] * count]
+    converted["embeddings.weight"], *tables = weights["embeddings.weight"].split_with_sizes(sizes)
+    converted["output.weight"], *heads = weights["output.weight"].split_with_sizes(sizes)
+    converted |= {f"codebook_outputs.{number}.weight": head for number, head in enumerate(heads)}
+    if tables:
+        converted["codebook_embeddings.weight"] = torch.cat(tables)
+
+    width, query_heads = len(weights["norm.weight"]), config["n_head"]
+    kv_heads, rest = divmod((len(weights["layers.0.attention.wqkv.weight"]) - width) * query_heads, 2 * width)
+    if rest or config.get("n_local_heads", -1) not in (-1, None, kv_heads):
+        raise ValueError
+    return converted, {
+        "prompt": "fish",
+        "tokenizer": None,
+        "width": width,
+        "layers": layers,
+        "fast_layers": 0,
+        "heads": query_heads,
+        "kv_heads": kv_heads,
+        "feed_forward": len(weights["layers.0.feed_forward.w1.weight"]),
+        "rope_base": config.get("rope_base", 10_000),
+        "norm_eps": config.get("norm_eps", 1e-5),
+        "codebooks": count,
+        "codebook_size": values - FIRST_CODE,
+    }

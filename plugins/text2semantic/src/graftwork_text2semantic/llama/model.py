@@ -1,0 +1,80 @@
+"""A Llama over columns of one text token and K codes. N columns, M frames, D width."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from graftwork import Packing
+from graftwork_text2semantic.llama.blocks import Cache, Shape, Stack
+from graftwork_text2semantic.starting_rows import project
+
+NO_CODE, END_CODE, FIRST_CODE = 0, 1, 2
+"""What a codebook row holds: nothing (in the prompt), the end, or a code + 2."""
+
+_EMBEDDING_STD = 0.3
+
+
+class CodebookLlama(nn.Module):
+    """With `fast_layers`, a frame's codes are predicted one after another (dual-AR); without, all at once."""
+
+    def __init__(
+        self, shape: Shape, layers: int, fast_layers: int, tokens: int, codebooks: int, codes: int, speakers: int
+    ) -> None:
+        super().__init__()
+        self.codebooks, self.tokens, self.values = codebooks, tokens, FIRST_CODE + codes
+        width, rows = shape.width, codebooks * self.values
+        self.embeddings = nn.Embedding(tokens, width)
+        self.codebook_embeddings = nn.Embedding(rows, width) if codebooks else None
+        self.speakers = nn.Embedding(1 + speakers, width) if speakers else None  # row 0: no speaker
+        self.slow = Stack(layers, shape)
+        self.output = nn.Linear(width, tokens, bias=False)
+        dual = fast_layers > 0 and codebooks > 1
+        self.fast_embeddings = nn.Embedding(rows - self.values, width) if dual else None
+        self.fast = Stack(fast_layers, shape) if dual else None
+        self.codebook_outputs = nn.ModuleList(nn.Linear(width, self.values, bias=False) for _ in range(codebooks))
+        for module in self.children():
+            if isinstance(module, nn.Embedding):
+                nn.init.normal_(module.weight, std=_EMBEDDING_STD)
+        if self.speakers is not None:  # a new speaker starts as no change to what a base has learned
+            nn.init.zeros_(self.speakers.weight)
+
+    @torch.no_grad()
+    def start_from(self, vectors: Tensor, token_ids: Tensor | None) -> None:
+        """Give codes that sound alike rows that are alike. vectors [K, codes, any]; `token_ids` where K is 0."""
+        width = self.embeddings.embedding_dim
+        inputs = project(vectors, width) * _EMBEDDING_STD * 2
+        outputs = [project(book, width) * 0.5 * width**-0.5 for book in vectors]
+        if token_ids is not None:
+            self.embeddings.weight[token_ids], self.output.weight[token_ids] = inputs[0], outputs[0]
+        for head, rows in zip(self.codebook_outputs, outputs, strict=False):
+            head.get_parameter("weight")[FIRST_CODE:] = rows
+        if self.codebook_embeddings is not None:
+            self.codebook_embeddings.weight.view(-1, self.values, width)[:, FIRST_CODE:] = inputs
+        if self.fast_embeddings is not None:
+            self.fast_embeddings.weight.view(-1, self.values, width)[:, FIRST_CODE:] = project(vectors[:-1], width)
+
+    def forward(self, columns: Tensor, speakers: Tensor, packing: Packing, cache: Cache | None = None) -> Tensor:
+        """columns [N, 1 + K], speakers [B] -> [N, D]: the state from which each column's successor is predicted."""
+        states = self.embeddings(columns[:, 0])
+        if self.codebook_embeddings is not None:
+            codes = columns[:, 1:]
+            states = states + (self._look_up(self.codebook_embeddings, codes) * (codes != NO_CODE)[..., None]).sum(1)
+        if self.speakers is not None:
+            states = states + self.speakers(speakers)[packing.sequence]
+        result: Tensor = self.slow(states, packing, cache)
+        return result
+
+    def codebook_states(self, states: Tensor, earlier: Tensor) -> Tensor:
+        """states [M, D], a frame's first k codes [M, k] -> [M, k + 1, D], for the heads of codebooks 0 to k."""
+        count = earlier.shape[1] + 1
+        if self.fast is None or self.fast_embeddings is None:
+            return states[:, None].expand(-1, count, -1)
+        # A running sum: a residual codec's frame is the sum of its codes.
+        steps = torch.cat([states[:, None], self._look_up(self.fast_embeddings, earlier)], 1).cumsum(1)
+        result: Tensor = self.fast(steps.flatten(0, 1), Packing([count] * len(states), states.device))
+        return result.view(len(states), count, -1)
+
+    def _look_up(self, table: nn.Embedding, codes: Tensor) -> Tensor:
+        result: Tensor = table(codes + torch.arange(codes.shape[1], device=codes.device) * self.values)
+        return result

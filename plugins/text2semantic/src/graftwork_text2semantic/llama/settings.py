@@ -1,0 +1,92 @@
+"""The settings and presets of `text2semantic`."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, Self
+
+import pydantic
+
+from graftwork import setting
+from graftwork_text2semantic.codes import MOST_CODEBOOKS
+from graftwork_text2semantic.speaking import SpeakingOptions, SpeakingSettings
+
+
+class LlamaSettings(SpeakingSettings):
+    codebooks: int | None = setting(
+        None,
+        "Codebook rows; 0: one codebook, whose codes are tokens of the text row. null: as the data or the codec has.",
+        architecture=True,
+        ge=0,
+        le=MOST_CODEBOOKS,
+    )
+    tokenizer: str | None = setting(None, "A hub name or a folder. null: UTF-8 bytes.", architecture=True)
+    prompt: Literal["plain", "fish"] = setting("plain", "fish: set by a fish-speech base.", architecture=True)
+    width: int = setting(128, "Width of the model.", architecture=True, ge=2)
+    layers: int = setting(3, "Blocks of the stack that runs over time.", architecture=True, ge=1)
+    fast_layers: int = setting(
+        1, "Blocks of the stack that runs across a frame's codebooks (dual-AR); 0: none.", architecture=True, ge=0
+    )
+    heads: int = setting(4, "Query heads.", architecture=True, ge=1)
+    kv_heads: int | None = setting(None, "Key and value heads. null: as many.", architecture=True, ge=1)
+    feed_forward: int | None = setting(
+        None, "Width inside SwiGLU. null: 8/3 of the width, rounded up to 256s.", architecture=True, ge=1
+    )
+    rope_base: float = setting(10_000, "Base of the rotary positions.", architecture=True, gt=1)
+    norm_eps: float = setting(1e-5, "Added inside RMSNorm.", architecture=True, gt=0)
+    max_length: int = setting(4096, "The context: prompt tokens, frames and the end together.", ge=4)
+    dropout: float = setting(0.1, "Dropout on each block's outputs; 0 turns the next two off as well.", ge=0, lt=1)
+    prompt_dropout: float = setting(
+        0.1, "Share of examples seen without their text, which guidance needs; likewise their speaker.", ge=0, lt=1
+    )
+    frame_dropout: float = setting(0.0, "Share of frames whose codes the model does not see.", ge=0, lt=1)
+
+    @pydantic.model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(f"a width of {self.width} gives {self.heads} heads no even width each; change either")
+        if self.heads % (self.kv_heads or self.heads):
+            raise ValueError(f"{self.kv_heads} kv_heads do not divide {self.heads} heads; change either")
+        return self
+
+
+class LlamaOptions(SpeakingOptions):
+    guidance: float | None = setting(
+        None, "Above 1, follows the text more closely. null: 2 if the run had task.prompt_dropout, else 1.", ge=0, le=20
+    )
+
+
+DEFAULTS: dict[str, Any] = {
+    "optimizer.lr": 3e-4,
+    "optimizer.weight_decay": 0.1,
+    "schedule": "cosine",
+    "schedule.warmup": 100,
+    "train.epochs": 20,
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    # A constant rate and averaged weights: it is good whenever the clock stops it.
+    "small": {
+        "task.feed_forward": 320,
+        "task.takes": 8,
+        "task.dropout": 0.05,
+        "task.frame_dropout": 0.1,
+        "optimizer.lr": 3e-3,
+        "optimizer.betas": [0.9, 0.98],
+        "schedule": "constant",
+        "train.steps": 20_000,
+        "train.batch_size": 32,
+        "train.average": 0.998,
+        "train.evaluate_every": 250,
+        "train.log_every": 50,
+        "train.patience": 10,
+    },
+    "base": {
+        "task.width": 1024,
+        "task.layers": 24,
+        "task.fast_layers": 0,
+        "task.heads": 16,
+        "optimizer.betas": [0.9, 0.95],
+        "optimizer.eps": 1e-5,
+        "schedule.final": 0.1,
+    },
+}

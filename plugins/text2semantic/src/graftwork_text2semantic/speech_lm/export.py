@@ -1,0 +1,35 @@
+"""`--format transformers`: the merged model and its tokenizer."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from graftwork import Exporter, Run
+
+
+class TransformersExporter(Exporter):
+    def write(self, run: Run, path: Path) -> None:
+        task: Any = run.task
+        model: Any = run.merged()
+        # An adapter on one of two tied layers has parted them.
+        model.config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        model.save_pretrained(path)
+        task.tokenizer.save_pretrained(path)
+
+    @torch.no_grad()
+    def verify(self, run: Run, path: Path) -> float:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        task: Any = run.task
+        text = "<|text_prompt_start|>One, two.<|text_prompt_end|><|speech_start|><|s_1|><|s_0|><|speech_end|>"
+        ours, theirs = (
+            torch.tensor([tokenizer.encode(text)], device=run.device)
+            for tokenizer in (task.tokenizer, AutoTokenizer.from_pretrained(path))
+        )
+        if not torch.equal(ours, theirs):
+            return float("inf")
+        reloaded = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(run.device)
+        return float((reloaded(theirs).logits - run.model(ours).logits).abs().max())

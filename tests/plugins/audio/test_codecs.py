@@ -1,0 +1,133 @@
+import importlib.util
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from jobs.speech import RATE, say, write_corpus
+
+from graftwork import Assets, Source, UserError
+from graftwork_audio.codecs.base import Wanted, load_codec, make_codec, store_codec
+from graftwork_audio.codecs.neural import Xcodec2
+from graftwork_audio.corpus import CorpusSettings, read_corpus
+from graftwork_audio.vocoders import VocoderOptions
+
+ATTENTION = {"num_hidden_layers": 1, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+SEMANTIC = {"model_type": "wav2vec2-bert", "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+TINY = {
+    "encodec": {"hidden_size": 16, "num_filters": 4, "codebook_size": 64, "num_lstm_layers": 1},
+    "mimi": ATTENTION
+    | {"hidden_size": 16, "num_filters": 4, "codebook_size": 64, "codebook_dim": 8, "num_quantizers": 4}
+    | {"vector_quantization_hidden_dimension": 8, "upsample_groups": 16},
+    "dac": {"encoder_hidden_size": 4, "decoder_hidden_size": 32, "n_codebooks": 4, "codebook_size": 64},
+    "xcodec2": ATTENTION
+    | {"hidden_size": 32, "head_dim": 16, "encoder_hidden_size": 2, "quantization_dim": 48}
+    | {"semantic_model_config": SEMANTIC | {"num_hidden_layers": 1}},
+}
+
+
+def write_codec(folder, kind, **changes):
+    """As they are initialised, these models give one code for every sound."""
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **TINY[kind] | changes))
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("embed", "embed_sum")):
+            tensor.normal_(std=0.3)
+        elif name.endswith("bias"):
+            tensor.zero_()
+        elif tensor.ndim > 1 and name.endswith(("weight", "original1")):
+            tensor.normal_(std=1.3 * tensor[0].numel() ** -0.5)
+    if kind == "encodec":  # its encoder's outputs lie close together, so the first codes are put among them
+        heard = model.encoder(torch.from_numpy(noise(64 * 320))[None, None])
+        model.quantizer.layers[0].codebook.embed.copy_(heard[0].T.detach())
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+@pytest.fixture
+def assets(tmp_path):
+    (tmp_path / "assets").mkdir()
+    return Assets(tmp_path / "assets")
+
+
+def noise(count):
+    return np.random.RandomState(0).normal(0, 0.5, count).astype(np.float32)
+
+
+def test_kmeans_gets_closer_with_each_codebook_and_sounds_like_the_clip(tmp_path, assets):
+    examples = list(read_corpus(Source(write_corpus(tmp_path)), CorpusSettings()))
+    store_codec(made := make_codec(Wanted("kmeans", 3, 32), examples, assets), "kmeans", assets)
+    codec, clip = load_codec(assets), say("cccc", seed=99)
+    codes = codec.encode(clip)
+    assert np.array_equal(codes, made.encode(clip)) and codes.shape == (len(clip) // codec.hop, 3)
+
+    mel = torch.from_numpy((codec.mel(clip) - codec.mel.mean) / codec.mel.std)
+    assert np.array_equal(codes[:, 0], torch.cdist(mel, codec.vectors()[0]).argmin(1))
+    errors = (codec.vectors()[range(3), codes].cumsum(1) - mel[:, None]).square().mean((0, 2))
+    assert errors[2] < errors[1] < errors[0] < 0.3
+    sound = codec.decode(codes)
+    assert len(sound) == len(codes) * codec.hop
+    assert np.abs(np.fft.rfft(sound)).argmax() * RATE / len(sound) == pytest.approx(300 + 250 * (ord("c") % 8), abs=40)
+
+
+def test_kmeans_takes_fewer_frames_than_codes(tmp_path, assets):
+    examples = list(read_corpus(Source(write_corpus(tmp_path, count=1)), CorpusSettings()))
+    codec = make_codec(Wanted("kmeans"), examples, assets)
+    assert (codec.codebooks, codec.size) == (4, 256) and codec.vectors().isfinite().all()
+
+
+@pytest.mark.parametrize(("kind", "hop", "rate"), [("encodec", 320, 24000), ("mimi", 1920, 24000), ("dac", 512, 16000)])
+def test_a_neural_codec_gives_the_librarys_codes_and_sound(kind, hop, rate, tmp_path, assets):
+    model = write_codec(folder := tmp_path / "codec é", kind)
+    store_codec(make_codec(Wanted(str(folder), 3), (), assets), str(folder), assets)
+    shutil.rmtree(folder)
+    codec, clip = load_codec(assets), noise(10 * hop)
+    assert (codec.hop, codec.sample_rate, codec.codebooks, codec.size) == (hop, rate, 3, 64)
+
+    with torch.no_grad():
+        options = {"bandwidth": 24.0} if kind == "encodec" else {}
+        theirs = model.encode(torch.from_numpy(clip)[None, None], **options).audio_codes[..., :3, :]
+        sound = model.decode(audio_codes=theirs, **({"audio_scales": [None]} if options else {})).audio_values
+    codes = codec.encode(clip)
+    assert np.array_equal(codes.T, theirs.view(3, 10)) and len(np.unique(codes[:, 0])) > 2
+    np.testing.assert_allclose(codec.decode(codes), sound.flatten(), atol=1e-4, rtol=1e-4)
+    assert [len(codec.encode(clip[:count])) for count in (hop // 2, 2 * hop + 1)] == [1, 3]
+    assert len(codec.decode(codes[:1])) == hop
+    with pytest.raises(UserError, match="makes the sound itself"):
+        codec.decode(codes, VocoderOptions(vocoder="hifigan"))
+
+
+def test_xcodec2(tmp_path, assets, monkeypatch):
+    model = write_codec(tmp_path / "x", "xcodec2")
+    codec, clip = make_codec(Wanted(str(tmp_path / "x")), (), assets), noise(3200)
+    assert (codec.hop, codec.codebooks, codec.size) == (320, 1, 65536)
+    if not importlib.util.find_spec("torchaudio"):
+        with pytest.raises(UserError, match=r"graftwork-audio\[xcodec2\]"):
+            codec.encode(clip)
+        inputs = {"input_values": torch.from_numpy(clip)[None, None], "input_features": torch.randn(1, 10, 160)}
+        monkeypatch.setattr(Xcodec2, "_features", lambda self, samples: inputs)
+    codes = codec.encode(clip)
+    assert codes.shape == (10, 1) and len(np.unique(codes)) > 2
+    sound = model.decode(audio_codes=torch.from_numpy(codes.T)[None]).audio_values.detach().flatten()
+    np.testing.assert_allclose(codec.decode(codes), sound, atol=1e-4, rtol=1e-4)
+
+
+def test_what_is_no_fitting_codec_is_refused(tmp_path, assets):
+    write_codec(tmp_path / "dac", "dac")
+    write_codec(tmp_path / "scaled", "encodec", normalize=True)
+    transformers.BertConfig().save_pretrained(tmp_path / "bert")
+    transformers.DacConfig().save_pretrained(tmp_path / "empty")
+    refused = {
+        "4 codebooks of 64 codes, but this run has 5 of 64": Wanted(str(tmp_path / "dac"), 5),
+        "but this run has 4 of 100": Wanted(str(tmp_path / "dac"), None, 100),
+        "codes alone do not hold the sound": Wanted(str(tmp_path / "scaled")),
+        "bert": Wanted(str(tmp_path / "bert")),
+        "cannot load the codec": Wanted(str(tmp_path / "empty")),
+        "no config.json": Wanted(str(tmp_path / "absent")),
+        'Did you mean "encodec"': Wanted("encodek"),
+        "fitted on audio": Wanted("kmeans"),
+    }
+    for message, wanted in refused.items():
+        with pytest.raises(UserError, match=f"(?s)^task.codec=.*{message}"):
+            make_codec(wanted, (), assets)
