@@ -57,7 +57,7 @@ def _forget_losses(layer: Any, _: Any) -> None:
 
 def collect_losses(module: nn.Module) -> dict[str, Tensor]:
     """Take the losses recorded anywhere inside `module`, a parent's before its children's, as `path.key`."""
-    losses = {}
+    losses: dict[str, Tensor] = {}
     for path, layer in module.named_modules():
         if isinstance(layer, Layer):
             losses |= {f"{path}.{key}" if path else key: loss for key, loss in layer._losses.items()}

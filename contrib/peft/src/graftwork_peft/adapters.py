@@ -67,5 +67,5 @@ class Ia3(_Wrapping):
 def _replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
     for parent in list(model.modules()):
         for name, child in parent._modules.items():  # `named_children` would pass over a layer's second name
-            if child in replacements:
+            if child is not None and child in replacements:
                 parent._modules[name] = replacements[child].train(child.training)

@@ -28,7 +28,7 @@ def can_adapt(layer: nn.Module) -> bool:
     if isinstance(layer, NonDynamicallyQuantizableLinear):  # torch's attention reads its weight, and never calls it
         return False
     if type(layer) in (nn.Conv1d, nn.Conv2d):  # PEFT makes its own of the same class
-        return layer.groups == 1
+        return bool(layer.groups == 1)
     if getattr(layer, "max_norm", None) is not None:  # such an embedding rewrites its weight as it runs
         return False
     return any(type(layer).forward is kind.forward for kind in (nn.Linear, nn.Embedding, Conv1D))
