@@ -1,0 +1,47 @@
+"""`graftwork report`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graftwork import UserError
+from graftwork_report.page import OWN_REPORT, write_report
+
+log = logging.getLogger("graftwork")
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or a folder of runs such as a sweep.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The page. Default: report.html, inside the folder if one is given.")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page about a run, or comparing several. They may still be training."""
+    found = _find_runs(runs)
+    out = out or (runs[0] / OWN_REPORT if len(runs) == 1 else Path(OWN_REPORT))
+    if os.path.isdir(out):
+        raise UserError(f"--out {out}: this is a folder. Name a file, such as {out / OWN_REPORT}.")
+    replaceable = os.path.isfile(out) and (out.suffix.lower() in (".html", ".htm") or not out.stat().st_size)
+    if os.path.exists(out) and not replaceable:
+        raise UserError(f"--out {out}: it exists and is no HTML page, so it is not overwritten. Name another file.")
+    write_report(found, out)
+    print(out)
+
+
+def _find_runs(paths: list[Path]) -> list[Path]:
+    """What is no run stays in the list, for `RunFolder` to say so."""
+    found: dict[str, Path] = {}
+    for path in paths:
+        if os.path.isfile(path) and any(map(os.path.isdir, paths)):  # `DIR/*` matches a sweep's own files too
+            log.info("Passing over the file %s.", path)
+            continue
+        is_parent = os.path.isdir(path) and not os.path.exists(path / "run.json")
+        inside = sorted(manifest.parent for manifest in path.glob("*/run.json")) if is_parent else []
+        for run in inside or [path]:
+            found.setdefault(os.path.realpath(run), run)
+    return list(found.values())

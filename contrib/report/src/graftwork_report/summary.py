@@ -1,0 +1,98 @@
+"""What the page shows of one run, read in one pass."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from graftwork import RunFolder, UserError
+from graftwork_report.curves import Curve
+
+_BOOKKEEPING = ("step", "split", "examples", "seconds")
+_LINES_AT_ONCE = 512
+
+Row = dict[str, Any]
+
+
+class Summary:
+    def __init__(self, path: Path, name: str, points: int) -> None:
+        self.path, self.name, self._points = path, name, points
+        folder = RunFolder(path)
+        self.manifest = folder.manifest()
+        monitor = self.manifest.get("monitor") or {}
+        self.monitor: str = monitor.get("name", "loss")
+        self.higher_is_better = monitor.get("mode") == "max"
+        # Before the metrics: a run in progress logs an evaluation first, and saves it afterwards.
+        self.best_step, self.best_value = folder.best() or (None, None)
+        self.checkpoints = list(folder.checkpoints())
+        self.curves: dict[tuple[str, str], Curve] = {}
+        """By split and name."""
+        self.latest: Row = {}
+        self._evaluation: Row = {}
+        lines = folder.metrics()
+        try:
+            while rows := list(itertools.islice(lines, _LINES_AT_ONCE)):
+                self._take(rows)
+        except (KeyError, TypeError, OSError) as error:
+            raise UserError(
+                f"{path / 'metrics.jsonl'}: this is unreadable, or no run's metrics. Restore it from a copy."
+            ) from error
+
+    @property
+    def task(self) -> str:
+        return str(self.manifest["settings"]["task"]["name"])
+
+    @property
+    def results(self) -> Row:
+        """The evaluation of the best checkpoint, or else the latest; the monitored figure first."""
+        names = sorted(self._evaluation, key=lambda name: name != self.monitor)
+        return {name: self._evaluation[name] for name in names if name not in _BOOKKEEPING}
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """As they would be typed."""
+        base, data = self.manifest["base"] or {}, self.manifest["data"] or {}
+        flat = {"--data": data.get("path"), "--val": data.get("val"), "--base": base.get("given")}
+        flat["base revision"] = (base.get("revision") or base.get("sha256") or "")[:12]
+        flat["data fingerprint"] = (data.get("fingerprint") or "")[:12]
+        return {key: str(value) for key, value in flat.items() if value} | flat_settings(self.manifest)
+
+    def _take(self, rows: list[Row]) -> None:
+        self.latest = rows[-1]
+        # Neighbouring lines nearly always have the same keys, and are turned into columns together.
+        for (split, *names), alike in itertools.groupby(rows, lambda row: (row["split"], *row)):
+            group = list(alike)
+            steps = [operator.index(row["step"]) for row in group]
+            for name in names:
+                if name not in _BOOKKEEPING:
+                    if (split, name) not in self.curves:
+                        self.curves[split, name] = Curve(self._points)
+                    self.curves[split, name].extend(steps, [row[name] for row in group])
+            for row in group if split == "val" else ():
+                if self.best_step is None or row["step"] <= self.best_step:
+                    self._evaluation = row
+
+
+def flat_settings(manifest: Mapping[str, Any]) -> dict[str, str]:
+    def entries() -> Iterator[tuple[str, Any]]:
+        for group, values in manifest["settings"].items():
+            for key, value in (values or {"name": "none"}).items():
+                yield group if key == "name" else f"{group}.{key}", value
+
+    return {key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for key, value in entries()}
+
+
+def distinct_names(paths: Sequence[Path]) -> list[str]:
+    """Each folder's name, with as many of its parents as it takes to tell it from the others."""
+    parts = [Path(os.path.abspath(path)).parts for path in paths]
+
+    def shortest(own: tuple[str, ...]) -> tuple[str, ...]:
+        endings = (own[-length:] for length in range(1, len(own)))
+        return next((end for end in endings if sum(other[-len(end) :] == end for other in parts) == 1), own)
+
+    return [str(Path(*shortest(own))) for own in parts]

@@ -1,0 +1,158 @@
+"""Which trials there are, and whether their settings are valid."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from graftwork import UserError, component, resolve_settings, track
+from graftwork_sweep.axes import COMPONENTS, Axis, Choices, Interval
+
+Point = dict[str, str]
+"""The values that one trial gives to the settings that vary."""
+
+MOST_TRIALS = 1000
+_LONGEST_NAME = 100
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: str
+    data: Path
+    val: Path | None
+    base: str | None
+    preset: str | None
+    config: Path | None
+    skip_bad: bool
+    fixed: Mapping[str, str]
+    axes: Mapping[str, Axis]
+    search_seed: int | None
+    """`None` for a grid."""
+
+    def settings(self, point: Point) -> list[str]:
+        return [f"{key}={value}" for key, value in self._applicable({**self.fixed, **point}).items()]
+
+    def resolve(self, point: Point) -> dict[str, Any]:
+        return resolve_settings(self.task, preset=self.preset, config=self.config, settings=self.settings(point))
+
+    def train_arguments(self, point: Point, run: Path) -> list[str]:
+        given = {"data": self.data, "val": self.val, "base": self.base, "preset": self.preset, "config": self.config}
+        options = [f"--{name}={value}" for name, value in (given | {"out": run}).items() if value is not None]
+        return ["train", *options, *["--skip-bad"] * self.skip_bad, "--", self.task, *self.settings(point)]
+
+    def grid(self) -> dict[str, Point]:
+        """The trials by name, validated."""
+        values = []
+        for key, axis in self.axes.items():
+            if isinstance(axis, Interval):
+                raise UserError(f"{key}: an interval has no grid. Add --trials N to search it, or list values: a,b,c.")
+            values.append(axis.values)
+        if (size := math.prod(map(len, values))) > MOST_TRIALS:
+            raise UserError(f"The grid has {size:,} trials, over {MOST_TRIALS:,}. Narrow it, or add --trials N.")
+        points = [self.effective(dict(zip(self.axes, each, strict=True))) for each in itertools.product(*values)]
+        named = {_name(point): point for point in points}
+        for point in track(named.values(), "Checking settings", len(named)):
+            self._validate(point)
+        return named
+
+    def for_search(self) -> Plan:
+        """Validate every choice and every end, with each component; make intervals of whole-number settings whole."""
+        axes = dict(self.axes)
+        first = {key: next(_extremes(axis)) for key, axis in axes.items()}
+        for key, axis in self.axes.items():
+            group = key.partition(".")[0]
+            for chosen in self._choices_of(group) if group != key else [{}]:
+                for value in _extremes(axis):
+                    resolved: Any = self._validate(first | chosen | {key: value})
+                    for part in key.split("."):
+                        resolved = resolved.get(part) if isinstance(resolved, dict) else None
+                    if isinstance(axis, Interval) and isinstance(resolved, int):
+                        axes[key] = replace(axis, whole=True)
+        return replace(self, axes=axes)
+
+    def effective(self, point: Point) -> Point:
+        applicable = self._applicable({**self.fixed, **point})
+        return {key: value for key, value in point.items() if key in applicable}
+
+    def require_inputs(self) -> None:
+        if self.base is None and component("task", self.task).needs_base:
+            raise UserError(f'--base is missing: "{self.task}" starts from a pretrained model. Name one.')
+        for option, path in (("--data", self.data), ("--val", self.val)):
+            if path and not os.path.exists(path):
+                raise UserError(f"{option} {path}: there is no such file or folder. Check the path.")
+
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for trials of different invocations to be comparable. A grid may grow."""
+        searching = self.search_seed is not None
+        return {
+            "the task": self.task,
+            "--data": os.path.abspath(self.data),
+            "--val": self.val and os.path.abspath(self.val),
+            "--base": os.path.abspath(self.base) if self.base and os.path.exists(self.base) else self.base,
+            "--preset": self.preset,
+            "--config": self.config and hashlib.sha256(self.config.read_bytes()).hexdigest(),
+            "--trials": searching,
+            "--seed": self.search_seed,
+            **{key: value for key, value in self.fixed.items() if key != "train.minutes"},
+            **{key: _described(axis) if searching else True for key, axis in self.axes.items()},
+        }
+
+    def _validate(self, point: Point) -> dict[str, Any]:
+        try:
+            return self.resolve(point)
+        except UserError as error:
+            trial = " ".join(f"{key}={value}" for key, value in self.effective(point).items())
+            raise UserError(f"{error}\nThis concerns the trial {trial}. Nothing was trained.") from error
+
+    def _choices_of(self, group: str) -> list[Point]:
+        axis = self.axes.get(group)
+        return [{group: name} for name in axis.values] if group in COMPONENTS and isinstance(axis, Choices) else [{}]
+
+    def _applicable(self, settings: Point) -> Point:
+        """With `adapter=none,lora adapter.rank=8,16`, the rank is for the trials whose adapter has one."""
+
+        def belongs_to_another(key: str) -> bool:
+            group, field, *_ = *key.split("."), ""
+            owners = [c[group] for c in self._choices_of(group) if c and field in _fields(group, c[group])]
+            return bool(owners) and settings[group] not in owners
+
+        return {key: value for key, value in settings.items() if not belongs_to_another(key)}
+
+
+@functools.cache
+def _fields(group: str, name: str) -> frozenset[str]:
+    none = group == "adapter" and name in ("none", "null")
+    return frozenset(() if none else component(group, name).Settings.model_fields)
+
+
+def _extremes(axis: Axis) -> Iterator[str]:
+    if isinstance(axis, Interval):
+        yield from (axis.text(axis.low), axis.text(axis.high))
+    else:
+        yield from (axis.values[0], axis.values[-1]) if axis.ordered else axis.values
+
+
+def _described(axis: Axis) -> Any:
+    return asdict(axis) if isinstance(axis, Interval) else sorted(axis.values)  # shuffle() has a new order each time
+
+
+def spelt_out(point: Point) -> str:
+    return ",".join(f"{key}={value}" for key, value in point.items())
+
+
+def _name(point: Point) -> str:
+    """The settings themselves, as far as that is one plain folder name, and no other trial's, on any system."""
+    spelt = spelt_out(dict(sorted(point.items())))
+    parts = [re.sub(r"[^a-z0-9._+-]+", "_", part.lower()) for pair in sorted(point.items()) for part in pair]
+    plain = spelt_out(dict(zip(parts[::2], parts[1::2], strict=True)))[:_LONGEST_NAME].strip(".")
+    return (
+        plain if plain == spelt else f"{plain}-{hashlib.sha256(repr(sorted(point.items())).encode()).hexdigest()[:8]}"
+    )

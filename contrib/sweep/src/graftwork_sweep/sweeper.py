@@ -1,0 +1,87 @@
+"""Giving each trial its turn."""
+
+from __future__ import annotations
+
+import logging
+import math
+from contextlib import suppress
+
+from graftwork import UserError
+from graftwork_sweep.launcher import Failure, Launcher
+from graftwork_sweep.ledger import Ledger, Trial
+from graftwork_sweep.plan import Plan, Point
+from graftwork_sweep.results import Result, read_result
+
+log = logging.getLogger("graftwork")
+
+
+class Sweeper:
+    def __init__(self, plan: Plan, ledger: Ledger) -> None:
+        self.plan, self.ledger, self.launcher = plan, ledger, Launcher(ledger.folder)
+
+    def grid(self, points: dict[str, Point]) -> list[Result]:
+        for name, point in points.items():
+            self.ledger.trials.setdefault(name, Trial(point))
+        self.ledger.save()
+        return self._continue(list(points), len(points))
+
+    def search(self, count: int) -> list[Result]:
+        from graftwork_sweep.search import propose
+
+        trials = self.ledger.trials
+        results = self._continue(list(trials), max(count, len(trials)))
+        while len(trials) < count:
+            point = propose(self.plan, [(t.point, r.cost) for t, r in zip(trials.values(), results, strict=True)])
+            if point is None:
+                log.info("After %d trials, the search finds no settings that it has not tried.", len(trials))
+                break
+            name = f"trial-{len(trials) + 1:03}"
+            trials[name] = Trial(point)
+            self.ledger.save()
+            results.append(self._turn(name, f"{len(trials)} of {count}", may_go_on=True))
+        return results
+
+    def _continue(self, names: list[str], count: int) -> list[Result]:
+        results = [self._result(name) for name in names]
+        # Under train.minutes no trial gets more time until all have had as much, or the ranking would be unfair.
+        turns = [self.ledger.trials[r.run.name].turns for r in results if r.status in ("waiting", "paused")]
+        fewest = min(turns, default=math.inf) if len(names) == count else 0
+        if finished := sum(result.status == "finished" for result in results):
+            log.info("%d of %d trials are finished already.", finished, count)
+        for position, name in enumerate(names):
+            if (status := results[position].status) != "finished":
+                may_go_on = status == "failed" or self.ledger.trials[name].turns <= fewest
+                results[position] = self._turn(name, f"{position + 1} of {count}", may_go_on)
+        return results
+
+    def _turn(self, name: str, position: str, may_go_on: bool) -> Result:
+        trial, run = self.ledger.trials[name], self.ledger.folder / name
+        heading = " ".join(f"{key}={value}" for key, value in self.plan.effective(trial.point).items())
+        failure: Failure | None
+        try:
+            minutes = self.plan.resolve(trial.point)["train"]["minutes"]
+        except UserError as error:  # a search may draw values that are valid only apart
+            failure = Failure(str(error).splitlines()[0], f"{error}\n")
+        else:
+            if minutes and not may_go_on:
+                return self._result(name)
+            log.info("Trial %s: %s", position, heading)
+            resume = ["resume", "--", str(run), *([f"train.minutes={minutes}"] if minutes else [])]
+            started = (run / "run.json").exists()
+            failure = self.launcher.run(resume if started else self.plan.train_arguments(trial.point, run))
+
+        trial.error = failure.cause if failure else None
+        trial.turns += bool(minutes) if not failure else 0
+        self.ledger.save()
+        messages = run.with_name(f"{name}.log")
+        with suppress(OSError):  # they were shown too
+            if failure:
+                log.warning("Trial %s (%s) failed: %s", position, heading, failure.cause)
+                messages.write_text(failure.messages, encoding="utf-8", errors="replace")
+            else:
+                messages.unlink(missing_ok=True)
+        return self._result(name)
+
+    def _result(self, name: str) -> Result:
+        trial = self.ledger.trials[name]
+        return read_result(self.ledger.folder / name, trial, self.plan.effective(trial.point))
