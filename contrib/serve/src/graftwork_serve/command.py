@@ -1,0 +1,64 @@
+"""`graftwork serve`."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import graftwork
+from graftwork import RunFolder, UserError
+from graftwork_serve.limits import Limits
+from graftwork_serve.listening import is_loopback, listen, resolve, url_of
+
+log = logging.getLogger("graftwork")
+
+
+def serve(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    options: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Options of predict, for every request.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on. Beyond loopback it needs a key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0: any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="GRAFTWORK_API_KEY", help="Clients must send it as a bearer token.")
+    ] = None,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Answer anyone, on any address, without a key.")] = False,
+    checkpoint: Annotated[str, typer.Option(help="best, last, or a step.")] = "best",
+    device: Annotated[str, typer.Option(help="See `graftwork list devices`.")] = "auto",
+    precision: Annotated[str, typer.Option(help="fp32, bf16 or fp16.")] = "fp32",
+    max_batch: Annotated[int | None, typer.Option(min=1, help="Rows predicted at once. Default: 64; speech 8.")] = None,
+    max_queue: Annotated[int | None, typer.Option(min=1, help="Rows that may wait. Default: 2048; speech 64.")] = None,
+    max_chars: Annotated[
+        int | None, typer.Option(min=1, help="Characters in one text. Default: 32768; speech 4096.")
+    ] = None,
+    max_body: Annotated[int | None, typer.Option(min=1, help="Bytes in one request. Default: 2097152.")] = None,
+) -> None:
+    """Offer a run's predictions over HTTP, and print the address once it answers."""
+    RunFolder(run).manifest()
+    if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]):
+        raise UserError("--api-key: a key is ASCII text without spaces, and not empty. Choose another.")
+    if api_key and no_auth:
+        raise UserError("--no-auth: there is an API key too, from --api-key or GRAFTWORK_API_KEY. Keep one of them.")
+    address = resolve(host, port)
+    if not (is_loopback(address.ip) or api_key or no_auth):
+        raise UserError(
+            f"--host {host}: other machines can reach this address. Set a key in GRAFTWORK_API_KEY or with "
+            "--api-key, or pass --no-auth to answer anyone."
+        )
+
+    with listen(address) as listener:  # first, so that a port in use is told before a model is loaded
+        from graftwork_serve.app import build_app
+        from graftwork_serve.server import run_server
+        from graftwork_serve.service import Service
+
+        loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision)
+        limits = Limits.of(loaded.task.output, batch=max_batch, queue=max_queue, chars=max_chars, body=max_body)
+        with Service(loaded, options or [], limits) as service:
+            app, url = build_app(service, api_key, local_only=not (api_key or no_auth)), url_of(listener)
+            log.info("Serving %s at step %d. The routes are described at %s/docs.", run, loaded.step, url)
+            print(url, flush=True)
+            run_server(app, listener)

@@ -1,0 +1,85 @@
+"""What a request must pass before any route sees it: the key, the host, the size and the form of its body."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import re
+
+import pydantic_core
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from graftwork_serve.limits import Limits, Refusal
+from graftwork_serve.listening import is_loopback
+from graftwork_serve.responses import error_response
+
+BODY_SECONDS = 30.0
+_WITHOUT_KEY = ("/health", "/docs", "/openapi.json")
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, limits: Limits, api_key: str | None, local_only: bool) -> None:
+        self._app, self._limits, self._key, self._local_only = app, limits, api_key, local_only
+        self._in_flight = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, posting = Headers(scope=scope), scope["method"] == "POST"
+        self._in_flight += posting
+        try:
+            self._authorise(scope["path"], headers)
+            if posting:
+                receive = await self._checked_body(headers, receive)
+        except Refusal as refusal:
+            await error_response(str(refusal), refusal.status)(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+        finally:
+            self._in_flight -= posting
+
+    def _authorise(self, path: str, headers: Headers) -> None:
+        # A web page can point a name of its own at 127.0.0.1, and then read a server that trusts loopback.
+        host = re.sub(r":\d+$", "", headers.get("host", "localhost")).strip("[]").lower()
+        if self._local_only and host != "localhost" and not is_loopback(host):
+            raise Refusal("Without an API key, this server answers only as localhost or a loopback address.", 403)
+        if self._key and path not in _WITHOUT_KEY:
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), self._key.encode()):
+                raise Refusal("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.", 401)
+
+    async def _checked_body(self, headers: Headers, receive: Receive) -> Receive:
+        """Reads the body, and returns a `receive` that gives it again."""
+        if self._in_flight > self._limits.queue + self._limits.batch:  # bodies that are still arriving take memory too
+            raise Refusal("Too many requests are in flight. Try again shortly.", 429)
+        body = await self._read(int(headers.get("content-length", 0)), receive)
+        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise Refusal("The body must be JSON, sent with `Content-Type: application/json`.")
+        body = body.removeprefix(b"\xef\xbb\xbf")
+        try:
+            # Python's own parser would let through NaN, half a surrogate pair, and nesting that ends the stack.
+            pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
+        except ValueError as error:
+            raise Refusal(f"The body is not valid JSON in UTF-8: {error}.") from error
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return receive_again
+
+    async def _read(self, declared: int, receive: Receive) -> bytes:
+        body = bytearray()
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while max(declared, len(body)) <= self._limits.body:
+                    message = await receive()
+                    body += message.get("body", b"")
+                    if message["type"] == "http.disconnect":
+                        raise Refusal("The client closed the connection.", 400)
+                    if not message.get("more_body") and len(body) <= self._limits.body:
+                        return bytes(body)
+        except TimeoutError:
+            raise Refusal(f"The body did not arrive in {BODY_SECONDS:g} seconds.", 408) from None
+        raise Refusal(f"The body is over the limit of {self._limits.body:,} bytes. Send less at a time.", 413)
