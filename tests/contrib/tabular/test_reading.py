@@ -111,6 +111,7 @@ def test_typed_files_have_the_same_fingerprint_and_other_values_do_not(tmp_path,
     narrow = {
         "price": pyarrow.array(typed["price"], pyarrow.float32()),
         "count": [Decimal(f"{count}.000") for count in typed["count"]],
+        "target": [Decimal(f"{label:.4f}") for label in typed["target"]],
     }
     pyarrow.parquet.write_table(pyarrow.table(typed | narrow), tmp_path / "t.parquet")
     clean = fingerprint(write(tmp_path / "clean.csv", CLEAN))

@@ -87,7 +87,7 @@ def test_statistics_are_those_of_the_training_rows(tmp_path):
 def test_each_kind_of_column_carries_its_meaning(cells, others, settings, tmp_path):
     rows = [{"x": x, "y": "yes"} for x in cells] + [{"x": x, "y": "no"} for x in others]
     run = train(tmp_path, rows * 3, **settings, **{"train.holdout": 0, "train.steps": 30})
-    assert [output.values["prediction"] for output in run.predict(rows)] == [row["y"] for row in rows]
+    assert [output.values["prediction"] for output in run.predict(cells + others)] == [row["y"] for row in rows]
 
 
 def test_classification_figures_with_a_class_that_training_never_saw(tmp_path, capsys):
@@ -200,7 +200,7 @@ def test_a_base_run_keeps_its_ids_and_statistics_and_grows(tmp_path):
     old = [{"x": n, "town": town, "y": label} for n, (town, label) in enumerate([("Ulm", "m"), ("Jena", "n")] * 3)]
     new = [{"x": 99, "town": town, "y": label} for town, label in [("Aue", "a"), ("ULM", "m")] * 3]
     base = train(tmp_path / "old", old, **{"train.steps": 5})
-    run = train(tmp_path / "new", new, base=base.path, **{"train.steps": 0})
+    run = train(tmp_path / "new", new, base=base.path, **{"train.steps": 0, "train.holdout": 0})
     encoding = run.task.encoding
     assert (encoding.classes, encoding.scales) == (["m", "n", "a"], base.task.encoding.scales)
     assert [label for _, label in encoding.categories][2:] == ["Aue"]

@@ -91,6 +91,8 @@ def read_features(rows: Iterable[Record], layout: Layout, settings: Spelling, op
     reader = CellReader(layout, layout.features, Source(Path(), options), settings)
     for row in rows:
         if not isinstance(cells := row.get("cells"), Cells):
+            if len(layout.features) == 1 and row.keys() == {"id", "text"}:  # --text, whatever the column's name
+                row = Record({layout.features[0]: row["text"]}, row.place)
             reader.study(Survey.of([row]), row.place)
             try:
                 cells = reader.read(row)

@@ -53,7 +53,8 @@ class Cell:
         """As typed, but for what programs change on saving: TRUE for true, and 3.0 for 3."""
         if self.text.lower() in ("true", "false"):
             return self.text.lower()
-        return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]00?", self.text)) else self.text
+        zeros = r"[.,]00?" if self.typed is None else r"\.0+"  # as text, 3.000 may be three thousand
+        return whole[1] if (whole := re.fullmatch(rf"(-?\d+){zeros}", self.text)) else self.text
 
 
 def shortest(value: float) -> float:
