@@ -119,7 +119,7 @@ def _draw(line: Line, x: Axis, y: Axis, banded: bool) -> Markup:
         parts.append(tag("polygon", points=_points((x.place(a), y.place(b)) for a, b in edges), class_="band"))
     parts.append(tag("polyline", points=_points(means), class_="line"))
     if len(means) <= _MOST_DOTS:
-        parts += [tag("circle", cx=cx, cy=cy, r=2.2) for cx, cy in means]
+        parts += [tag("circle", cx=cx, cy=cy, r=2.2 if len(means) > 1 else 4) for cx, cy in means]
     readout = json.dumps([[s.step, float(f"{s.mean:.5g}")] for s in stretches], separators=(",", ":"))
     return tag("g", parts, class_=_pen(line.pen), data_pen=line.pen, data_label=line.label, data_points=readout)
 

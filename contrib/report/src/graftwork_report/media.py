@@ -72,7 +72,8 @@ def _by_interest(steps: list[int], best_step: int | None) -> list[int]:
 def _panel(step: int, contents: dict[Path, bytes], best: bool, opened: bool) -> Markup:
     """`mel-0.png` and `said-0.wav` are about the same example, and share a card."""
     cards: dict[int, list[Markup]] = {}
-    for position, (file, content) in enumerate(contents.items(), start=1):
+    pictures_last = sorted(contents.items(), key=lambda entry: _TYPES[entry[0].suffix.lower()].startswith("image"))
+    for position, (file, content) in enumerate(pictures_last, start=1):
         example = re.search(r"\d+$", file.stem)
         cards.setdefault(int(example[0]) if example else -position, []).append(_figure(file, content))
     order = sorted(cards, key=lambda example: (example >= 0, abs(example)))

@@ -1,4 +1,4 @@
-// The page is complete without this script, which adds a readout, highlighting and a choice of step.
+// The page is complete without this script, which adds a readout, highlighting, enlarging and a choice of step.
 "use strict";
 
 const make = (name, properties) => Object.assign(document.createElement(name), properties);
@@ -34,6 +34,13 @@ for (const run of document.querySelectorAll(".run")) {
   };
   run.closest("tr").addEventListener("pointerenter", () => highlight(true));
   run.closest("tr").addEventListener("pointerleave", () => highlight(false));
+}
+
+for (const image of document.querySelectorAll(".card img")) {
+  image.addEventListener("click", () => {
+    image.closest(".card").classList.toggle("enlarged");
+    image.scrollIntoView({ block: "nearest" });
+  });
 }
 
 for (const gallery of document.querySelectorAll(".gallery")) {

@@ -66,7 +66,7 @@ def _one_run(run: Summary) -> Iterator[Content]:
     settings, examples = run.settings, (run.manifest["data"] or {}).get("examples", {})
     about = [run.task, f"from {settings['--base']}" if "--base" in settings else None]
     about.append(f"with {settings['adapter']}" if settings.get("adapter", "none") != "none" else None)
-    counts = ", ".join(f"{number(count)} {split}" for split, count in examples.items())
+    counts = ", ".join(f"{count:,} {split}" for split, count in examples.items())
     yield tag("p", " ".join(filter(None, about)), f" · examples: {counts}" if counts else None)
 
     facts = {"status": str(run.manifest["status"]), "steps": _steps(run)}
@@ -148,9 +148,9 @@ def _ranked(runs: list[Summary]) -> list[Summary]:
 
 
 def _figures(runs: Sequence[Summary]) -> list[str]:
-    """The monitored figure, the loss, the rate and the norm, then the rest in the order of the log."""
+    """The monitored figure and the loss, then the rest in the order of the log."""
     names = dict.fromkeys(name for run in runs for split, name in run.curves if split in _SPLITS)
-    first = [name for name in (*(run.monitor for run in runs), "loss", "lr", "grad_norm") if name in names]
+    first = [name for name in (*(run.monitor for run in runs), "loss") if name in names]
     return [name for name in dict.fromkeys([*first, *names]) if not name.startswith(_PER_PARAMETER)]
 
 
