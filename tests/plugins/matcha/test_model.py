@@ -143,6 +143,15 @@ def test_a_window_crops_mel_and_alignment_after_the_search():
     torch.testing.assert_close(found["prior"], -density[:5].sum() - density[16:24].sum())
 
 
+@torch.no_grad()
+def test_the_shortcut_alone_carries_noise_to_a_gaussian_around_the_means():
+    torch.manual_seed(0)
+    sizes = {"encoder_width": 8, "encoder_layers": 1, "decoder_width": 8, "decoder_middle": 0}
+    model = MatchaModel(MatchaSettings(**sizes, shortcut=True), 5, 6, 0, False).eval()
+    noise, means = torch.randn(2, 9, 6)
+    torch.testing.assert_close(model.flow(noise, means, Clips([9]), None, 100), means + noise / 4, atol=0.03, rtol=0)
+
+
 def test_mixed_precision_stays_near_full():
     (model, _), data = small_pair(), clips([13, 24, 7])
     with torch.autocast("cpu", torch.bfloat16):

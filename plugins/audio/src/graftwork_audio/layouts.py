@@ -180,14 +180,17 @@ def _alike(raw: str, normalised: str) -> bool:
 
 
 def _holds_speakers(pairs: list[tuple[str, str]]) -> bool:
-    """Whether the first of each pair is a name: short, no sentence, and not just the second in figures."""
+    """Whether the first of each pair is a name, and the second a text."""
     names, texts = {name for name, _ in pairs}, {text for _, text in pairs}
-    if any(len(name.split()) > 4 or name.endswith(("!", "?", "。")) for name in names):
+    if any(len(name.split()) > 4 or name.endswith((".", "!", "?", "。")) for name in names):
         return False
-    if len(names) == len(pairs) and any(" " in name or name.endswith(".") for name in names):
+    words = all(" " not in text for text in texts)
+    if any(" " in name for name in names) and (len(names) == len(pairs) or (words and len(texts) < len(names))):
         return False
-    numbers = all(name.isdecimal() for name in names) and all(" " not in text for text in texts)
-    return not (numbers and 2 < len(names) == len(texts) == len(set(pairs)))
+    if all(map(str.isdecimal, texts)) and not any(map(str.isdecimal, names)):
+        return len(names) <= len(texts)  # else these are words with numbered speakers
+    # One figure for each word is raw and normalised text.
+    return not (words and all(map(str.isdecimal, names)) and 2 < len(names) == len(texts) == len(set(pairs)))
 
 
 # Record files

@@ -66,6 +66,27 @@ class Stage(nn.Module):
         return states
 
 
+class Shortcut(nn.Module):
+    """The exact velocity if frames were Gaussian around their means, with a learned correction of its gain.
+
+    Most of the velocity is the input's noise, negated. Without this a U-Net spends its first thousands of steps,
+    and many of its channels, on carrying that through. The original has no such path.
+    """
+
+    VARIANCE = 1 / 16  # of a normalised mel's fine detail, roughly
+
+    def __init__(self, time_width: int, bins: int) -> None:
+        super().__init__()
+        self.gain = nn.Linear(time_width, bins)
+        nn.init.zeros_(self.gain.weight)
+        nn.init.zeros_(self.gain.bias)
+
+    def forward(self, noisy: Tensor, means: Tensor, clips: Clips, time: Tensor, embedded_time: Tensor) -> Tensor:
+        t = time[:, None]
+        gain = (t * self.VARIANCE - (1 - t)) / (t * t * self.VARIANCE + (1 - t) ** 2) + self.gain(embedded_time)
+        return means + clips.spread(gain) * (noisy - clips.spread(t) * means)
+
+
 class Decoder(nn.Module):
     def __init__(self, settings: MatchaSettings, bins: int, voice_width: int) -> None:
         super().__init__()
@@ -87,21 +108,25 @@ class Decoder(nn.Module):
         bound = (4 * width) ** -0.5
         nn.init.uniform_(self.redouble.weight, -bound, bound)
         self.redouble_bias = nn.Parameter(torch.empty(width).uniform_(-bound, bound))
+        self.shortcut = Shortcut(4 * width, bins) if settings.shortcut else None
+        if settings.shortcut:
+            nn.init.zeros_(self.out.weight)  # so that training starts from the shortcut alone
 
     def forward(self, noisy: Tensor, means: Tensor, clips: Clips, time: Tensor, voices: Tensor | None) -> Tensor:
         """noisy and means [N, bins], time [B] from 0 (noise) to 1, voices [B, V] -> the velocity [N, bins]"""
         rates = 1000 * 10000 ** (-torch.arange(self.frequencies, device=time.device) / max(1, self.frequencies - 1))
         angles = time[:, None] * rates
-        time = F.mish(self.time_out(F.silu(self.time_in(torch.cat([angles.sin(), angles.cos()], 1)))))
+        embedded = F.mish(self.time_out(F.silu(self.time_in(torch.cat([angles.sin(), angles.cos()], 1)))))
         half = clips.halved
 
         states = torch.cat([noisy, means] if voices is None else [noisy, means, clips.spread(voices)], 1)
-        fine = self.down[0](states, clips, time)
-        coarse = self.down[1](self.halve(clips.even_windows(fine)), half, time)
+        fine = self.down[0](states, clips, embedded)
+        coarse = self.down[1](self.halve(clips.even_windows(fine)), half, embedded)
         states = self.after_down(half.windows(coarse))
         for stage in self.middle:
-            states = stage(states, half, time)
-        states = self.up[0](torch.cat([states, coarse], 1), half, time)
+            states = stage(states, half, embedded)
+        states = self.up[0](torch.cat([states, coarse], 1), half, embedded)
         states = clips.overlap_add(self.redouble(states)) + self.redouble_bias
-        states = self.up[1](torch.cat([states, fine], 1), clips, time)
-        return self.out(self.final(self.after_up(clips.windows(states)), clips)).float()
+        states = self.up[1](torch.cat([states, fine], 1), clips, embedded)
+        velocity = self.out(self.final(self.after_up(clips.windows(states)), clips)).float()
+        return velocity if self.shortcut is None else velocity + self.shortcut(noisy, means, clips, time, embedded)

@@ -18,13 +18,15 @@ LJSPEECH: dict[str, Any] = {
 
 SMALL: dict[str, Any] = {
     "task.front_end": "characters",
-    **{f"task.mel.{name}": None for name in ("sample_rate", "hop", "fft", "bins")},
+    **{f"task.mel.{name}": None for name in ("sample_rate", "hop", "fft")},
+    "task.mel.bins": 48,
+    "task.shortcut": True,
     "task.encoder_width": 64,
     "task.encoder_feed_forward": 128,
     "task.encoder_layers": 2,
     "task.duration_width": 64,
     "task.speaker_width": 32,
-    "task.decoder_width": 96,
+    "task.decoder_width": 64,
     "task.decoder_middle": 1,
     "task.decoder_head_width": 32,
     "task.out_size": 128,  # two seconds, so that long clips do not mean few steps

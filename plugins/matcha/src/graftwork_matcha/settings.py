@@ -34,6 +34,9 @@ class MatchaSettings(CorpusSettings):
     decoder_layers: int = _size(1, "Transformer layers in each stage.")
     decoder_heads: int = _size(2, "Their attention heads.")
     decoder_head_width: int = _size(64, "Width of one head.")
+    shortcut: bool = setting(
+        False, "Add a closed-form first guess to the decoder's output; far faster in short runs.", architecture=True
+    )
 
     dropout: float = setting(
         0.1, "Dropout in the encoder. Its prenet takes five times this, up to 0.5; the decoder half.", ge=0, lt=1
