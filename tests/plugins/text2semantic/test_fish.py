@@ -74,10 +74,9 @@ def test_losses_and_accuracy_are_upstreams(codebooks, old_names, write_codes, tr
     token, code = ([torch.cat(part) for part in zip(*pairs, strict=True)] for pairs in (token, code))
 
     figures = run.evaluate(data)
-    assert figures["loss"] == pytest.approx(F.cross_entropy(*token) + bool(codebooks) * F.cross_entropy(*code), 1e-5)
-    assert figures["top_5_accuracy"] == pytest.approx(
-        (code[0].topk(5).indices == code[1][:, None]).any(1).float().mean()
-    )
+    loss = F.cross_entropy(*token) + bool(codebooks) * F.cross_entropy(*code)
+    accuracy = (code[0].topk(5).indices == code[1][:, None]).any(1).float().mean()
+    assert [figures["loss"], figures["top_5_accuracy"]] == pytest.approx([loss.item(), accuracy.item()], 1e-5)
     assert len(run.predict("ab", {"max_frames": 3})[0].values["codes"]) == (codebooks or 1)
 
 

@@ -84,7 +84,7 @@ def test_an_adapter_on_one_of_two_tied_layers_exports(targets, write_codes, trai
 def test_full_training_learns_interleaved_codes_and_stops(name, write_codes, train, tmp_path):
     data, codes = write_codes(texts=("a", "b", "ca"))
     run = train("speech-lm", data, READY | {"train.steps": 120}, base=base(tmp_path, name))
-    said = run.predict(list(codes), {"temperature": 0})
+    said = run.predict(list(codes), {"temperature": 0, "repetition_penalty": 1})
     assert [(output.values["codes"], output.values["stopped"]) for output in said] == [
         (c, True) for c in codes.values()
     ]
@@ -143,8 +143,10 @@ def test_what_does_not_fit_or_is_a_command_is_named(write_codes, train, cli, tmp
     assert ':3: the text holds "<|speech_end|>"' in result.err and ':4: the text holds "</s>"' in result.err
     with pytest.raises(UserError, match="the model's context is 160"):
         train("speech-lm", data, READY | {"task.max_length": 200}, base=folder)
-    with pytest.raises(UserError, match="leave no room"):
-        train("speech-lm", data, READY, base=folder, skip_bad=True).predict("a" * 160)
+    run = train("speech-lm", data, READY, base=folder, skip_bad=True)
+    for text, message in (("a" * 160, "leave no room"), ("a\udce9", "no characters"), ("…", "only punctuation")):
+        with pytest.raises(UserError, match=message):
+            run.predict(text)
 
 
 def test_an_encoder_is_refused(write_codes, train, tmp_path):

@@ -29,6 +29,8 @@ def untrained(form):
     layout = Layout(None, Codebooks(rows or 1, 8), flat=not rows)
     model = CodebookLlama(Shape(16, 4, 2, 24, 1e4, 1e-5, 0), 2, fast_layers, layout.size, rows, 8, 2).eval()
     torch.nn.init.normal_(model.speakers.weight)
+    for block in model.slow.layers:  # so that a column depends much on those before it
+        block.attention.wo.weight.data *= 8
     return model, layout
 
 
@@ -95,7 +97,7 @@ def test_each_form_learns_its_codes_and_stops(form, write_codes, train):
     data, codes = write_codes(rows or 1)
     shape = {"task.codebooks": rows, "task.fast_layers": min(fast_layers, 1), "task.width": 32, "task.layers": 1}
     run = train("text2semantic", data, READY | shape | {"train.steps": 130, "optimizer.lr": 1e-2})
-    said = run.predict(list(codes), {"temperature": 0})
+    said = run.predict(list(codes), {"temperature": 0, "repetition_penalty": 1})
     assert [output.values["codes"] for output in said] == list(codes.values())
     assert all(output.values["stopped"] and not output.files for output in said)
     figures = run.evaluate(data)
@@ -107,7 +109,9 @@ def test_a_reference_is_continued_and_left_out(write_codes, train, tmp_path):
     data, codes = write_codes(texts=("a b", "a c", "b a"))
     run = train("text2semantic", data, READY | {"task.width": 32, "train.steps": 100, "optimizer.lr": 1e-2})
     np.save(tmp_path / "a.npy", np.array(codes["a c"])[:, :4])
-    (output,) = run.predict("c", {"temperature": 0, "reference": str(tmp_path / "a.npy"), "reference_text": "a"})
+    (output,) = run.predict(
+        "c", {"temperature": 0, "repetition_penalty": 1, "reference": str(tmp_path / "a.npy"), "reference_text": "a"}
+    )
     assert output.values["codes"] == [book[4:] for book in codes["a c"]]
 
 
@@ -133,8 +137,8 @@ def test_evaluations_write_audio(voice):
 
 
 def test_a_clip_prompts_a_voice_and_is_cut_off(voice):
-    clip = str(voice.path.parent / "wavs" / "0.wav")
-    (output,) = voice.predict({"text": "ab", "reference": clip, "reference_text": "cd"}, {"max_frames": 3})
+    fields = {"text": "ab", "reference": "wavs/0.wav", "reference_text": "cd"}
+    (output,) = voice.predict(graftwork.Record(fields, f"{voice.path.parent / 'rows.csv'}:2"), {"max_frames": 3})
     assert len(soundfile.read(io.BytesIO(output.files[".wav"]))[0]) == output.values["frames"] * 256
 
 

@@ -20,7 +20,7 @@ class SamplingOptions(graftwork.Settings):
     temperature: float = setting(0.7, "Lower is clearer and less varied; 0 takes the likeliest code.", ge=0, le=10)
     top_k: int = setting(0, "Draw among so many of the likeliest codes; 0: among all.", ge=0)
     top_p: float = setting(0.9, "Draw among the fewest codes that hold this much probability.", gt=0, le=1)
-    repetition_penalty: float = setting(1.0, "Above 1, a codebook's last 16 codes become less likely.", ge=0.1, le=10)
+    repetition_penalty: float = setting(1.2, "Above 1, a codebook's last 16 codes become less likely.", ge=0.1, le=10)
     seed: int = setting(0, "The same seed and row give the same speech.", ge=0, lt=2**63)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import logging
+import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -84,7 +85,9 @@ class Speech:
 
 def text_ids(tokenizer: Any, text: str, reserved: Sequence[int] | np.ndarray = ()) -> list[int]:
     """A text's tokens. One that the tokenizer cannot spell, or would take for a command, is a `UserError`."""
-    ids: list[int] = tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False, verbose=False)
+    if text.encode(errors="replace").decode() != text:
+        raise UserError("the text holds bytes that are no characters. Save it as UTF-8.")
+    ids: list[int] = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     for token in np.array(ids, np.int64)[np.isin(ids, reserved) | np.isin(ids, tokenizer.all_special_ids)].tolist():
         if (name := tokenizer.convert_ids_to_tokens(token)) in text:
             raise UserError(f'the text holds "{name}", which is one of the model\'s own tokens. Remove it.')
@@ -255,7 +258,7 @@ class SpeakingTask(graftwork.Task):
 
     def _request(self, row: Record, options: Any, reference: Any) -> Request:
         own = bool(row.text("reference") or row.text("reference_text"))
-        path = row.text("reference") if own else options.reference
+        path = _beside(row.place, row.text("reference")) if own else options.reference
         transcript = row.text("reference_text") if own else options.reference_text
         unnamed = bool(path) and not (row.text("speaker") or options.speaker) and len(self.speakers) > 1
         text, speaker = read_prompt(row, Speakers([]) if unnamed else self.speakers, options.speaker)
@@ -304,6 +307,12 @@ class SpeakingTask(graftwork.Task):
         samples = samples[len(request.reference) * codec.hop :]
         values["seconds"] = len(samples) / codec.sample_rate
         return Output(values, {".wav": wav_bytes(samples, codec.sample_rate)})
+
+
+def _beside(place: str, path: str) -> str:
+    """A path in a file of rows is relative to that file, as in a corpus; failing that, to where we are."""
+    near = os.path.join(os.path.dirname(place), path)
+    return near if os.path.isfile(near) else path
 
 
 def demo_rows(words: Iterable[str], voices: Sequence[str]) -> list[dict[str, str]]:

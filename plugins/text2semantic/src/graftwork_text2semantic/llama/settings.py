@@ -51,7 +51,7 @@ class LlamaSettings(SpeakingSettings):
 
 class LlamaOptions(SpeakingOptions):
     guidance: float | None = setting(
-        None, "Above 1, follows the text more closely. null: 2 if the run had task.prompt_dropout, else 1.", ge=0, le=20
+        None, "Above 1, follows the text more closely. null: 2 where the run has learned for it, else 1.", ge=0, le=20
     )
 
 

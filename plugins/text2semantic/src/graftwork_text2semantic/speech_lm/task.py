@@ -169,7 +169,7 @@ class SpeechLM(SpeakingTask):
         for _, values in self._vocabulary_parameters(model):
             old, new = values[:first], values[first:]
             noise = torch.randn_like(new) if new.ndim == 2 else torch.zeros_like(new)
-            if vectors is not None and new.ndim == 2:
+            if vectors is not None and new.ndim == 2 and code_rows.min() >= 0:
                 noise[code_rows] = torch.stack([project(book, new.shape[1]) for book in vectors])
             new.copy_(noise.mul_(_SPREAD * old.std(0)).add_(old.mean(0)))
 
