@@ -40,6 +40,7 @@ def assert_same_curve(first, second, tolerance=1e-3):
 
     assert len(lines(first)) == len(lines(second)) > 0
     for ours, theirs in zip(lines(first), lines(second), strict=True):
+        assert ours.pop("split") == theirs.pop("split")
         assert ours == pytest.approx(theirs, rel=tolerance, abs=1e-6)
 
 

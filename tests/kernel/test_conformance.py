@@ -13,7 +13,7 @@ from graftwork.testing.rules import USUAL_CAUSES
 
 @pytest.mark.parametrize("task", [Toy, Pairs])
 def test_a_sound_task_passes(task):
-    check_task(task, settings={"task.penalty": 0.01})
+    check_task(task, settings={"task.penalty": 0.01, "task.width": 4})
 
 
 @pytest.mark.parametrize("name", ["adamw", "adam", "radam", "sgd"])

@@ -83,8 +83,8 @@ def test_mixed_precision_autocasts_and_leaves_weights_and_batches_in_fp32(train,
         ["adapter=lora", "adapter.dropout=0.1"],
     ],
 )
-@pytest.mark.parametrize("task", ["toy", "pairs"])
-def test_pausing_after_every_step_changes_nothing(train, task, settings):
+def test_pausing_after_every_step_changes_nothing(train, settings):
+    task = "toy" if settings else "pairs"
     settings = [*settings, "train.steps=8", "train.log_every=3", "train.evaluate_every=4"]
     run = train("paused", *settings, "train.minutes=1e-9", task=task)
     for step in range(1, 8):

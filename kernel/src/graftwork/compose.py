@@ -6,6 +6,8 @@ meets its grammar or interpolation, and so that every value can be traced to whe
 
 from __future__ import annotations
 
+import functools
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -203,38 +205,21 @@ def _resolve(task: str, given: list[Layer], user: list[Layer], stored: bool = Fa
             raise UserError(f"{lengths[_LENGTHS[0]]} and train.epochs both give the length. Keep one.")
         layers.append(kept + [Entry(key, None) for key in _LENGTHS if lengths and key not in lengths])
 
-    values, winners = _merge(layers)
-    if stored:  # a stored "null" is text that was validated once already
-        texts = {e.key: e.value for e in winners if e.place == "run.json" and e.value == "null" and len(e.key) == 2}
+    values, winners = _merge(layers, through_hydra=not stored)  # a stored run was composed when it began
     settings = {group: _validate(cls, values.get(group, {}), (group,), winners) for group, cls in classes.items()}
-    for (group, name), text in texts.items() if stored else ():
-        settings[group] = settings[group].model_copy(update={name: text})
     return Config(names, settings)
 
 
-def _merge(layers: list[Layer]) -> tuple[dict[str, Any], Layer]:
-    import hydra
-    from hydra.core.config_store import ConfigStore
-    from hydra.core.global_hydra import GlobalHydra
-    from omegaconf import OmegaConf
-
-    store, entries = ConfigStore.instance(), list[Entry]()
-    for number, layer in enumerate(layers):
-        node: dict[str, Any] = {}
+def _merge(layers: list[Layer], through_hydra: bool) -> tuple[dict[str, Any], Layer]:
+    """The values that win, nested; and their entries."""
+    entries: Layer = []
+    nodes: list[dict[str, Any]] = []
+    for layer in layers:
+        if through_hydra or not nodes:
+            nodes.append({})
         for entry in layer:
-            _put(node, entry, len(entries))
+            _put(nodes[-1], entry, len(entries))
             entries.append(entry)
-        store.store(group="graftwork", name=f"layer{number}", node=node, package="_global_")
-    store.store(name="graftwork_job", node={"defaults": [f"graftwork/layer{n}" for n in range(len(layers))]})
-
-    # Hydra's context is global and cannot nest, and the caller may be a Hydra application.
-    outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
-    try:
-        with hydra.initialize(config_path=None, job_name="graftwork", version_base="1.3"):
-            references = OmegaConf.to_container(hydra.compose("graftwork_job"))
-    finally:
-        GlobalHydra.instance().hydra = outer
-
     winners: Layer = []
 
     def look_up(node: Any) -> Any:
@@ -243,7 +228,29 @@ def _merge(layers: list[Layer]) -> tuple[dict[str, Any], Layer]:
         winners.append(entries[node])
         return entries[node].value
 
-    return look_up(references), winners
+    return look_up(_compose_with_hydra(json.dumps(nodes)) if through_hydra else nodes[0]), winners
+
+
+@functools.lru_cache(maxsize=32)
+def _compose_with_hydra(nodes: str) -> Any:
+    import hydra
+    from hydra.core.config_store import ConfigStore
+    from hydra.core.global_hydra import GlobalHydra
+    from omegaconf import OmegaConf
+
+    store, defaults = ConfigStore.instance(), []
+    for number, node in enumerate(json.loads(nodes)):
+        store.store(group="graftwork", name=f"layer{number}", node=node, package="_global_")
+        defaults.append(f"graftwork/layer{number}")
+    store.store(name="graftwork_job", node={"defaults": defaults})
+
+    # Hydra's context is global and cannot nest, and the caller may be a Hydra application.
+    outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        with hydra.initialize(config_path=None, job_name="graftwork", version_base="1.3"):
+            return OmegaConf.to_container(hydra.compose("graftwork_job"))
+    finally:
+        GlobalHydra.instance().hydra = outer
 
 
 def _put(tree: dict[str, Any], entry: Entry, value: Any) -> None:

@@ -153,7 +153,8 @@ class Registry:
                 try:
                     stage(plugin, plugin.module)
                 except Exception as error:
-                    plugin.problems.append(str(error) if isinstance(error, UserError) else first_line(error))
+                    explained = isinstance(error, UserError | pluggy.PluginValidationError)
+                    plugin.problems.append(" ".join(str(error).split()) if explained else first_line(error))
                     if self.manager.is_registered(plugin.module):
                         self.manager.unregister(plugin.module)
 
