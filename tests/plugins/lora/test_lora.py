@@ -8,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from graftwork import UserError
+from graftwork.testing import check_adapter
 from graftwork_lora.adapter import Lora, LoraSettings
 
 
@@ -104,3 +105,8 @@ def test_one_unmatched_target_is_an_error_that_lists_the_layers():
     model = nn.ModuleDict({"q_proj": nn.Linear(2, 2), "k_proj": nn.Linear(2, 2)})
     with pytest.raises(UserError, match=r'(?s)"q_prj" matches no layer.*q_proj, k_proj'):
         attach(model, targets=["k_proj", "q_prj"])
+
+
+@pytest.mark.parametrize("settings", [{}, {"dropout": 0.1, "rank": 2}])
+def test_it_keeps_the_contract(settings):
+    check_adapter("lora", settings)

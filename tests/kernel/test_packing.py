@@ -1,0 +1,117 @@
+import sys
+import types
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from graftwork import Packing, UserError, attention, pack, packing
+from graftwork.builtin import cpu_kernels
+
+
+def masked_attention(q, k, v, lengths, causal):
+    """All rows at once under a block mask: the formula, with none of the packed code."""
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    allowed = torch.block_diag(*(torch.ones(n, n) for n in lengths)).to(q.device)
+    scores = torch.einsum("ihd,jhd->hij", q, k) / q.shape[-1] ** 0.5
+    weights = scores.masked_fill((allowed.tril() if causal else allowed) == 0, -torch.inf).softmax(-1)
+    return torch.einsum("hij,jhd->ihd", weights, v)
+
+
+def inputs(rows, key_heads, **options):
+    torch.manual_seed(0)
+    return [torch.randn(rows, heads, 16, requires_grad=True, **options) for heads in (2, key_heads, key_heads)]
+
+
+@given(
+    st.lists(st.integers(0, 6), min_size=1, max_size=6).filter(any),
+    st.booleans(),
+    st.sampled_from([1, 2]),
+    st.sampled_from([0, 1e-9]),
+)
+def test_packed_attention_equals_masked_attention(lengths, causal, key_heads, dropout):
+    qkv = inputs(sum(lengths), key_heads, dtype=torch.float64)
+    ours, theirs = (
+        attention(*qkv, Packing(lengths), causal=causal, dropout=dropout),
+        masked_attention(*qkv, lengths, causal),
+    )
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), qkv) for result in (ours, theirs)))
+
+
+def test_dropped_attention_has_the_right_gradient_and_mean():
+    def dropped(*qkv):
+        torch.manual_seed(1)
+        return attention(*qkv, Packing([3, 2]), causal=True, dropout=0.4)
+
+    assert torch.autograd.gradcheck(dropped, inputs(5, 1, dtype=torch.float64), fast_mode=True)
+    ones = torch.ones(400, 8, 1)
+    attended = attention(ones, ones, ones, Packing([4] * 100), dropout=0.25)
+    assert (attended.mean(), attended.var()) == pytest.approx((1, 0.25 / 0.75 / 4), rel=0.08)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_packed_attention_on_cuda(causal, dtype):
+    lengths, qkv = [5, 1, 30], inputs(36, 1, device="cuda", dtype=dtype)
+    ours, theirs = attention(*qkv, Packing(lengths, "cuda"), causal=causal), masked_attention(*qkv, lengths, causal)
+    torch.testing.assert_close(ours, theirs, atol=1e-2, rtol=1e-2)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(result.sum(), qkv) for result in (ours, theirs)), atol=3e-2, rtol=3e-2
+    )
+
+
+def test_a_broken_flash_attn_is_said_once_and_an_error_only_if_demanded(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
+    packing.flash_kernel.cache_clear()
+    assert (packing.flash_kernel(), packing.flash_kernel()) == (None, None)
+    assert capsys.readouterr().err.count("flash-attn does not work here") == 1
+    packing.flash_kernel.cache_clear()
+    monkeypatch.setenv("GRAFTWORK_FLASH", "1")
+    with pytest.raises(UserError, match="GRAFTWORK_FLASH=1"):
+        packing.flash_kernel()
+
+
+def test_packing_knows_each_rows_place():
+    rows, where = pack([torch.tensor([1.0, 3.0]), torch.tensor([]), torch.tensor([5.0])])
+    assert (where.offsets.tolist(), where.sequence.tolist(), where.positions.tolist()) == (
+        [0, 2, 2, 3],
+        [0, 0, 2],
+        [0, 1, 0],
+    )
+    assert (where.sum(rows).tolist(), where.mean(rows).tolist()) == ([4, 0, 5], [2, 0, 5])
+
+
+def test_byte_dropout_drops_its_share_and_keeps_the_mean():
+    cpu_kernels.swap_dropout(model := nn.Sequential(nn.Dropout(0.1)))
+    ones = torch.ones(300, 333, requires_grad=True)
+    (dropped := model(ones)).sum().backward()
+    assert isinstance(model[0], cpu_kernels.ByteDropout)
+    assert ((dropped == 0).float().mean().item(), dropped.mean().item()) == pytest.approx((0.1, 1), abs=0.004)
+    assert torch.equal(ones.grad, dropped)
+    assert model.eval()(ones) is ones
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
+def test_the_faster_products_equal_torchs_own(dtype, tolerance, monkeypatch):
+    def outputs_and_gradients():
+        torch.manual_seed(0)
+        layer, x = nn.Linear(24, 40, dtype=dtype), torch.randn(3, 7, 24, dtype=dtype, requires_grad=True)
+        y = layer(x)
+        y = torch.addmm(y[0, 0, :7], (y @ y.mT).flatten(0, 1), x[0, :, :7], alpha=0.5)
+        return y, torch.autograd.grad(y.sum(), [x, *layer.parameters()])
+
+    plain, calls, onednn = outputs_and_gradients(), [], cpu_kernels._onednn
+    monkeypatch.setattr(cpu_kernels, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(cpu_kernels, "native_bf16", lambda: False)
+    monkeypatch.setattr(cpu_kernels, "_SMALL", 1)
+    monkeypatch.setattr(cpu_kernels, "_onednn", lambda *matrices: calls.append(1) or onednn(*matrices))
+    with cpu_kernels.faster_products():
+        torch.testing.assert_close(outputs_and_gradients(), plain, atol=10 * tolerance, rtol=tolerance)
+    inside = len(calls)
+    outputs_and_gradients()
+    assert len(calls) == inside >= 3

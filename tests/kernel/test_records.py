@@ -1,0 +1,222 @@
+import csv
+import gzip
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graftwork import Source, UserError
+
+NAMES = ["id", "text", "label"]
+ROWS = [["007", 'Größe, "groß"; ja', "NA"], ["1.10", "two\nlines", "null"], ["3", "tab\there | bar", ""]]
+EXPECTED = [dict(zip(NAMES, row, strict=True)) for row in ROWS]
+
+
+def table(rows=(NAMES, *ROWS), **dialect):
+    csv.writer(text := io.StringIO(), **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return text.getvalue()
+
+
+def read(path, content, names=NAMES):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    source = Source(path)
+    rows = [{name: record.text(name) for name in names} for record in source.records(known=names)]
+    source.raise_problems()
+    return rows
+
+
+def parquet():
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(EXPECTED), file := io.BytesIO())
+    return file.getvalue()
+
+
+ORDINARY = {
+    "comma": table,
+    "semicolon": lambda: table(delimiter=";"),
+    "tab": lambda: table(delimiter="\t"),
+    "bar": lambda: table(delimiter="|"),
+    "all quoted": lambda: table(quoting=csv.QUOTE_ALL),
+    "crlf": lambda: table().replace("\n", "\r\n"),
+    "cr": lambda: table().replace("\n", "\r"),
+    "no last line end": lambda: table().rstrip(),
+    "byte-order mark": lambda: table().encode("utf-8-sig"),
+    "utf-16": lambda: table(delimiter="\t").encode("utf-16"),
+    "utf-16 without a mark": lambda: table().encode("utf-16-be"),
+    "windows-1252": lambda: table().encode("cp1252"),
+    "gzip": lambda: gzip.compress(table().encode("utf-16")),
+    "header spelling": lambda: table([[" ID", "Text ", "LABEL"], *ROWS]),
+    "reordered": lambda: table([row[::-1] for row in (NAMES, *ROWS)]),
+    "extra and unnamed": lambda: table([["", *NAMES, "note", ""], *([i, *row, "x", ""] for i, row in enumerate(ROWS))]),
+    "title": lambda: "Export of May, by hand\n\n" + table(delimiter=";"),
+    "padded title": lambda: "Export;;\n;;\n" + table(delimiter=";"),
+    "excel's hint": lambda: "sep=;\n" + table(delimiter=";"),
+    "empty rows": lambda: table([[], NAMES, ROWS[0], [], ["", " ", ""], *ROWS[1:], []]),
+    "joined files": lambda: table([NAMES, ROWS[0]]) + "\ufeff" + table([NAMES, *ROWS[1:]]),
+    "json lines": lambda: "\n\n".join(map(json.dumps, EXPECTED)),
+    "json numbers": lambda: (
+        "\n".join(map(json.dumps, EXPECTED)).replace('"1.10"', "1.10").replace('"3"', "3").replace('""}', "null}")
+    ),
+    "json array": lambda: json.dumps(EXPECTED),
+    "indented array": lambda: json.dumps(EXPECTED, indent=2, ensure_ascii=False).encode("utf-16"),
+    "indented objects": lambda: "\n".join(json.dumps(row, indent=2) for row in EXPECTED),
+    "json key case": lambda: json.dumps([{key.upper(): value for key, value in row.items()} for row in EXPECTED]),
+    "parquet": parquet,
+}
+
+
+@pytest.mark.parametrize("form", ORDINARY)
+def test_an_ordinary_file_gives_the_same_rows_whatever_its_name(form, tmp_path):
+    assert read(tmp_path / "é a=b #1 %s,[x].jsonl", ORDINARY[form]()) == EXPECTED
+
+
+def test_quotes_in_a_tab_separated_file_from_a_script_are_text(tmp_path):
+    rows = read(tmp_path / "a.tsv", 'id\ttext\tlabel\n1\t"Hi" she said\tx\n2\t"open\ty\n')
+    assert [row["text"] for row in rows] == ['"Hi" she said', '"open']
+
+
+def test_one_column_keeps_its_commas(tmp_path):
+    assert read(tmp_path / "a.csv", "text\nyes, please\nno, thanks\n", ["text"]) == [
+        {"text": "yes, please"},
+        {"text": "no, thanks"},
+    ]
+
+
+def test_a_large_array_is_streamed_with_its_line_numbers(tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps([{"id": i, "text": "x" * 3000} for i in range(900)], indent=0))
+    assert [(r["id"], r.place) for r in Source(path).records()] == [(i, f"{path}:{2 + 4 * i}") for i in range(900)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", ":1: the file holds no rows"),
+        ("[]", ":1: the file holds no rows"),
+        ("<!DOCTYPE html><p>404", ":1: this is a web page"),
+        ("version https://git-lfs.github.com/spec/v1\n", ":1: this is a Git LFS placeholder"),
+        (b"PK\x03\x04\x14\x00", ":1: this is a workbook"),
+        (bytes(range(256)), ":1: this is binary data"),
+        (gzip.compress(b"id,text\n" * 99)[:-9], ":1: the gzip file is damaged"),
+        (b"PAR1 and no more", ":1: the Parquet file is damaged"),
+        ("id,text\n1,é\n".encode() + "2,é\n".encode("cp1252"), ":3: this line is not UTF-8"),
+        ("id,text\n1,привет\n".encode("cp1251"), ":2: this line is not UTF-8"),
+        ("id,text\n1,a\n2,b,c\n3,d\n", ":3: the row has 3 cells"),
+        ('id,text\n1,a\n2,"b\n3,c\n', ":3: a quote is left open"),
+        ("id,text,Text\n1,a,b\n", ':1: two columns are named "text"'),
+        ('{"id": 1}\n{"id": \n', ":2: this is not valid JSON"),
+        ('{"id": 1}\n[1]\n', ":2: a record must be a JSON object"),
+        ('[{"id": 1},\n{"id": 2}', ":2: the JSON array is never closed"),
+        ('{"id": 1}\n{"text": "\\ud800"}', ":2: the record holds half of a character"),
+        ('{"text": ["a"]}', ':1: "text" holds a list'),
+    ],
+)
+def test_a_bad_file_is_named_with_line_and_cause(content, message, tmp_path):
+    with pytest.raises(UserError) as error:
+        read(path := tmp_path / "data.csv", content)
+    assert f"{path}{message}" in str(error.value)
+
+
+def test_columns_that_fit_no_role_or_two_are_listed_with_the_setting(tmp_path):
+    (path := tmp_path / "a.csv").write_text("query,question,body\na,b,c\n")
+    records, roles = Source(path).records(), {"query": ["query", "question"], "answer": ["answer"]}
+    with pytest.raises(UserError, match=r"(?s)query and question could each be.*task\.columns\.query=NAME"):
+        records.match(roles)
+    with pytest.raises(UserError, match=r"(?s)Columns found: query, question, body.*task\.columns\.answer=NAME"):
+        records.match(roles, required=roles, chosen={"query": "Question"})
+    assert records.match(roles, chosen={"query": "Question", "answer": "body"}) == {
+        "query": "question",
+        "answer": "body",
+    }
+
+
+cells = st.text(st.sampled_from("ab1 ,;\t|\"'\né€#=[{"), max_size=8).map(str.strip)
+
+
+@given(
+    st.lists(st.tuples(cells, cells, cells).filter(any), min_size=1, max_size=6),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from(["", "A title\n", "\n\n"]),
+)
+def test_any_table_in_any_dialect_reads_back(tmp_path_factory, rows, separator, quoting, end, encoding, title):
+    text = title + table([NAMES, *rows], delimiter=separator, quoting=quoting, lineterminator=end)
+    assert read(tmp_path_factory.getbasetemp() / "any", text.encode(encoding)) == [
+        dict(zip(NAMES, row, strict=True)) for row in rows
+    ]
+
+
+pieces = [
+    b"id",
+    b"text",
+    b",",
+    b";",
+    b"\t",
+    b'"',
+    b"\n",
+    b"\r",
+    b"{",
+    b"}",
+    b"[",
+    b"]",
+    b":",
+    b"1",
+    b" ",
+    b"\xff\xfe",
+    b"\0",
+    b"sep=",
+]
+
+
+@given(st.binary(max_size=64) | st.lists(st.sampled_from(pieces), max_size=24).map(b"".join))
+def test_any_bytes_give_rows_or_a_user_error(tmp_path_factory, content):
+    try:
+        rows = read(path := tmp_path_factory.getbasetemp() / "bytes", content)
+    except UserError as error:
+        assert str(error).startswith(f"{path}:")
+    else:
+        assert all(isinstance(value, str) for row in rows for value in row.values())
+
+
+CAPPED = """
+import resource, sys
+from pathlib import Path
+from graftwork import Source, UserError
+from graftwork.config_file import read_config
+resource.setrlimit(resource.RLIMIT_AS, (600 * 2**20,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+for path in map(Path, sys.argv[1:]):
+    try:
+        source = Source(path)
+        read_config(path) if path.suffix == ".yaml" else list(source.records())
+        source.raise_problems()
+    except UserError as error:
+        print(str(error).splitlines()[0])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory with RLIMIT_AS")
+def test_what_is_past_a_limit_is_refused_in_bounded_memory_and_time(tmp_path):
+    endless = gzip.compress(b"a" * 2**24, 1) * 64  # a gigabyte
+    aliases = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for i in range(1, 12))
+    files = {
+        "line.gz": (gzip.compress(b"id,text\n1,") + endless, "longer than"),
+        "record.gz": (gzip.compress(b'[{"text": "') + endless, "longer than"),
+        "deep.jsonl": (b'{"a":' * 100_000, "nested more than 64"),
+        "nested.jsonl": (b'{"a":' * 70 + b"1" + b"}" * 70, "nested more than 64"),
+        "deep.yaml": (b"a: " + b"[" * 100_000, "nested more than 32"),
+        "aliases.yaml": (aliases.encode(), "more than 100,000 values"),
+        "large.yaml": (b"#" * 2**21, "at most"),
+    }
+    for name, (content, _) in files.items():
+        (tmp_path / name).write_bytes(content)
+    done = subprocess.run([sys.executable, "-c", CAPPED, *files], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for line, (_, cause) in zip(done.stdout.splitlines(), files.values(), strict=True):
+        assert cause in line

@@ -1,0 +1,56 @@
+import json
+import shutil
+
+import pytest
+import tiny
+from jobs.retrieval import pairs
+
+import graftwork
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return tiny.encoder_folder(tmp_path_factory.mktemp("base") / "encoder")
+
+
+@pytest.fixture
+def write(tmp_path):
+    """`write("name", content)`: text as it is, or rows as JSON lines."""
+
+    def put(name, content):
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(
+            content if isinstance(content, str) else "".join(json.dumps(row) + "\n" for row in content), "utf-8"
+        )
+        return path
+
+    return put
+
+
+@pytest.fixture
+def beir(write):
+    """40 queries over 40 documents, some of them copies of each other; graded, with a judged irrelevant one each."""
+    rows = pairs(40)
+    write("beir/corpus.jsonl", [{"_id": f"d{i}", "title": "", "text": row["pos"][0]} for i, row in enumerate(rows)])
+    write("beir/queries.jsonl", [{"_id": f"q{i}", "text": row["query"]} for i, row in enumerate(rows)])
+    for split, numbers in {"train": range(24), "dev": range(24, 30), "test": range(30, 40)}.items():
+        judged = "".join(f"q{i}\td{i}\t2\nq{i}\td{i - 1}\t{i % 2}\n" if i % 6 else f"q{i}\td{i}\t1\n" for i in numbers)
+        folder = write(f"beir/qrels/{split}.tsv", "query-id\tcorpus-id\tscore\n" + judged).parents[1]
+    return folder
+
+
+@pytest.fixture
+def train(base, tmp_path):
+    def run(data, *settings, base=base, name="run", **options):
+        shutil.rmtree(tmp_path / name, ignore_errors=True)
+        settings = [
+            "train.steps=2",
+            "train.batch_size=8",
+            "train.log_every=1",
+            "train.precision=fp32",
+            "device=cpu",
+            *settings,
+        ]
+        return graftwork.train("retrieval", data, base=base, out=tmp_path / name, settings=settings, **options)
+
+    return run

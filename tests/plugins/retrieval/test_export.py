@@ -1,0 +1,67 @@
+import json
+
+import pytest
+import tiny
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+TEXTS = ["abc def", "Ghi, jkl mno pqr stu", "a " * 200]
+
+
+def assert_same_vectors(run, theirs):
+    for side, encode in (("query", theirs.encode_query), ("document", theirs.encode_document)):
+        ours = torch.tensor([output.values["embedding"] for output in run.predict(TEXTS, {"side": side})])
+        torch.testing.assert_close(ours, encode(TEXTS, convert_to_tensor=True), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_a_base_is_read_as_sentence_transformers_reads_it(include_prompt, base, train, beir, tmp_path):
+    modes = ["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+    stages = [
+        modules.Transformer(str(base), max_seq_length=40),
+        modules.Pooling(32, modes, include_prompt=include_prompt),
+    ]
+    stages += [modules.Dense(192, 12, use_residual=True), modules.LayerNorm(12), modules.Normalize()]
+    theirs = SentenceTransformer(modules=stages, prompts={"query": "find: ", "document": "text: "}, device="cpu")
+    theirs.save(str(tmp_path / "theirs"), create_model_card=False)
+    run = train(beir, "train.steps=0", base=tmp_path / "theirs")
+    assert_same_vectors(run, theirs)
+    assert run.export("sentence-transformers", tmp_path / "out") < 1e-4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["adapter=lora", "task.query_prefix=q: ", "task.document_prefix=d: ", "task.pooling=cls"],
+        ["task.separate_towers=true", "task.layer_norm=true", "task.projection=8", "task.similarity=dot"],
+        ["task.query_length=6", "task.max_length=20"],
+    ],
+)
+def test_an_export_gives_the_trained_vectors_and_serves_as_a_base(settings, train, beir, cli, tmp_path):
+    run = train(beir, "optimizer.lr=1e-2", *settings)
+    assert cli("export", run.path, "--format", "sentence-transformers", "--out", tmp_path / "out").code == 0
+    theirs = SentenceTransformer(str(tmp_path / "out"), device="cpu")
+    assert_same_vectors(run, theirs)
+    assert_same_vectors(train(beir, "train.steps=0", base=tmp_path / "out", name="again"), theirs)
+    card = (tmp_path / "out/README.md").read_text()
+    assert (f"| ndcg@10 | {run.best()[1]:.4f} |" in card, str(tmp_path.parent) in card) == (True, False)
+
+
+def test_a_model_that_cannot_be_packed_trains_and_exports(train, beir, tmp_path):
+    run = train(beir, "adapter=lora", base=tiny.encoder_folder(tmp_path / "mpnet", "mpnet"))
+    assert run.export("sentence-transformers", tmp_path / "out") < 1e-4
+
+
+def test_onnx_holds_each_tower_and_what_feeds_it(train, beir, tmp_path):
+    run = train(
+        beir,
+        "adapter=lora",
+        "optimizer.lr=1e-2",
+        "task.separate_towers=true",
+        "task.query_prefix=q: ",
+        "task.pooling=max",
+    )
+    assert run.export("onnx", tmp_path / "out") < 1e-4
+    about = json.loads((tmp_path / "out/retrieval.json").read_text())
+    assert (about["query"]["graph"], about["query"]["prefix"], about["document"]["prefix"]) == ("query.onnx", "q: ", "")

@@ -1,0 +1,121 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from graftwork_retrieval import Index, build_index
+from graftwork_retrieval.index import vectors as neighbours
+from graftwork_retrieval.ranking import fuse
+from graftwork_retrieval.task import Retrieval
+
+
+@pytest.fixture
+def run(train, beir):
+    return train(beir, "task.query_prefix=q: ", "task.document_prefix=d: ", "task.matryoshka=8")
+
+
+@pytest.mark.parametrize("dimensions", [None, 8])
+def test_search_gives_the_highest_products(dimensions, run, beir, cli, tmp_path):
+    flags = ["--dimensions", dimensions] if dimensions else []
+    assert cli("index", run.path, "--data", beir / "corpus.jsonl", "--out", tmp_path / "index", *flags).code == 0
+    hits = json.loads(cli("search", tmp_path / "index", "abc def", "--json", "-k", 99).out)
+    rows = ["abc def", *({"document": hit["text"]} for hit in hits)]
+    query, *documents = (
+        np.array(output.values["embedding"]) for output in run.predict(rows, {"dimensions": dimensions})
+    )
+    assert len({hit["id"] for hit in hits}) == 40
+    assert [hit["score"] for hit in hits] == pytest.approx(
+        sorted((query @ d for d in documents), reverse=True), abs=1e-5
+    )
+    assert [hit["score"] for hit in hits] == pytest.approx([query @ document for document in documents], abs=1e-5)
+
+
+def test_hybrid_and_faiss_and_a_file_of_queries(run, beir, cli, write, tmp_path):
+    result = cli("index", run.path, "--data", beir, "--out", tmp_path / "index", "--hybrid", "--faiss")
+    assert ("best on 6 queries" in result.err, "FAISS: recall@10 is" in result.err) == (True, True)
+    index, word = Index(tmp_path / "index"), json.loads((beir / "corpus.jsonl").read_text().splitlines()[0])["text"][:3]
+    assert all(word in hit.text for hit in index.search(word.upper(), mode="bm25"))
+    assert word in index.search(word)[0].text
+    assert index.search("zzz", mode="bm25") == []
+    assert [hit.score for hit in index.search(word, mode="dense")] == pytest.approx(
+        [hit.score for hit in index.search(word, mode="exact")], abs=1e-5
+    )
+    found = cli("search", index.path, "--input", write("q.txt", f"{word}\nzzz\n"), "--json").out.splitlines()
+    assert [(row["query"], len(row["hits"])) for row in map(json.loads, found)] == [(word, 10), ("zzz", 10)]
+
+
+def test_fusion_follows_its_formula():
+    assert fuse({1: 0.9, 2: 0.7, 3: 0.5}, {3: 8.0, 4: 2.0}, 0.6) == pytest.approx({1: 0.6, 3: 0.4, 2: 0.3, 4: 0.1})
+
+
+def test_the_reported_recall_of_faiss_holds_for_other_queries():
+    generator = np.random.default_rng(0)
+    points = (
+        generator.normal(size=(30, 16))[generator.integers(30, size=4200)] + generator.normal(size=(4200, 16))
+    ).astype("f4")
+    vectors, queries = points[:4000], torch.from_numpy(points[4000:])
+    index, reported = neighbours.build_faiss(vectors, None)
+    truth = np.argsort(-points[4000:] @ vectors.T)[:, :10]
+    found = neighbours.approximate(index, vectors, queries, 10)
+    assert index.nprobe < index.nlist
+    assert reported == pytest.approx(
+        np.mean([len(set(a) & set(b)) / 10 for a, b in zip(truth, found, strict=True)]), abs=0.03
+    )
+
+
+def test_an_interrupted_build_leaves_no_index_and_continues(run, beir, tmp_path, monkeypatch):
+    monkeypatch.setattr("graftwork_retrieval.index.building._CHUNK", 8)
+    whole, embed, encoded = build_index(run.path, beir, tmp_path / "whole"), Retrieval.embed, []
+
+    def stopping(self, model, texts, *rest):
+        if len(encoded) == 16 and texts and not (tmp_path / "stopped").exists():
+            (tmp_path / "stopped").touch()
+            raise KeyboardInterrupt
+        encoded.extend(texts)
+        return embed(self, model, texts, *rest)
+
+    monkeypatch.setattr(Retrieval, "embed", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        build_index(run.path, beir, tmp_path / "index")
+    assert not (tmp_path / "index").exists()
+    resumed = build_index(run.path, beir, tmp_path / "index")
+    assert len(encoded) == 40
+    assert resumed.search("abc", top=40) == whole.search("abc", top=40)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_an_index_follows_its_run_and_refuses_another(run, train, beir, cli, tmp_path):
+    build_index(run.path, beir, tmp_path / "index")
+    moved = shutil.move(run.path, tmp_path / "moved")
+    assert "--run" in cli("search", tmp_path / "index", "abc").err
+    assert cli("search", tmp_path / "index", "abc", "--run", moved).code == 0
+    train(beir, "train.seed=1")
+    result = cli("search", tmp_path / "index", "abc")
+    assert (result.code, "another model" in result.err) == (2, True)
+
+
+def test_each_mistake_gets_one_clear_error(run, beir, cli, write, tmp_path):
+    def error(*arguments):
+        result = cli(*arguments)
+        assert (result.code, result.out) == (2, "")
+        return result.err
+
+    building = ["index", run.path, "--out", index := tmp_path / "index", "--data"]
+    assert 'a.csv:3: duplicate id "1"' in error(*building, write("a.csv", "id,text\n1,a\n1,b\n"))
+    assert "the corpus is empty" in error(*building, write("b.csv", "id,text\n"))
+    assert "columns.text=NAME" in error(*building, write("c.csv", "id,words\n1,a\n"))
+    assert "not an index" in error("search", index, "abc")
+    assert not list(tmp_path.glob(".*"))
+    assert cli(*building, tmp_path / "c.csv", "columns.text=words").code == 0
+    assert "it exists" in error(*building, beir)
+    assert "is empty" in error("search", index, " ")
+    assert "--hybrid" in error("search", index, "abc", "--mode", "bm25")
+    for file in index.iterdir():
+        content = file.read_bytes()
+        file.write_bytes(content[:-3] + b"xxx")
+        assert "damaged" in error("search", index, "abc")
+        file.write_bytes(content)
+    (index / "index.json").write_text('{"format_version": 99}')
+    assert "Upgrade" in error("search", index, "abc")
