@@ -162,7 +162,7 @@ class Pairs(Toy):
         queries = step.chunked(encode, words) + shift
         keys = step.gather(step.chunked(encode, [word.flip(0) for word in words]))
         own = indices[:, None] == step.gather(indices)[None]
-        return -((queries @ keys.T / 4).log_softmax(1) * own).sum(1)
+        return -((queries @ keys.T / 4).log_softmax(1) * own).sum(1) + model.head(queries)[:, 0].square()
 
 
 def offering(kind, name, target):

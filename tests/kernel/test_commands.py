@@ -111,6 +111,17 @@ def test_validation_is_held_out_of_any_amount_of_data(count, expected, words):
     assert graftwork.check("toy", write_words(words, count), data_only=True)["examples"] == expected | {"total": count}
 
 
+def test_the_only_example_with_a_label_is_never_held_out(train):
+    class Labelled(Toy):
+        def read(self, source):
+            for number in range(20):
+                yield graftwork.Example(
+                    {"text": f"a{chr(98 + number // 2)}", "share": number}, labels=[str(number // 2)]
+                )
+
+    assert train("run", "train.holdout=0.9", task=Labelled).manifest()["data"]["examples"] == {"train": 10, "val": 10}
+
+
 def test_a_moved_run_evaluates_and_predicts(train, words, cli, tmp_path):
     run = shutil.move(train("run", "train.epochs=2", "train.checkpoint_every=5").path, tmp_path / "moved é")
     figures = json.loads(cli("evaluate", run, "--data", words, "--checkpoint", "last", "--json").out)

@@ -153,7 +153,8 @@ def test_mining_takes_the_hardest_that_are_neither_positives_nor_held_out(train,
             scores = {text: float(query @ vector) for text, vector in vectors.items()}
             yield scores, {p["text"] for p in row["positive_passages"]}, [p["text"] for p in row["negative_passages"]]
 
-    assert len(found := list(mined())) == 24
+    found = list(mined())
+    assert len(found) == 24
     for scores, positives, negatives in found:
         assert negatives[:3] == sorted(allowed - positives, key=scores.get, reverse=True)[:3]
     for scores, positives, negatives in mined("--margin", 0.01):

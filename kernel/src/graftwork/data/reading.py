@@ -32,6 +32,9 @@ class _Spool:
         self.content, self.everything = hashlib.sha256(), hashlib.sha256()
         self.hashes, self.groups = array("Q"), array("Q")
         self.count = 0
+        self.labels: set[str] = set()
+        self.needed = array("Q")
+        """The groups that first brought a label."""
 
     def add(self, example: Example) -> None:
         values = _canonical(example.values)
@@ -42,6 +45,9 @@ class _Spool:
             self.content.update(content)
             self.hashes.append(_hash(content))
         self.groups.append(_hash(content if example.group is None else _canonical(example.group)))
+        if not self.labels.issuperset(example.labels):
+            self.labels.update(example.labels)
+            self.needed.append(self.groups[-1])
         pickle.dump(example, self.file)
 
     def __iter__(self) -> Iterator[Example]:
@@ -98,7 +104,8 @@ class Reading:
     @property
     def digest(self) -> str:
         """Covers all that `prepare` can see; the fingerprint leaves out ids and paths."""
-        return hash_json([self._held_out, {name: s.everything.hexdigest() for name, s in self._spools.items()}])
+        spools = {name: [s.everything.hexdigest(), s.needed.tolist()] for name, s in self._spools.items()}
+        return hash_json([self._held_out, spools])
 
     @property
     def counts(self) -> dict[str, int]:
@@ -110,10 +117,10 @@ class Reading:
             return
         spool = self._spools["train"]
         groups = np.array(spool.groups, np.uint64)
-        ordered = np.sort(groups)
-        wanted = min(max(1, round(share * len(groups))), MAX_HELD_OUT)
-        held = (groups <= ordered[wanted - 1]) & (groups < ordered[-1])  # one group always trains
-        if held.any():
+        free = ~np.isin(groups, np.array(spool.needed or [groups.max()], np.uint64))  # one group always trains
+        lowest = np.sort(groups[free])[: min(max(1, round(share * len(groups))), MAX_HELD_OUT)]
+        if len(lowest):
+            held = free & (groups <= lowest[-1])
             self._held_out = int(held.sum())
             self.tables |= {"train": Examples(spool, ~held), "val": Examples(spool, held)}
 

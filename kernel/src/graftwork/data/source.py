@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ class Example:
     content: Any = None
     """What the fingerprint covers, where that is not `values`: a hash of the audio in place of its path.
     `()` leaves a side table's row out of it."""
+    labels: Collection[str] = ()
+    """What training must have met: a class, letters, a speaker. The first example with each is never held out."""
 
 
 class Source:

@@ -16,7 +16,7 @@ from lightning_fabric import Fabric
 from lightning_fabric.accelerators import Accelerator
 from lightning_fabric.plugins import MixedPrecision, Precision
 from lightning_fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
-from lightning_fabric.strategies import SingleDeviceStrategy, Strategy
+from lightning_fabric.strategies import Strategy
 
 from graftwork.device import Device
 from graftwork.engine.world import World
@@ -98,8 +98,11 @@ def precision_plugin(precision: str, device: torch.device) -> Precision:
 
 def launch(strategy: Strategy, seat: Seat, device: Device, precision: Precision) -> Fabric:
     """Fabric on processes that already run. Its own launcher would execute the command line again."""
-    strategy.accelerator, strategy.precision = _Accelerator(), precision
-    if not isinstance(strategy, SingleDeviceStrategy):
+    strategy.precision = precision
+    # Given several CPUs or GPUs, Fabric insists on its own accelerator, which then follows from them.
+    if seat.size == 1 or device.torch_device(0).type not in ("cpu", "cuda"):
+        strategy.accelerator = _Accelerator()
+    if seat.size > 1:
         parallel: Any = strategy
         parallel.parallel_devices = [device.torch_device(index) for index in range(seat.processes)]
         parallel.cluster_environment = _Environment(seat)
