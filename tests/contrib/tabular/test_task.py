@@ -210,6 +210,11 @@ def test_a_base_run_keeps_its_ids_and_statistics_and_grows(tmp_path):
     assert_close(after[:, :2] / after[:, :2].sum(1, keepdim=True), before)
 
 
+def test_the_only_row_of_a_class_is_not_held_out(tmp_path):
+    rows = [{"x": n, "y": label} for n, label in enumerate("aaaaaabcde")]
+    assert train(tmp_path, rows, **{"train.holdout": 0.9, "train.steps": 0}).task.encoding.classes == list("abcde")
+
+
 def test_check_shows_rows_as_the_model_sees_them(tmp_path):
     rows = [{"x": x, "note": "one two three", "y": y} for x, y in [(1, "a"), (3, "b")]]
     settings = {"task.columns": {"note": "text"}, "task.max_words": 2, "train.holdout": 0}

@@ -45,6 +45,7 @@ class Table:
                 row.place,
                 SPLITS.get(row.text("split").lower()) if has_splits else None,
                 content=[content, target, list(layout.kinds.values())],
+                labels=[cells[target]] if layout.classifies else (),
             )
 
     def inputs(self) -> Iterator[Record]:
