@@ -1,14 +1,17 @@
 """Reading runs, and driving the real program, in tests."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
+import pytest
 import safetensors.torch
 
+import graftwork
 from graftwork import RunFolder
 
 TOY = Path(__file__).with_name("toy.py")
@@ -36,8 +39,6 @@ def assert_same_run(first, second):
 
 
 def assert_same_curve(first, second, tolerance=1e-3):
-    import pytest
-
     assert len(lines(first)) == len(lines(second)) > 0
     for ours, theirs in zip(lines(first), lines(second), strict=True):
         assert ours.pop("split") == theirs.pop("split")
@@ -80,3 +81,15 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def train_or_resume(job, run, cache, signal_at):
+    """What a user does after any stop, as the body of a process."""
+    os.environ["GRAFTWORK_CACHE"] = str(cache)
+    if signal_at:
+        os.environ["SIGNAL_AT"] = f"{signal_at}:{os.getpid()}"
+        graftwork.register(TOY.with_name("signalling.py"))
+    try:
+        graftwork.resume(run) if (run / "run.json").exists() else graftwork.train(**job, out=run)
+    except graftwork.Interrupted as stop:
+        sys.exit(128 + stop.signal)

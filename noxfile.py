@@ -1,0 +1,107 @@
+"""The project's checks. They run in the environment that `./run setup` makes; `./run test` runs the first three."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "tests"]
+
+ROOT = Path(__file__).parent
+MEMBERS = sorted(
+    file.parent for pattern in ("kernel", "plugins/*", "contrib/*") for file in ROOT.glob(f"{pattern}/pyproject.toml")
+)
+BENCHMARKS = [
+    "retrieval_training",
+    "retrieval_training --precision bf16 --steps 2",
+    "retrieval_encoding",
+    "retrieval_large_batch",
+    "retrieval_index",
+    "matcha_step",
+    "speech_lm_step",
+]
+
+
+def python(session: nox.Session, *arguments: object) -> None:
+    session.run(sys.executable, *map(str, arguments))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    python(session, "-m", "ruff", "check", ".", "run")
+    python(session, "-m", "ruff", "format", "--check", ".", "run")
+    session.run(str(Path(sys.executable).with_name("lint-imports")))
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    python(session, "-m", "mypy", *(member.relative_to(ROOT) / "src" for member in MEMBERS))
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    workers = min(8, os.cpu_count() or 1)
+    python(session, "-m", "pytest", *(session.posargs or ["-q", f"--numprocesses={workers}", "--dist=worksteal"]))
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Every task in every layout, stopped by real signals; and 100 kills at random moments."""
+    python(
+        session,
+        "-m",
+        "pytest",
+        "-m",
+        "soak or not soak",
+        "-rP",
+        "--show-capture=stdout",
+        "tests/test_reliability.py",
+        *session.posargs,
+    )
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """All benchmarks; or those whose names begin with the first argument. Further arguments go to each."""
+    named = bool(session.posargs) and not session.posargs[0].startswith("-")
+    for name, *options in map(str.split, BENCHMARKS):
+        if not named or name.startswith(session.posargs[0]):
+            python(session, f"tests/benchmarks/{name}.py", *options, *session.posargs[named:])
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Build every wheel into dist/, and install them step by step in a new environment outside the checkout."""
+    for member in MEMBERS:
+        python(session, "-m", "build", "--no-isolation", "--quiet", "--outdir", ROOT / "dist", member)
+    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
+        python(session, "-m", "venv", "env")
+
+        def run(program: str, *arguments: object) -> str:
+            return subprocess.run(
+                [f"env/bin/{program}", *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True
+            ).stdout
+
+        def install(*names: str) -> None:
+            wheels = [max((ROOT / "dist").glob(f"{name}-*.whl"), key=os.path.getmtime) for name in names]
+            run("pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt", *wheels, "pytest")
+
+        install("graftwork")
+        assert run("graftwork", "list", "tasks") == ""
+        for kind in ("task", "adapter", "optimizer", "device"):
+            folder = run("graftwork", "new", f"new-{kind}", "--kind", kind).strip()
+            run("pip", "install", "--quiet", f"./{folder}")
+            run("pytest", folder)
+        run("graftwork", "demo", "new-task")
+
+        install("graftwork_hf", "graftwork_retrieval", "graftwork_lora")
+        assert "retrieval" in run("graftwork", "list", "tasks")
+        run("graftwork", "demo", "retrieval", "--out", "run", "adapter=lora", "train.steps=2", "task.max_length=16")
+        run("graftwork", "predict", "run", "--text", "a question")
+
+        install(*(file.name.partition("-")[0] for file in (ROOT / "dist").glob("*.whl")))
+        print(run("graftwork", "doctor"))

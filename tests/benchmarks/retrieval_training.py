@@ -1,0 +1,78 @@
+"""Pairs per second beside sentence-transformers' trainer: same data, model, batch, length and precision."""
+
+import json
+import tempfile
+import time
+
+import harness
+import torch
+
+BASE = "sentence-transformers/all-MiniLM-L6-v2"
+DATA = harness.SHARED_DATA / "xquad-de"
+
+
+def texts(name):
+    return {
+        row["_id"]: row["text"] for row in map(json.loads, (DATA / f"{name}.jsonl").read_text("utf-8").splitlines())
+    }
+
+
+def theirs(args):
+    import sentence_transformers as st
+    from datasets import Dataset
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+    from transformers import TrainerCallback
+
+    corpus, queries, ends = texts("corpus"), texts("queries"), []
+    judged = [line.split("\t") for line in (DATA / "qrels/train.tsv").read_text().splitlines()[1:]]
+    pairs = Dataset.from_dict(
+        {"anchor": [queries[q] for q, *_ in judged], "positive": [corpus[d] for _, d, _ in judged]}
+    )
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            if args.device == "cuda":
+                torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+    model = st.SentenceTransformer(BASE, device=args.device)
+    model.max_seq_length = 256
+    with tempfile.TemporaryDirectory() as out:
+        quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+        settings = st.SentenceTransformerTrainingArguments(
+            out,
+            max_steps=args.steps,
+            per_device_train_batch_size=32,
+            bf16=args.precision == "bf16",
+            use_cpu=args.device == "cpu",
+            **quiet,
+        )
+        st.SentenceTransformerTrainer(
+            model, settings, pairs, loss=MultipleNegativesRankingLoss(model), callbacks=[Clock()]
+        ).train()
+    return 32 * (len(ends) - 1) / (ends[-1] - ends[0])
+
+
+def ours(args):
+    import graftwork
+
+    settings = {
+        "train.steps": args.steps,
+        "train.batch_size": 32,
+        "task.max_length": 256,
+        "train.precision": args.precision,
+    }
+    settings |= {"device": args.device, "train.log_every": 1, "train.evaluate_every": 0}
+    with tempfile.TemporaryDirectory() as out:
+        first, *_, last = graftwork.train("retrieval", DATA, base=BASE, out=out, settings=settings).metrics()
+    return (last["examples"] - first["examples"]) / (last["seconds"] - first["seconds"])
+
+
+if __name__ == "__main__":
+    parser = harness.parser(__doc__)
+    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
+    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    args = parser.parse_args()
+    harness.compare(
+        f"Retrieval training, {args.precision}", "pairs/s", {"sentence-transformers": theirs, "graftwork": ours}, args
+    )

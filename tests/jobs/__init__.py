@@ -1,0 +1,25 @@
+"""A tiny job for each task: `jobs/TASK.py` has `job(folder) -> Sample`."""
+
+import importlib
+
+TASKS = ["matcha", "retrieval", "speech-lm", "tabular", "text2semantic"]
+
+
+def arguments(task, folder, adapted=False):
+    """What `graftwork.train` needs. For an adapter, a task without a pretrained model gets a run as its base."""
+    import graftwork
+
+    folder.mkdir(parents=True, exist_ok=True)
+    sample = importlib.import_module(f"jobs.{task.replace('-', '_')}").job(folder)
+    settings = {key: value for key, value in sample.settings.items() if key != "train.epochs"}
+    settings |= {"device": "cpu", "device.threads": 1, "train.precision": "fp32", "train.log_every": 1}
+    job = {"task": task, "data": sample.data, "base": sample.base, "preset": sample.preset, "settings": settings}
+    if adapted and not sample.base:
+        job["base"] = graftwork.train(
+            **changed(job, {"train.steps": 2, "train.evaluate_every": 0}), out=folder / "base-run"
+        ).path
+    return job, sample.rows
+
+
+def changed(job, settings):
+    return job | {"settings": job["settings"] | settings}
