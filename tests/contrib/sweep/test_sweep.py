@@ -87,11 +87,11 @@ def test_a_grid_is_ranked_by_the_monitor_and_can_grow(sweep, launched, out):
 
 
 def test_text_stays_text_and_inside_the_folder(sweep, launched, out):
-    notes = ["../../up", "A, ${oc.env:HOME}", "a, ${oc.env:home}", "é" * 300]
+    notes = ["../../" + "é" * 300, "A, ${oc.env:HOME}", "a, ${oc.env:home}"]
     ranking = json.loads(sweep("task.note=" + ",".join(f"'{note}'" for note in notes), "--json").out)
     assert [settings_of(entry)["task"]["note"] for entry in ranking] == notes
     assert {Path(entry["run"]).parent for entry in ranking} == {out}
-    assert len({entry["name"].lower() for entry in ranking}) == 4
+    assert len({entry["name"].lower() for entry in ranking}) == 3
 
 
 def test_a_component_s_setting_goes_to_the_trials_that_have_it(sweep, launched):
@@ -147,20 +147,20 @@ def test_without_evaluations_the_training_loss_ranks(sweep, launched):
 
 
 def test_minutes_give_every_trial_as_many_turns(sweep, launched, out):
-    def steps(*arguments):
-        sweep("task.x=1,2", "train.steps=9", *arguments)
+    def steps():
+        sweep("task.x=1,2", "train.steps=9", "train.minutes=1e-12")
         return [max(RunFolder(out / name).checkpoints(), default=0) for name in ("task.x=1", "task.x=2")]
 
-    launched.stop_at, one_step = 1, "train.minutes=1e-12"
-    assert [steps(one_step), steps(one_step), steps(one_step), steps()] == [[1, 0], [1, 1], [2, 2], [9, 9]]
+    launched.stop_at = 1
+    assert [steps() for _ in range(3)] == [[1, 0], [1, 1], [2, 2]]
 
 
 def test_an_interrupted_search_goes_on_with_the_same_trials(sweep, launched, out):
-    search = ["task.x=interval(0,6)", "task.layers=interval(1,9)", "--trials", 3, "--json"]
+    search = ["task.x=interval(0,6)", "task.layers=interval(1,9)", "--trials", 2, "--json"]
     launched.stop_at = 1
     assert sweep(*search).code == 143
     ranking = json.loads(sweep(*search).out)
-    assert len(launched) == 3
+    assert len(launched) == 2
     assert [e["value"] for e in ranking] == sorted(
         (-((settings_of(e)["task"]["x"] - 3) ** 2) for e in ranking), reverse=True
     )

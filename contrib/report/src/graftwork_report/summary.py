@@ -28,7 +28,9 @@ class Summary:
         self.monitor: str = monitor.get("name", "loss")
         self.higher_is_better = monitor.get("mode") == "max"
         # Before the metrics: a run in progress logs an evaluation first, and saves it afterwards.
-        self.best_step, self.best_value = folder.best() or (None, None)
+        best = folder.best()
+        self.best_step: int | None = best[0] if best else None
+        self.best_value: float | None = best[1] if best else None
         self.checkpoints = list(folder.checkpoints())
         self.curves: dict[tuple[str, str], Curve] = {}
         """By split and name."""
