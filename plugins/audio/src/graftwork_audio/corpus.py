@@ -15,6 +15,7 @@ import numpy as np
 from graftwork import Example, Problem, Settings, Source, UserError, setting
 from graftwork_audio.layouts import Row, read_rows
 from graftwork_audio.prompts import MAX_TEXT, require_speech
+from graftwork_audio.text import characters
 from graftwork_audio.waves import SUFFIXES, decode, in_parallel
 
 __all__ = ["FORMATS", "CorpusSettings", "read_corpus"]
@@ -80,7 +81,10 @@ def _checked(row: Row) -> tuple[Example | Problem, int]:
     except UserError as error:
         return Problem(row.place, str(error)), 0
     values |= {"text": row.text, "speaker": row.speaker}
-    return Example(values, row.place, row.split, group=digest, content=[digest, row.text, row.speaker]), channels
+    # The only clip with a letter or a speaker must not be held out, or training would not know it.
+    labels = [f"speaker {row.speaker}", *sorted(set(characters(row.text)))]
+    content = [digest, row.text, row.speaker]
+    return Example(values, row.place, row.split, group=digest, content=content, labels=labels), channels
 
 
 def _ready_codes(row: Row) -> tuple[dict[str, Any], str]:

@@ -43,4 +43,4 @@ SMALL: dict[str, Any] = {
 
 ADAPTER: dict[str, Any] = {"optimizer.lr": 1e-3}
 
-DEMO: dict[str, Any] = {"train.steps": 600, "train.batch_size": 8, "train.evaluate_every": 200}
+DEMO: dict[str, Any] = {"train.steps": 400, "train.batch_size": 8, "train.evaluate_every": 200}
