@@ -43,9 +43,8 @@ if __name__ == "__main__":
 
         truth = neighbours.exact(vectors, queries, 10)
         print(f"\n{count:,} vectors of {WIDTH} dimensions, {vectors.nbytes / 1e6:.0f} MB mapped from disk")
-        print(
-            f"  exact  {latency(lambda q: neighbours.exact(vectors, q, 10), queries[:10])}; peak {harness.peak_megabytes('cpu'):.0f} MB"
-        )
+        exact = latency(lambda q: neighbours.exact(vectors, q, 10), queries[:10])
+        print(f"  exact  {exact}; peak {harness.peak_megabytes('cpu'):.0f} MB")
         began = time.perf_counter()
         index, reported = neighbours.build_faiss(vectors, None)
         seconds = time.perf_counter() - began

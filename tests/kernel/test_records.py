@@ -80,6 +80,16 @@ def test_quotes_in_a_tab_separated_file_from_a_script_are_text(tmp_path):
     assert [row["text"] for row in rows] == ['"Hi" she said', '"open']
 
 
+def test_two_stray_quotes_do_not_swallow_the_rows_between_them(tmp_path):
+    rows = read(tmp_path / "a.tsv", 'id\ttext\tlabel\n1\t"open\tx\n2\tmiddle\ty\n3\t5"\tz\n')
+    assert [row["text"] for row in rows] == ['"open', "middle", '5"']
+
+
+def test_a_json_field_that_first_comes_late_is_a_column(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"id": 1}\n' * 3000 + '{"id": 2, "Neg": "x"}')
+    assert Source(path).records().columns == ["id", "neg"]
+
+
 def test_one_column_keeps_its_commas(tmp_path):
     assert read(tmp_path / "a.csv", "text\nyes, please\nno, thanks\n", ["text"]) == [
         {"text": "yes, please"},
@@ -109,6 +119,7 @@ def test_a_large_array_is_streamed_with_its_line_numbers(tmp_path):
         ('id,text\n1,a\n2,"b\n3,c\n', ":3: a quote is left open"),
         ("id,text,Text\n1,a,b\n", ':1: two columns are named "text"'),
         ('{"id": 1}\n{"id": \n', ":2: this is not valid JSON"),
+        ('// my data\n{"id": 1}\n', ":1: this is not valid JSON"),
         ('{"id": 1}\n[1]\n', ":2: a record must be a JSON object"),
         ('[{"id": 1},\n{"id": 2}', ":2: the JSON array is never closed"),
         ('{"id": 1}\n{"text": "\\ud800"}', ":2: the record holds half of a character"),

@@ -67,3 +67,12 @@ class Adapter(ABC):
                 "Name some of them, or their endings."
             )
         return {name: layer for name, layer in layers.items() if any(matches(name, target) for target in targets)}
+
+    @staticmethod
+    def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+        """Put each layer's replacement in its place, under every name that it has."""
+        for parent in list(model.modules()):
+            for name, child in parent._modules.items():  # `named_children` would pass over a second name
+                if child is not None and child in replacements:
+                    replacements[child].train(child.training)
+                    parent._modules[name] = replacements[child]

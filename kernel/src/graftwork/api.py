@@ -9,6 +9,7 @@ from graftwork.compose import Overrides, to_layer, user_layers
 from graftwork.engine import checking, parent
 from graftwork.progress import show_messages
 from graftwork.registry import register
+from graftwork.run.folder import RunFolder
 from graftwork.task import Task
 from graftwork.trained import PathLike, Run
 
@@ -30,7 +31,7 @@ def train(
     `settings` is `{"adapter": "lora", "train.epochs": 3}`, the same nested, or `["train.epochs=3"]`.
     What the user can mend raises `UserError`. SIGTERM and Ctrl-C save, then raise `Interrupted`.
     """
-    return Run(parent.train(_request(task, data, val, base, preset, config, settings, skip_bad), _path(out)))
+    return _trained(parent.train(_request(task, data, val, base, preset, config, settings, skip_bad), _path(out)))
 
 
 def resume(
@@ -38,7 +39,7 @@ def resume(
 ) -> Run:
     """Go on from the last whole checkpoint. `data` and `val` say where moved data is now."""
     show_messages()
-    return Run(parent.resume(Path(run), _path(data), _path(val), to_layer(settings)))
+    return _trained(parent.resume(Path(run), _path(data), _path(val), to_layer(settings)))
 
 
 def check(
@@ -61,6 +62,10 @@ def load(run: PathLike, *, checkpoint: str | int = "best", device: str = "auto",
     """Open a run at its `best` checkpoint, its `last`, or a step. Nothing in it is executed."""
     show_messages()
     return Run(run, checkpoint=checkpoint, device=device, precision=precision)
+
+
+def _trained(run: Path) -> Run:
+    return Run(run, device=RunFolder(run).manifest()["settings"]["device"]["name"])
 
 
 def _request(

@@ -10,7 +10,7 @@ import functools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -141,7 +141,8 @@ def resolve_settings(
 
 def read_options(options_class: type[S], options: Overrides | None) -> S:
     """Validate the KEY=VALUE arguments of `predict` and `evaluate`."""
-    layer = to_layer(options)
+    # Messages about reading name a task's setting; where an option stands in for it, both spellings work.
+    layer = [replace(e, key=e.key[1:]) if e.key[0] == "task" and e.key[1:] else e for e in to_layer(options)]
     values: dict[str, Any] = {}
     for entry in layer:
         _put(values, entry, entry.value)

@@ -12,6 +12,8 @@ import os
 import pkgutil
 import re
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -120,6 +122,22 @@ class Registry:
                 f"Others come with plugins: install one, or pass its file with --plugin.{''.join(broken)}"
             )
         return found[0]
+
+    def versions(self, chosen: Mapping[str, str]) -> dict[str, str]:
+        """Of the plugins that offer the `chosen` component of each kind, and of the libraries that they ask for."""
+        from packaging.requirements import Requirement
+
+        plugins = [self.find(kind, name).plugin for kind, name in chosen.items()]
+        pending = [plugin.distribution for plugin in plugins if plugin.version != "0"]
+        own, versions = set(pending), dict[str, str]()
+        while pending:
+            if (name := pending.pop()) not in versions:
+                with suppress(importlib.metadata.PackageNotFoundError):
+                    found = importlib.metadata.distribution(name)
+                    versions[name] = found.version
+                    needs = found.requires if name in own or name.startswith("graftwork") else None
+                    pending += [need.name for need in map(Requirement, needs or []) if need.marker is None]
+        return dict(sorted(versions.items()))
 
     def add(self, plugin: Plugin, classes: dict[str, type]) -> None:
         """Take a plugin that is not installed. Its classes replace earlier ones that came this way."""

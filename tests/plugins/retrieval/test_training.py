@@ -135,6 +135,19 @@ def test_evaluate_agrees_with_pytrec_eval_on_a_search_by_hand(train, beir, cli, 
     assert figures["bm25/ndcg@10"] > 0.5
 
 
+def test_evaluate_reads_data_with_other_columns_and_another_corpus(train, write, beir, cli):
+    run = train(
+        write("a.csv", "Frage,Antwort\na,b\nc,d\ne,f\n"), "task.columns.query=Frage", "task.columns.positive=Antwort"
+    )
+    other = write("b.csv", "in,out\nabc,def\n")
+    assert "task.columns.query=NAME" in cli("evaluate", run.path, "--data", other).err
+    options = ["task.columns.query=in", "columns.positive=out", "baselines=false", "depths=1,41"]
+    assert run.evaluate(other, options=options)["recall@1"] == 1
+    figures = run.evaluate(other, options=[*options, f"corpus={beir}/corpus.jsonl"])
+    assert (figures["recall@41"], figures["recall@1"]) == (1, 0)
+    assert run.evaluate(beir, options=["baselines=false"])["recall@100"] == 1
+
+
 def test_bm25_on_xquad_gives_the_published_figure(train, shared_data):
     data = shared_data("xquad-de")
     run = train(data, "train.steps=0", "train.evaluate_every=0", "task.max_length=8")

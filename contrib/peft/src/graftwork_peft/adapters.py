@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -30,7 +30,7 @@ class _Wrapping(Adapter):
     def merge(self, model: nn.Module) -> None:
         from graftwork_peft import layers
 
-        _replace(model, {layer: layer.fold() for layer in model.modules() if isinstance(layer, layers.Wrapper)})
+        self.replace(model, {layer: layer.fold() for layer in model.modules() if isinstance(layer, layers.Wrapper)})
 
 
 class Dora(_Wrapping):
@@ -45,7 +45,9 @@ class Dora(_Wrapping):
         if plain := [name for name, layer in chosen.items() if not layers.has_directions(layer)]:
             log.info("DoRA cannot normalise weights that are zero, so these layers get LoRA: %s", ", ".join(plain))
         alpha = settings.alpha or 2.0 * settings.rank
-        _replace(model, {each: layers.dora(each, settings.rank, alpha, settings.dropout) for each in chosen.values()})
+        self.replace(
+            model, {each: layers.dora(each, settings.rank, alpha, settings.dropout) for each in chosen.values()}
+        )
 
 
 class Ia3(_Wrapping):
@@ -61,11 +63,4 @@ class Ia3(_Wrapping):
             inputs = self.select(model, feedforward, layers.is_linear) if feedforward else {}
         except UserError as error:
             raise UserError(str(error).replace("adapter.targets", "adapter.feedforward", 1)) from error
-        _replace(model, {layer: layers.ia3(layer, name in inputs) for name, layer in (chosen | inputs).items()})
-
-
-def _replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():  # `named_children` would pass over a layer's second name
-            if child is not None and child in replacements:
-                parent._modules[name] = replacements[child].train(child.training)
+        self.replace(model, {layer: layers.ia3(layer, name in inputs) for name, layer in (chosen | inputs).items()})

@@ -58,6 +58,9 @@ def list_components(
         for title, rows in listing.items():
             if rows and not kind:
                 print(title)
+                if len(rows) > 12 and title not in ("tasks", "plugins"):
+                    print(f"  {len(rows)} of them; see `graftwork list {title}`")
+                    continue
             options.print_table(([r["name"], r["distribution"], r["summary"]] for r in rows), "" if kind else "  ")
     if listing.get("tasks") == []:
         log.info("%s", _NO_TASKS)

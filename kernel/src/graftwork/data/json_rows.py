@@ -34,7 +34,10 @@ class Typed(float):
 
 
 def read_json(path: Path, note: Callable[[str], None]) -> Iterator[Row]:
-    decoder = json.JSONDecoder(parse_float=Typed, parse_constant=lambda _: None, strict=False)  # pandas writes NaN
+    # pandas writes NaN for a missing value.
+    decoder = json.JSONDecoder(
+        parse_float=Typed, parse_constant=lambda word: None if word == "NaN" else Typed(word), strict=False
+    )
     with open_text(path, note) as text:
         start = text.read(4096).lstrip()
     # An indented object's first line ends before any value does.

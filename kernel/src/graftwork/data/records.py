@@ -58,7 +58,7 @@ class Record(Mapping[str, Any]):
 
 
 class Records:
-    """The rows of one file; can be iterated repeatedly. `columns` holds the names, in lower case with `_`."""
+    """The rows of one file; can be iterated repeatedly."""
 
     def __init__(self, path: Path, source: Source, known: Iterable[str] = (), headerless: Sequence[str] = ()) -> None:
         self.path, self._source = path, source
@@ -70,14 +70,19 @@ class Records:
             self._layout = tables.find_layout(path, frozenset(map(_normalise, known)), source.note)
             self.format = f"{tables.SEPARATORS.get(self._layout.separator, 'line')}-separated"
             self._names = self._column_names(frozenset(map(_normalise, known)), headerless)
-            self.columns = [name for name in self._names if name]
-        else:
-            first = [row for _, row in itertools.islice(self._rows(), 1000)]
-            self.columns = list(dict.fromkeys(_normalise(k) for row in first if isinstance(row, dict) for k in row))
-            if not self.columns:
-                broken = next(((line, row) for line, row in self._rows() if isinstance(row, str)), None)
-                line, cause = broken or (1, "the file holds no rows. Check that it is the right file, and whole.")
-                raise UserError(f"{path}:{line}: {cause}")
+        elif not any(isinstance(row, dict) and row for _, row in self._rows()):
+            broken = next(((line, row) for line, row in self._rows() if isinstance(row, str)), None)
+            line, cause = broken or (1, "the file holds no rows. Check that it is the right file, and whole.")
+            raise UserError(f"{path}:{line}: {cause}")
+
+    @functools.cached_property
+    def columns(self) -> list[str]:
+        """The names, in lower case with `_`. For JSON, those of all records: a field may first come late."""
+        if self.format.endswith("separated"):
+            return [name for name in self._names if name]
+        rows = itertools.islice(self._rows(), 1 if self.format == "Parquet" else None)
+        names = dict.fromkeys(name for _, row in rows if isinstance(row, dict) for name in row)
+        return list(dict.fromkeys(map(_normalise, names)))
 
     def __iter__(self) -> Iterator[Record]:
         for line, row in self._rows():
@@ -131,13 +136,17 @@ class Records:
                 return "Parquet"
         with open_text(self.path, self._source.note) as text:
             start = text.read(4096)
-        return "JSON" if re.match(r'\s*(\{|\[\s*([\[\]{"\d]|$))', start) else "table"
+        # After a comment or a code fence too, which is then named as the broken line that it is.
+        is_json = re.match(r'\s*((//|#|```).*\s+)*(\{|\[\s*([\[\]{"]|$))', start)
+        return "JSON" if is_json else "table"
 
     def _column_names(self, known: frozenset[str], headerless: Sequence[str]) -> list[str]:
         cells, place = self._layout.cells, f"{self.path}:{self._layout.first_line}"
         names = [_normalise(cell) for cell in cells]
         if headerless and not known.intersection(names) and tables.looks_like_data(cells):
-            if len(cells) > len(headerless) or not all(" " in cell for cell in cells[1:] if cell):
+            # A single word among sentences may be an id, and taking it for a text would shift every column.
+            words = [name for name, cell in zip(headerless, cells, strict=False) if cell and " " not in cell]
+            if len(cells) > len(headerless) or words != ["id"] * ("id" in headerless):
                 raise UserError(
                     f"{place}: the table has no header. Add one, with names such as {', '.join(headerless)}."
                 )

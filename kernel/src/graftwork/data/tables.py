@@ -119,11 +119,15 @@ def _uses_quoting(path: Path, separator: str, note: Callable[[str], None]) -> bo
     A file in which some quote breaks the rules is of the second kind, unless another cell plainly
     follows them: then the first is a broken row.
     """
-    if all(isinstance(cells, list) for _, cells in split_rows(read_lines(path, note), separator, True)):
+    quoted = [isinstance(cells, list) for _, cells in split_rows(read_lines(path, note), separator, True)]
+    widths = Counter(len(cells) for _, cells in split_rows(read_lines(path, note), separator, False))
+    doubled = re.compile(rf'(^|{re.escape(separator)})"[^"{re.escape(separator)}]*""')
+    if any(doubled.search(line) for line in read_lines(path, note)):
         return True
-    widths = {len(cells) for _, cells in split_rows(read_lines(path, note), separator, False)} - {1}
-    doubled = re.compile(rf'(^|{re.escape(separator)})"[^"]*""')
-    return len(widths) > 1 or any(doubled.search(line) for line in read_lines(path, note))
+    if all(quoted):
+        # Two stray quotes can pair up over several lines, and swallow the whole rows between them.
+        return len(widths) > 1 or widths.total() == len(quoted)
+    return len(widths.keys() - {1}) > 1
 
 
 def looks_like_data(cells: Sequence[str]) -> bool:

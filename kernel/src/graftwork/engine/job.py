@@ -82,8 +82,8 @@ class Job:
 
     def prepare(self, task: Task, reading: Reading, root: Path | None = None) -> tuple[Path, list[Problem]]:
         """The prepared folder, and all rows that reading or preparing left out."""
-        version = get_registry().find("task", self.config.names["task"]).plugin.version
-        folder, problems = cache.prepare(task, reading, [files.hash_path(self.assets), self.base, version], root)
+        versions = get_registry().versions({"task": self.config.names["task"]})
+        folder, problems = cache.prepare(task, reading, [files.hash_path(self.assets), self.base, versions], root)
         return folder, _in_file_order([*reading.problems, *problems])
 
     def prepare_for_training(

@@ -189,7 +189,6 @@ class Loop:
         return {"examples": self.state.examples, "seconds": round(self.state.seconds, 4)}
 
     def _save(self) -> None:
-        self.state.finished = self._is_done()
         if self.is_main:
             self.state.metrics_bytes = self.metrics.sync()
         if path := states.save(self.run, self.state, self.learner):

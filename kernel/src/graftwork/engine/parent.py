@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import logging
 import os
 import shutil
@@ -195,7 +194,7 @@ def _create(run: Path, request: Request, layout: dict[str, int], scratch: Path) 
         "monitor": asdict(job.task().monitor),
         "base": job.base,
         "data": _paths(request.data, request.val) | data,
-        "versions": _versions(config),
+        "versions": get_registry().versions(config.names),
     }
     files.write_json(run / "run.json", manifest)
     with listing_problems(reading, request.skip_bad):
@@ -207,7 +206,7 @@ def _old_run(run: Path, config: Config, data: Path | None, val: Path | None) -> 
     with folder.hold(run):
         manifest = RunFolder(run).manifest()
         start, damaged = checkpoints.latest_whole(run)
-        state = (start and folder.read_state(start)) or {"step": 0, "finished": False}
+        state = (start and folder.read_state(start)) or {"step": 0}
         stored, wanted = manifest["settings"]["train"], config.to_json()["train"]
         same_length = all(stored[key] == wanted[key] for key in ("steps", "epochs", "patience"))
         if manifest["status"] == "finished" and same_length and not damaged and start:
@@ -288,18 +287,3 @@ def _unused_name(task: str) -> Path:
     stem = f"{task}-{datetime.now():%Y%m%d-%H%M%S}"
     names = (Path("runs") / (f"{stem}-{number}" if number > 1 else stem) for number in range(1, 10_000))
     return next(path for path in names if not path.exists())
-
-
-def _versions(config: Config) -> dict[str, str]:
-    """Of the chosen components' plugins, and of the libraries that they ask for."""
-    from packaging.requirements import Requirement
-
-    plugins = [get_registry().find(group, name).plugin for group, name in config.names.items()]
-    pending, versions = [plugin.distribution for plugin in plugins if plugin.version != "0"], {}
-    while pending:
-        if (name := pending.pop()) not in versions:
-            with suppress(importlib.metadata.PackageNotFoundError):
-                versions[name] = importlib.metadata.version(name)
-                needs = importlib.metadata.requires(name) if name.startswith("graftwork") else None
-                pending += [need.name for need in map(Requirement, needs or []) if need.marker is None]
-    return dict(sorted(versions.items()))

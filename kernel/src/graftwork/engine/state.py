@@ -34,7 +34,6 @@ class State:
     metrics_bytes: int = 0
     shared_epoch: int = -1
     """The epoch for which `before_epoch` has run."""
-    finished: bool = False
 
 
 def save(run: Path, state: State, learner: Learner) -> Path | None:

@@ -29,23 +29,18 @@ class Lora(graftwork.Adapter):
         chosen = self.select(model, settings.targets, layers.can_adapt, defaults=targets)
         alpha = settings.alpha or 2.0 * settings.rank
         adapted = {plain: layers.adapt(plain, settings.rank, alpha, settings.dropout) for plain in chosen.values()}
-        _replace(model, adapted)
+        self.replace(model, adapted)
         with_bias = {"none": [], "lora_only": list(adapted.values()), "all": list(model.modules())}[settings.bias]
         for module in with_bias:
             if isinstance(bias := getattr(module, "bias", None), nn.Parameter):
                 bias.requires_grad_(True)
 
     def merge(self, model: nn.Module) -> None:
-        _replace(model, {layer: layers.fold(layer) for layer in model.modules() if isinstance(layer, layers.ADAPTED)})
+        self.replace(
+            model, {layer: layers.fold(layer) for layer in model.modules() if isinstance(layer, layers.ADAPTED)}
+        )
 
     def exporters(self) -> Mapping[str, Exporter]:
         from graftwork_lora.peft_export import PeftExporter
 
         return {"peft": PeftExporter()}
-
-
-def _replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
-    """Under every name: a layer may be used in several places."""
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if module in replacements:
-            model.set_submodule(name, replacements[module])

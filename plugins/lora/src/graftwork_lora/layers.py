@@ -105,7 +105,6 @@ def adapt(plain: Any, rank: int, alpha: float, dropout: float) -> nn.Module:
         nn.init.kaiming_uniform_(layer.lora_A, a=math.sqrt(5))
     layer.__dict__["plain"] = plain  # not a child: it has no place in the state dict
     adapted: nn.Module = layer
-    adapted.train(plain.training)  # loralib's returns nothing
     return adapted
 
 
@@ -116,4 +115,4 @@ def fold(layer: Any) -> nn.Module:
     plain.weight = nn.Parameter((layer.weight + layer.delta()).contiguous(), requires_grad=False)
     if getattr(layer, "bias", None) is not None:
         plain.bias = layer.bias
-    return plain.train(layer.training)
+    return plain

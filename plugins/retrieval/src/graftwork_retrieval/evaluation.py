@@ -85,7 +85,9 @@ class Trial:
         return [{int(self.rows[place]): score for place, score in each.items()} for each in found]
 
     def named(self, found: Ranking) -> dict[str, float]:
-        return {self.links.corpus.get("id", row): score for row, score in reversed(found.items())}
+        """By id. Copies of a document tie, although their blocks may have rounded differently."""
+        corpus, first = self.links.corpus, dict[str, float]()
+        return {corpus.get("id", row): first.setdefault(corpus.get("text", row), score) for row, score in found.items()}
 
     def measure(
         self, queries: Sequence[Query], found: Sequence[Ranking], names: Sequence[str]

@@ -72,4 +72,7 @@ class EvaluateOptions(Settings):
     depths: list[pydantic.PositiveInt] = setting([1, 10, 100], "The depths of each measure.", min_length=1)
     baselines: bool = setting(True, "Also measure the untrained base, BM25 and, given validation data, their hybrid.")
     dimensions: int | None = setting(None, "Keep only the leading dimensions.", ge=1)
+    columns: dict[str, str] | None = setting(None, "As task.columns, for this data. null: the run's, where they fit.")
+    corpus: Path | None = setting(None, "As task.corpus. null: the data's own, else the run's.")
+    queries: Path | None = setting(None, "As task.queries. null: the data's own, else the run's.")
     trec_run: Path | None = setting(None, "Write the rankings to this new file, in TREC's format.")

@@ -110,7 +110,7 @@ def is_judgments(source: Source, path: Path) -> bool:
     """Whether a file holds ids and grades alone."""
     if _is_headerless(source, path):
         return True
-    columns = set(source.records(path, known=itertools.chain(*_JUDGMENTS.values())).columns)
+    columns = set(next(iter(source.records(path, known=itertools.chain(*_JUDGMENTS.values()))), ()))
     return all(columns.intersection(_JUDGMENTS[role]) for role in ("query", "document")) and not columns & {
         *_TEXTS,
         "positive",

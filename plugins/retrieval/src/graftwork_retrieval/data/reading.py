@@ -131,18 +131,25 @@ def _locate(source: Source, settings: RetrievalSettings) -> tuple[list[Iterable[
 
     def companion(setting: str, names: tuple[str, ...], search: bool) -> Path | None:
         """The setting's file; where that has moved with the data, or is not given, the one that lies by the data."""
-        given: Path | None = getattr(settings, setting)
+        given: Path | None = getattr(source.options or settings, setting)
         if given is None:
-            return next(filter(None, (find_named(home, names) for home in homes if search)), None)
+            if own := next(filter(None, (find_named(home, names) for home in homes if search)), None):
+                return own
+            if (given := getattr(settings, setting)) is None:  # under `evaluate`, the run's
+                return None
         if found := next((p for p in (given, *(home / given.name for home in homes)) if p.is_file()), None):
             return found
         raise UserError(f"task.{setting}: there is no file {given}. Check the path.")
 
     judgments = {
-        file: split for file, split in files.items() if not settings.columns and collections.is_judgments(source, file)
+        file: split
+        for file, split in files.items()
+        if not _columns(source, file, settings) and collections.is_judgments(source, file)
     }
     tables = [
-        QueryRows(source, file, split, settings.columns) for file, split in files.items() if file not in judgments
+        QueryRows(source, file, split, _columns(source, file, settings))
+        for file, split in files.items()
+        if file not in judgments
     ]
     parts: list[Iterable[Judged]] = [*tables]
     if judgments:
@@ -153,6 +160,16 @@ def _locate(source: Source, settings: RetrievalSettings) -> tuple[list[Iterable[
         parts.append(collections.read_judgments(source, judgments, queries))
     by_id = bool(judgments) or any(table.columns["positive"].endswith("_ids") for table in tables)
     return parts, companion("corpus", CORPUS_NAMES, search=by_id or path.is_dir())
+
+
+def _columns(source: Source, file: Path, settings: RetrievalSettings) -> dict[str, str]:
+    """Under `evaluate`, the file may have other columns than the one that the run trained on."""
+    if source.options is None:
+        return settings.columns
+    if source.options.columns is not None or not settings.columns:
+        return source.options.columns or {}
+    first = next(iter(source.records(file, known=settings.columns.values())), ())
+    return {role: name for role, name in settings.columns.items() if name in first}
 
 
 def _split_of(file: Path) -> str | None:

@@ -97,7 +97,7 @@ def _write_graph(graph: _Graph, path: Path) -> None:
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             program = torch.onnx.export(
-                graph.eval(), (ids, mask), output_names=["embedding"], dynamic_shapes=(axes, axes), dynamo=True
+                graph.eval(), (ids, mask), output_names=["sentence_embedding"], dynamic_shapes=(axes, axes), dynamo=True
             )
     finally:
         chatter.setLevel(level)
