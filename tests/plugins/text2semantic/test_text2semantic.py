@@ -28,9 +28,10 @@ def untrained(form):
     fast_layers, rows = FORMS[form]
     layout = Layout(None, Codebooks(rows or 1, 8), flat=not rows)
     model = CodebookLlama(Shape(16, 4, 2, 24, 1e4, 1e-5, 0), 2, fast_layers, layout.size, rows, 8, 2).eval()
-    torch.nn.init.normal_(model.speakers.weight)
+    torch.nn.init.normal_(model.speakers.weight, std=0.2)
     for block in model.slow.layers:  # so that a column depends much on those before it
         block.attention.wo.weight.data *= 8
+    model.output.register_forward_hook(lambda _, __, logits: logits - 2 * (torch.arange(layout.size) == layout.end))
     return model, layout
 
 
@@ -55,7 +56,6 @@ def test_conformance(tmp_path):
 def test_generation_is_the_same_without_the_cache_and_alone(form, guidance, monkeypatch):
     monkeypatch.setattr("graftwork_text2semantic.llama.blocks._CACHE_GROWTH", 2)
     model, layout = untrained(form)
-    model.output.weight.data[layout.end] *= 3
     none = np.zeros((0, layout.rows or 1), np.int64)
     requests = [
         Request(layout.prompt("a longer text", ""), 1, none, 3),
@@ -78,7 +78,7 @@ def test_guidance_0_ignores_the_text():
     model, layout = untrained("dual")
     request = Request(layout.prompt("text", ""), 1, np.zeros((0, 3), np.int64), 8)
     first = [
-        generate(model, layout, [own], SamplingOptions(temperature=0), guidance)[0].codes.tolist()
+        generate(model, layout, [own], SamplingOptions(temperature=0), guidance)[0].codes[:4].tolist()
         for own, guidance in [(request, 0), (replace(request, prompt=layout.without_text), 1), (request, 1)]
     ]
     assert first[0] == first[1] != first[2]

@@ -28,7 +28,7 @@ def generate(
     texts = [request.prompt for request in requests] + [layout.without_text] * (len(requests) * (copies - 1))
     prompts = [layout.columns(text, r.reference, ended=False) for text, r in zip(texts, requests * copies, strict=True)]
     sampler = Sampler(prompts[: len(requests)], options)
-    columns, packing = (part.to(device) for part in pack(prompts))
+    columns, packing = pack([torch.from_numpy(prompt).to(device) for prompt in prompts])
     speakers = torch.tensor([request.speaker for request in requests] * copies, device=device)
     code_ids = None if layout.code_ids is None else torch.from_numpy(layout.code_ids).to(device)
     cache = Cache() if use_cache else None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from graftwork import Exporter, Run
+from graftwork_hf import quiet
 
 
 class TransformersExporter(Exporter):
@@ -16,7 +17,8 @@ class TransformersExporter(Exporter):
         model: Any = run.merged()
         # An adapter on one of two tied layers has parted them.
         model.config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-        model.save_pretrained(path)
+        with quiet():
+            model.save_pretrained(path)
         task.tokenizer.save_pretrained(path)
 
     @torch.no_grad()
@@ -31,5 +33,6 @@ class TransformersExporter(Exporter):
         )
         if not torch.equal(ours, theirs):
             return float("inf")
-        reloaded = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(run.device)
+        with quiet():
+            reloaded = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(run.device)
         return float((reloaded(theirs).logits - run.model(ours).logits).abs().max())
