@@ -72,6 +72,6 @@ def parse_yaml(text: str, place: str) -> tuple[Any, Lines]:
         cause = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
         raise UserError(
             f"{place}:{mark.line + 1 if mark else 1}: this is not valid YAML ({cause}). "
-            "Indent with spaces, and put text that holds : or # in quotes."
+            "Use plain spaces, not tabs or no-break spaces, and quote text that holds : or #."
         ) from error
     return (None if root is None else convert(root, (), 0)), lines

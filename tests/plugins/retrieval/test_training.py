@@ -139,7 +139,7 @@ def test_evaluate_reads_data_with_other_columns_and_another_corpus(train, write,
     run = train(
         write("a.csv", "Frage,Antwort\na,b\nc,d\ne,f\n"), "task.columns.query=Frage", "task.columns.positive=Antwort"
     )
-    other = write("b.csv", "in,out\nabc,def\n")
+    other = write("b.csv", f"in,out\n{pairs(40)[0]['pos'][0]},def\n")  # the query is a document of the other corpus
     assert "task.columns.query=NAME" in cli("evaluate", run.path, "--data", other).err
     options = ["task.columns.query=in", "columns.positive=out", "baselines=false", "depths=1,41"]
     assert run.evaluate(other, options=options)["recall@1"] == 1

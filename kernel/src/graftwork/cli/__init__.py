@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import os
 import sys
 import traceback
@@ -39,6 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exit 0: done. 2: the user can mend it. 130 or 143: stopped by a signal, and saved."""
     rest, plugins, debug = _take_global_options(sys.argv[1:] if arguments is None else arguments)
     show_messages()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results in a file are UTF-8, whatever the locale
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     inherited, os.environ[_PLUGIN_FILES] = os.environ.get(_PLUGIN_FILES, ""), ""
     try:
         for plugin in filter(None, [*inherited.split(os.pathsep), *plugins]):

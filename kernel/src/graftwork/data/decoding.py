@@ -83,7 +83,7 @@ def read_lines(path: Path, note: Callable[[str], None]) -> Iterator[str]:
             if len(line) > MAX_RECORD:
                 raise UserError(f"{path}:{number}: the line is longer than {MAX_RECORD:,} characters. Split it up.")
             if "\0" in line:
-                raise UserError(f"{path}:{number}: this is binary data, not text. {_SAVE_AS_TEXT}")
+                raise UserError(f"{path}:{number}: this line holds a NUL, as binary data does. Remove it.")
             # Joined files keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
             yield line.lstrip("\ufeff").removesuffix("\x1a")
 
@@ -96,7 +96,7 @@ def _encoding(path: Path, raw: IO[bytes]) -> str:
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
-    if b"\0" in head:  # UTF-16 without a mark: separators and spaces have a zero on one side
+    if head.count(0) > 2:  # UTF-16 without a mark: separators and spaces have a zero on one side
         even, odd = head[0::2].count(0), head[1::2].count(0)
         if max(even, odd) > max(8 * min(even, odd), len(head) // 64):
             return "utf-16-le" if odd > even else "utf-16-be"
