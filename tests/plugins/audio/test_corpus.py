@@ -66,6 +66,7 @@ SAME = {
     "gzip": gzip.compress(listing().encode()),
     "backslashes": listing(".\\wavs\\{}.wav|{}|{}\n"),
     "spaces and empty rows": listing(" wavs/{}.wav | {} | {} \n\n||\n"),
+    "a title": "sep=|\nMy clips||\nRecorded in March\n\n" + listing(),
     "a last bar": listing("wavs/{}.wav|{}|{}|\n"),
     "ids": listing("{}|{}|{}\n"),
     "tabs": listing("wavs/{}.wav\t{}\t{}\n"),
@@ -111,6 +112,10 @@ def test_the_examples_in_the_docs(folder, name):
 def test_metadata_with_two_or_three_columns(folder, form):
     (folder / "metadata.csv").write_text(listing(form), encoding="utf-8")
     assert rows(folder) == [(name, "", text) for name, _, text in ROWS]
+
+
+def test_a_name_is_one_speaker_however_its_accent_is_stored(folder):
+    assert [row[1] for row in rows(folder / "l", "a|Zoë|hi\nb|Zoe\u0308|ho\n")] == ["Zoë", "Zoë"]
 
 
 def test_quotes_in_ljspeech_are_text(folder):

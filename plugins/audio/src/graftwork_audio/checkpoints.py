@@ -29,7 +29,7 @@ class _Stub:
 
 def _stub(name: str) -> type:
     # torch's loader sets items on real dictionaries only.
-    members = {"__new__": lambda *_: OrderedDict()} if name.lower().endswith("dict") else {}
+    members: dict[str, Any] = {"__new__": lambda *_: OrderedDict()} if name.lower().endswith("dict") else {}
     return type("Stub", (_Stub,), members)
 
 

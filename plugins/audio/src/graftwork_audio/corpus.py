@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -80,10 +81,11 @@ def _checked(row: Row) -> tuple[Example | Problem, int]:
             digest, channels = _digest(clip.rate, clip.samples.tobytes()), clip.channels
     except UserError as error:
         return Problem(row.place, str(error)), 0
-    values |= {"text": row.text, "speaker": row.speaker}
+    speaker = unicodedata.normalize("NFC", row.speaker)  # macOS writes an accent apart from its letter
+    values |= {"text": row.text, "speaker": speaker}
     # The only clip with a letter or a speaker must not be held out, or training would not know it.
-    labels = [f"speaker {row.speaker}", *sorted(set(characters(row.text)))]
-    content = [digest, row.text, row.speaker]
+    labels = [f"speaker {speaker}", *sorted(set(characters(row.text)))]
+    content = [digest, row.text, speaker]
     return Example(values, row.place, row.split, group=digest, content=content, labels=labels), channels
 
 

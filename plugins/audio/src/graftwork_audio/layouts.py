@@ -129,9 +129,18 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _list_rows(source: Source, path: Path, separator: str, chosen: str) -> Iterator[Row]:
+    def is_title(row: tuple[str, list[str]]) -> bool:
+        place, (first, *rest) = row
+        names_clip = any(suffix in first.lower() for suffix in SUFFIXES)
+        # Words, unlike an id. Excel writes the line sep=.
+        if names_clip or "".join(rest).strip() or not (" " in first.strip() or first.startswith("sep=")):
+            return False
+        source.warn(f'{place}: "{first[:40]}" is taken for a title, and passed over.')
+        return True
+
     def table() -> Iterator[tuple[str, list[str]]]:
         rows = ((place, _cells(line, separator)) for place, line in source.lines(path))
-        return ((place, cells) for place, cells in rows if "".join(cells).strip())
+        return itertools.dropwhile(is_title, ((place, cells) for place, cells in rows if "".join(cells).strip()))
 
     layout = chosen
     if layout == "auto":
@@ -176,7 +185,7 @@ def _guess_layout(path: Path, rows: list[list[str]]) -> str:
 
 def _alike(raw: str, normalised: str) -> bool:
     words = [re.findall(r"\w+", text[:400].casefold()) for text in (raw, normalised)]
-    return difflib.SequenceMatcher(None, *words).ratio() > (0.5 if len(words[0]) < 3 else 0.3)
+    return difflib.SequenceMatcher(None, words[0], words[1]).ratio() > (0.5 if len(words[0]) < 3 else 0.3)
 
 
 def _holds_speakers(pairs: list[tuple[str, str]]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -38,6 +39,7 @@ class Speakers:
 
     def index(self, name: str) -> int:
         """The speaker's row; 0 for no name where there is at most one. Else a `UserError`, without a place."""
+        name = unicodedata.normalize("NFC", name)
         if name in self._rows:
             return self._rows[name]
         if not name and len(self) < 2:
