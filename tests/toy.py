@@ -80,7 +80,10 @@ class Toy(graftwork.Task):
     Settings = ToySettings
     defaults = {"train.batch_size": 8, "train.log_every": 1, "optimizer.lr": 1e-2, "train.precision": "fp32"}
     adapter_defaults = {"optimizer.lr": 2e-2}
-    presets = {"wide": {"task.width": 32, "train.epochs": 2, "optimizer.betas": [0.8, 0.9]}}
+    presets = {
+        "slow": {"optimizer.lr": 1e-5},
+        "wide": {"task.width": 32, "train.epochs": 2, "optimizer.betas": [0.8, 0.9]},
+    }
 
     def read(self, source):
         for row in source.records(known=["text", "share"]):

@@ -37,6 +37,7 @@ def test_train_says_what_it_is_about_to_do_and_prints_the_run(words, cli, tmp_pa
         (["toy", "--data", "absent.jsonl", "task.widht=3"], 'Did you mean "task.width"?'),
         (["toy", "--data", "words.jsonl", "--preset", "wid"], 'Did you mean "wide"?'),
         (["toy", "--data", "words.jsonl", "--base", "nowhere"], "--base nowhere: there is no such file"),
+        (["toy", "--data", "words.jsonl", "--base", "."], "inside the base's folder"),
         (["toy", "--data", "words.jsonl", "--config", "absent.yaml"], "absent.yaml: there is no such file"),
         (["toy", "--data", "words.jsonl", "adapter=lora", "adapter.targets=qvk"], "blocks.*.qkv"),
         (["toy", "--data", "words.jsonl", "device=mps", "device.memory_fraction=2"], "less than or equal to 1"),
@@ -142,6 +143,11 @@ def test_a_moved_run_evaluates_and_predicts(train, words, cli, tmp_path):
         ["007", "x"],
         [row["share"] for row in plain],
     )
+
+
+def test_the_validation_split_of_a_runs_data_is_its_val_file(train, words, tmp_path):
+    run = train("run", val=write_words(tmp_path / "val.jsonl", count=5, seed=2))
+    assert run.evaluate(words, "val")["loss"] == pytest.approx(lines(run, "val")[-1]["loss"])
 
 
 def test_a_rows_id_never_leads_out_of_the_folder_or_over_another_row(train, cli, tmp_path):

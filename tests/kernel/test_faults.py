@@ -202,4 +202,4 @@ def test_a_signal_while_preparing_leaves_a_run_that_resumes(train, words, cli, t
 
 def test_a_run_holds_only_safetensors_and_json(train):
     run = train("run", "train.average=0.9", task="pairs", base=train("base", task="pairs").path)
-    assert {path.suffix for path in snapshot(run.path)} <= {".json", ".jsonl", ".safetensors", ".html"}
+    assert {path.suffix for path in snapshot(run.path)} <= {"", ".json", ".jsonl", ".safetensors", ".html"}

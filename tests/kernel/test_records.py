@@ -90,6 +90,20 @@ def test_a_json_field_that_first_comes_late_is_a_column(tmp_path):
     assert Source(path).records().columns == ["id", "neg"]
 
 
+@pytest.mark.parametrize("text", ["Was heißt „Fuß“?", "CAFÉ\xa0? é", "«\xa0été\xa0»"])
+def test_windows_1252_that_is_utf_8_in_places_by_accident(text, tmp_path):
+    assert read(tmp_path / "a.csv", f"id,text\n1,{text}\n".encode("cp1252"))[0]["text"] == text
+
+
+def test_rows_that_look_like_comments_are_a_table(tmp_path):
+    assert len(read(tmp_path / "a.csv", "#,id,text\n" + "#1,q,p \n" * 60)) == 60
+
+
+def test_a_cell_that_may_hold_swallowed_rows_is_warned_of(tmp_path, capsys):
+    read(tmp_path / "a.tsv", 'id\ttext\tlabel\n1\t"open\tx\n2\tshort\n3\t5"\tz\n')
+    assert "a.tsv:2: a quoted cell holds tabs and line breaks" in capsys.readouterr().err
+
+
 def test_one_column_keeps_its_commas(tmp_path):
     assert read(tmp_path / "a.csv", "text\nyes, please\nno, thanks\n", ["text"]) == [
         {"text": "yes, please"},
@@ -116,6 +130,7 @@ def test_a_large_array_is_streamed_with_its_line_numbers(tmp_path):
         (b"PAR1 and no more", ":1: the Parquet file is damaged"),
         ("id,text\n1,é\n".encode() + "2,é\n".encode("cp1252"), ":3: this line is not UTF-8"),
         ("id,text\n1,привет\n".encode("cp1251"), ":2: this line is not UTF-8"),
+        (("id,text\n" + "1,a\n" * 2000 + "2,привет\n").encode("cp1251"), ":2002: this line is not UTF-8"),
         ("id,text\n1,a\n2,b,c\n3,d\n", ":3: the row has 3 cells"),
         ('id,text\n1,a\n2,"b\n3,c\n', ":3: a quote is left open"),
         ("id,text,Text\n1,a,b\n", ':1: two columns are named "text"'),

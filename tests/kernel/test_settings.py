@@ -38,6 +38,7 @@ def test_another_optimizer_keeps_the_rate_and_drops_what_it_lacks():
 
 def test_an_adapter_brings_the_tasks_defaults_for_it():
     assert resolve("adapter=lora")["optimizer"]["lr"] == 0.02
+    assert resolve("adapter=lora", preset="slow")["optimizer"]["lr"] == 1e-5
     assert resolve("adapter=lora", "adapter=none")["adapter"] is None
 
 

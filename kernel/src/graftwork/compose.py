@@ -103,9 +103,10 @@ def compose(task: str, preset: str | None, user: list[Layer], inherited: Mapping
     if preset is not None and preset not in task_class.presets:
         raise UserError(f'--preset {preset}: "{task}" has no such preset. {suggest(preset, task_class.presets)}')
     layers = [to_layer(task_class.defaults, f"defaults of {task}")]
-    layers.append(to_layer(task_class.presets.get(preset), f"--preset {preset}"))
-    if "adapter" in _choose(task, layers + user):
+    chosen = to_layer(task_class.presets.get(preset), f"--preset {preset}")
+    if "adapter" in _choose(task, [*layers, chosen, *user]):
         layers.append(to_layer(task_class.adapter_defaults, f"defaults of {task}"))
+    layers.append(chosen)
     fixed = [Entry(("task", name), value, "--base") for name, value in (inherited or {}).items()]
     config = _resolve(task, [*layers, fixed], user)
     resolved = config.to_json()["task"]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from graftwork import settings as _settings
 from graftwork.data.source import read_prediction_rows
@@ -131,7 +132,7 @@ class Task(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Settings of any group that suit the task: `{"optimizer.lr": 1e-4, "schedule": "linear"}`."""
     adapter_defaults: ClassVar[Mapping[str, Any]] = {}
-    """Laid over `defaults` and the preset when an adapter is chosen; usually a higher rate."""
+    """Laid over `defaults`, under the preset, when an adapter is chosen; usually a higher rate."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     formats: ClassVar[str] = ""
     """The data that `read` takes, for `graftwork show`."""
@@ -222,6 +223,8 @@ class Task(ABC):
     def blocks(self, model: nn.Module) -> Iterable[nn.Module]:
         """The repeated blocks, for sharding and recomputing. By default what the outer `ModuleList`s hold."""
         for child in model.children():
+            if isinstance(child, parametrize.ParametrizationList):
+                continue
             if isinstance(child, nn.ModuleList):
                 for block in child:
                     yield from block if isinstance(block, nn.ModuleList) else [block]

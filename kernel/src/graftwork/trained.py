@@ -98,12 +98,13 @@ class Run(RunFolder):
         self, data: PathLike, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
     ) -> Dataset:
         """A split of `data`, prepared as in training. By default test, else val, else all there is."""
+        stored, split = self.manifest()["data"], _SPLIT_NAMES.get(split or "", split)
+        own_val = stored["val"] and os.path.abspath(data) == stored["path"]
+        val = Path(stored["val"]) if own_val and (split == "val" or os.path.exists(stored["val"])) else None
         with files.scratch_folder() as scratch:
-            reading = Reading(self.task, Path(data), None, scratch, read_options(self.task.EvaluateOptions, options))
-            name = _SPLIT_NAMES.get(split or "", split) or next(
-                s for s in ("test", "val", "train") if s in reading.tables
-            )
-            trained_on = reading.fingerprint == self.manifest()["data"]["fingerprint"]
+            reading = Reading(self.task, Path(data), val, scratch, read_options(self.task.EvaluateOptions, options))
+            name = split or next(s for s in ("test", "val", "train") if s in reading.tables)
+            trained_on = reading.fingerprint == stored["fingerprint"]
             if trained_on and (split or name == "train"):
                 reading.hold_out(self._job.config.train.holdout)
                 name = "val" if split is None and "val" in reading.tables else name

@@ -2,10 +2,12 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import graftwork
 from graftwork import Source, UserError
+from graftwork_retrieval.data.collections import read_texts
 from graftwork_retrieval.data.reading import read
 from graftwork_retrieval.settings import RetrievalSettings
 
@@ -28,6 +30,13 @@ FORMATS = {
     "table": {"data": f'anchor,positive,negative_1,negative_2\nWho bakes?,"{ANA}",{BO},{CY}\nWho eats?,{BO},,\n'},
     "table with ids": {
         "data": f"\tID\tNeg 2\tQuestion\tPassage\tNeg 1\n0\ta\t{CY}\tWho bakes?\t{ANA}\t{BO}\n1\tb\t\tWho eats?\t{BO}\n"
+    },
+    "titled with a year": {
+        "data": f"Training data 2024\nquery_id;doc_id;anchor;pos;neg;neg_2\n1;1;Who bakes?;{ANA};{BO};{CY}\n2;2;Who eats?;{BO};;\n"
+    },
+    "ids in cells": {
+        "data": "query;positive_document_ids;negative_document_ids\nWho bakes?;[0];[1, 2]\nWho eats?;['1'];[]\n",
+        "corpus.csv": f"docno;text\n0;{ANA}\n1;{BO}\n2;{CY}\n",
     },
     "lists in cells": {"data": f"query;pos;neg\nWho bakes?;['{ANA}'];['{BO}', '{CY}']\nWho eats?;['{BO}'];[]\n"},
     "numpy in cells": {"data": f"query;pos;neg\nWho bakes?;['{ANA}'];['{BO}' '{CY}']\nWho eats?;['{BO}'];[]\n"},
@@ -111,6 +120,26 @@ def test_a_table_without_a_header_is_taken_by_position_unless_it_has_ids(write, 
         examples(write("b.tsv", f"q1\tWho eats?\t{BO}\nq2\tWho bakes?\t{ANA}\n"))
 
 
+def test_short_first_rows_without_a_header_are_no_title(write):
+    rows = f"Who eats?\t{BO}\n" + f"Who bakes?\t{ANA}\t{BO}\n" * 3
+    assert examples(write("a.tsv", rows)) == [("Who eats?", BO, []), *[("Who bakes?", ANA, [BO])] * 3]
+
+
+@pytest.mark.parametrize("texts", [['say "a" "b" now'], ["He said 'no', then left", "second"]])
+@pytest.mark.parametrize("printed", [json.dumps, str, lambda texts: str(np.array(texts))])
+def test_a_list_in_a_cell_keeps_its_texts(texts, printed, write):
+    cell = printed(texts).replace('"', '""')
+    assert examples(write("a.csv", f'query,pos,neg\nq,p,"{cell}"\n')) == [("q", "p", texts)]
+
+
+def test_plain_lines_are_no_header_and_queries_go_by_their_own_columns(write):
+    lines = ["Mind, body, and soul.", "text", "red, green"]
+    for path in (write("a.txt", "\n".join(lines)), write("b.tsv", "".join(f"{i}\t{t}\n" for i, t in enumerate(lines)))):
+        assert [text.text for text in read_texts(Source(path), path)] == lines
+    path = write("c.csv", "doc_id,qid,title,passage,query\nd,q,t,p,who\n")
+    assert [(text.id, text.text) for text in read_texts(Source(path), path, "queries")] == [("q", "who")]
+
+
 def test_other_column_names_are_an_error_until_they_are_named(write):
     path = write("a.csv", "id,Frage,Antwort,falsch\n1,a,b,c\n")
     with pytest.raises(UserError, match=r"(?s)Columns found: id, frage, antwort, falsch.*task\.columns\.query"):
@@ -145,6 +174,8 @@ def test_a_separate_corpus_adds_documents_to_search(write):
         ({"data": [{"query": "a", "pos": "b"}, {"query": ["a"], "pos": "b"}]}, 'data:2: "query" holds a list'),
         ({"data": FORMATS["tevatron by id"]["data"]}, "Give task.corpus=FILE"),
         ({"data": FORMATS["trec"]["data"]}, "Give task.queries=FILE"),
+        ({"data": "query,positive,split\na,b,test\nc,d,\n"}, 'data:3: "" is no split'),
+        (FORMATS["beir"] | {"data/corpus.jsonl": [{"number": "7", "text": "x"}]}, "holds the id"),
         ({"data/readme.md": "hello"}, "holds neither"),
         (
             FORMATS["beir"] | {"data/corpus.jsonl": [*CORPUS, {"_id": "7", "text": "x"}]},

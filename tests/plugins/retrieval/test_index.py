@@ -46,6 +46,12 @@ def test_hybrid_and_faiss_and_a_file_of_queries(run, beir, cli, write, tmp_path)
     assert [(row["query"], len(row["hits"])) for row in map(json.loads, found)] == [(word, 10), ("zzz", 10)]
 
 
+def test_without_validation_data_the_hybrid_has_equal_weights(train, write, beir, tmp_path, capsys):
+    run = train(write("a.csv", "query,positive\na,b\nc,d\n"), "train.holdout=0")
+    assert len(build_index(run.path, beir, tmp_path / "index", hybrid=True, faiss=True)) == 40
+    assert "equal weight" in capsys.readouterr().err
+
+
 def test_fusion_follows_its_formula():
     assert fuse({1: 0.9, 2: 0.7, 3: 0.5}, {3: 8.0, 4: 2.0}, 0.6) == pytest.approx({1: 0.6, 3: 0.4, 2: 0.3, 4: 0.1})
 

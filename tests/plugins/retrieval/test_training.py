@@ -148,6 +148,18 @@ def test_evaluate_reads_data_with_other_columns_and_another_corpus(train, write,
     assert run.evaluate(beir, options=["baselines=false"])["recall@100"] == 1
 
 
+def test_val_replaces_the_datas_own_validation_with_its_unmatched_judgments(train, beir, write):
+    write("beir/qrels/dev.tsv", "query-id\tcorpus-id\tscore\nq25\tgone\t1\nq26\td26\t1\n")
+    runs = (train(beir, "train.steps=0", val=val) for val in (None, write("val.csv", "query,positive\na,b\n")))
+    assert [lines(run, "val")[0]["recall@100"] for run in runs] == [0.5, 1]
+
+
+def test_a_run_as_base_keeps_its_lengths(train, beir):
+    base = train(beir, "task.max_length=6", name="base")
+    copy = train(beir, "train.steps=0", base=base.path)
+    torch.testing.assert_close(*(embed(run, ["a " * 20], "document") for run in (base, copy)))
+
+
 def test_bm25_on_xquad_gives_the_published_figure(train, shared_data):
     data = shared_data("xquad-de")
     run = train(data, "train.steps=0", "train.evaluate_every=0", "task.max_length=8")

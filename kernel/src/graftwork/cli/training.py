@@ -140,6 +140,8 @@ def demo(
     path, base = shlex.quote(str(run.path)), f" --base {shlex.quote(sample.base)}" if sample.base else ""
     print(f"\nNext:\n  graftwork evaluate {path} --data {shlex.quote(str(sample.data))}")
     if sample.rows:
-        text = sample.rows[0].get("text")
-        print(f"  graftwork predict {path} {f'--text {shlex.quote(text)}' if text else '--input ROWS'}")
+        row, option_names = sample.rows[0], task_class.PredictOptions.model_fields
+        words = ["--text", row["text"]] if "text" in row else ["--input", "ROWS"]
+        words += [f"{key}={value}" for key, value in row.items() if key in option_names]
+        print(f"  graftwork predict {path} {shlex.join(words)}")
     print(f"  graftwork show {name}\n  graftwork train {name} --data YOUR_DATA{base}")

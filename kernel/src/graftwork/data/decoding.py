@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
+_PUNCTUATION = "…‘’“”–—\xa0«»‹›®™".encode("cp1252")
 _SAVE_AS_TEXT = "Save the data as CSV, TSV or JSON lines."
 _OTHER_FILES = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): f"this is a workbook or a zip archive. {_SAVE_AS_TEXT}",
@@ -106,13 +108,12 @@ def _encoding(path: Path, raw: IO[bytes]) -> str:
     # mixture, in which either reading would garble some text.
     raw.seek(0)
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    lines, unbroken, first_bad, has_utf8 = 1, 0, 0, False
-    while not (first_bad and has_utf8) and unbroken <= 2**30:
+    lines, unbroken, first_bad, is_western = 1, 0, 0, True
+    while (is_western or not first_bad) and unbroken <= 2**30:
         block = raw.read(2**20)
         text = decoder.decode(block, final=not block)
         if not text.isascii():
-            valid = text.encode("utf-8", "ignore")
-            has_utf8 = has_utf8 or not valid.isascii()
+            is_western = is_western and _could_be_western(block, text)
             try:
                 text.encode()
             except UnicodeEncodeError as error:
@@ -123,14 +124,17 @@ def _encoding(path: Path, raw: IO[bytes]) -> str:
             break
     if not first_bad:
         return "utf-8-sig"
-    if has_utf8 or not _reads_as_western(head):
+    if not is_western:
         raise UserError(
             f"{path}:{first_bad}: this line is not UTF-8, and the file is not Windows-1252 either. Save it as UTF-8."
         )
     return "cp1252"
 
 
-def _reads_as_western(head: bytes) -> bool:
-    """Western text has an accent here and there; other code pages read as long runs of them."""
-    high = bytes(byte >= 0xC0 for byte in head)
-    return bytes([1] * 5) not in high
+def _could_be_western(block: bytes, as_utf8: str) -> bool:
+    """Whether Windows-1252 is a sound reading of these bytes."""
+    if re.search(rb"[\xc0-\xff]{5}", block):  # other code pages have long runs of what would be accents
+        return False
+    # An accent before a quote or a no-break space ("Fuß“", "été »") is valid UTF-8 by accident.
+    valid = (character.encode("utf-8", "ignore") for character in set(as_utf8))
+    return all(len(code) < 2 or (code[0] not in b"\xc2\xc3\xe2" and not code[1:].strip(_PUNCTUATION)) for code in valid)

@@ -79,7 +79,7 @@ class Reading:
     def __init__(self, task: Task, data: Path, val: Path | None, scratch: Path, options: Any = None) -> None:
         self.path, self._options = data, options
         self.problems: list[Problem] = []
-        self.has_named_splits = False
+        self.has_named_splits = val is not None
         self._spools: dict[str, _Spool] = {}
         self._scratch = scratch
         require_path("--data", data)
@@ -157,7 +157,9 @@ class Reading:
                     f"{type(task).__name__}.read yielded a {type(example).__name__}. Yield graftwork.Example."
                 )
             self.has_named_splits |= example.split in SPLITS
-            if split := route(example.split or "train"):
+            table, colon, owner = (example.split or "train").rpartition(":")
+            if routed := route(owner):
+                split = table + colon + routed
                 try:
                     if split not in self._spools:
                         self._spools[split] = _Spool(self._scratch / f"{len(self._spools)}.spool")

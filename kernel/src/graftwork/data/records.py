@@ -137,8 +137,10 @@ class Records:
         with open_text(self.path, self._source.note) as text:
             start = text.read(4096)
         # After a comment or a code fence too, which is then named as the broken line that it is.
-        is_json = re.match(r'\s*((//|#|```).*\s+)*(\{|\[\s*([\[\]{"]|$))', start)
-        return "JSON" if is_json else "table"
+        lines = itertools.dropwhile(
+            lambda line: line.startswith(("//", "#", "```")), filter(None, map(str.strip, start.splitlines()))
+        )
+        return "JSON" if re.match(r'\{|\[\s*([\[\]{"]|$)', next(lines, "")) else "table"
 
     def _column_names(self, known: frozenset[str], headerless: Sequence[str]) -> list[str]:
         cells, place = self._layout.cells, f"{self.path}:{self._layout.first_line}"
@@ -152,7 +154,7 @@ class Records:
                 )
             self._has_header = False
             self._source.warn(f"{place}: no header, so the columns are taken as {', '.join(headerless[: len(cells)])}")
-            return list(headerless[: len(cells)])
+            return list(headerless)
         names = ["" if re.fullmatch(r"unnamed:_\d+", name) else name for name in names]  # pandas' index
         for name in names:
             if name and names.count(name) > 1:
@@ -181,6 +183,11 @@ class Records:
             elif not (self._has_header and cells[0].casefold() == layout.cells[0].casefold() and width > 1) or (
                 [_normalise(cell) for cell in cells] != header  # joined files repeat their header
             ):
+                if layout.separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    self._source.warn(
+                        f"{self.path}:{line}: a quoted cell holds tabs and line breaks, and is read as one. "
+                        'If its quotes are stray and it is several rows, put those cells in quotes and write "".'
+                    )
                 # Some writers leave out empty cells at a row's end.
                 yield (
                     line,

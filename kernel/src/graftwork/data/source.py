@@ -28,7 +28,8 @@ class Example:
     """`FILE:LINE`, for messages."""
     split: str | None = None
     """train, val or test where the data says so. Any other name makes a side table (a corpus):
-    prepared like the rest, never batched, and found in `dataset.tables`."""
+    prepared like the rest, never batched, and found in `dataset.tables`. One named `NAME:val`
+    belongs to that split, and is replaced with it by `--val`."""
     group: str | None = None
     """Examples of one group are held out together. By default equal examples are a group."""
     content: Any = None

@@ -110,6 +110,8 @@ def _header(rows: list[tuple[int, list[str]]], known: frozenset[str]) -> tuple[i
     named = hits.index(max(hits))
     # One known word further down is more likely a value than a header.
     top = named if hits[named] > 1 or (hits[named] == 1 and (named <= plain or width == 1)) else plain
+    if not hits[top] and filled[0] > 1 and looks_like_data(rows[0][1]) and " " in rows[0][1][1]:
+        return 0, 0  # short rows of a table without a header, not a title
     return top, hits[top]
 
 

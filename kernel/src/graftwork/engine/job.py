@@ -75,6 +75,7 @@ class Job:
             raise UserError(f"--data {reading.path}: it has no training examples, only {', '.join(reading.counts)}.")
         with files.atomic(self.assets) as partial:
             partial.mkdir()
+            (partial / ".keep").touch()  # git and object stores drop an empty folder
             if inherited.exists():
                 shutil.copytree(inherited, partial, dirs_exist_ok=True)
             device.seed(derive_seed(self.config.train.seed, "fit"))

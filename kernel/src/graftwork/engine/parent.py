@@ -177,6 +177,8 @@ def _new_run(request: Request, out: Path | None, layout: dict[str, int]) -> Iter
 
 def _create(run: Path, request: Request, layout: dict[str, int], scratch: Path) -> Orders:
     job = request.job(scratch / "assets")
+    if job.base and "sha256" in job.base and run.resolve().is_relative_to(Path(job.base["name"]).resolve()):
+        raise UserError(f"--out {run}: it lies inside the base's folder, which must not change. Put it elsewhere.")
     reading = job.read(request.data, request.val, scratch)
     if not request.skip_bad and sum(reading.counts.values()) > _PREPARE_DESPITE_PROBLEMS:
         settle(reading.problems, skip_bad=False)

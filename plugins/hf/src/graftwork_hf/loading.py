@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +12,6 @@ from typing import Any
 import torch
 
 from graftwork import Base, UserError, first_line
-
-log = logging.getLogger("graftwork")
 
 
 def pin_revision(name: str) -> str:
@@ -99,7 +96,8 @@ def load_model(auto_class: Any, base: Base, dropout: float | None = None, subfol
         auto_class, base, subfolder, "weights", config=config, dtype=torch.float32, output_loading_info=True
     )
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        log.warning("%s lacks %d weights (%s, …), which start at random.", base.name, len(missing), missing[0])
+        # They would be drawn at random, and drawn anew wherever a run with an adapter is loaded.
+        raise UserError(f"--base {base.name}: it lacks the weight {missing[0]}. Use a whole model of the task's kind.")
     for tensor in (*model.parameters(), *model.buffers()):
         # Off the mapped file: how a matrix is aligned decides how its products round.
         tensor.data = tensor.data.clone()

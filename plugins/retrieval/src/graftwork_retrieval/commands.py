@@ -83,7 +83,7 @@ def search(
     queries = [Text("1", query or "", "")]
     if input:
         source = Source(input)
-        queries = list(read_texts(source, input))
+        queries = list(read_texts(source, input, "queries"))
         for each in queries:
             if not each.text:
                 source.reject(each.place, "the query is empty. Fill it in, or remove the row.")

@@ -38,18 +38,11 @@ class Query:
 def queries_of(dataset: Dataset) -> list[Query]:
     links, queries = links_of(dataset), dict[tuple[str, str], Query]()
     judged = [(item, links.corpus.get("id", links.positives[item.index])) for item in dataset]
-    # A split that was held out shares the name of the one that it came from.
-    asked = {item["query_id"] for item, _ in judged}
-    elsewhere = {
-        t.get("query_id", i)
-        for n, t in dataset.tables.items()
-        if n == "val" and t is not dataset
-        for i in range(len(t))
-    }
-    for item in dataset.tables.get(UNMATCHED) or ():
-        own = item["split"] == dataset.split and (item["split"] != "train" or item["query_id"] not in elsewhere)
-        if own or (item["split"] == "train" and dataset.split == "val" and item["query_id"] in asked):
-            judged.append((item, item["document"]))
+    judged += [(item, item["document"]) for item in dataset.tables.get(f"{UNMATCHED}:{dataset.split}") or ()]
+    if dataset.split == "val":  # it may have been held out
+        asked = {(item["query_id"], item["text"]) for item, _ in judged}
+        others = dataset.tables.get(f"{UNMATCHED}:train") or ()
+        judged += [(item, item["document"]) for item in others if (item["query_id"], item["text"]) in asked]
     for item, document in judged:
         query = queries.setdefault(
             (item["query_id"], item["text"]), Query(item["query_id"], item["text"], item["tokens"])

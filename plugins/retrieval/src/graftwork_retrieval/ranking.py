@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork import Context, track
+from graftwork import Context, UserError, track
 from graftwork_retrieval.data.prepared import Links
 from graftwork_retrieval.model import BiEncoder
 
@@ -75,6 +75,8 @@ class Bm25:
 
         index = bm25s.BM25(k1=1.2, b=0.75)
         words = bm25s.tokenize(texts, token_pattern=r"\w+", stopwords=None, show_progress=False)
+        if not any(words.ids):
+            raise UserError("The corpus holds no word, so BM25 cannot index it. Check that it is the right file.")
         index.index(words, show_progress=False)
         return cls(index)
 

@@ -73,6 +73,6 @@ class EvaluateOptions(Settings):
     baselines: bool = setting(True, "Also measure the untrained base, BM25 and, given validation data, their hybrid.")
     dimensions: int | None = setting(None, "Keep only the leading dimensions.", ge=1)
     columns: dict[str, str] | None = setting(None, "As task.columns, for this data. null: the run's, where they fit.")
-    corpus: Path | None = setting(None, "As task.corpus. null: the data's own, else the run's.")
-    queries: Path | None = setting(None, "As task.queries. null: the data's own, else the run's.")
+    corpus: Path | None = setting(None, "As task.corpus. null: the run's, else the data's own.")
+    queries: Path | None = setting(None, "As task.queries. null: the run's, else the data's own.")
     trec_run: Path | None = setting(None, "Write the rankings to this new file, in TREC's format.")

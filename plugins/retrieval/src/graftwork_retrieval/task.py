@@ -87,7 +87,7 @@ class Retrieval(graftwork.Task):
     @functools.cached_property
     def recipe(self) -> Recipe:
         assert self.base is not None
-        return read_recipe(self.base, self.settings)
+        return read_recipe(self.base, self.settings.model_copy(update=self._lengths()))
 
     @functools.cached_property
     def tokens(self) -> dict[Side, Tokens]:
@@ -96,6 +96,14 @@ class Retrieval(graftwork.Task):
 
     def read(self, source: graftwork.Source) -> Iterable[Example]:
         return reading.read(source, self.settings)
+
+    def fit(self, examples: Iterable[Example]) -> None:
+        self.assets["lengths"] = self._lengths()
+
+    def _lengths(self) -> dict[str, int | None]:
+        """As set; else as in a run that is the base."""
+        inherited = self.assets.get("lengths", {})
+        return {name: getattr(self.settings, name) or inherited.get(name) for name in ("max_length", "query_length")}
 
     def prepare(self, examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
         rows = [example.values for example in examples]

@@ -10,25 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graftwork import Source, UserError
-from graftwork_retrieval.data.rows import Judged, Passage, join_title, parse_grade
+from graftwork_retrieval.data.rows import KNOWN, Judged, Passage, join_title, parse_grade
 
 CORPUS_NAMES = ("corpus", "collection", "documents", "docs", "passages")
 QUERY_NAMES = ("queries", "topics", "questions")
 _SUFFIXES = (".jsonl", ".json", ".ndjson", ".tsv", ".csv", ".parquet", ".txt", ".qrels", ".trec", ".gz")
 
-_IDS = ["_id", "id", "docid", "doc_id", "document_id", "corpus_id", "pid", "passage_id", "query_id", "qid"]
-_TEXTS = [
-    "text",
-    "contents",
-    "document_text",
-    "content",
-    "body",
-    "passage",
-    "document",
-    "query",
-    "question",
-    "query_text",
-]
+_COLUMNS = {
+    "documents": {
+        "id": ["_id", "id", "docid", "doc_id", "docno", "document_id", "corpus_id", "pid", "passage_id"],
+        "title": ["title"],
+        "text": ["text", "contents", "document_text", "content", "body", "passage", "document"],
+    },
+    "queries": {"id": ["_id", "query_id", "qid", "id"], "text": ["query", "question", "query_text", "text", "anchor"]},
+}
 _JUDGMENTS = {
     "query": ["query_id", "qid", "queryid"],
     "document": ["corpus_id", "doc_id", "docid", "document_id", "pid", "passage_id"],
@@ -61,10 +56,17 @@ def find_named(folder: Path, names: Sequence[str]) -> Path | None:
     return found[0] if found else None
 
 
-def read_texts(source: Source, path: Path, columns: Mapping[str, str] | None = None) -> Iterator[Text]:
-    """Documents or queries, each id once. Without ids, they are numbered from 1."""
+def read_texts(
+    source: Source,
+    path: Path,
+    kind: str = "documents",
+    columns: Mapping[str, str] | None = None,
+    *,
+    by_id: bool = False,
+) -> Iterator[Text]:
+    """Documents or queries, each id once. Without ids they are numbered from 1, unless others refer to them `by_id`."""
     seen: dict[int, int] = {}
-    for text in _texts(source, path, columns or {}):
+    for text in _texts(source, path, _COLUMNS[kind], columns, by_id):
         name, content = key(text.id), key(text.text)
         if not text.id:
             source.reject(text.place, "the id is empty. Fill it in, or remove the row.")
@@ -79,25 +81,22 @@ def read_texts(source: Source, path: Path, columns: Mapping[str, str] | None = N
             source.warn(f"{path}: some rows repeat an earlier one's id and text (a duplicate), and are read once.")
 
 
-def _texts(source: Source, path: Path, columns: Mapping[str, str]) -> Iterator[Text]:
-    lines = source.lines(path) if {".txt", ".tsv"} & set(path.suffixes) else iter(())
-    start = [line for _, line in itertools.islice(lines, 20)]
-    named = any(
-        {*_IDS, *_TEXTS, *columns.values()} & set(re.split(r'\s*[\t,;"]\s*', line.lower().strip())) for line in start
-    )
-    if start and not named and not start[0].lstrip().startswith(("{", "[")):
+def _texts(
+    source: Source, path: Path, roles: Mapping[str, list[str]], columns: Mapping[str, str] | None, by_id: bool
+) -> Iterator[Text]:
+    known = {*itertools.chain(*roles.values()), *(name.lower() for name in (columns or {}).values())}
+    start = _first_lines(source, path) if {".txt", ".tsv"} & set(path.suffixes) else []
+    if start and not any(_is_header(line, known, first=line is start[0]) for line in start):
         with_ids = all(re.match(r"\S+\t", line) for line in start)  # as MS MARCO has them
-        if with_ids or ".txt" in path.suffixes:
+        if with_ids or (".txt" in path.suffixes and not by_id):
             for number, (place, line) in enumerate(source.lines(path), start=1):
                 name, _, text = line.partition("\t") if with_ids else (str(number), "", line)
                 yield Text(name.strip(), text.strip(), place)
             return
-    records = source.records(path, known=[*_IDS, *_TEXTS, *columns.values()], headerless=("id", "text"))
-    first = {
-        role: [name for name in names if name in records.columns][:1] or names
-        for role, names in (("id", _IDS), ("text", _TEXTS))
-    }
-    found = records.match(first | {"title": ["title"]}, required=["text"], chosen=columns, setting="columns")
+    records = source.records(path, known=known, headerless=("id", "text"))
+    first = {role: [name for name in names if name in records.columns][:1] or names for role, names in roles.items()}
+    required, setting = ["text", *["id"] * by_id], None if columns is None else "columns"
+    found = records.match(first, required=required, chosen=columns, setting=setting)
     for number, record in enumerate(records, start=1):
         try:
             name = record.text(found["id"]) if "id" in found else str(number)
@@ -106,23 +105,34 @@ def _texts(source: Source, path: Path, columns: Mapping[str, str]) -> Iterator[T
             source.reject(record.place, str(error).removeprefix(f"{record.place}: "))
 
 
+def _first_lines(source: Source, path: Path) -> list[str]:
+    """Of plain text; none of JSON or Parquet. What cannot be read is left for `records` to name."""
+    try:
+        lines = [line for _, line in itertools.islice(source.lines(path), 20)]
+    except UserError:
+        return []
+    return [] if lines and re.match(r'\s*(\{|\[\s*([{"]|$))', lines[0]) else lines
+
+
+def _is_header(line: str, known: set[str], first: bool) -> bool:
+    cells = [cell.strip(' "').lower() for cell in line.split("\t" if "\t" in line else ";" if ";" in line else ",")]
+    names = known.intersection(re.sub(r"[ -]", "_", cell) for cell in cells)
+    plain = all(re.fullmatch(r"([^\W\d][\w-]*( \w+)?)?", cell) for cell in cells)
+    return len(names) > 1 or (bool(names) and plain and (first or "\t" in line))
+
+
 def is_judgments(source: Source, path: Path) -> bool:
     """Whether a file holds ids and grades alone."""
     if _is_headerless(source, path):
         return True
     columns = set(next(iter(source.records(path, known=itertools.chain(*_JUDGMENTS.values()))), ()))
-    return all(columns.intersection(_JUDGMENTS[role]) for role in ("query", "document")) and not columns & {
-        *_TEXTS,
-        "positive",
-    }
+    return all(columns.intersection(_JUDGMENTS[role]) for role in ("query", "document")) and not columns & {*KNOWN}
 
 
 def _is_headerless(source: Source, path: Path) -> bool:
-    with path.open("rb") as file:
-        if file.read(4) == b"PAR1" or ".json" in path.suffixes:
-            return False
-    first = next((line for _, line in source.lines(path)), "")
-    return bool(re.fullmatch(r"\s*[^\s{\[,;]+\s+(Q?\d+(\.\d)?\s+)?[^\s,;]+\s+-?\d+\s*", first))
+    pattern = r"\s*[^\s,;]+\s+(Q?\d+(\.\d)?\s+)?[^\s,;]+\s+-?\d+\s*"
+    fits = [bool(re.fullmatch(pattern, line)) for line in _first_lines(source, path)]
+    return 2 * sum(fits) > len(fits) and fits[0]
 
 
 def _judgments(source: Source, path: Path) -> Iterator[tuple[str, list[str]]]:
@@ -164,7 +174,7 @@ def read_judgments(source: Source, files: Mapping[Path, str | None], queries: Pa
                 source.reject(place, f'"{query}" and "{document}" were judged before, with another grade. Keep one.')
 
     wanted = {query for _, query in grades}
-    texts = {text.id: text for text in read_texts(source, queries) if text.id in wanted}
+    texts = {text.id: text for text in read_texts(source, queries, "queries", by_id=True) if text.id in wanted}
     rows = []
     for (split, query), judged in grades.items():
         if query not in texts:

@@ -45,8 +45,8 @@ def read(source: Source, settings: RetrievalSettings) -> Iterator[Example]:
         unmatched = [p for p in row.positives if not documents.find(p)] if row.positives else row.negatives[:1]
         for passage in unmatched:
             if passage.text is None and (passage.grade <= 0 or row.positives):
-                values = query | {"split": row.split or "train", "document": passage.id, "grade": passage.grade}
-                yield Example(values, row.place, UNMATCHED, content=())
+                values = query | {"document": passage.id, "grade": passage.grade}
+                yield Example(values, row.place, f"{UNMATCHED}:{row.split or 'train'}", content=())
     if missing:
         some = ", ".join(f'"{name}" ({place})' for place, name in missing[:3])
         source.warn(
@@ -94,7 +94,7 @@ class _Documents:
                 else:
                     texts.add(key(passage.text))
         count = 0
-        for document in collections.read_texts(source, corpus):
+        for document in collections.read_texts(source, corpus, by_id=bool(ids)):
             if not document.text:
                 continue
             count += 1
@@ -123,6 +123,13 @@ def _locate(source: Source, settings: RetrievalSettings) -> tuple[list[Iterable[
         files, homes = {file: split for file in data_files(folder) if (split := _split_of(file))}, [path]
         others = [file for file in data_files(folder) if folder != path or "qrels" in file.name.lower()]
         files = files or dict.fromkeys(others[:1] if len(others) == 1 else [])
+        names = (*CORPUS_NAMES, *QUERY_NAMES)
+        if files and (
+            unread := [
+                f.name for f in data_files(folder) if f not in files and f.name.lower().partition(".")[0] not in names
+            ]
+        ):
+            source.note(f"{folder}: not read, since the name says no split: {', '.join(unread[:5])}")
         if not files:
             raise UserError(
                 f"--data {path}: the folder holds neither qrels/train.tsv nor files named train, dev or "
@@ -131,12 +138,11 @@ def _locate(source: Source, settings: RetrievalSettings) -> tuple[list[Iterable[
 
     def companion(setting: str, names: tuple[str, ...], search: bool) -> Path | None:
         """The setting's file; where that has moved with the data, or is not given, the one that lies by the data."""
-        given: Path | None = getattr(source.options or settings, setting)
+        given: Path | None = getattr(source.options, setting, None) or getattr(settings, setting)
         if given is None:
-            if own := next(filter(None, (find_named(home, names) for home in homes if search)), None):
-                return own
-            if (given := getattr(settings, setting)) is None:  # under `evaluate`, the run's
-                return None
+            return next(filter(None, (find_named(home, names) for home in homes if search)), None)
+        if path.is_dir() and (own := find_named(path, names)) and own.resolve() != given.resolve():
+            source.note(f"The {setting} is {given}, as task.{setting} says, and not {own}.")
         if found := next((p for p in (given, *(home / given.name for home in homes)) if p.is_file()), None):
             return found
         raise UserError(f"task.{setting}: there is no file {given}. Check the path.")
@@ -174,6 +180,6 @@ def _columns(source: Source, file: Path, settings: RetrievalSettings) -> dict[st
 
 def _split_of(file: Path) -> str | None:
     words = re.split(r"[^a-z]+", file.name.lower())
-    if set(words) & {*CORPUS_NAMES, *QUERY_NAMES}:
+    if set(words) & {*CORPUS_NAMES, "queries", "topics"}:
         return None
     return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)

@@ -7,20 +7,26 @@ import json
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from graftwork import Record, Records, Source, UserError
 
-SPLIT_NAMES = {"train": "train", "dev": "val", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 _QUERY = ["query", "question", "anchor", "query_text"]
 _POSITIVE = ["positive", "pos", "passage", "document", "answer", "context", "positives", "positive_passage"]
 _POSITIVE_LISTS = ["positive_ctxs", "positive_passages", "positive_document_ids"]
 _NEGATIVE = r"(hard_?)?(neg|negatives?)(_?(ctxs|passages?|document_ids|\d+))?"
+_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _LABELS = ["label", "score", "relevance", "relevant", "grade"]
-_KNOWN = [*_QUERY, *_POSITIVE, *_POSITIVE_LISTS, "negative", "neg"]
+KNOWN = [*_QUERY, *_POSITIVE, *_POSITIVE_LISTS, "negative", "neg"]
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ class QueryRows:
     def __init__(self, source: Source, path: Path, split: str | None, columns: Mapping[str, str]) -> None:
         self.source, self.split = source, split
         self.records = records = source.records(
-            path, known=[*_KNOWN, *columns.values()], headerless=("query", "positive", "negative")
+            path, known=[*KNOWN, *columns.values()], headerless=("query", "positive", "negative")
         )
         # DPR has `answers` beside its passages, and a list of passages leaves no doubt.
         lists = [name for name in _POSITIVE_LISTS if name in records.columns]
@@ -126,7 +132,9 @@ def _negative_order(name: str) -> tuple[bool, int]:
 
 
 def _has_splits(records: Records) -> bool:
-    return "split" in records.columns and all(str(record.get("split")).lower() in SPLIT_NAMES for record in records)
+    """One such value is enough: passing the column over would train on the test."""
+    values = (str(record.get("split")).strip().lower() for record in records)
+    return "split" in records.columns and any(value in SPLIT_NAMES for value in values)
 
 
 def _binary_label(records: Records, source: Source) -> str | None:
@@ -147,7 +155,7 @@ def _binary_label(records: Records, source: Source) -> str | None:
 def _passages(record: Record, column: str) -> list[Passage]:
     value = record.get(column)
     if isinstance(value, str):
-        value = _listed(value)
+        value = _listed(value, of_ids=column.endswith("_ids"))
     passages = []
     for entry in value if isinstance(value, list) else [value]:
         if isinstance(entry, Mapping):
@@ -165,21 +173,19 @@ def _passages(record: Record, column: str) -> list[Passage]:
     return passages
 
 
-def _listed(cell: str) -> Any:
-    """A list that was saved into a table's cell, as JSON or as Python prints it."""
-    if re.match(r"""\[\s*(["'{]|\]$)""", cell) and cell.endswith("]"):
-        try:
-            return json.loads(cell)
-        except (ValueError, RecursionError):
-            pass
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                # NumPy prints its texts without commas, which Python would join into one.
-                return ast.literal_eval(
-                    re.sub(r"""(?<!\\)(["'])\s*\n? (["'])""", r"\1, \2", cell)
-                    if "', " not in cell and '", ' not in cell
-                    else cell
-                )
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            pass
+def _listed(cell: str, of_ids: bool) -> Any:
+    """A list that was saved into a table's cell: as JSON, or as Python or NumPy prints it."""
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return cell
+    if of_ids:
+        return re.findall(r"""[^\s,'"]+""", cell[1:-1])
+    if not re.match(r"""\[\s*["'{\]]""", cell):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError), warnings.catch_warnings(action="ignore"):
+        if _LITERAL.sub("", cell[1:-1]).strip(", \n"):
+            return ast.literal_eval(cell)
+        # One by one: NumPy prints no commas, and Python would join such texts into one.
+        return [ast.literal_eval(literal) for literal in _LITERAL.findall(cell)]
     return cell

@@ -97,7 +97,7 @@ def build_index(
 def _copy_documents(corpus: Path, columns: Mapping[str, str] | None, work: Path) -> tuple[int, str]:
     source, offsets, digest, empty = Source(corpus), array("q"), hashlib.sha256(), 0
     with (work / "index" / index.DOCUMENTS).open("wb") as file:
-        for document in track(read_texts(source, corpus, columns), "Reading"):
+        for document in track(read_texts(source, corpus, columns=columns or {}), "Reading"):
             empty += not document.text
             if document.text:
                 offsets.append(file.tell())
@@ -123,9 +123,9 @@ def _validate(run: Run, task: Retrieval, val: PathLike | None, width: int, hybri
     """The hybrid's weight, and real queries on which to measure FAISS."""
     stored = run.manifest()["data"]
     data = val or stored["val"] or stored["path"]
-    if val is None and not os.path.exists(data):
+    if val is None and not (os.path.exists(data) and "val" in stored["examples"]):
         if hybrid:
-            log.warning("The run's validation data is gone, so the model and BM25 get equal weight. Give --val.")
+            log.warning("The run has no validation data at hand, so the model and BM25 get equal weight. Give --val.")
         return 0.5 if hybrid else None, None
     dataset = run.dataset(data, "val", skip_bad=stored["skip_bad"])
     model: Any = run.model
