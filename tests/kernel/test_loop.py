@@ -98,13 +98,14 @@ class Scripted(Toy):
     monitor = graftwork.Monitor("score", "max")
 
     def evaluate(self, model, dataset, context):
-        return graftwork.Evaluation({"score": [1, 3, 2, 3, float("nan"), 9][context.epoch]}, {"a.png": b"x"})
+        return graftwork.Evaluation({"score": [3, 3, 2, 1, float("nan"), 9][context.epoch]}, {"a.png": b"x"})
 
 
 def test_the_best_is_kept_and_patience_ends_the_run(train):
     run = train("run", "train.epochs=6", "train.patience=3", "train.keep=1", "train.checkpoint_every=1", task=Scripted)
     assert (run.best(), run.step, list(run.checkpoints())) == ((12, 3), 12, [12, 30])
-    assert [line["score"] for line in lines(run, "val")] == [1, 3, 2, 3, None]
+    assert [line["score"] for line in lines(run, "val")] == [3, 3, 2, 1, None]
+    assert lines(run, "val")[1]["loss"] < lines(run, "val")[0]["loss"]  # which settled the tie
     assert (run.manifest()["status"], (run.path / "media/step-00000030/a.png").read_bytes()) == ("finished", b"x")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -59,8 +60,12 @@ class Adapter(ABC):
             targets = [target for target in defaults if any(matches(name, target) for name in layers)]
         unmatched = [target for target in targets if not any(matches(name, target) for name in layers)]
         if unmatched or not targets:
-            patterns = dict.fromkeys(".".join("*" if p.isdigit() else p for p in name.split(".")) for name in layers)
+            # Numbered blocks are listed once; a layer's own number is its name.
+            patterns = dict.fromkeys(re.sub(r"(?<![^.])\d+(?=\.)", "*", name) for name in layers)
             cause = f'"{unmatched[0]}" matches no layer' if unmatched else "there is no target"
+            others = (m for name, m in model.named_modules() if unmatched and matches(name, unmatched[0]))
+            if (other := next(others, None)) is not None:
+                cause = f'"{unmatched[0]}" is a {type(other).__name__}, which this adapter cannot take'
             raise UserError(
                 f"adapter.targets: {cause}, so it would train nothing.\n"
                 f"Layers that this adapter can take: {', '.join(patterns) or 'none'}.\n"

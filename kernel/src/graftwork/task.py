@@ -233,7 +233,7 @@ class Task(ABC):
 
     def adapter_targets(self, model: nn.Module) -> Sequence[str]:
         """Names (or their endings) of the layers that an adapter takes by default."""
-        return [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+        return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)]
 
     def parameter_groups(self, model: nn.Module) -> Iterable[Group]:
         """Parameters that do not take the optimizer's rate and decay."""
@@ -287,7 +287,7 @@ class Task(ABC):
 
     @classmethod
     def sample(cls, folder: Path) -> Sample:
-        """Write sample data into `folder`, for `graftwork demo` and the conformance kit."""
+        """Write the same sample data each time into the empty `folder`, for `graftwork demo` and the conformance kit."""
         raise UserError(f"{cls.__name__} has no sample data. Train it on yours with `graftwork train`.")
 
     def demonstrate(self, run: Run, sample: Sample) -> Iterable[str]:

@@ -105,7 +105,9 @@ class Run(RunFolder):
             reading = Reading(self.task, Path(data), val, scratch, read_options(self.task.EvaluateOptions, options))
             name = split or next(s for s in ("test", "val", "train") if s in reading.tables)
             trained_on = reading.fingerprint == stored["fingerprint"]
-            if trained_on and (split or name == "train"):
+            if name == "all" and not reading.has_named_splits:
+                name, trained_on = "train", False
+            elif trained_on and (split or name == "train"):
                 reading.hold_out(self._job.config.train.holdout)
                 name = "val" if split is None and "val" in reading.tables else name
             elif not reading.has_named_splits and name in ("val", "test"):
@@ -115,16 +117,15 @@ class Run(RunFolder):
             prepared, problems = self._job.prepare(self.task, reading)
         tables = cache.open_prepared(prepared)
         settle(problems, skip_bad and name in tables)
-        log.info(
-            "Data: %s examples%s", f"{len(tables[name]):,}", f" of {name}" * (reading.has_named_splits or trained_on)
-        )
+        origin = f" of {name}" * (reading.has_named_splits or trained_on)
+        log.info("Data: %s example%s%s", f"{len(tables[name]):,}", "s" * (len(tables[name]) > 1), origin)
         return tables[name]
 
     def evaluate(
         self, data: PathLike, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
     ) -> dict[str, float]:
         """The losses and the task's figures on a split of `data`; see `dataset`."""
-        return self._evaluate(data, split, options, skip_bad, trained=True, final=True)
+        return self._measure(self.dataset(data, split, options, skip_bad=skip_bad), options, trained=True, final=True)
 
     def export(self, format: str, out: PathLike) -> float:
         """Write, reload with the target library, compare, and only then move into place. Returns the difference."""
@@ -168,14 +169,11 @@ class Run(RunFolder):
                 outputs = list(self.task.predict(model, chunk, chosen))
             yield from zip(chunk, outputs, strict=True)
 
-    def _evaluate(
-        self, data: PathLike, split: str | None, options: Overrides | None, skip_bad: bool, trained: bool, final: bool
-    ) -> dict[str, float]:
+    def _measure(self, dataset: Dataset, options: Overrides | None, trained: bool, final: bool) -> dict[str, float]:
         def untrained() -> nn.Module:
             return self._assemble(trained=False).to(self.device)
 
         world, chosen = World(self.device), read_options(self.task.EvaluateOptions, options)
-        dataset = self.dataset(data, split, options, skip_bad=skip_bad)
         objective = Objective(self.task, self.model if trained else untrained())
         context = Context(world, options=chosen, untrained=untrained if final else None, final=final)
         with self.inferring():

@@ -29,6 +29,11 @@ CASES = {
     "linear": (lambda: nn.Linear(6, 4), [3, 5, 6], lambda x, m, d: F.linear(x, m.weight + d, m.bias)),
     "gpt2": (lambda: Conv1D(4, 6), [3, 6], lambda x, m, d: x @ (m.weight + d.T) + m.bias),
     "embedding": (lambda: nn.Embedding(9, 4), None, lambda x, m, d: (m.weight + d.T)[x]),
+    "image": (
+        lambda: nn.Conv2d(2, 3, (3, 2)),
+        [2, 2, 5, 5],
+        lambda x, m, d: F.conv2d(x, m.weight + d.view(3, 2, 3, 2), m.bias),
+    ),
     "convolution": (
         lambda: nn.Conv1d(6, 4, 3, stride=2, padding=1, groups=2),
         [2, 6, 11],
@@ -99,6 +104,11 @@ def test_dropout_touches_the_update_alone(layer):
     randomise(model)
     assert not torch.equal(model(x), model(x))
     assert torch.equal(model.eval()(x), model(x))
+
+
+def test_a_target_of_another_kind_is_named_as_that():
+    with pytest.raises(UserError, match=r'(?s)"1" is a LayerNorm.*can take: 0\.'):
+        attach(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)), targets=["1"])
 
 
 def test_one_unmatched_target_is_an_error_that_lists_the_layers():

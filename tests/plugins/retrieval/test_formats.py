@@ -32,7 +32,8 @@ FORMATS = {
         "data": f"\tID\tNeg 2\tQuestion\tPassage\tNeg 1\n0\ta\t{CY}\tWho bakes?\t{ANA}\t{BO}\n1\tb\t\tWho eats?\t{BO}\n"
     },
     "titled with a year": {
-        "data": f"Training data 2024\nquery_id;doc_id;anchor;pos;neg;neg_2\n1;1;Who bakes?;{ANA};{BO};{CY}\n2;2;Who eats?;{BO};;\n"
+        "data": "Training data 2024\nquery_id;doc_id;anchor;pos;neg;neg_2\n"
+        f"1;1;Who bakes?;{ANA};{BO};{CY}\n2;2;Who eats?;{BO};;\n"
     },
     "ids in cells": {
         "data": "query;positive_document_ids;negative_document_ids\nWho bakes?;[0];[1, 2]\nWho eats?;['1'];[]\n",

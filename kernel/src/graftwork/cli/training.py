@@ -121,15 +121,17 @@ def demo(
         refuse_occupied(out)
     folder = cache_root() / "samples" / name  # it stays, for `resume` and for the commands below
     with files.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        sample = task_class.sample(folder)
+        if folder.exists():
+            files.remove(folder)
+        folder.mkdir(parents=True)
+    sample = task_class.sample(folder)
     layers = [to_layer(sample.settings), to_layer(overrides)]
     run = graftwork.load(
         parent.train(parent.Request(name, sample.data, None, sample.base, sample.preset, layers, False), out)
     )
 
-    monitor = run.task.monitor.name
-    before, after = (run._evaluate(sample.data, None, None, False, trained, final=False) for trained in (False, True))
+    monitor, dataset = run.task.monitor.name, run.dataset(sample.data)
+    before, after = (run._measure(dataset, None, trained, final=False) for trained in (False, True))
     print(f"\n{monitor}: {before[monitor]:.4f} before training, {after[monitor]:.4f} after")
     lines = list(run.task.demonstrate(run, sample))
     if lines:

@@ -26,7 +26,7 @@ def evaluate(
     run: options.Run,
     data: options.Data,
     overrides: options.Overrides = None,
-    split: Annotated[str | None, typer.Option(help="train, val or test. Default: test, else val, else all.")] = None,
+    split: Annotated[str | None, typer.Option(help="train, val, test or all. Default: test, else val.")] = None,
     checkpoint: options.Checkpoint = "best",
     device: options.Device = "auto",
     skip_bad: options.SkipBad = False,

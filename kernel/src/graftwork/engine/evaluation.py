@@ -59,7 +59,9 @@ def write_media(run: Path, step: int, evaluation: Evaluation) -> tuple[Path, ...
     with files.atomic(folder) as partial:
         partial.mkdir()
         for name, content in evaluation.media.items():
-            if Path(name).name != name:
-                raise UserError(f'The task named a media file "{name}". It must be a plain file name.')
+            if Path(name).name != name or not isinstance(content, bytes):
+                raise UserError(
+                    f'Evaluation.media["{name}"]: give a plain file name, and the file\'s content as bytes.'
+                )
             (partial / name).write_bytes(content)
     return tuple(folder / name for name in evaluation.media)

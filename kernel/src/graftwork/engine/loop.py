@@ -158,8 +158,11 @@ class Loop:
                 f'The task monitors "{monitor.name}", but gives no such figure. {suggest(monitor.name, result.metrics)}'
             )
         value, sign = result.metrics[monitor.name], 1 if monitor.mode == "max" else -1
-        if math.isfinite(value) and (state.best_value is None or sign * value > sign * state.best_value):
+        loss = result.metrics["loss"]  # settles a tie: an accuracy on few examples soon stops moving
+        is_best = state.best_value is None or (sign * value, -loss) > (sign * state.best_value, -(state.best_loss or 0))
+        if math.isfinite(value) and is_best:
             state.best_step, state.best_value, state.evaluations_since_best = state.step, value, 0
+            state.best_loss = loss if math.isfinite(loss) else None
         else:
             state.evaluations_since_best += 1
         return result.metrics, write_media(self.run, state.step, result) if self.is_main else ()

@@ -26,6 +26,7 @@ class State:
     seconds: float = 0.0
     best_step: int | None = None
     best_value: float | None = None
+    best_loss: float | None = None
     evaluations_since_best: int = 0
     skipped: int = 0
     skipped_in_a_row: int = 0
@@ -79,7 +80,7 @@ def restore(checkpoint: Path, learner: Learner) -> State:
         average = checkpoints.read(checkpoint, "average")
         learner.average.tensors = {n: strategy.like(p, average[n].clone()) for n, p in strategy.parameters.items()}
     learner.dataset.shared = {name: tensor.clone() for name, tensor in checkpoints.read(checkpoint, "shared").items()}
-    return State(**{f.name: stored[f.name] for f in dataclasses.fields(State)})
+    return State(**{f.name: stored[f.name] for f in dataclasses.fields(State) if f.name in stored})
 
 
 def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

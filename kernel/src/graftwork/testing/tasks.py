@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -132,6 +134,7 @@ def _check_use(run: graftwork.Run, rows: Sequence[Mapping[str, Any]], folder: Pa
     with rule("it trains"):
         if predicts and not rows:
             raise Broken("the task predicts, but there are no rows to try. Give `Sample.rows`, or `rows=`")
+        rows = [{key: _kept(value, folder) for key, value in row.items()} for row in rows]
         run.evaluate(run.manifest()["data"]["path"])
         together = _numbers(run.predict(rows)) if predicts else {}
     with rule("an example does not depend on its neighbours"):
@@ -149,6 +152,13 @@ def _check_use(run: graftwork.Run, rows: Sequence[Mapping[str, Any]], folder: Pa
         for number, format in enumerate(run.task.exporters()):
             if run.adapter or format != "peft":
                 run.export(format, folder / f"export-{number}")
+
+
+def _kept(value: Any, folder: Path) -> Any:
+    """A file that a row names is an input to predict, so it must outlive the data."""
+    if isinstance(value, str | Path) and str(value).startswith(str(folder)) and os.path.isfile(value):
+        return str(shutil.copy(value, tempfile.mkdtemp(dir=folder)))
+    return value
 
 
 def _numbers(outputs: Sequence[Output]) -> dict[str, Tensor]:

@@ -31,36 +31,36 @@ class Embedding(loralib.Embedding):
         return delta
 
 
-class Conv1d(nn.Conv1d, loralib.LoRALayer):
-    """loralib's own crashes for kernels above 1. A is [rank, in / groups * kernel], B is [out, rank]."""
+class _Convolution(nn.modules.conv._ConvNd, loralib.LoRALayer):
+    """loralib's own Conv1d crashes for kernels above 1. A is [rank, in / groups * kernel], B is [out, rank]."""
 
-    def __init__(self, plain: nn.Conv1d, r: int, lora_alpha: float, lora_dropout: float) -> None:
-        shape = (
-            "in_channels",
-            "out_channels",
-            "kernel_size",
-            "stride",
-            "padding",
-            "dilation",
-            "groups",
-            "padding_mode",
-        )
-        nn.Conv1d.__init__(self, **{name: getattr(plain, name) for name in shape}, bias=plain.bias is not None)
+    def add_update(self, r: int, lora_alpha: float, lora_dropout: float) -> None:
         loralib.LoRALayer.__init__(self, r, lora_alpha, lora_dropout, merge_weights=False)
         self.scaling = lora_alpha / r
-        self.lora_A = nn.Parameter(torch.empty(r, plain.weight[0].numel()))
-        self.lora_B = nn.Parameter(torch.empty(plain.out_channels, r))
+        self.lora_A = nn.Parameter(torch.empty(r, self.weight[0].numel()))
+        self.lora_B = nn.Parameter(torch.empty(self.out_channels, r))
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training and isinstance(self.lora_dropout, nn.Dropout):
-            return super().forward(input) + self._conv_forward(self.lora_dropout(input), self.delta(), None)
+            return self._conv_forward(input, self.weight, self.bias) + self._conv_forward(
+                self.lora_dropout(input), self.delta(), None
+            )
         return self._conv_forward(input, self.weight + self.delta(), self.bias)
 
     def delta(self) -> Tensor:
         return (self.lora_B @ self.lora_A).view_as(self.weight) * self.scaling
 
 
-ADAPTED = (Linear, Embedding, Conv1d)
+class Conv1d(_Convolution, nn.Conv1d):
+    pass
+
+
+class Conv2d(_Convolution, nn.Conv2d):
+    pass
+
+
+ADAPTED = (Linear, Embedding, Conv1d, Conv2d)
+_CONVOLUTION = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
 
 
 def _is_gpt2_linear(module: nn.Module) -> bool:
@@ -72,7 +72,7 @@ def can_adapt(module: nn.Module) -> bool:
     """Not a subclass with a forward of its own, which would be lost; nor attention's output, which is never called."""
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return False
-    kinds = (nn.Linear, nn.Embedding, nn.Conv1d)
+    kinds = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d)
     return _is_gpt2_linear(module) or any(type(module).forward is kind.forward for kind in kinds)
 
 
@@ -87,8 +87,10 @@ def adapt(plain: Any, rank: int, alpha: float, dropout: float) -> nn.Module:
                 name: getattr(plain, name) for name in ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq")
             }
             layer = Embedding(*plain.weight.shape, **options, **kept)
-        elif isinstance(plain, nn.Conv1d):
-            layer = Conv1d(plain, rank, alpha, dropout)
+        elif isinstance(plain, nn.Conv1d | nn.Conv2d):
+            kept = {name: getattr(plain, name) for name in _CONVOLUTION}
+            layer = (Conv1d if isinstance(plain, nn.Conv1d) else Conv2d)(**kept, bias=plain.bias is not None)
+            layer.add_update(rank, alpha, dropout)
         else:
             transposed = _is_gpt2_linear(plain)
             shape = plain.weight.shape if transposed else plain.weight.shape[::-1]
