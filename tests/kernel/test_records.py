@@ -124,7 +124,7 @@ def test_a_large_array_is_streamed_with_its_line_numbers(tmp_path):
         ("<!DOCTYPE html><p>404", ":1: this is a web page"),
         ("version https://git-lfs.github.com/spec/v1\n", ":1: this is a Git LFS placeholder"),
         (b"PK\x03\x04\x14\x00", ":1: this is a workbook"),
-        (bytes(range(256)), ":1: this is binary data"),
+        (bytes(range(256)) * 4, ":1: this is binary data"),
         (gzip.compress(b"id,text\n" * 99)[:-9], ":1: the gzip file is damaged"),
         ("id,text\n1,a\0\n", ":2: this line holds a NUL"),
         (b"PAR1 and no more", ":1: the Parquet file is damaged"),

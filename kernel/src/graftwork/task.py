@@ -287,7 +287,7 @@ class Task(ABC):
 
     @classmethod
     def sample(cls, folder: Path) -> Sample:
-        """Write the same sample data each time into the empty `folder`, for `graftwork demo` and the conformance kit."""
+        """Write sample data, always the same, into the empty `folder`: for the demo and the conformance kit."""
         raise UserError(f"{cls.__name__} has no sample data. Train it on yours with `graftwork train`.")
 
     def demonstrate(self, run: Run, sample: Sample) -> Iterable[str]:

@@ -79,7 +79,9 @@ def find_layout(path: Path, known: frozenset[str], note: Callable[[str], None]) 
         first_line, header = rows[top]
         below = [cells for line, cells in every if line >= first_line]
         regular = sum(isinstance(cells, list) and len(cells) == len(header) for cells in below) / len(every)
-        score = (hits, len(header) > 1 and regular > 0.5, regular if len(header) > 1 else 0, quoted, len(header))
+        wide = len(header) > 1
+        tabbed = separator == "\t" and all(len(cells) > 1 for _, cells in rows)  # no text has a tab in every row
+        score = (hits, tabbed, wide and regular > 0.5, regular * wide, quoted, len(header))
         if best is None or score > best[0]:
             best = score, Layout(separator, quoted, first_line, header)
     if best is None:
