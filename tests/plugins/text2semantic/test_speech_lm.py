@@ -149,6 +149,14 @@ def test_what_does_not_fit_or_is_a_command_is_named(write_codes, train, cli, tmp
             run.predict(text)
 
 
+def test_one_process_speaks_without_waiting_for_the_others(write_codes, train, tmp_path, monkeypatch):
+    run = train("speech-lm", write_codes()[0], LORA, base=base(tmp_path, "tied"))
+    monkeypatch.setattr(run.model, "_is_fsdp_managed_module", True, raising=False)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_, **__: pytest.fail("it waits for another process"))
+    assert run.predict("ab", {"max_frames": 2})[0].values["codes"]
+
+
 def test_an_encoder_is_refused(write_codes, train, tmp_path):
     with pytest.raises(UserError, match="looks ahead"):
         train("speech-lm", write_codes()[0], READY, base=write_base(tmp_path / "bert", "bert"))

@@ -106,8 +106,8 @@ def _update(name: str, layer: Any) -> dict[str, Tensor]:
     down, up = layer.lora_A, layer.lora_B
     if isinstance(layer, layers.Embedding):
         return {f"{name}.lora_embedding_A": down, f"{name}.lora_embedding_B": up}
-    if isinstance(layer, layers.Conv1d):
-        down, up = down.view(-1, *layer.weight.shape[1:]), up[..., None]
+    if isinstance(layer, layers.Conv1d | layers.Conv2d):
+        down, up = down.view(-1, *layer.weight.shape[1:]), up.view(*up.shape, *[1] * len(layer.kernel_size))
     return {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
 
 

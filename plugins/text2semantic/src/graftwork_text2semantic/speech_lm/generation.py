@@ -44,6 +44,7 @@ def generate(
                 input_ids=pad_sequence(own, True, vocabulary.start, "left"),
                 attention_mask=pad_sequence([torch.ones_like(ids) for ids in own], True, 0, "left"),
                 generation_config=config,
+                synced_gpus=False,  # one process speaks, with gathered weights; the others would never answer
                 logits_processor=LogitsProcessorList([chooser]),
             )
         for row, codes, ended in zip(group, chooser.codes, chooser.ended, strict=True):

@@ -196,10 +196,6 @@ class SpeechLM(SpeakingTask):
     def fresh(self, model: Any) -> Mapping[str, int]:
         return {name: self._first_new for name, p in self._vocabulary_parameters(model) if self._first_new < len(p)}
 
-    def blocks(self, model: Any) -> Iterable[nn.Module]:
-        spared = {module for layer in self._vocabulary_layers(model) for module in layer.modules()}
-        return [block for block in super().blocks(model) if block not in spared]
-
     def adapter_targets(self, model: Any) -> Sequence[str]:
         from transformers.pytorch_utils import Conv1D
 
