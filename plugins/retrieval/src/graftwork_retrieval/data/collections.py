@@ -125,7 +125,8 @@ def is_judgments(source: Source, path: Path) -> bool:
     """Whether a file holds ids and grades alone."""
     if _is_headerless(source, path):
         return True
-    columns = set(next(iter(source.records(path, known=itertools.chain(*_JUDGMENTS.values()))), ()))
+    records = source.records(path, known=itertools.chain(*_JUDGMENTS.values()))
+    columns = set(next(iter(records), ()) if records.format == "JSON" else records.columns)  # without a whole pass
     return all(columns.intersection(_JUDGMENTS[role]) for role in ("query", "document")) and not columns & {*KNOWN}
 
 
