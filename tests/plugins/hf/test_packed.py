@@ -4,7 +4,7 @@ import torch
 
 import graftwork
 from graftwork import Base, UserError
-from graftwork_hf import Packed, load_model, load_tokenizer, pin_revision
+from graftwork_hf import Packed, load_model, load_tokenizer, pin_revision, read_json
 
 SPECIAL = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
 ARCHITECTURES = [
@@ -88,3 +88,19 @@ def test_no_network_and_an_unknown_name_are_told_apart(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(UserError, match="has no such model"):
         pin_revision("graftwork/absent")
+
+
+def test_a_cached_model_works_offline(tmp_path, monkeypatch, capsys):
+    import huggingface_hub
+    from transformers import AutoModel
+
+    repository, commit = tmp_path / "models--graftwork--tiny", "a" * 40
+    tiny.encoder_folder(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    base = Base("graftwork/tiny", pin_revision("graftwork/tiny"))
+    assert (base.revision, load_model(AutoModel, base).config.hidden_size) == (commit, 32)
+    assert read_json(base, "modules.json") is None
+    assert "modules.json is not cached" in capsys.readouterr().err

@@ -65,3 +65,7 @@ def test_onnx_holds_each_tower_and_what_feeds_it(train, beir, tmp_path):
     assert run.export("onnx", tmp_path / "out") < 1e-4
     about = json.loads((tmp_path / "out/retrieval.json").read_text())
     assert (about["query"]["graph"], about["query"]["prefix"], about["document"]["prefix"]) == ("query.onnx", "q: ", "")
+
+
+def test_the_adapter_alone_goes_to_peft(train, beir, tmp_path):
+    assert train(beir, "adapter=lora", "optimizer.lr=1e-2").export("peft", tmp_path / "out") < 1e-4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 
 from graftwork import Base, UserError, first_line
+
+log = logging.getLogger("graftwork")
 
 
 def pin_revision(name: str) -> str:
@@ -49,13 +52,13 @@ def find_file(base: Base, name: str) -> Path | None:
 
     try:
         return Path(hub.hf_hub_download(base.name, name, revision=base.revision))
-    except errors.LocalEntryNotFoundError as error:
-        # Offline, only the cache can say that a file does not exist. Guessing would change the model silently.
-        if hub.try_to_load_from_cache(base.name, name, revision=base.revision) is not None:
-            return None
-        raise UserError(
-            f"--base {base.name}: {name} is not cached, and the hub cannot be reached. Connect once."
-        ) from error
+    except errors.LocalEntryNotFoundError:
+        # Offline, the cache knows that a file does not exist only if it was once asked for.
+        if hub.try_to_load_from_cache(base.name, name, revision=base.revision) is None:
+            log.warning(
+                "%s: the hub is out of reach and %s is not cached, so it is taken not to exist.", base.name, name
+            )
+        return None
     except errors.EntryNotFoundError:
         return None
     except (errors.HfHubHTTPError, OSError) as error:
