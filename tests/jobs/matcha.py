@@ -1,5 +1,6 @@
-from graftwork import Sample
 from jobs.speech import write_corpus
+
+from graftwork import Sample
 
 TINY = {
     "task.encoder_width": 16,

@@ -119,7 +119,7 @@ def check_resume(task: str, folder: Path, arguments: Mapping[str, Any], settings
     return whole
 
 
-def require_close(first: Mapping[str, Tensor], second: Mapping[str, Tensor], tolerance: float) -> None:
+def require_close(first: Mapping[str, Tensor], second: Mapping[str, Tensor], *, tolerance: float) -> None:
     """Within `tolerance` of the largest entry of all; 0 means equal."""
     if first.keys() != second.keys():
         raise Broken(f"{min(first.keys() ^ second.keys())} is on one side only")

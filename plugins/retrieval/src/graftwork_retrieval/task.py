@@ -161,7 +161,7 @@ class Retrieval(graftwork.Task):
             np.setdiff1d(
                 same[links.find(dataset.get("negatives", index))], same[links.known(dataset.get("same", index))]
             ).size
-            for index in np.flatnonzero(dataset.lengths("negatives"))
+            for index in np.flatnonzero(dataset.lengths("negatives")).tolist()
         ):
             return
         mines = self.settings.mine and self.settings.mine_probability

@@ -46,7 +46,7 @@ class OnnxExporter(Exporter):
             _write_graph(_Graph(model, "query"), path)
             return
         path.mkdir()
-        sides = {}
+        sides: dict[str, dict[str, Any]] = {}
         for side in SIDES:
             graph, tokenizer = (
                 ("model.onnx", "tokenizer.json") if shared else (f"{side}.onnx", f"{side}-tokenizer.json")
