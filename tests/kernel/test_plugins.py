@@ -19,7 +19,7 @@ BAD = {
     "wrong_result": (HOOK + "def graftwork_tasks(): return ['x']", "must return"),
     "raising_hook": (HOOK + "def graftwork_tasks(): return 1 / 0", "ZeroDivisionError"),
     "wrong_class": (offering("task", "odd", "json:JSONDecoder"), "not a subclass of graftwork.Task"),
-    "absent_target": (offering("task", "odd", "nowhere:Task"), "cannot be imported"),
+    "absent_target": (offering("task", "absent", "nowhere:Task"), "cannot be imported"),
     "clash": (offering("optimizer", "sgd", "json:loads"), "offered by"),
 }
 

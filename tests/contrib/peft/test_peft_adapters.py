@@ -132,14 +132,14 @@ def test_an_input_needs_no_batch_axis(kind, layer, shape):
 
 
 @both
-@pytest.mark.parametrize("target", ["nothing", "grouped"])
-def test_a_users_target_must_match(kind, target):
-    with pytest.raises(UserError, match=rf'(?s)"{target}" matches no layer.*embed, head, conv'):
+@pytest.mark.parametrize(("target", "cause"), [("nothing", "matches no layer"), ("grouped", "is a Conv1d")])
+def test_a_users_target_must_match(kind, target, cause):
+    with pytest.raises(UserError, match=rf'(?s)"{target}" {cause}.*embed, head, conv'):
         adapt(kind, Net(), targets=["head", target])
 
 
 def test_a_feedforward_layer_must_be_linear():
-    with pytest.raises(UserError, match=r'adapter\.feedforward: "conv" matches no layer'):
+    with pytest.raises(UserError, match=r'adapter\.feedforward: "conv" is a Conv1d'):
         adapt(Ia3, Net(), feedforward=["conv"])
 
 
