@@ -109,9 +109,10 @@ def test_the_faster_products_equal_torchs_own(dtype, tolerance, monkeypatch):
     monkeypatch.setattr(cpu_kernels, "prefers_onednn", lambda: True)
     monkeypatch.setattr(cpu_kernels, "native_bf16", lambda: False)
     monkeypatch.setattr(cpu_kernels, "_SMALL", 1)
+    monkeypatch.setattr(cpu_kernels, "_FEW_ROWS", 1)
     monkeypatch.setattr(cpu_kernels, "_onednn", lambda *matrices: calls.append(1) or onednn(*matrices))
     with cpu_kernels.faster_products():
         torch.testing.assert_close(outputs_and_gradients(), plain, atol=10 * tolerance, rtol=tolerance)
     inside = len(calls)
     outputs_and_gradients()
-    assert len(calls) == inside >= 3
+    assert len(calls) == inside >= 2

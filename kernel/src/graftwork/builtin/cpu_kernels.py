@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+import platform
 import threading
 import warnings
 from collections.abc import Iterator
@@ -17,6 +19,8 @@ from graftwork.packing import keep_mask, native_bf16, processor
 
 _SMALL = 2**24
 """Below so many multiplications, oneDNN's set-up costs more than it saves."""
+_FEW_ROWS = 1024
+"""oneDNN keeps a kernel for each shape, and a server's small batches come in ever new ones."""
 
 
 class ByteDropout(nn.Dropout):
@@ -35,19 +39,28 @@ def swap_dropout(model: nn.Module) -> None:
             module.__class__ = ByteDropout
 
 
+@functools.cache
+def keep_freed_memory() -> None:
+    """glibc hands a step's activations back to the system, and the next step then faults every page in again."""
+    if platform.libc_ver()[0] == "glibc" and os.environ.get("GRAFTWORK_PLAIN_KERNELS") != "1":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**25)  # larger tensors would fragment the heap
+
+
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t().contiguous(), bias, "none", [], "")
     return product
 
 
 @functools.cache
 def prefers_onednn() -> bool:
-    """torch's default, MKL, leaves the 512-bit units of AMD processors idle.
+    """torch's default, MKL, is slow on AMD processors: by a fifth with AVX2, by half with AVX-512.
 
     Decided by what the processor is, never by timing: a resumed run must round as it did before.
     """
     cpu = processor()
-    if not ("AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f") and torch.backends.mkl.is_available()):
+    if not ("AMD" in cpu.get("cpu_name", "") and cpu.get("avx2") and torch.backends.mkl.is_available()):
         return False
     try:
         grid = torch.arange(12.0).view(3, 4)
@@ -60,9 +73,14 @@ def _override(onednn: bool, widened: tuple[torch.dtype, ...]) -> torch.library.L
     """Replace the CPU kernels beneath autograd and autocast, so that backward passes gain too."""
     plain: dict[str, Any] = {name: torch.library.get_kernel(f"aten::{name}", "CPU") for name in ("mm", "addmm", "bmm")}
 
+    wide = bool(processor().get("avx512_f"))
+
     def suits_onednn(left: Tensor, right: Tensor) -> bool:
         fits = onednn and left.dtype == right.dtype == torch.float32 and left.ndim == right.ndim == 2
-        return fits and left.shape[1] == len(right) and left.numel() * right.shape[1] >= _SMALL
+        if not fits or left.shape[1] != len(right) or left.numel() * right.shape[1] < _SMALL:
+            return False
+        # A weight's gradient has a transposed left side, whose copy only the larger gain pays for.
+        return len(left) >= _FEW_ROWS if left.is_contiguous() else wide
 
     # Widening is exact, and 16-bit hardware accumulates in fp32 as well: only the speed differs.
     def mm(keys: Any, left: Tensor, right: Tensor) -> Any:

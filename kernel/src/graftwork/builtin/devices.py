@@ -36,6 +36,7 @@ class Cpu(Device):
 
     def tune(self, model: torch.nn.Module) -> None:
         cpu_kernels.swap_dropout(model)
+        cpu_kernels.keep_freed_memory()
 
     def peak_memory(self) -> int | None:
         if sys.platform == "win32":
