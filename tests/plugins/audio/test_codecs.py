@@ -78,12 +78,14 @@ def test_kmeans_takes_fewer_frames_than_codes(tmp_path, assets):
 
 
 @pytest.mark.parametrize(("kind", "hop", "rate"), [("encodec", 320, 24000), ("mimi", 1920, 24000), ("dac", 512, 16000)])
-def test_a_neural_codec_gives_the_librarys_codes_and_sound(kind, hop, rate, tmp_path, assets):
+def test_a_neural_codec_gives_the_librarys_codes_and_sound(kind, hop, rate, tmp_path, assets, capfd):
     model = write_codec(folder := tmp_path / "codec é", kind)
+    capfd.readouterr()
     store_codec(make_codec(Wanted(str(folder), 3), (), assets), str(folder), assets)
     shutil.rmtree(folder)
     codec, clip = load_codec(assets), noise(10 * hop)
     assert (codec.hop, codec.sample_rate, codec.codebooks, codec.size) == (hop, rate, 3, 64)
+    assert not capfd.readouterr().err  # no progress bars
 
     with torch.no_grad():
         options = {"bandwidth": 24.0} if kind == "encodec" else {}
@@ -93,7 +95,7 @@ def test_a_neural_codec_gives_the_librarys_codes_and_sound(kind, hop, rate, tmp_
     assert np.array_equal(codes.T, theirs.view(3, 10)) and len(np.unique(codes[:, 0])) > 2
     np.testing.assert_allclose(codec.decode(codes), sound.flatten(), atol=1e-4, rtol=1e-4)
     assert [len(codec.encode(clip[:count])) for count in (hop // 2, 2 * hop + 1)] == [1, 3]
-    assert len(codec.decode(codes[:1])) == hop
+    assert [len(codec.decode(codes[:count])) for count in (0, 1)] == [0, hop]
     with pytest.raises(UserError, match="makes the sound itself"):
         codec.decode(codes, VocoderOptions(vocoder="hifigan"))
 

@@ -104,7 +104,7 @@ def original_generator():
 
 
 def hifigan(path, mel=None):
-    return load_vocoder(mel or Mel(), VocoderOptions(vocoder="hifigan", vocoder_path=str(path)))
+    return load_vocoder(mel or Mel(), VocoderOptions(vocoder="hifigan", vocoder_path=path))
 
 
 def test_hifigan_from_either_layout(tmp_path):
@@ -133,11 +133,19 @@ def test_what_is_no_vocoder_is_refused(tmp_path):
             hifigan(tmp_path / name)
     for options, cause in [
         ({"vocoder": "hifigan"}, "needs weights"),
-        ({"vocoder": "hifi-gan"}, 'mean "hifigan"'),
         ({"vocoder_path": str(tmp_path)}, "takes no weights"),
     ]:
         with pytest.raises(UserError, match=cause):
             load_vocoder(Mel(), VocoderOptions(**options))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"vocoder": "hifi-gan"}, 'mean "hifigan"'), ({"vocoder_path": "~no-such-user/g"}, "no such file")],
+)
+def test_a_wrong_vocoder_is_told_with_the_options_before_any_model_runs(options, cause):
+    with pytest.raises(UserError, match=cause):
+        VocoderOptions(**options)
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -1,17 +1,4 @@
-"""What speech tasks share. This module only declares hooks; import the rest from the submodules.
-
-corpus       recordings and transcripts, in their usual layouts
-waves        decoding, resampling, wav files, and work on many clips at once
-mels         log-mel spectrograms and their statistics
-speakers     the table of speaker names
-text         front ends from text to symbols
-prompts      what is asked for at synthesis: text, speaker, sentences
-vocoders     from mels back to sound
-codecs       from sound to codes and back
-pictures     spectrograms and alignments as PNG
-checkpoints  other trainers' pickles, read without executing them
-demo         a small corpus, spoken by espeak-ng
-"""
+"""What speech tasks share. This module only offers components; the README lists the submodules' public names."""
 
 from __future__ import annotations
 
@@ -22,6 +9,8 @@ from graftwork_audio import hookspecs
 
 if TYPE_CHECKING:
     import pluggy
+
+__all__: list[str] = []
 
 
 @hookimpl
@@ -36,4 +25,16 @@ def graftwork_vocoders() -> list[Component]:
             "griffin-lim", "Estimates phases; needs no weights", "graftwork_audio.vocoders.griffin_lim:GriffinLim"
         ),
         Component("hifigan", "A HiFi-GAN generator that you supply", "graftwork_audio.vocoders.hifigan:HifiGan"),
+    ]
+
+
+@hookimpl
+def graftwork_codecs() -> list[Component]:
+    neural = "graftwork_audio.codecs.neural"
+    return [
+        Component("kmeans", "Residual k-means over mels, fitted on the corpus", "graftwork_audio.codecs.kmeans:KMeans"),
+        Component("encodec", "Encodec from transformers: 24 kHz, 75 frames a second", f"{neural}:Encodec"),
+        Component("mimi", "Mimi from transformers: 24 kHz, 12.5 frames a second", f"{neural}:Mimi"),
+        Component("dac", "The Descript audio codec from transformers", f"{neural}:Dac"),
+        Component("xcodec2", "Xcodec2 from transformers: one codebook; needs torchaudio", f"{neural}:Xcodec2"),
     ]

@@ -1,4 +1,4 @@
-"""The hook by which other plugins add vocoders."""
+"""The hooks by which other plugins add vocoders and codecs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,16 @@ from graftwork import Component, hookspec
 def graftwork_vocoders() -> list[Component]:
     """Offer subclasses of `graftwork_audio.vocoders.Vocoder`, which users choose with `vocoder=NAME`.
 
+    Called once per process, also for `--help`: import nothing heavy.
+    """
+    return []
+
+
+@hookspec
+def graftwork_codecs() -> list[Component]:
+    """Offer subclasses of `graftwork_audio.codecs.base.Codec`, which users choose with `task.codec=NAME`.
+
+    A hub name or a folder goes to the codec that is named as the `model_type` in its config.json.
     Called once per process, also for `--help`: import nothing heavy.
     """
     return []

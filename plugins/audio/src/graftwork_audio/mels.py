@@ -8,7 +8,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from graftwork_audio.waves import MAX_RATE, MIN_RATE, in_parallel, load_audio
 
 __all__ = ["Mel", "MelSettings"]
 
-FLOOR = 1e-5
+_FLOOR = 1e-5
 _CLIPS_FOR_STATISTICS = 4096
 
 
@@ -57,7 +56,7 @@ class Mel:
         with torch.autocast("cpu", enabled=False):
             spectrum = torch.fft.rfft(torch.from_numpy(padded).unfold(0, self.fft, self.hop) * self.window)
             magnitude = (spectrum.real.square() + spectrum.imag.square() + 1e-9).sqrt()
-            return np.asarray((magnitude @ self.filters.T).clamp(min=FLOOR).log().numpy())
+            return np.asarray((magnitude @ self.filters.T).clamp(min=_FLOOR).log().numpy())
 
     def of_file(self, path: str) -> np.ndarray:
         """The normalised mel of an audio file, [frames, bins]."""
@@ -84,11 +83,6 @@ class Mel:
         hertz = np.fft.rfftfreq(self.fft, 1 / self.sample_rate)
         triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(min=0)
         return torch.from_numpy(triangles * 2 / (high - low)).float()
-
-    def differences(self, other: dict[str, Any]) -> str:
-        """Those of `other`'s values that are given and are not this mel's, in words. Empty if it fits."""
-        unequal = {name: value for name, value in other.items() if value not in (None, getattr(self, name))}
-        return ", ".join(f"{name} {value:g} against {getattr(self, name):g}" for name, value in unequal.items())
 
     def store(self, assets: Assets) -> None:
         store_asset(assets, "mel", asdict(self))

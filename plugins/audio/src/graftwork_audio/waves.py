@@ -19,7 +19,7 @@ import torch
 
 from graftwork import UserError
 
-__all__ = ["in_parallel", "load_audio", "resample", "wav_bytes"]
+__all__ = ["in_parallel", "load_audio", "wav_bytes"]
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -72,11 +72,9 @@ def decode(path: str | os.PathLike[str]) -> Recording:
 def load_audio(path: str | os.PathLike[str], rate: int) -> np.ndarray:
     """The clip in mono at `rate`. A missing, undecodable, silent, very short or overlong one is a `UserError`."""
     recording = decode(path)
-    return resample(recording.samples, recording.rate, rate)
-
-
-def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
-    return samples if rate == new_rate else np.asarray(soxr.resample(samples, rate, new_rate))
+    if recording.rate == rate:
+        return recording.samples
+    return np.asarray(soxr.resample(recording.samples, recording.rate, rate))
 
 
 def wav_bytes(samples: np.ndarray | torch.Tensor, rate: int) -> bytes:

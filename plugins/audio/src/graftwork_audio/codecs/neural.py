@@ -29,18 +29,21 @@ class Neural(Codec):
     """The hub name that the codec's own name stands for."""
 
     def __init__(self, source: str, revision: str | None, codebooks: int | None) -> None:
-        if not importlib.util.find_spec("transformers"):
+        if not all(map(importlib.util.find_spec, ("graftwork_hf", "transformers"))):
             raise UserError("this codec needs transformers: pip install 'graftwork-audio[transformers]'")
         from transformers import AutoModel
+
+        from graftwork_hf import quiet
 
         try:
             if revision is None and not os.path.isdir(source):
                 from huggingface_hub import hf_hub_download
 
                 revision = Path(hf_hub_download(source, "config.json")).parent.name
-            self.model, report = AutoModel.from_pretrained(
-                source, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
+            with quiet():
+                self.model, report = AutoModel.from_pretrained(
+                    source, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                )
         except Exception as error:  # a damaged file surfaces as nearly any type
             raise UserError(
                 f"cannot load the codec {source} ({first_line(error)}). Connect once, or give a folder that holds it."
@@ -57,8 +60,11 @@ class Neural(Codec):
         return cls(source or cls.usual, None, wanted.codebooks)
 
     def store(self, assets: Assets) -> dict[str, Any]:
+        from graftwork_hf import quiet
+
         if self.revision is None:
-            self.model.save_pretrained(assets.folder / _FOLDER)
+            with quiet():
+                self.model.save_pretrained(assets.folder / _FOLDER)
         return {"hub": self.revision and self.source, "revision": self.revision, "codebooks": self.codebooks}
 
     @classmethod
@@ -73,7 +79,9 @@ class Neural(Codec):
 
     def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
         if options and (options.vocoder_path or options.vocoder != VocoderOptions().vocoder):
-            raise UserError(f"vocoder={options.vocoder}: this run's codec makes the sound itself. Leave it out.")
+            raise UserError("vocoder: this run's codec makes the sound itself. Leave vocoder and vocoder_path out.")
+        if not len(codes):  # a model may stop at once, and a convolution refuses no frames
+            return np.zeros(0, np.float32)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             samples = self._decode(torch.from_numpy(codes.astype(np.int64).T)[None]).flatten().numpy()
         length = len(codes) * self.hop
