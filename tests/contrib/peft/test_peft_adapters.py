@@ -87,7 +87,7 @@ def test_every_added_weight_gets_a_gradient(kind, autocast):
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [(Dora, {}), (Dora, {"targets": ["embed"]}), (Ia3, {}), (Ia3, {"targets": ["head"], "feedforward": ["gpt"]})],
+    [(Dora, {}), (Dora, {"targets": ["embed"]}), (Ia3, {}), (Ia3, {"targets": ["head"], "feed_forward": ["gpt"]})],
 )
 @torch.no_grad()
 def test_merging_gives_the_plain_layers_with_equal_outputs(kind, settings):
@@ -115,7 +115,7 @@ def test_dora_equals_its_formula():
 def test_ia3_scales_outputs_or_inputs():
     model = nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 3))
     first, second = model
-    adapt(Ia3, model, targets=["0"], feedforward=["1"])
+    adapt(Ia3, model, targets=["0"], feed_forward=["1"])
     stir(model)
     outputs, inputs = (scale.flatten() for scale in trainable(model).values())
     rows = torch.randn(3, 6)
@@ -138,9 +138,9 @@ def test_a_users_target_must_match(kind, target, cause):
         adapt(kind, Net(), targets=["head", target])
 
 
-def test_a_feedforward_layer_must_be_linear():
-    with pytest.raises(UserError, match=r'adapter\.feedforward: "conv" is a Conv1d'):
-        adapt(Ia3, Net(), feedforward=["conv"])
+def test_a_feed_forward_layer_must_be_linear():
+    with pytest.raises(UserError, match=r'adapter\.feed_forward: "conv" is a Conv1d'):
+        adapt(Ia3, Net(), feed_forward=["conv"])
 
 
 @pytest.mark.parametrize("name", ["dora", "ia3"])

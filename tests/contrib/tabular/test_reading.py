@@ -161,7 +161,7 @@ def test_an_ambiguous_cell_is_named_and_a_setting_settles_it(cells, separator, k
 def test_other_columns_settle_a_cell_but_typed_numbers_and_categories_do_not(column, tmp_path):
     assert column(["7", "1.234"], ",", beside={"z": ["0,5", "1"]})[1] == [7, 1234]
     with pytest.raises(UserError, match="may be"):
-        column(["7", "1.234"], beside={"version": ["2.10", "3"]}, columns={"version": "category"})
+        column(["7", "1.234"], beside={"version": ["2.10", "3"]}, kinds={"version": "category"})
     (tmp_path / "t.jsonl").write_text('{"x": "1.234", "z": 0.5, "y": "a"}\n{"x": "7", "z": 1.5, "y": "b"}')
     with pytest.raises(UserError, match="may be"):
         read_examples(tmp_path / "t.jsonl")
@@ -216,7 +216,7 @@ def test_the_objective(labels, settings, kind, column):
 @pytest.mark.parametrize(
     ("cell", "cause"),
     [
-        ("about 5", "is no number.*task.columns.x=category"),
+        ("about 5", "is no number.*task.kinds.x=category"),
         ("#DIV/0!", "is no number"),
         ("inf", "is no number"),
         ("12,34,5", "is no number"),
@@ -238,10 +238,10 @@ def test_a_date_that_cannot_be_read_is_named(cell, column):
 
 @pytest.mark.parametrize("cells", ["45322 45323", "20240131 20240201", "1706659200000 1706745600000"])
 def test_numbers_that_may_be_dates_are_asked_about(cells, column):
-    with pytest.raises(UserError, match=r"task\.columns\.due_date=date"):
+    with pytest.raises(UserError, match=r"task\.kinds\.due_date=date"):
         column(cells.split(), name="due_date")
     days = [seconds(2024, 1, 31), seconds(2024, 2, 1)]
-    assert column(cells.split(), name="due_date", columns={"Due Date": "date"}) == ("date", days)
+    assert column(cells.split(), name="due_date", kinds={"Due Date": "date"}) == ("date", days)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def test_numbers_that_may_be_dates_are_asked_about(cells, column):
     [
         ("a,b\n1,2\n3,4", {}, r"(?s)Columns found: a, b.*task\.target=NAME"),
         ("label,y\n1,2\n3,4", {}, "label and y could each be"),
-        ("area,y\n1,2\n3,4", {"columns": {"aera": "text"}}, 'Did you mean "area"'),
+        ("area,y\n1,2\n3,4", {"kinds": {"aera": "text"}}, 'Did you mean "area"'),
         ("a,y\n1,2\n3,4", {"periods": {"y": 7}}, "only a feature"),
         ("id,y\n1,2\n3,4", {}, "no column besides y"),
         ("a,y\n", {}, "a header, but no row"),
@@ -267,7 +267,7 @@ def test_a_table_that_cannot_be_used_says_why(text, settings, message, tmp_path)
 
 def test_columns_can_be_chosen_and_one_can_give_the_splits(tmp_path):
     path = write(tmp_path / "t.csv", CLEAN | {"split": ["train", "Train", "validation", "test"]})
-    examples = read_examples(path, columns={"town": "ignore"})
+    examples = read_examples(path, kinds={"town": "ignore"})
     assert [each.split for each in examples] == ["train", "train", "val", "test"]
     assert list(examples[0].values["cells"]) == ["count", "paid", "price", "sold", "target"]
     assert list(read_examples(path, features=["Price"])[0].values["cells"]) == ["price", "target"]

@@ -80,7 +80,7 @@ def test_statistics_are_those_of_the_training_rows(tmp_path):
     [
         (["23", "47", "-1", "0"], ["11", "35", "12", "-12"], {"task.periods": {"x": 24}, "task.hidden": []}),
         (["2024-03-02", "2021-10-10", "2023-07-01"], ["2024-02-28", "2021-10-13", "2023-07-04"], {}),
-        (["a truly good film to see", "Good!"], ["a truly bad film to see", "Bad!"], {"task.columns": {"x": "text"}}),
+        (["a truly good film to see", "Good!"], ["a truly bad film to see", "Bad!"], {"task.kinds": {"x": "text"}}),
         ([""], ["1", "2", "3"], {"task.activation": "swiglu", "task.initializer": "orthogonal"}),
     ],
 )
@@ -217,10 +217,10 @@ def test_the_only_row_of_a_class_is_not_held_out(tmp_path):
 
 def test_check_shows_rows_as_the_model_sees_them(tmp_path):
     rows = [{"x": x, "note": "one two three", "y": y} for x, y in [(1, "a"), (3, "b")]]
-    settings = {"task.columns": {"note": "text"}, "task.max_words": 2, "train.holdout": 0}
+    settings = {"task.kinds": {"note": "text"}, "task.max_length": 2, "train.holdout": 0}
     result = graftwork.check("tabular", write(tmp_path / "t.csv", rows), settings=settings)
     assert result["shown"][0] == 'x=-0.98, note="one two" -> a'
-    assert "Rows with a text cut to task.max_words=2: 100.0%" in result["facts"]
+    assert "Rows with a text cut to task.max_length=2: 100.0%" in result["facts"]
 
 
 def test_what_cannot_train_is_refused(tmp_path):

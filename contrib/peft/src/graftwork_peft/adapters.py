@@ -23,7 +23,7 @@ class DoraSettings(Settings):
 
 class Ia3Settings(Settings):
     targets: list[str] | None = setting(None, _TARGETS)
-    feedforward: list[str] = setting([], "Linear layers whose inputs are scaled, not their outputs; targets or not.")
+    feed_forward: list[str] = setting([], "Linear layers whose inputs are scaled, not their outputs; targets or not.")
 
 
 class _Wrapping(Adapter):
@@ -57,10 +57,10 @@ class Ia3(_Wrapping):
     def attach(self, model: nn.Module, targets: Sequence[str]) -> None:
         from graftwork_peft import layers
 
-        feedforward = self.settings.feedforward
+        feed_forward = self.settings.feed_forward
         chosen = self.select(model, self.settings.targets, layers.can_adapt, defaults=targets)
         try:
-            inputs = self.select(model, feedforward, layers.is_linear) if feedforward else {}
+            inputs = self.select(model, feed_forward, layers.is_linear) if feed_forward else {}
         except UserError as error:
-            raise UserError(str(error).replace("adapter.targets", "adapter.feedforward", 1)) from error
+            raise UserError(str(error).replace("adapter.targets", "adapter.feed_forward", 1)) from error
         self.replace(model, {layer: layers.ia3(layer, name in inputs) for name, layer in (chosen | inputs).items()})

@@ -130,8 +130,8 @@ def dora(layer: nn.Module, rank: int, alpha: float, dropout: float) -> Wrapper:
     return wrapper(layer, _NAME, config=config, r=rank, lora_alpha=alpha)
 
 
-def ia3(layer: nn.Module, feedforward: bool) -> Wrapper:
+def ia3(layer: nn.Module, feed_forward: bool) -> Wrapper:
     if not is_linear(layer):
         return Ia3Channels(layer)
     config = IA3Config(fan_in_fan_out=isinstance(layer, Conv1D))
-    return Ia3Linear(layer, _NAME, config=config, is_feedforward=feedforward)
+    return Ia3Linear(layer, _NAME, config=config, is_feedforward=feed_forward)

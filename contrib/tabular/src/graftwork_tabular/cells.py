@@ -53,7 +53,7 @@ class CellReader:
             except ValueError as error:
                 causes.append(f'"{row.text(name)[:60]}" in {name} {error}')
             except UserError:
-                mend = "Give each a column" + ("" if self._options else f", or set task.columns.{name}=ignore")
+                mend = "Give each a column" + ("" if self._options else f", or set task.kinds.{name}=ignore")
                 causes.append(f"{name} holds a list or an object, where one value belongs. {mend}.")
         if causes:
             raise ValueError(" ".join(causes[:3]))
@@ -126,9 +126,7 @@ class CellReader:
     def _mend(self, name: str) -> str:
         if name == self._layout.target:
             return "Mend it." if self._options else "Mend it, or set task.objective=classification."
-        return "Mend it, or leave the cell empty" + (
-            "." if self._options else f", or set task.columns.{name}=category."
-        )
+        return "Mend it, or leave the cell empty" + ("." if self._options else f", or set task.kinds.{name}=category.")
 
     def _tell(self, name: str, topic: str, text: str) -> None:
         if (name, topic) not in self._told:

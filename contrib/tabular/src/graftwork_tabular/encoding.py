@@ -95,7 +95,7 @@ class Encoding:
         labels, words = Counter[tuple[str, str]](), Counter[str]()
         for cells in rows:
             labels.update((name, cells[name]) for name in labelled)
-            words.update(word for name in texts for word in split_words(cells[name])[: settings.max_words])
+            words.update(word for name in texts for word in split_words(cells[name])[: settings.max_length])
 
         known = _Index([*self.categories, *((layout.target, label) for label in self.classes)])
         spellings = Counter((name, label.casefold()) for name, label in labels)
@@ -109,7 +109,7 @@ class Encoding:
         self.categories += _commonest(features, labels, settings, len(self.categories))
         self.words += _commonest(sorted(words.keys() - set(self.words)), words, settings, len(self.words))
 
-    def inputs(self, cells: Mapping[str, Any], max_words: int) -> dict[str, np.ndarray]:
+    def inputs(self, cells: Mapping[str, Any], max_length: int) -> dict[str, np.ndarray]:
         numbers = [self._squashed(name, cells[name]) for name in self.scaled]
         phases = [NO_PHASE if cells[name] is None else cells[name] % period / period for name, period in self.circles]
         texts = [split_words(cells[name]) for name in self.layout.of_kind("text")]
@@ -117,9 +117,9 @@ class Encoding:
             "numbers": np.array(numbers + [cells[name] is None for name in self.gaps], np.float32),
             "phases": np.array(phases, np.float32),
             "categories": np.array([self.category(n, cells[n]) for n in self.layout.of_kind("category")], np.int64),
-            "words": np.array([self._word_ids.get(w, UNKNOWN) for text in texts for w in text[:max_words]], np.int64),
-            "word_counts": np.array([min(len(text), max_words) for text in texts], np.int64),
-            "cut": np.array(any(len(text) > max_words for text in texts)),
+            "words": np.array([self._word_ids.get(w, UNKNOWN) for text in texts for w in text[:max_length]], np.int64),
+            "word_counts": np.array([min(len(text), max_length) for text in texts], np.int64),
+            "cut": np.array(any(len(text) > max_length for text in texts)),
         }
 
     def target(self, cells: Mapping[str, Any]) -> float:

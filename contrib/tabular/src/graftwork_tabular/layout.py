@@ -61,10 +61,10 @@ def holds_splits(survey: Survey) -> bool:
 def find_layout(survey: Survey, settings: TabularSettings, source: Source) -> Layout:
     columns, where = survey.columns, f"{source.path}:1"
     found = f"Columns found: {listed(columns)}."
-    given, periods = by_column(settings.columns), by_column(settings.periods)
+    given, periods = by_column(settings.kinds), by_column(settings.periods)
     features = by_column(dict.fromkeys(settings.features or ()))
     targets = list(by_column({settings.target: None})) if settings.target else []
-    for key, names in {"target": targets, "features": features, "columns": given, "periods": periods}.items():
+    for key, names in {"target": targets, "features": features, "kinds": given, "periods": periods}.items():
         for name in names:
             if name not in columns:
                 nearest = suggest(name, columns)
@@ -100,7 +100,7 @@ def _target_kind(name: str, column: Column, given: str | None, objective: str) -
     asked = {"classification": "category", "regression": "number"}.get(objective)
     if given not in (None, "number", "category") or (given and asked and given != asked):
         raise UserError(
-            f"task.columns.{name}: the target cannot be {given} here. Remove this, and set task.objective alone."
+            f"task.kinds.{name}: the target cannot be {given} here. Remove this, and set task.objective alone."
         )
     if kind := given or asked:
         return kind
@@ -126,7 +126,7 @@ def _feature_kind(name: str, column: Column, where: str) -> str:
         if _DATE_NAME.search(name) and column.datelike_numbers == column.present:
             raise UserError(
                 f'{where}: {name} holds numbers such as "{next(iter(column.labels))}", which may be dates. '
-                f"Say which with task.columns.{name}=date or task.columns.{name}=number."
+                f"Say which with task.kinds.{name}=date or task.kinds.{name}=number."
             )
         return "number"
     if 2 * column.dates >= column.present > 0:

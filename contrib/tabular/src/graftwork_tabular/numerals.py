@@ -1,4 +1,4 @@
-"""Numbers as people write them. A cell is read under each decimal mark; `spelling` chooses where both fit."""
+"""Numbers as people write them. A cell is read under each decimal mark; `CellReader` chooses where both fit."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ class Table:
 
     def __init__(self, source: Source, settings: TabularSettings, layout: Layout | None) -> None:
         named = [settings.target] if settings.target else TARGET_NAMES
-        self._records = source.records(known=layout.kinds if layout else [*named, *settings.columns])
+        self._records = source.records(known=layout.kinds if layout else [*named, *settings.kinds])
         self._source, self._settings = source, settings
         self._survey = Survey.of(self._records)
         if not self._survey.rows:

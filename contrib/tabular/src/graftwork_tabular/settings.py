@@ -30,15 +30,15 @@ class TabularSettings(Spelling):
     features: list[str] | None = setting(
         None, "The columns to learn from. null: all but ids and constants.", architecture=True
     )
-    columns: dict[str, Kind] = setting(
-        {}, "A column's kind, as in task.columns.zip=category: number, category, text, date, ignore.", architecture=True
+    kinds: dict[str, Kind] = setting(
+        {}, "A column's kind, as in task.kinds.zip=category: number, category, text, date, ignore.", architecture=True
     )
     periods: dict[str, pydantic.PositiveFloat] = setting(
         {}, "Numbers that wrap around, as in task.periods.hour=24.", architecture=True
     )
     min_count: int = setting(2, "Categories and words that are rarer in training count as unknown.", ge=1)
     max_vocabulary: int = setting(50_000, "The most categories, and the most words, that are learned.", ge=1)
-    max_words: int = setting(256, "Words of a text cell that are used; the rest is cut.", ge=1)
+    max_length: int = setting(256, "Words kept of a text cell.", ge=1)
     hidden: list[Annotated[int, pydantic.Field(ge=2)]] = setting(
         [128, 128], "Widths of the hidden layers; []: a linear model.", architecture=True
     )

@@ -58,11 +58,11 @@ class Tabular(Task):
         "optimizer.lr": 2e-3,
         "schedule": "cosine",
     }
-    prepared_by = ("max_words",)  # the other settings reach `prepare` through the examples and the assets
+    prepared_by = ("max_length",)  # the other settings reach `prepare` through the examples and the assets
     formats = """
         One table with a header: CSV, TSV, JSON, JSON lines or Parquet.
         task.target names the column to predict. The others are numbers, categories, texts or dates,
-        as their cells show or task.columns says. A column `split` may hold train, val or test.
+        as their cells show or task.kinds says. A column `split` may hold train, val or test.
     """
 
     def __init__(self, settings: Any, assets: Assets, base: Base | None) -> None:
@@ -104,7 +104,7 @@ class Tabular(Task):
     def prepare(self, examples: Sequence[Example]) -> Iterator[Mapping[str, Any]]:
         for example in examples:
             cells = example.values["cells"]
-            yield self.encoding.inputs(cells, self.settings.max_words) | {"target": self.encoding.target(cells)}
+            yield self.encoding.inputs(cells, self.settings.max_length) | {"target": self.encoding.target(cells)}
 
     def describe(self, dataset: Dataset) -> Iterator[str]:
         encoding, targets = self.encoding, dataset.column("target")
@@ -122,7 +122,7 @@ class Tabular(Task):
             if len(ids := dataset.column(name)):
                 yield f"{name.title()}: {len(learned):,} learned; {(ids == UNKNOWN).mean():.1%} of uses are too rare"
         if cut := dataset.column("cut").mean():
-            yield f"Rows with a text cut to task.max_words={self.settings.max_words}: {cut:.1%}"
+            yield f"Rows with a text cut to task.max_length={self.settings.max_length}: {cut:.1%}"
 
     def render(self, item: Item, dataset: Dataset) -> str:
         encoding = self.encoding
@@ -171,10 +171,8 @@ class Tabular(Task):
         for start in range(0, len(share), _ROWS_AT_ONCE):
             scores = _scores(model, [dataset[index] for index in share[start : start + _ROWS_AT_ONCE]])
             own.append((scores.argmax(1) if layout.classifies else scores).numpy())
-        predicted, true = (
-            np.concatenate([part for parts in context.gather(own) for part in parts]),
-            dataset.column("target"),
-        )
+        predicted = np.concatenate([part for parts in context.gather(own) for part in parts])
+        true = dataset.column("target")
         if layout.classifies:
             return Evaluation(metrics.classification(predicted, true))
         return Evaluation(metrics.regression(predicted, true, self.encoding.scales[layout.target][1]))
@@ -191,7 +189,7 @@ class Tabular(Task):
         encoding, items = self.encoding, []
         for row, cells in zip(rows, read_features(rows, encoding.layout, self.settings, options), strict=True):
             self._warn_of_unknown(cells, row.place)
-            items.append(encoding.inputs(cells, self.settings.max_words))
+            items.append(encoding.inputs(cells, self.settings.max_length))
         scores = _scores(model, items).double()
         if not encoding.layout.classifies:
             mean, deviation = encoding.scales[encoding.layout.target]
