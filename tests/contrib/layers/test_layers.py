@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import graftwork
+import graftwork_layers
 from graftwork import UserError
 from graftwork.registry import get_registry
 from graftwork_layers import (
@@ -188,6 +189,11 @@ def test_frozen_stays_in_eval_mode():
     assert not model[0].module.running_mean.any()
     assert [parameter.grad is not None for parameter in model.parameters()] == [False, False, True, True]
     assert not model.eval()[1].module.training
+
+
+def test_every_public_name_is_documented():
+    for name in graftwork_layers.__all__:
+        assert getattr(graftwork_layers, name) and re.search(f"`{name}[(`]", PAGE), name
 
 
 def test_the_documented_layer_works():

@@ -2,6 +2,8 @@
 
 from graftwork import Component, hookimpl
 
+__all__: list[str] = []
+
 
 @hookimpl
 def graftwork_optimizers() -> list[Component]:

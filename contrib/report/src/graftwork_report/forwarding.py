@@ -101,7 +101,9 @@ class Forwarder:
         try:
             return TRACKERS[self._name](self._run, known_id, sent)
         except ImportError as error:
-            raise UserError(f"{first_line(error)}. Install graftwork-report[{self._name}].") from error
+            raise UserError(
+                f"{first_line(error)}. It needs an extra: pip install 'graftwork-report[{self._name}]'"
+            ) from error
 
     def _catch_up(self, tracker: Tracker, steps: range) -> None:
         """What was logged while this tracker was off, or broken."""
