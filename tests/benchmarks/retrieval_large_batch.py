@@ -27,5 +27,5 @@ if __name__ == "__main__":
     parser.add_argument("--length", type=int, default=64, help="tokens in a passage")
     parser.set_defaults(rounds=1)
     args = parser.parse_args()
-    sides = {f"batch {size}": functools.partial(train, size) for size in (32, 1024)}
+    sides = {f"graftwork, batch {size}": functools.partial(train, size) for size in (32, 1024)}
     harness.compare(f"A large batch, {args.length} tokens", "pairs/s", sides, args)

@@ -2,10 +2,8 @@
 
 import json
 import tempfile
-import time
 
 import harness
-import torch
 
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
 DATA = harness.SHARED_DATA / "xquad-de"
@@ -31,9 +29,7 @@ def theirs(args):
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_, **__):
-            if args.device == "cuda":
-                torch.cuda.synchronize()
-            ends.append(time.perf_counter())
+            ends.append(harness.clock())
 
     model = st.SentenceTransformer(BASE, device=args.device)
     model.max_seq_length = 256
@@ -41,7 +37,7 @@ def theirs(args):
         quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
         settings = st.SentenceTransformerTrainingArguments(
             out,
-            max_steps=args.steps,
+            max_steps=args.warm_up + args.steps,
             per_device_train_batch_size=32,
             bf16=args.precision == "bf16",
             use_cpu=args.device == "cpu",
@@ -50,29 +46,14 @@ def theirs(args):
         st.SentenceTransformerTrainer(
             model, settings, pairs, loss=MultipleNegativesRankingLoss(model), callbacks=[Clock()]
         ).train()
-    return 32 * (len(ends) - 1) / (ends[-1] - ends[0])
+    return 32 * args.steps / (ends[-1] - ends[args.warm_up - 1])
 
 
 def ours(args):
-    import graftwork
-
-    settings = {
-        "train.steps": args.steps,
-        "train.batch_size": 32,
-        "task.max_length": 256,
-        "train.precision": args.precision,
-    }
-    settings |= {"device": args.device, "train.log_every": 1, "train.evaluate_every": 0}
-    with tempfile.TemporaryDirectory() as out:
-        first, *_, last = graftwork.train("retrieval", DATA, base=BASE, out=out, settings=settings).metrics()
-    return (last["examples"] - first["examples"]) / (last["seconds"] - first["seconds"])
+    return harness.train(args, "retrieval", DATA, {"train.batch_size": 32, "task.max_length": 256}, base=BASE)
 
 
 if __name__ == "__main__":
-    parser = harness.parser(__doc__)
-    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
-    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
-    args = parser.parse_args()
-    harness.compare(
-        f"Retrieval training, {args.precision}", "pairs/s", {"sentence-transformers": theirs, "graftwork": ours}, args
-    )
+    args = harness.parser(__doc__, steps=3, precisions=["fp32", "bf16"]).parse_args()
+    sides = {"sentence-transformers": theirs, "graftwork": ours}
+    harness.compare(f"Retrieval training, {args.precision}", "pairs/s", sides, args)

@@ -9,15 +9,15 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+import harness
 import numpy as np
 import torch
-from harness import compare, parser
 
 import graftwork
 
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTHS = (120, 250, 380, 500)
 TEXT = "The quick brown fox jumps over the lazy dog."
 AROUND = 14
@@ -32,15 +32,10 @@ def write_rows(folder, args):
 
 
 def ours(args):
-    with tempfile.TemporaryDirectory() as name:
-        write_rows(folder := Path(name), args)
-        settings = {"adapter": "lora", "adapter.rank": 16, "task.codebook_size": args.codes, "device": args.device}
-        settings |= {"train.steps": 1 + args.steps, "train.batch_size": 4, "train.precision": args.precision}
-        settings |= {"train.holdout": 0, "train.log_every": 1}
-        first, *_, last = graftwork.train(
-            "speech-lm", folder / "rows.jsonl", base=args.base, out=folder / "run", settings=settings
-        ).metrics()
-    return args.steps / (last["seconds"] - first["seconds"]), f"first loss {first['loss']:.4f}"
+    write_rows(args.folder, args)
+    settings = {"adapter": "lora", "adapter.rank": 16, "task.codebook_size": args.codes}
+    settings |= {"train.batch_size": 4, "train.holdout": 0}
+    return harness.train(args, "speech-lm", args.folder / "rows.jsonl", settings, base=args.base)
 
 
 def peer(args):
@@ -60,17 +55,10 @@ def peer(args):
     batch = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt").to(args.device)
     ids, mask = batch["input_ids"], batch["attention_mask"]
     spoken = (ids == tokenizer.convert_tokens_to_ids("<|speech_start|>")).cumsum(1) * mask
-    losses, ends = [], []
-    for _ in range(1 + args.steps):
-        with torch.autocast(args.device, torch.bfloat16, enabled=args.precision == "bf16"):
-            loss = model(input_ids=ids, attention_mask=mask, labels=ids.where(spoken > 0, -100), use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-        ends.append(time.perf_counter())
-    return args.steps / (ends[-1] - ends[0]), f"first loss {losses[0]:.4f}, lengths {mask.sum(1).tolist()}"
+    inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(spoken > 0, -100), "use_cache": False}
+    batches = [LENGTHS] * (args.warm_up + args.steps)
+    rate, note = harness.plain_loop(args, lambda _: model(**inputs).loss, optimizer, batches, args.precision)
+    return rate, f"{note}; lengths {mask.sum(1).tolist()}"
 
 
 def write_start(args):
@@ -82,11 +70,9 @@ def write_start(args):
 
 
 def main():
-    arguments = parser(__doc__)
-    arguments.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    arguments = harness.parser(__doc__, steps=1, precisions=["fp32", "bf16"])
+    arguments.add_argument("--base", default=BASE)
     arguments.add_argument("--codes", type=int, default=65536)
-    arguments.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
-    arguments.add_argument("--steps", type=int, default=1, help="timed steps, after the first")
     arguments.add_argument("--start", type=Path, help=argparse.SUPPRESS)
     args = arguments.parse_args()
     if args.side == "start":
@@ -96,9 +82,8 @@ def main():
             sys.argv += ["--start", f"{folder}/start"]
             # In a process of its own: on Linux a child's peak memory begins at its parent's.
             subprocess.run([sys.executable, *sys.argv, "--side", "start"], check=True)
-        compare(
-            f"A speech LM step, {args.precision}", "steps/s", {"transformers + PEFT": peer, "graftwork": ours}, args
-        )
+        sides = {"transformers + PEFT": peer, "graftwork": ours}
+        harness.compare(f"A speech-lm step, {args.precision}", "sequences/s", sides, args)
 
 
 if __name__ == "__main__":

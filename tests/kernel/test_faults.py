@@ -150,7 +150,7 @@ def test_running_out_of_memory_names_the_setting_that_mends_it(train, tmp_path):
 
 def test_the_search_for_a_micro_batch_halves_until_it_fits(train, words):
     from graftwork.engine.objective import Objective
-    from graftwork.engine.step import largest_that_fits
+    from graftwork.engine.sizing import largest_that_fits
     from graftwork.engine.world import World
 
     run = train("run", "train.steps=0", "train.micro_batch_size=2", task=Greedy)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from graftwork import Packing, UserError, attention, pack, packing
-from graftwork.builtin import cpu_kernels
+from graftwork.cpu import dropout, products
 
 
 def masked_attention(q, k, v, lengths, causal):
@@ -39,6 +39,12 @@ def test_packed_attention_equals_masked_attention(lengths, causal, key_heads, dr
     )
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), qkv) for result in (ours, theirs)))
+
+
+def test_dropped_attention_survives_large_scores():
+    q, k, v = inputs(9, 2)
+    ours, theirs = attention(30 * q, k, v, Packing([9]), dropout=1e-9), masked_attention(30 * q, k, v, [9], False)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
 def test_dropped_attention_has_the_right_gradient_and_mean():
@@ -86,10 +92,10 @@ def test_packing_knows_each_rows_place():
 
 
 def test_byte_dropout_drops_its_share_and_keeps_the_mean():
-    cpu_kernels.swap_dropout(model := nn.Sequential(nn.Dropout(0.1)))
+    dropout.swap_dropout(model := nn.Sequential(nn.Dropout(0.1)))
     ones = torch.ones(300, 333, requires_grad=True)
     (dropped := model(ones)).sum().backward()
-    assert isinstance(model[0], cpu_kernels.ByteDropout)
+    assert isinstance(model[0], dropout.ByteDropout)
     assert ((dropped == 0).float().mean().item(), dropped.mean().item()) == pytest.approx((0.1, 1), abs=0.004)
     assert torch.equal(ones.grad, dropped)
     assert model.eval()(ones) is ones
@@ -103,15 +109,16 @@ def test_the_faster_products_equal_torchs_own(dtype, tolerance, monkeypatch):
         layer, x = nn.Linear(24, 40, dtype=dtype), torch.randn(3, 7, 24, dtype=dtype, requires_grad=True)
         y = layer(x)
         y = torch.addmm(y[0, 0, :7], (y @ y.mT).flatten(0, 1), x[0, :, :7], alpha=0.5)
-        return y, torch.autograd.grad(y.sum(), [x, *layer.parameters()])
+        written = torch.addmm(layer.bias.data, x.data[0], layer.weight.data.T, out=x.new_empty(0))
+        return y, written, torch.autograd.grad(y.sum(), [x, *layer.parameters()])
 
-    plain, calls, onednn = outputs_and_gradients(), [], cpu_kernels._onednn
-    monkeypatch.setattr(cpu_kernels, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(cpu_kernels, "native_bf16", lambda: False)
-    monkeypatch.setattr(cpu_kernels, "_SMALL", 1)
-    monkeypatch.setattr(cpu_kernels, "_FEW_ROWS", 1)
-    monkeypatch.setattr(cpu_kernels, "_onednn", lambda *matrices: calls.append(1) or onednn(*matrices))
-    with cpu_kernels.faster_products():
+    plain, calls, onednn = outputs_and_gradients(), [], products._onednn
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "native_bf16", lambda: False)
+    monkeypatch.setattr(products, "_SMALL", 1)
+    monkeypatch.setattr(products, "_FEW_ROWS", 1)
+    monkeypatch.setattr(products, "_onednn", lambda *matrices: calls.append(1) or onednn(*matrices))
+    with products.faster_products("bf16"):
         torch.testing.assert_close(outputs_and_gradients(), plain, atol=10 * tolerance, rtol=tolerance)
     inside = len(calls)
     outputs_and_gradients()

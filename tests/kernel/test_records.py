@@ -247,3 +247,35 @@ def test_what_is_past_a_limit_is_refused_in_bounded_memory_and_time(tmp_path):
     assert done.returncode == 0, done.stderr
     for line, (_, cause) in zip(done.stdout.splitlines(), files.values(), strict=True):
         assert cause in line
+
+
+def test_a_files_encoding_is_decided_once(tmp_path, monkeypatch):
+    from graftwork.data import decoding
+
+    calls, decide = [], decoding._encoding
+    monkeypatch.setattr(decoding, "_encoding", lambda *arguments: calls.append(1) or decide(*arguments))
+    (path := tmp_path / "rows.tsv").write_bytes('a\tb\ncafé\t"x" y\n'.encode("cp1252"))
+    source = Source(path)
+    assert [dict(row) for row in source.records()] == [{"a": "café", "b": '"x" y'}]
+    assert (source.head(), len(calls)) == (["a\tb", 'café\t"x" y'], 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_json"),
+    [
+        ('{"text": "a"}', True),
+        ('[\n {"text": "a"}]', True),
+        ("{'text': 'a'}", True),
+        ('// rows\n{"text": "a"}', True),
+        ("[laughs] well", False),
+        ("{sighs} well", False),
+    ],
+)
+def test_head_gives_the_lines_of_text_and_none_of_json(tmp_path, text, is_json):
+    (path := tmp_path / "rows.txt").write_text(f"\n{text}\n")
+    assert Source(path).head() == ([] if is_json else [text])
+
+
+def test_splits_have_the_names_that_people_give_them():
+    names = [" Dev", "validation", "TRAINING", "test", "other"]
+    assert list(map(Source.split_named, names)) == ["val", "val", "train", "test", None]

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from graftwork.data.decoding import open_text
+from graftwork.data.decoding import TextFile
 from graftwork.errors import UserError
 
 MAX_CHARACTERS = 2**20
@@ -19,7 +19,7 @@ Lines = dict[tuple[str, ...], int]
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], Lines]:
-    with open_text(path, lambda _: None) as file:
+    with TextFile(path, lambda _: None).open() as file:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"{path}:1: a settings file holds at most {MAX_CHARACTERS:,} characters. Is this the data?")

@@ -46,8 +46,8 @@ class Device(ABC):
         return ("fp32",)
 
     @contextmanager
-    def session(self, index: int, processes: int) -> Iterator[None]:
-        """Set the process up for work, and put it back afterwards."""
+    def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
+        """Set the process up for work in one of `precisions`, and put it back afterwards."""
         threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
         torch.set_num_threads(self.settings.threads or max(1, threads // processes))
         if self.settings.deterministic:

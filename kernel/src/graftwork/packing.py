@@ -7,14 +7,14 @@ import importlib
 import itertools
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graftwork.cpu.attention import attend as attend_on_cpu
 from graftwork.errors import UserError, first_line
 
 log = logging.getLogger("graftwork")
@@ -30,7 +30,7 @@ class Packing:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> Packing:
+    def to(self, device: torch.device | str) -> Packing:
         return Packing(self.lengths, device)
 
     @functools.cached_property
@@ -40,12 +40,12 @@ class Packing:
     @functools.cached_property
     def offsets(self) -> Tensor:
         """[B + 1], int32: where each sequence starts, then N."""
-        return torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+        return self._send(torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32))
 
     @functools.cached_property
     def sequence(self) -> Tensor:
         """[N]: the sequence that each row belongs to."""
-        return torch.from_numpy(np.repeat(np.arange(len(self)), self.lengths)).to(self.device)
+        return self._send(torch.from_numpy(np.repeat(np.arange(len(self)), self.lengths)))
 
     @functools.cached_property
     def positions(self) -> Tensor:
@@ -64,6 +64,9 @@ class Packing:
     def mean(self, rows: Tensor) -> Tensor:
         """[N, …] -> [B, …]; an empty sequence gives zeros."""
         return self.sum(rows) / self.offsets.diff().clamp(min=1).view(-1, *[1] * (rows.ndim - 1))
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda")  # a blocking copy waits for the GPU
 
 
 def pack(sequences: Sequence[np.ndarray | Tensor]) -> tuple[Tensor, Packing]:
@@ -89,6 +92,9 @@ def attention(
 
     query [N, H, D], key and value [N, G, D] -> [N, H, D]
     """
+    if torch.compiler.is_compiling():  # a graph would be tied to these very lengths
+        uncompiled = torch.compiler.disable(attention)
+        return uncompiled(query, key, value, packing, causal=causal, dropout=dropout, scale=scale)
     if query.is_cuda:
         if torch.is_autocast_enabled("cuda"):
             query, key, value = (x.to(torch.get_autocast_dtype("cuda")) for x in (query, key, value))
@@ -102,7 +108,7 @@ def attention(
     for (length, count), *inputs in parts:
         q, k, v = (x.unflatten(0, (count, length)).transpose(1, 2) for x in inputs)  # [count, H, length, D]
         if q.device.type == "cpu":
-            attended = _attend_on_cpu(q, k, v, causal, dropout, scale)
+            attended = attend_on_cpu(q, k, v, causal, dropout, scale)
         else:
             attended = _sdpa(q, k, v, causal, dropout, scale)
         results.append(attended.transpose(1, 2).flatten(0, 1))
@@ -112,74 +118,6 @@ def attention(
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> Tensor:
     grouped = q.shape[1] != k.shape[1]
     return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal, scale=scale, enable_gqa=grouped)
-
-
-def processor() -> Mapping[str, Any]:
-    """What the CPU is and can do; empty on a torch too old to say."""
-    return torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-
-
-@functools.cache
-def native_bf16() -> bool:
-    """Whether this processor multiplies bf16 matrices in hardware."""
-    return any(processor().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-
-
-def _attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> Tensor:
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else v.dtype
-    # Without hardware for them, 16-bit products are many times slower than fp32 ones.
-    inner = dtype if dtype == torch.bfloat16 and native_bf16() else torch.promote_types(dtype, torch.float32)
-    q, k, v = q.to(inner), k.to(inner), v.to(inner)
-    with torch.autocast("cpu", enabled=False):
-        if not dropout:
-            return _sdpa(q, k, v, causal, 0.0, scale).to(dtype)
-        # torch's fused kernel has no dropout, and its fallback spends most of its time drawing the mask.
-        if (repeats := q.shape[1] // k.shape[1]) > 1:
-            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
-        scaled = q * (q.shape[-1] ** -0.5 if scale is None else scale)
-        attended: Tensor = _DroppedAttention.apply(scaled, k, v, causal, dropout)
-        return attended.to(dtype)
-
-
-def keep_mask(shape: torch.Size, dropout: float) -> tuple[Tensor, float]:
-    """A CPU dropout mask of bytes (1 keeps), and the factor that restores the mean.
-
-    Each 64-bit draw decides four entries, which is several times faster than `bernoulli_`.
-    """
-    count = shape.numel()
-    draws = torch.empty((count + 3) // 4, dtype=torch.int64).random_(-(2**63), None).numpy().view(np.uint16)
-    dropped = min(round(dropout * 2**16), 2**16 - 1)
-    return torch.from_numpy((draws[:count] >= dropped).view(np.uint8)).view(shape), 2**16 / (2**16 - dropped)
-
-
-class _DroppedAttention(torch.autograd.Function):
-    """Attention with dropout that keeps a byte per weight for backward, and recomputes the weights in cache."""
-
-    @staticmethod
-    def weights(q: Tensor, k: Tensor, causal: bool) -> Tensor:
-        scores = q @ k.mT  # [count, H, T, T]
-        if causal:
-            scores += torch.full(scores.shape[-2:], -torch.inf, dtype=scores.dtype).triu_(1)
-        return scores.softmax(-1)
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tensor:
-        weights = _DroppedAttention.weights(q, k, causal)
-        keep, factor = keep_mask(weights.shape, dropout)
-        attended = (weights.mul_(keep) @ v).mul_(factor)
-        ctx.save_for_backward(q, k, v, keep, attended)
-        ctx.causal, ctx.factor = causal, factor
-        return attended
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, keep, attended = ctx.saved_tensors
-        weights = _DroppedAttention.weights(q, k, ctx.causal)
-        kept, grad = weights * keep, grads[0] * ctx.factor
-        # Softmax's backward needs Σ weight · grad over each row, which equals Σ output · grad.
-        row_sums = (grads[0] * attended).sum(-1, keepdim=True)
-        grad_scores = (grad @ v.mT).mul_(kept).addcmul_(weights, row_sums, value=-1)
-        return grad_scores @ k, grad_scores.mT @ q, kept.mT @ grad, None, None
 
 
 def _varlen(

@@ -83,7 +83,9 @@ class TrainSettings(Settings):
     minutes: float | None = setting(None, "Pause this invocation, saved, after so long.", gt=0)
     batch_size: int = setting(32, "Examples in one optimizer step, over all processes.", ge=1)
     micro_batch_size: pydantic.PositiveInt | Literal["auto"] | None = setting(
-        None, "Examples a process runs at once. Bounds memory, never changes the gradient. auto: what fits on CUDA."
+        None,
+        "Examples a process runs at once. Bounds memory, never changes the gradient. "
+        "auto: what fits a CUDA device's memory, or a CPU's cache.",
     )
     seed: int = setting(0, "Seeds the first weights, the order of examples and every random draw.", ge=0, lt=2**63)
     clip_norm: float | None = setting(1.0, "Longest gradient allowed; 0 or null: no clipping.", ge=0)
@@ -97,6 +99,7 @@ class TrainSettings(Settings):
         lt=1,
     )
     recompute: bool = setting(False, "Activation checkpointing: less memory, about a third more time.")
+    compile: bool = setting(False, "Run the model's blocks through torch.compile: faster steps after a slow start.")
     log_grad_norms: bool = setting(False, "Log a gradient norm per parameter.")
     processes: int = setting(1, "Processes on each machine.", ge=1)
     nodes: int = setting(1, "Machines, started by torchrun or SLURM.", ge=1)

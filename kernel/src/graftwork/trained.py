@@ -19,6 +19,7 @@ from graftwork.compose import Overrides, read_options, restore
 from graftwork.data import cache
 from graftwork.data.reading import Reading
 from graftwork.data.records import Record
+from graftwork.data.source import Source
 from graftwork.data.store import Dataset
 from graftwork.engine import evaluation
 from graftwork.engine.assemble import assemble, make_plain
@@ -36,7 +37,6 @@ log = logging.getLogger("graftwork")
 
 PathLike = str | os.PathLike[str]
 Row = str | Mapping[str, Any]
-_SPLIT_NAMES = {"dev": "val", "valid": "val", "validation": "val"}
 _ROWS_AT_ONCE = 1024
 
 
@@ -55,7 +55,7 @@ class Run(RunFolder):
         self._device = choose_device(device)
         if precision not in self._device.precisions():
             raise UserError(f"precision {precision}: choose from {', '.join(self._device.precisions())}.")
-        self._dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+        self._precision = precision
         self.device: torch.device = self._device.torch_device(0)
         self.step = int(self._checkpoint.name.removeprefix("step-"))
         self.task: Task = self._job.task()
@@ -82,8 +82,9 @@ class Run(RunFolder):
     @contextmanager
     def inferring(self) -> Iterator[Context]:
         """The device's set-up, precision and `no_grad`, for calling `model` directly."""
-        autocast = torch.autocast(self.device.type, self._dtype, enabled=self._dtype is not None)
-        with self._device.session(0, 1), torch.no_grad(), autocast:
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self._precision)
+        autocast = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+        with self._device.session(0, 1, self._precision), torch.no_grad(), autocast:
             yield Context(World(self.device))
 
     def options(self, options: Overrides | None = None) -> Any:
@@ -98,7 +99,7 @@ class Run(RunFolder):
         self, data: PathLike, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
     ) -> Dataset:
         """A split of `data`, prepared as in training. By default test, else val, else all there is."""
-        stored, split = self.manifest()["data"], _SPLIT_NAMES.get(split or "", split)
+        stored, split = self.manifest()["data"], Source.split_named(split or "") or split
         own_val = stored["val"] and os.path.abspath(data) == stored["path"]
         val = Path(stored["val"]) if own_val and (split == "val" or os.path.exists(stored["val"])) else None
         with files.scratch_folder() as scratch:

@@ -8,7 +8,7 @@ import transformers
 from jobs.speech import RATE, say, write_corpus
 
 from graftwork import Assets, Source, UserError
-from graftwork_audio.codecs.base import Wanted, load_codec, make_codec, store_codec
+from graftwork_audio.codecs.base import CodecRequest, load_codec, make_codec, store_codec
 from graftwork_audio.codecs.neural import Xcodec2
 from graftwork_audio.corpus import CorpusSettings, read_corpus
 from graftwork_audio.vocoders import VocoderOptions
@@ -57,7 +57,7 @@ def noise(count):
 
 def test_kmeans_gets_closer_with_each_codebook_and_sounds_like_the_clip(tmp_path, assets):
     examples = list(read_corpus(Source(write_corpus(tmp_path)), CorpusSettings()))
-    store_codec(made := make_codec(Wanted("kmeans", 3, 32), examples, assets), "kmeans", assets)
+    store_codec(made := make_codec(CodecRequest("kmeans", 3, 32), examples, assets), "kmeans", assets)
     codec, clip = load_codec(assets), say("cccc", seed=99)
     codes = codec.encode(clip)
     assert np.array_equal(codes, made.encode(clip)) and codes.shape == (len(clip) // codec.hop, 3)
@@ -73,7 +73,7 @@ def test_kmeans_gets_closer_with_each_codebook_and_sounds_like_the_clip(tmp_path
 
 def test_kmeans_takes_fewer_frames_than_codes(tmp_path, assets):
     examples = list(read_corpus(Source(write_corpus(tmp_path, count=1)), CorpusSettings()))
-    codec = make_codec(Wanted("kmeans"), examples, assets)
+    codec = make_codec(CodecRequest("kmeans"), examples, assets)
     assert (codec.codebooks, codec.size) == (4, 256) and codec.vectors().isfinite().all()
 
 
@@ -81,7 +81,7 @@ def test_kmeans_takes_fewer_frames_than_codes(tmp_path, assets):
 def test_a_neural_codec_gives_the_librarys_codes_and_sound(kind, hop, rate, tmp_path, assets, capfd):
     model = write_codec(folder := tmp_path / "codec é", kind)
     capfd.readouterr()
-    store_codec(make_codec(Wanted(str(folder), 3), (), assets), str(folder), assets)
+    store_codec(make_codec(CodecRequest(str(folder), 3), (), assets), str(folder), assets)
     shutil.rmtree(folder)
     codec, clip = load_codec(assets), noise(10 * hop)
     assert (codec.hop, codec.sample_rate, codec.codebooks, codec.size) == (hop, rate, 3, 64)
@@ -102,7 +102,7 @@ def test_a_neural_codec_gives_the_librarys_codes_and_sound(kind, hop, rate, tmp_
 
 def test_xcodec2(tmp_path, assets, monkeypatch):
     model = write_codec(tmp_path / "x", "xcodec2")
-    codec, clip = make_codec(Wanted(str(tmp_path / "x")), (), assets), noise(3200)
+    codec, clip = make_codec(CodecRequest(str(tmp_path / "x")), (), assets), noise(3200)
     assert (codec.hop, codec.codebooks, codec.size) == (320, 1, 65536)
     if not importlib.util.find_spec("torchaudio"):
         with pytest.raises(UserError, match=r"graftwork-audio\[xcodec2\]"):
@@ -121,14 +121,14 @@ def test_what_is_no_fitting_codec_is_refused(tmp_path, assets):
     transformers.BertConfig().save_pretrained(tmp_path / "bert")
     transformers.DacConfig().save_pretrained(tmp_path / "empty")
     refused = {
-        "4 codebooks of 64 codes, but this run has 5 of 64": Wanted(str(tmp_path / "dac"), 5),
-        "but this run has 4 of 100": Wanted(str(tmp_path / "dac"), None, 100),
-        "codes alone do not hold the sound": Wanted(str(tmp_path / "scaled")),
-        "bert": Wanted(str(tmp_path / "bert")),
-        "cannot load the codec": Wanted(str(tmp_path / "empty")),
-        "no config.json": Wanted(str(tmp_path / "absent")),
-        'Did you mean "encodec"': Wanted("encodek"),
-        "fitted on audio": Wanted("kmeans"),
+        "4 codebooks of 64 codes, but this run has 5 of 64": CodecRequest(str(tmp_path / "dac"), 5),
+        "but this run has 4 of 100": CodecRequest(str(tmp_path / "dac"), None, 100),
+        "codes alone do not hold the sound": CodecRequest(str(tmp_path / "scaled")),
+        "bert": CodecRequest(str(tmp_path / "bert")),
+        "cannot load the codec": CodecRequest(str(tmp_path / "empty")),
+        "no config.json": CodecRequest(str(tmp_path / "absent")),
+        'Did you mean "encodec"': CodecRequest("encodek"),
+        "fitted on audio": CodecRequest("kmeans"),
     }
     for message, wanted in refused.items():
         with pytest.raises(UserError, match=f"(?s)^task.codec=.*{message}"):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from graftwork import Assets, UserError
+from graftwork import Assets
 from graftwork_tabular.dates import DAY
 from graftwork_tabular.layout import Layout, by_column
 from graftwork_tabular.settings import TabularSettings
@@ -50,16 +50,11 @@ class Encoding:
 
     @classmethod
     def load(cls, assets: Assets) -> Encoding:
-        stored = assets[ASSET]
-        if (version := stored.pop("version", None)) != FORMAT_VERSION:
-            raise UserError(
-                f"{assets.folder / ASSET}.json has the format {version}, and this graftwork-tabular reads "
-                f"{FORMAT_VERSION}. Install the version that the run's run.json lists."
-            )
+        stored = assets.load(ASSET, FORMAT_VERSION)
         return cls(**stored | {"layout": Layout(**stored["layout"])})
 
     def save(self, assets: Assets) -> None:
-        assets[ASSET] = {"version": FORMAT_VERSION} | dataclasses.asdict(self)
+        assets.save(ASSET, dataclasses.asdict(self), FORMAT_VERSION)
 
     @cached_property
     def scaled(self) -> list[str]:

@@ -12,7 +12,6 @@ from graftwork_tabular.settings import TabularSettings
 from graftwork_tabular.survey import MAX_DISTINCT, Column, Survey
 
 TARGET_NAMES = ("target", "label", "class", "y")
-SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "dev": "val", "test": "test"}
 MAX_WHOLE_CLASSES = 20
 _DATE_NAME = re.compile(r"(^|_)(date|datetime|timestamp|day|time|when|datum|created|updated)(_|$)|_(at|on)$")
 
@@ -55,7 +54,7 @@ def by_column(settings: dict[str, Any]) -> dict[str, Any]:
 
 def holds_splits(survey: Survey) -> bool:
     labels = survey.columns.get("split", Column()).labels
-    return bool(labels) and all(label.lower() in SPLITS for label in labels)
+    return bool(labels) and all(map(Source.split_named, labels))
 
 
 def find_layout(survey: Survey, settings: TabularSettings, source: Source) -> Layout:

@@ -16,7 +16,7 @@ class TableModel(Layer):
     def __init__(self, encoding: Encoding, settings: TabularSettings) -> None:
         super().__init__()
         categories, texts = (len(encoding.layout.of_kind(kind)) for kind in ("category", "text"))
-        size = settings.embedding_size
+        size = settings.embedding_width
         self.categories = _table(len(encoding.categories), size) if categories else None
         self.words = _table(len(encoding.words), size) if texts else None
         width = len(encoding.scaled) + len(encoding.gaps) + 2 * len(encoding.circles) + (categories + texts) * size

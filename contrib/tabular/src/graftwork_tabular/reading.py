@@ -9,7 +9,7 @@ from pathlib import Path
 
 from graftwork import Example, Record, Source, UserError
 from graftwork_tabular.cells import CellReader, Cells
-from graftwork_tabular.layout import SPLITS, TARGET_NAMES, Layout, find_layout, holds_splits
+from graftwork_tabular.layout import TARGET_NAMES, Layout, find_layout, holds_splits
 from graftwork_tabular.settings import Spelling, TabularSettings
 from graftwork_tabular.survey import MISSING, Column, Survey
 
@@ -43,7 +43,7 @@ class Table:
             yield Example(
                 {"cells": cells, "layout": described},  # `fit` sees the examples alone
                 row.place,
-                SPLITS.get(row.text("split").lower()) if has_splits else None,
+                Source.split_named(row.text("split")) if has_splits else None,
                 content=[content, target, list(layout.kinds.values())],
                 labels=[cells[target]] if layout.classifies else (),
             )

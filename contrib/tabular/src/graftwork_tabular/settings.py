@@ -42,7 +42,7 @@ class TabularSettings(Spelling):
     hidden: list[Annotated[int, pydantic.Field(ge=2)]] = setting(
         [128, 128], "Widths of the hidden layers; []: a linear model.", architecture=True
     )
-    embedding_size: int = setting(16, "Width of a category or a word.", architecture=True, ge=1)
+    embedding_width: int = setting(16, "Width of a category or a word.", architecture=True, ge=1)
     activation: str = setting("relu", "One of `graftwork list activations`.", architecture=True)
     initializer: str = setting("xavier_uniform", "Of the hidden weights; one of `graftwork list initializers`.")
     initializer_arguments: dict[str, float] = setting({}, "As in task.initializer_arguments.gain=2.")

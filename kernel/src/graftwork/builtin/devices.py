@@ -11,8 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from graftwork import Device, UserError
-from graftwork.builtin import cpu_kernels
-from graftwork.packing import native_bf16
+from graftwork.cpu import dropout, memory, products
 
 log = logging.getLogger("graftwork")
 
@@ -27,16 +26,17 @@ class Cpu(Device):
         return torch.device("cpu")
 
     def precisions(self) -> Sequence[str]:
-        return ("bf16", "fp32", "fp16") if native_bf16() else ("fp32", "bf16", "fp16")
+        return ("bf16", "fp32", "fp16") if products.native_bf16() else ("fp32", "bf16", "fp16")
 
     @contextmanager
-    def session(self, index: int, processes: int) -> Iterator[None]:
-        with super().session(index, processes), cpu_kernels.faster_products():
+    def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
+        memory.ask_for_huge_pages()
+        memory.keep_freed_memory()
+        with super().session(index, processes, precision), products.faster_products(precision):
             yield
 
     def tune(self, model: torch.nn.Module) -> None:
-        cpu_kernels.swap_dropout(model)
-        cpu_kernels.keep_freed_memory()
+        dropout.swap_dropout(model)
 
     def peak_memory(self) -> int | None:
         if sys.platform == "win32":
@@ -69,7 +69,7 @@ class Cuda(Device):
         return ("bf16", "fp32", "fp16") if native else ("fp32", "fp16")
 
     @contextmanager
-    def session(self, index: int, processes: int) -> Iterator[None]:
+    def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
         device, cudnn = self.torch_device(index), torch.backends.cudnn
         before = torch.backends.cuda.preferred_blas_library(), cudnn.deterministic, cudnn.benchmark
         if self.settings.deterministic:
@@ -80,7 +80,7 @@ class Cuda(Device):
         if self.settings.memory_fraction:
             torch.cuda.set_per_process_memory_fraction(self.settings.memory_fraction, device)
         try:
-            with super().session(index, processes):
+            with super().session(index, processes, precision):
                 yield
         finally:
             torch.backends.cuda.preferred_blas_library(before[0])
@@ -107,12 +107,12 @@ class Mps(Device):
         return ("fp32", "bf16")
 
     @contextmanager
-    def session(self, index: int, processes: int) -> Iterator[None]:
+    def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
         if os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") != "1":
             log.warning("Set PYTORCH_ENABLE_MPS_FALLBACK=1, so that what MPS lacks runs on the CPU instead of failing.")
         if self.settings.memory_fraction:
             torch.mps.set_per_process_memory_fraction(self.settings.memory_fraction)
-        with super().session(index, processes):
+        with super().session(index, processes, precision):
             yield
 
     def seed(self, seed: int) -> None:

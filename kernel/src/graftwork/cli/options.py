@@ -23,6 +23,7 @@ SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Go on without bad row
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Checkpoint = Annotated[str, typer.Option(help="best, last, or a step.")]
 Device = Annotated[str, typer.Option(help="See `graftwork list devices`.")]
+Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16.")]
 
 
 def print_json(value: Any) -> None:

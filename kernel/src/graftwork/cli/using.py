@@ -29,11 +29,12 @@ def evaluate(
     split: Annotated[str | None, typer.Option(help="train, val, test or all. Default: test, else val.")] = None,
     checkpoint: options.Checkpoint = "best",
     device: options.Device = "auto",
+    precision: options.Precision = "fp32",
     skip_bad: options.SkipBad = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure a run on data."""
-    figures = graftwork.load(run, checkpoint=checkpoint, device=device).evaluate(
+    figures = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision).evaluate(
         data, split, overrides, skip_bad=skip_bad
     )
     if as_json:
@@ -54,11 +55,12 @@ def predict(
     out: Annotated[Path | None, typer.Option(help="A folder for the results. Default: standard output.")] = None,
     checkpoint: options.Checkpoint = "best",
     device: options.Device = "auto",
+    precision: options.Precision = "fp32",
 ) -> None:
     """Apply a run to a text, or to a file of them."""
     if bool(text) == bool(input):
         raise UserError("Give either --text TEXT or --input FILE.")
-    loaded = graftwork.load(run, checkpoint=checkpoint, device=device)
+    loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision)
     rows = (
         _read_input(loaded, input, overrides)
         if input

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Literal, cast
 
 from graftwork.errors import UserError
 
@@ -24,6 +24,7 @@ _MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
 _PUNCTUATION = "…‘’“”–—\xa0«»‹›®™".encode("cp1252")
+_ASIDES = ("//", "#", "```")
 _SAVE_AS_TEXT = "Save the data as CSV, TSV or JSON lines."
 _OTHER_FILES = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): f"this is a workbook or a zip archive. {_SAVE_AS_TEXT}",
@@ -58,36 +59,53 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"{path}: cannot read ({error.strerror or error}). Check the file's permissions.") from error
 
 
-@contextmanager
-def open_text(path: Path, note: Callable[[str], None]) -> Iterator[IO[str]]:
-    """The file as text, with every kind of line end as `\\n`."""
-    with open_bytes(path) as raw:
-        encoding = _encoding(path, raw)
-        if encoding != "utf-8-sig":
-            note(f"{path}: read as {'Windows-1252' if encoding == 'cp1252' else encoding.upper()}")
-        raw.seek(0)
-        text = io.TextIOWrapper(raw, encoding)
-        try:
-            start = text.read(256).lstrip().lower()
-            for signs, cause in _OTHER_TEXTS.items():
-                if start.startswith(signs):
-                    raise UserError(f"{path}:1: {cause}")
-            text.seek(0)
-            yield text
-        except UnicodeError as error:
-            raise UserError(f"{path}:1: this is not valid {encoding} text. Save it as UTF-8.") from error
+class TextFile:
+    """A file as text. Finding its encoding takes a pass over all of it, so that is done once."""
 
+    def __init__(self, path: Path, note: Callable[[str], None]) -> None:
+        self.path, self._note = path, note
+        self._encoding = ""
 
-def read_lines(path: Path, note: Callable[[str], None]) -> Iterator[str]:
-    """Each line with its end, never holding more than one."""
-    with open_text(path, note) as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), start=1):
-            if len(line) > MAX_RECORD:
-                raise UserError(f"{path}:{number}: the line is longer than {MAX_RECORD:,} characters. Split it up.")
-            if "\0" in line:
-                raise UserError(f"{path}:{number}: this line holds a NUL, as binary data does. Remove it.")
-            # Joined files keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
-            yield line.lstrip("\ufeff").removesuffix("\x1a")
+    @contextmanager
+    def open(self) -> Iterator[IO[str]]:
+        """With every kind of line end as `\\n`."""
+        with open_bytes(self.path) as raw:
+            encoding = self._encoding = self._encoding or _encoding(self.path, raw)
+            if encoding != "utf-8-sig":
+                self._note(f"{self.path}: read as {'Windows-1252' if encoding == 'cp1252' else encoding.upper()}")
+            raw.seek(0)
+            text = io.TextIOWrapper(raw, encoding)
+            try:
+                start = text.read(256).lstrip().lower()
+                for signs, cause in _OTHER_TEXTS.items():
+                    if start.startswith(signs):
+                        raise UserError(f"{self.path}:1: {cause}")
+                text.seek(0)
+                yield text
+            except UnicodeError as error:
+                raise UserError(f"{self.path}:1: this is not valid {encoding} text. Save it as UTF-8.") from error
+
+    def lines(self) -> Iterator[str]:
+        """Each line with its end, never holding more than one."""
+        with self.open() as text:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), start=1):
+                if len(line) > MAX_RECORD:
+                    cause = f"the line is longer than {MAX_RECORD:,} characters. Split it up."
+                    raise UserError(f"{self.path}:{number}: {cause}")
+                if "\0" in line:
+                    raise UserError(f"{self.path}:{number}: this line holds a NUL, as binary data does. Remove it.")
+                # Joined files keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
+                yield line.lstrip("\ufeff").removesuffix("\x1a")
+
+    def format(self) -> Literal["Parquet", "JSON", "text"]:
+        with open_bytes(self.path) as raw:
+            if raw.read(4) == b"PAR1":
+                return "Parquet"
+        with self.open() as text:
+            start = text.read(4096)
+        # After a comment or a code fence too, which is then named as the broken line that it is.
+        lines = (line for line in map(str.strip, start.splitlines()) if line and not line.startswith(_ASIDES))
+        return "JSON" if re.match(r"""\{\s*(["'}]|\w+\s*:|$)|\[\s*([\[\]{"]|$)""", next(lines, "")) else "text"
 
 
 def _encoding(path: Path, raw: IO[bytes]) -> str:

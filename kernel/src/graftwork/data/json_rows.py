@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-from graftwork.data.decoding import MAX_RECORD, open_text, read_lines
+from graftwork.data.decoding import MAX_RECORD, TextFile
 from graftwork.errors import UserError
 
 MAX_DEPTH = 64
@@ -33,18 +32,18 @@ class Typed(float):
         return Typed, (self.text,)
 
 
-def read_json(path: Path, note: Callable[[str], None]) -> Iterator[Row]:
+def read_json(file: TextFile) -> Iterator[Row]:
     # pandas writes NaN for a missing value.
     decoder = json.JSONDecoder(
         parse_float=Typed, parse_constant=lambda word: None if word == "NaN" else Typed(word), strict=False
     )
-    with open_text(path, note) as text:
+    with file.open() as text:
         start = text.read(4096).lstrip()
     # An indented object's first line ends before any value does.
     if start.startswith("[") or re.match(r"\{[ \t]*\n", start):
-        yield from _stream(path, decoder, note)
+        yield from _stream(file, decoder)
         return
-    for number, line in enumerate(read_lines(path, note), start=1):
+    for number, line in enumerate(file.lines(), start=1):
         if line := line.strip().removesuffix(","):
             try:
                 yield number, _checked(decoder.decode(line), line)
@@ -52,8 +51,8 @@ def read_json(path: Path, note: Callable[[str], None]) -> Iterator[Row]:
                 yield number, _cause(error)
 
 
-def _stream(path: Path, decoder: json.JSONDecoder, note: Callable[[str], None]) -> Iterator[Row]:
-    with open_text(path, note) as text:
+def _stream(file: TextFile, decoder: json.JSONDecoder) -> Iterator[Row]:
+    with file.open() as text:
         buffer, at, line, in_array = "", 0, 1, False
         while True:
             end = _BETWEEN.match(buffer, at).end()  # type: ignore[union-attr]
@@ -63,7 +62,7 @@ def _stream(path: Path, decoder: json.JSONDecoder, note: Callable[[str], None]) 
                 if buffer:
                     continue
                 if in_array:
-                    raise UserError(f"{path}:{line}: the JSON array is never closed. Copy the whole file again.")
+                    raise UserError(f"{file.path}:{line}: the JSON array is never closed. Copy the whole file again.")
                 return
             if buffer[at] == "[]"[in_array]:
                 in_array, at = not in_array, at + 1
@@ -78,10 +77,10 @@ def _stream(path: Path, decoder: json.JSONDecoder, note: Callable[[str], None]) 
                 position = getattr(error, "pos", at)
                 if held > MAX_RECORD and (position > len(buffer) - 64 or "Unterminated" in str(error)):
                     cause = f"the record is longer than {MAX_RECORD:,} characters. Split it up."
-                    raise UserError(f"{path}:{line}: {cause}") from error
+                    raise UserError(f"{file.path}:{line}: {cause}") from error
                 # Nothing says where the next record starts, so this cannot be skipped.
                 line += buffer.count("\n", at, position)
-                raise UserError(f"{path}:{line}: {_cause(error)}") from error
+                raise UserError(f"{file.path}:{line}: {_cause(error)}") from error
             yield line, _checked(value, buffer[at:end])
             line, at = line + buffer.count("\n", at, end), end
 

@@ -6,11 +6,10 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graftwork.data import tables
-from graftwork.data.decoding import open_bytes, open_text, read_lines
+from graftwork.data.decoding import TextFile, open_bytes
 from graftwork.data.json_rows import Typed, read_json
 from graftwork.errors import UserError, first_line
 
@@ -58,18 +57,21 @@ class Record(Mapping[str, Any]):
 
 
 class Records:
-    """The rows of one file; can be iterated repeatedly."""
+    """The rows of one file, from `Source.records`; can be iterated repeatedly."""
 
-    def __init__(self, path: Path, source: Source, known: Iterable[str] = (), headerless: Sequence[str] = ()) -> None:
-        self.path, self._source = path, source
+    def __init__(
+        self, file: TextFile, source: Source, known: Iterable[str] = (), headerless: Sequence[str] = ()
+    ) -> None:
+        self.path = path = file.path
+        self._file, self._source, known = file, source, frozenset(map(_normalise, known))
         self._rejected: set[int] = set()
         self._has_header = True
-        self.format = self._sniff()
+        self.format: str = file.format()
         """`Parquet`, `JSON`, or a table's kind, such as `semicolon-separated`."""
-        if self.format == "table":
-            self._layout = tables.find_layout(path, frozenset(map(_normalise, known)), source.note)
+        if self.format == "text":
+            self._layout = tables.find_layout(file, known)
             self.format = f"{tables.SEPARATORS.get(self._layout.separator, 'line')}-separated"
-            self._names = self._column_names(frozenset(map(_normalise, known)), headerless)
+            self._names = self._column_names(known, headerless)
         elif not any(isinstance(row, dict) and row for _, row in self._rows()):
             broken = next(((line, row) for line, row in self._rows() if isinstance(row, str)), None)
             line, cause = broken or (1, "the file holds no rows. Check that it is the right file, and whole.")
@@ -130,18 +132,6 @@ class Records:
         self._source.note(f"{self.path}: {self.format}; {pairs}")
         return mapping
 
-    def _sniff(self) -> str:
-        with open_bytes(self.path) as raw:
-            if raw.read(4) == b"PAR1":
-                return "Parquet"
-        with open_text(self.path, self._source.note) as text:
-            start = text.read(4096)
-        # After a comment or a code fence too, which is then named as the broken line that it is.
-        lines = itertools.dropwhile(
-            lambda line: line.startswith(("//", "#", "```")), filter(None, map(str.strip, start.splitlines()))
-        )
-        return "JSON" if re.match(r'\{|\[\s*([\[\]{"]|$)', next(lines, "")) else "table"
-
     def _column_names(self, known: frozenset[str], headerless: Sequence[str]) -> list[str]:
         cells, place = self._layout.cells, f"{self.path}:{self._layout.first_line}"
         names = [_normalise(cell) for cell in cells]
@@ -163,15 +153,14 @@ class Records:
 
     def _rows(self) -> Iterator[tuple[int, dict[str, Any] | str]]:
         if self.format == "JSON":
-            return read_json(self.path, self._source.note)
+            return read_json(self._file)
         return self._parquet_rows() if self.format == "Parquet" else self._table_rows()
 
     def _table_rows(self) -> Iterator[tuple[int, dict[str, Any] | str]]:
         layout, width = self._layout, len(self._names)
         needed = max(index for index, name in enumerate(self._names, start=1) if name) if any(self._names) else 0
         header = [_normalise(cell) for cell in layout.cells]
-        lines = read_lines(self.path, self._source.note)
-        for line, cells in tables.split_rows(lines, layout.separator, layout.quoted):
+        for line, cells in tables.split_rows(self._file.lines(), layout.separator, layout.quoted):
             if line < layout.first_line + self._has_header:
                 continue
             if isinstance(cells, str):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -9,13 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graftwork.data.decoding import read_lines
+from graftwork.data.decoding import TextFile
 from graftwork.data.records import Record, Records
 from graftwork.errors import Problem, UserError, report
 
 log = logging.getLogger("graftwork")
 
 SPLITS = ("train", "val", "test")
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Source:
         """The task's options under `evaluate` and `predict`, which may say how to read; else `None`."""
         self.problems: list[Problem] = []
         self._said: set[str] = set()
+        self._files: dict[Path, TextFile] = {}
 
     def records(
         self, path: Path | None = None, *, known: Iterable[str] = (), headerless: Sequence[str] = ()
@@ -57,14 +64,24 @@ class Source:
         `known` column names help to find the header under a title. A table whose first row is plainly
         data takes the names in `headerless`.
         """
-        return Records(path or self.path, self, known=known, headerless=headerless)
+        return Records(self._file(path), self, known=known, headerless=headerless)
 
     def lines(self, path: Path | None = None) -> Iterator[tuple[str, str]]:
         """The place and text of each line that is not blank, in any usual encoding, gzipped or not."""
-        path = path or self.path
-        for number, line in enumerate(read_lines(path, self.note), start=1):
+        file = self._file(path)
+        for number, line in enumerate(file.lines(), start=1):
             if line.strip():
-                yield f"{path}:{number}", line.rstrip("\r\n")
+                yield f"{file.path}:{number}", line.rstrip("\r\n")
+
+    def head(self, path: Path | None = None) -> list[str]:
+        """The first 50 of `lines`, to tell a list from a table by. None of JSON or Parquet, which are for `records`."""
+        is_text = self._file(path).format() == "text"
+        return [line for _, line in itertools.islice(self.lines(path), 50)] if is_text else []
+
+    @staticmethod
+    def split_named(name: str) -> str | None:
+        """train, val or test, for what people call them in a column or a file's name: `dev`, `Validation`."""
+        return _SPLIT_NAMES.get(name.strip().lower())
 
     def reject(self, place: str, cause: str) -> None:
         """Name a bad row, with the mend. All are reported together; `--skip-bad` goes on without them."""
@@ -83,6 +100,11 @@ class Source:
         """Warn, once, of something that does not stop the run."""
         self._say(logging.WARNING, text)
 
+    def _file(self, path: Path | None) -> TextFile:
+        if len(self._files) > 64:  # a corpus may have a transcript beside every clip
+            self._files.clear()
+        return self._files.setdefault(path or self.path, TextFile(path or self.path, self.note))
+
     def _say(self, level: int, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
@@ -91,11 +113,9 @@ class Source:
 
 def read_prediction_rows(source: Source) -> Iterable[Record]:
     """Any record file; or a .txt without a header, in which each line is a text."""
-    if ".txt" in source.path.suffixes:
-        lines = [Record({"text": line}, place) for place, line in source.lines()]
-        first = lines[0].text("text").casefold() if lines else ""
-        if lines and not first.startswith(("{", "[")) and "text" not in re.split(r'\s*[\t,;|"]\s*', first):
-            return lines
+    head = source.head() if ".txt" in source.path.suffixes else []
+    if head and "text" not in re.split(r'\s*[\t,;|"]\s*', head[0].strip().casefold()):
+        return [Record({"text": line}, place) for place, line in source.lines()]
     records = source.records(known=("id", "text", "speaker", "query", "document"))
     if not sum(1 for _ in records) and not source.problems:
         raise UserError(f"{source.path}:1: there is a header, but no row. Add the rows to predict.")

@@ -6,12 +6,11 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from graftwork.data.decoding import MAX_RECORD, read_lines
+from graftwork.data.decoding import MAX_RECORD, TextFile
 from graftwork.errors import UserError
 
 SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
@@ -58,10 +57,10 @@ def split_rows(lines: Iterator[str], separator: str, quoted: bool) -> Iterator[R
                 yield line, cells
 
 
-def find_layout(path: Path, known: frozenset[str], note: Callable[[str], None]) -> Layout:
+def find_layout(file: TextFile, known: frozenset[str]) -> Layout:
     """Try each separator on the file's start. A header with known names wins; then the most regular table."""
     sample, size = [], 0
-    for line in itertools.islice(read_lines(path, note), _SAMPLE_LINES):
+    for line in itertools.islice(file.lines(), _SAMPLE_LINES):
         sample.append(line)
         if (size := size + len(line)) > MAX_RECORD:
             break
@@ -85,14 +84,14 @@ def find_layout(path: Path, known: frozenset[str], note: Callable[[str], None]) 
         if best is None or score > best[0]:
             best = score, Layout(separator, quoted, first_line, header)
     if best is None:
-        raise UserError(f"{path}:1: the file holds no rows. Check that it is the right file, and whole.")
+        raise UserError(f"{file.path}:1: the file holds no rows. Check that it is the right file, and whole.")
     layout = best[1]
     if len(layout.cells) == 1:
         # One column: a comma in its text is no separator.
         rows_quoted = all(isinstance(cells, list) for _, cells in split_rows(iter(sample), "\x1f", True))
         return Layout("\x1f", rows_quoted, layout.first_line, layout.cells)
     if layout.separator in "\t|":
-        return Layout(layout.separator, _uses_quoting(path, layout.separator, note), layout.first_line, layout.cells)
+        return Layout(layout.separator, _uses_quoting(file, layout.separator), layout.first_line, layout.cells)
     return layout
 
 
@@ -117,17 +116,21 @@ def _header(rows: list[tuple[int, list[str]]], known: frozenset[str]) -> tuple[i
     return top, hits[top]
 
 
-def _uses_quoting(path: Path, separator: str, note: Callable[[str], None]) -> bool:
+def _uses_quoting(file: TextFile, separator: str) -> bool:
     """Spreadsheets quote tab-separated cells; scripts do not, and their quotes are text.
 
     A file in which some quote breaks the rules is of the second kind, unless another cell plainly
     follows them: then the first is a broken row.
     """
-    quoted = [isinstance(cells, list) for _, cells in split_rows(read_lines(path, note), separator, True)]
-    widths = Counter(len(cells) for _, cells in split_rows(read_lines(path, note), separator, False))
-    doubled = re.compile(rf'(^|{re.escape(separator)})"[^"{re.escape(separator)}]*""')
-    if any(doubled.search(line) for line in read_lines(path, note)):
-        return True
+    doubled, has_quotes = re.compile(rf'(^|{re.escape(separator)})"[^"{re.escape(separator)}]*""'), False
+    for line in (line for line in file.lines() if '"' in line):
+        if doubled.search(line):
+            return True
+        has_quotes = True
+    if not has_quotes:
+        return True  # either reading gives the same
+    quoted = [isinstance(cells, list) for _, cells in split_rows(file.lines(), separator, True)]
+    widths = Counter(len(cells) for _, cells in split_rows(file.lines(), separator, False))
     if all(quoted):
         # Two stray quotes can pair up over several lines, and swallow the whole rows between them.
         return len(widths) > 1 or widths.total() == len(quoted)

@@ -4,32 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from graftwork.adapter import Adapter
 from graftwork.data.batches import derive_seed
 from graftwork.device import Device
+from graftwork.engine import fresh_rows
 from graftwork.errors import UserError
 from graftwork.task import Task
-from graftwork.weights import owners, persistent_buffers
+from graftwork.weights import persistent_buffers
 
 BASE_WEIGHTS = "base"
 """The asset that holds the weights of a base that was a run or a file."""
-
-
-class FreshRows(nn.Module):
-    """Trains a matrix's last rows alone: the others stay in the frozen original, without optimizer state."""
-
-    def __init__(self, rows: Tensor) -> None:
-        super().__init__()
-        self.rows = nn.Parameter(rows.detach().clone())
-
-    def forward(self, original: Tensor) -> Tensor:
-        return torch.cat([original[: -len(self.rows)], self.rows])
 
 
 @dataclass
@@ -67,7 +55,7 @@ def assemble(task: Task, adapter: Adapter | None, device: Device, seed: int) -> 
         model.requires_grad_(False)
         adapter.attach(model, targets)
         for parameter, row in first_rows.items():
-            _free(model, parameter, row)
+            fresh_rows.free(model, parameter, row)
     # Without a base, nothing but the checkpoint could give the frozen weights back.
     has_base = inherited or task.base is not None
     saved = [
@@ -78,24 +66,10 @@ def assemble(task: Task, adapter: Adapter | None, device: Device, seed: int) -> 
     return Assembly(model, saved)
 
 
-def _free(model: nn.Module, parameter: nn.Parameter, first_row: int) -> None:
-    if first_row == 0:
-        parameter.requires_grad_(True)
-    elif not parameter.requires_grad and first_row < len(parameter):
-        rows = FreshRows(parameter[first_row:])
-        for module, name in owners(model, parameter):
-            parametrize.register_parametrization(module, name, rows)
-
-
 @torch.no_grad()
 def make_plain(model: nn.Module, adapter: Adapter | None) -> nn.Module:
     """Fold fresh rows and the adapter into `model`, which then has the layers that `build` gave it."""
-    for module in list(model.modules()):
-        held: Any = getattr(module, "parametrizations", {})
-        for name, chain in list(held.items()):
-            if isinstance(chain[0], FreshRows):
-                chain.original[-len(chain[0].rows) :] = chain[0].rows
-                parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+    fresh_rows.fold(model)
     if adapter is not None:
         adapter.merge(model)
     return model

@@ -51,7 +51,7 @@ def _try_steps(job: Job, prepared: Path, processes: int) -> dict[str, Any]:
     """One process's share of the longest batch for the memory, then of an ordinary one for the time."""
     task, dataset, settings = job.task(), cache.open_prepared(prepared)["train"], job.config.train
     device = make_device(job.config)
-    with cluster.join(cluster.Seat(), device) as world:
+    with cluster.join(cluster.Seat(), device, job.config) as world:
         learner = Learner(job.config, task, device, dataset, cluster.Seat(), world)
         lengths = learner.lengths
         plan = Plan(lengths, settings.batch_size, settings.seed)

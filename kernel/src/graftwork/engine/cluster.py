@@ -18,6 +18,7 @@ from lightning_fabric.plugins import MixedPrecision, Precision
 from lightning_fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning_fabric.strategies import Strategy
 
+from graftwork.compose import Config
 from graftwork.device import Device
 from graftwork.engine.world import World
 from graftwork.errors import UserError
@@ -68,10 +69,10 @@ def outside_launcher() -> Seat | None:
 
 
 @contextmanager
-def join(seat: Seat, device: Device) -> Iterator[World]:
+def join(seat: Seat, device: Device, config: Config) -> Iterator[World]:
     """Set the device up and meet the other processes. Only the first one speaks."""
     where = device.torch_device(seat.local_rank)
-    with device.session(seat.local_rank, seat.processes):
+    with device.session(seat.local_rank, seat.processes, choose_precision(config, device)):
         if seat.size == 1:
             yield World(where)
             return
@@ -83,8 +84,8 @@ def join(seat: Seat, device: Device) -> Iterator[World]:
         dist.destroy_process_group()
 
 
-def choose_precision(asked: str, device: Device, name: str) -> str:
-    offered = device.precisions()
+def choose_precision(config: Config, device: Device) -> str:
+    asked, offered, name = config.train.precision, device.precisions(), config.names["device"]
     if asked != "auto" and asked not in offered:
         raise UserError(f"train.precision={asked}: the device {name} cannot run it. Choose from: {', '.join(offered)}.")
     return offered[0] if asked == "auto" else asked

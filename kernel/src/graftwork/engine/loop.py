@@ -111,7 +111,10 @@ class Loop:
             began = time.perf_counter()
         batch = self.plan.batch(state.step)
         self.rate_factor = self.schedule.factor(state.step, self.total, self.plan.steps_per_epoch)
-        outcome = learner.step(state.step + 1, batch, self.rate_factor)
+        # An epoch's first batch must wait for `before_epoch`.
+        goes_on = (state.step + 1) % self.plan.steps_per_epoch and state.step + 1 < self.total
+        upcoming = self.plan.batch(state.step + 1) if goes_on else None
+        outcome = learner.step(state.step + 1, batch, self.rate_factor, upcoming)
         state.step += 1
         state.examples += len(batch)
         state.seconds += time.perf_counter() - began

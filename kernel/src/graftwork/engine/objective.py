@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from graftwork.data.store import Dataset
 from graftwork.engine.context import Step
 from graftwork.errors import UserError
-from graftwork.packing import Packing
 from graftwork.task import Sum, Task
 
 RESERVED = ("step", "split", "lr", "grad_norm", "examples", "seconds", "penalty", "skipped")
@@ -106,23 +105,28 @@ class Objective(nn.Module):
         return sum(parts[1:], parts[0])
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors inside any nest of containers and dataclasses, keeping each container's type."""
-    if device.type == "cpu":
-        return value
-    if isinstance(value, Tensor | Packing):
-        return value.to(device, non_blocking=device.type == "cuda")
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(device, non_blocking=device.type == "cuda")
+        return value.to(device) if callable(getattr(value, "to", None)) else value
+
+    return batch if device.type == "cpu" else map_tensors(batch, move)
+
+
+def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`change` the leaves of any nest of containers and dataclasses, keeping each container's type."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        moved = copy.copy(value)
+        changed = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(moved, field.name, to_device(getattr(value, field.name), device))
-        return moved
+            object.__setattr__(changed, field.name, map_tensors(getattr(value, field.name), change))
+        return changed
     if isinstance(value, dict):
         copied = copy.copy(value)
         for key, held in value.items():
-            copied[key] = to_device(held, device)
+            copied[key] = map_tensors(held, change)
         return copied
     if isinstance(value, list | tuple | set | frozenset):
-        entries = [to_device(held, device) for held in value]
+        entries = [map_tensors(held, change) for held in value]
         return type(value)(*entries) if hasattr(value, "_fields") else type(value)(entries)
-    return value.to(device) if callable(getattr(value, "to", None)) else value
+    return change(value)

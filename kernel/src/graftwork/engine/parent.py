@@ -31,7 +31,7 @@ from graftwork.run.folder import RunFolder
 log = logging.getLogger("graftwork")
 
 _CHANGEABLE = (
-    "steps epochs minutes micro_batch_size recompute processes nodes strategy zero_stage "
+    "steps epochs minutes micro_batch_size recompute compile processes nodes strategy zero_stage "
     "checkpoint_every checkpoint_minutes evaluate_every log_every log_grad_norms keep patience"
 )
 _PREPARE_DESPITE_PROBLEMS = 10_000
@@ -123,7 +123,7 @@ def _lead(config: Config, given: set[str], opening: Opening) -> Path:
     elif config.train.nodes > 1:
         raise UserError("train.nodes: several machines need a launcher. Start graftwork under torchrun or srun.")
     settings, device = config.with_train(**layout).train, make_device(config)
-    precision = cluster.choose_precision(settings.precision, device, config.names["device"])
+    precision = cluster.choose_precision(config, device)
     choose_strategy(settings, device, precision, component("task", config.names["task"]).coupled)
 
     stopper = Stopper()
@@ -133,7 +133,7 @@ def _lead(config: Config, given: set[str], opening: Opening) -> Path:
             signal = workers.spawn(orders, settings.processes, stopper) if orders.prepared else 0
         else:
             seat = seat or cluster.Seat()
-            world = stack.enter_context(cluster.join(seat, device))
+            world = stack.enter_context(cluster.join(seat, device, config))
             try:
                 opened: Orders | UserError | None = stack.enter_context(opening(layout)) if seat.rank == 0 else None
             except UserError as error:

@@ -9,21 +9,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from graftwork.compose import Config
 from graftwork.data.batches import derive_seed, divide
 from graftwork.data.store import Dataset
 from graftwork.device import Device
-from graftwork.engine import cluster
+from graftwork.engine import cluster, sizing
 from graftwork.engine.assemble import BASE_WEIGHTS, assemble
 from graftwork.engine.average import Average
+from graftwork.engine.compiling import compile_blocks
 from graftwork.engine.context import Step
+from graftwork.engine.feed import Feed
 from graftwork.engine.groups import parameter_groups
 from graftwork.engine.objective import EXAMPLES, MicroBatch, Objective, Totals
 from graftwork.engine.strategies import choose_strategy
@@ -62,7 +63,7 @@ class Learner:
         self.task, self.device, self.dataset, self.world = task, device, dataset, world
         self.settings = settings = config.train
         self.lengths = np.asarray(task.lengths(dataset), np.int64)
-        precision = cluster.choose_precision(settings.precision, device, config.names["device"])
+        precision = cluster.choose_precision(config, device)
         self.strategy = choose_strategy(settings, device, precision, task.coupled)(settings, seat, device, precision)
 
         adapter = config.make("adapter")
@@ -72,13 +73,15 @@ class Learner:
         if start is not None:
             self.assembly.load(checkpoints.read(start, "model"), start)
         device.tune(model)
+        self._announce(precision, adapted=adapter is not None)
+        if settings.compile:
+            compile_blocks(list(task.blocks(model)), world.device)
         for block in task.blocks(model) if settings.recompute else ():
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-        self._announce(precision, adapted=adapter is not None)
 
         self.objective = Objective(task, model)
         asked = settings.micro_batch_size
-        self.micro_batch_size = min(world.gather(self._largest_that_fits())) if asked == "auto" else asked
+        self.micro_batch_size = min(world.gather(self._choose_size())) if asked == "auto" else asked
         optimizer = config.make("optimizer")
         self.strategy.set_up(
             self.objective, lambda: optimizer.build(parameter_groups(task, model, optimizer.settings), model)
@@ -86,25 +89,33 @@ class Learner:
         self.peak_rates = [group["lr"] for group in self.strategy.optimizer.param_groups]
         self.average = Average(self.strategy.parameters, settings.average) if settings.average else None
         self._buffers = list(persistent_buffers(model).values())
+        self._feed = Feed(world.device)
 
-    def accumulate(self, number: int, batch: np.ndarray) -> tuple[list[MicroBatch], dict[str, float]]:
+    @property
+    def at_once(self) -> int:
+        return self.micro_batch_size or math.ceil(self.settings.batch_size / self.world.size)
+
+    def accumulate(
+        self, number: int, batch: np.ndarray, upcoming: np.ndarray | None = None
+    ) -> tuple[list[MicroBatch], dict[str, float]]:
         """Leave the whole batch's gradient in the parameters. Returns this process's work, and the counts of all."""
         world, strategy = self.world, self.strategy
-        micros = self._micro_batches(batch)
+        micros = self._feed.take(self._micro_batches, batch)
         names = sorted(micros[0].counts)
         own = [float(sum(micro.counts[name] for micro in micros if not micro.dummy)) for name in names]
         counts = dict(zip(names, world.sum(own), strict=True))
-        with self.explaining_memory(), strategy.accumulating():
+        ahead = self._feed.working_ahead(self._micro_batches, upcoming)
+        with self.explaining_memory(), ahead, strategy.accumulating():
             for index, micro in enumerate(micros):
                 self.device.seed(derive_seed(self.settings.seed, "step", number, world.rank, index))
                 step = Step(number, self.settings.seed, micro.indices, self.micro_batch_size, world, micro.dummy)
                 strategy.backward(micro is micros[-1], micro, step, counts, world.size)
         return micros, counts
 
-    def step(self, number: int, batch: np.ndarray, rate_factor: float) -> Outcome:
-        """Take update `number`, counted from 1, on the examples `batch`."""
+    def step(self, number: int, batch: np.ndarray, rate_factor: float, upcoming: np.ndarray | None = None) -> Outcome:
+        """Take update `number`, counted from 1, on the examples `batch`. Meanwhile, collate the `upcoming` ones."""
         strategy, buffers = self.strategy, [buffer.clone() for buffer in self._buffers]
-        micros, counts = self.accumulate(number, batch)
+        micros, counts = self.accumulate(number, batch, upcoming)
         norms = strategy.gradient_norms()
         totals, grad_norm = self._add_up(micros, counts, norms)
         faults = [f'the loss term "{name}"' for name, (total, *_) in totals.terms.items() if not math.isfinite(total)]
@@ -136,9 +147,9 @@ class Learner:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
+            if not sizing.is_out_of_memory(error):
                 raise
-            now = self.micro_batch_size or math.ceil(self.settings.batch_size / self.world.size)
+            now = self.at_once
             raise UserError(
                 f"Out of memory on {self.world.device}, with {now} example{'s' * (now > 1)} at a time. "
                 f"Lower train.micro_batch_size (to {max(1, now // 2)}, or auto), or set train.recompute=true. "
@@ -173,13 +184,9 @@ class Learner:
             totals.add("penalty", own_penalty, 1, 1)
         return totals, grad_norm
 
-    def _largest_that_fits(self) -> int:
-        """Halve until the longest examples pass, with room left for the optimizer's state."""
-        share = math.ceil(self.settings.batch_size / self.world.size)
-        longest = np.argsort(-self.lengths, kind="stable")[:share].tolist()
-        if self.world.device.type != "cuda":  # elsewhere, running out swaps or gets the process killed
-            return share
-        return largest_that_fits(self.objective, self.dataset, longest, self.world.alone(), self.strategy.autocast)
+    def _choose_size(self) -> int:
+        share, autocast = math.ceil(self.settings.batch_size / self.world.size), self.strategy.autocast
+        return sizing.choose_size(self.objective, self.dataset, self.lengths, share, self.world, autocast)
 
     def _announce(self, precision: str, adapted: bool) -> None:
         world, parameters = self.world, list(self.model.parameters())
@@ -199,32 +206,5 @@ class Learner:
         if adapted and self.task.base is None and BASE_WEIGHTS not in self.task.assets:
             log.warning("There is no --base, so the adapter trains on top of frozen random weights.")
         divided = world.size > 1 or self.settings.micro_batch_size
-        if divided and any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.model.modules()):
+        if divided and sizing.has_batch_norm(self.model):
             log.warning("The model has BatchNorm, so its gradient depends on micro-batches and processes.")
-
-
-def largest_that_fits(objective: Objective, dataset: Dataset, longest: list[int], world: World, autocast: Any) -> int:
-    """The micro-batch size, at most `len(longest)`, at which a trial on those examples stays in memory."""
-    task, model = objective.task, objective.model
-    buffers = {name: buffer.clone() for name, buffer in persistent_buffers(model).items()}
-    ballast = [torch.empty(3, *p.shape, device=p.device) for p in model.parameters() if p.requires_grad]
-    count = len(longest)
-    while count > 1:
-        micro = MicroBatch(task, dataset, longest if task.coupled else longest[:count])
-        try:
-            with autocast():
-                loss = objective(micro, Step(1, 0, micro.indices, count, world), micro.counts, 1, True)
-            loss.backward()
-            break
-        except torch.OutOfMemoryError:
-            loss, count = None, count // 2
-    del ballast
-    model.zero_grad()
-    for name, buffer in persistent_buffers(model).items():
-        buffer.copy_(buffers[name])
-    return count
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)

@@ -53,7 +53,8 @@ def work(orders: Orders, seat: cluster.Seat, world: World, device: Device, stopp
     task = Job(config, manifest["base"], run / "assets").task()
     learner = Learner(config, task, device, cache.open_prepared(Path(orders.prepared))["train"], seat, world, start)
     if config.train.micro_batch_size == "auto" and world.rank == 0:
-        log.info("Micro-batch size: %d", learner.micro_batch_size)
+        if learner.at_once * world.size < config.train.batch_size:
+            log.info("Micro-batch size: %d", learner.micro_batch_size)
         update_manifest(run, settings=config.with_train(micro_batch_size=learner.micro_batch_size).to_json())
     return Loop(run, config, learner, start, stopper).train()
 
@@ -136,8 +137,8 @@ def _main(meeting: Path, rank: int, processes: int, stopper: Stopper) -> None:
         register(plugin if os.path.isfile(plugin) else pkgutil.resolve_name(plugin))
     orders = Orders(**brief["orders"])
     seat = cluster.Seat(rank, processes, rank, 1, (meeting / "store").as_uri())
-    device = make_device(restore(RunFolder(orders.run).manifest()["settings"]))
-    with cluster.join(seat, device) as world:
+    config = restore(RunFolder(orders.run).manifest()["settings"])
+    with cluster.join(seat, device := make_device(config), config) as world:
         stopped_by = work(orders, seat, world, device, stopper)
     if rank == 0:
         (meeting / "signal").write_text(str(stopped_by))

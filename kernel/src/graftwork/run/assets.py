@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
+
+from graftwork.errors import UserError
 
 
 class Assets:
@@ -34,6 +37,21 @@ class Assets:
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if (self.folder / f"{name}.json").exists() else default
+
+    def save(self, name: str, values: Mapping[str, Any], version: int = 1) -> None:
+        """A JSON object with the version of its format, so that a later release of the plugin can tell."""
+        self[name] = {"version": version, **values}
+
+    def load(self, name: str, version: int = 1) -> dict[str, Any]:
+        """What `save` wrote. To migrate an older version, read `assets[name]` and look at its `version`."""
+        path = self.folder / f"{name}.json"
+        try:
+            values = dict(self[name])
+        except (KeyError, TypeError, ValueError):
+            raise UserError(f"{path}: the file is missing or damaged. Copy the whole run again.") from None
+        if values.pop("version", None) != version:
+            raise UserError(f"{path}: another release wrote this. Install the versions that the run's run.json lists.")
+        return values
 
     def save_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:
         copies = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()}

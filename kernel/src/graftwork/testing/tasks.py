@@ -68,7 +68,7 @@ def _check_learning(request: Request, folder: Path) -> None:
         device = make_device(job.config)
         job.fit(reading, folder / "inherited", device)
         dataset = cache.open_prepared(job.prepare_for_training(reading, skip_bad=False)[0])["train"]
-    with cluster.join(cluster.Seat(), device) as world:
+    with cluster.join(cluster.Seat(), device, job.config) as world:
         with rule("it trains"):
             learner = Learner(job.config, job.task(), device, dataset, cluster.Seat(), world)
             # From the shortest to the longest, so that a mistake about lengths shows.

@@ -34,7 +34,6 @@ _ROLES = {
     "speaker": ["speaker", "speaker_id", "speaker_name", "client_id"],
 }
 _LAYOUTS = {"plain": "path|text", "speakers": "path|speaker|text", "ljspeech": "id|raw|normalised"}
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "dev": "val", "test": "test"}
 _LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".parquet")
 _TRANSCRIPTS = (".txt", ".lab", ".normalized.txt")
 _NO_SPEAKERS = {"wav", "wavs", "audio", "clips", "data", "recordings"}
@@ -78,7 +77,7 @@ def _lists_in(folder: Path) -> dict[Path, str | None]:
     stems = {file: name.stem for file, name in named.items() if name.suffix in _LIST_SUFFIXES}
     lists: dict[Path, str | None] = {file: None for file, stem in stems.items() if stem == "metadata"}
     if not lists and "train" in stems.values():
-        lists = {file: _SPLITS[stem] for file, stem in stems.items() if stem in _SPLITS}
+        lists = {file: split for file, stem in stems.items() if (split := Source.split_named(stem))}
     if len(set(lists.values())) < len(lists):
         raise UserError(f"{folder}: it holds {', '.join(file.name for file in lists)}. Name the list that you mean.")
     return lists
@@ -89,11 +88,7 @@ def _lists_in(folder: Path) -> dict[Path, str | None]:
 
 def _list_separator(source: Source, path: Path, layout: str) -> str | None:
     """`None` for a record file: JSON, Parquet, or a table with a header."""
-    try:
-        lines = [line.strip() for _, line in itertools.islice(source.lines(path), 50)]
-    except UserError:
-        return None  # Parquet, or else the record reader says the same
-    if not lines or re.match(r'\{\s*("|$)|\[\s*(\{|$)', lines[0]):
+    if not (lines := [line.strip() for line in source.head(path)]):
         return None
     for line in lines[:20]:
         cells = {re.sub(r"[\s\-]+", "_", cell.strip(' "').casefold()) for cell in re.split(r"[|\t,;]", line)}
@@ -259,7 +254,7 @@ def _folder_rows(source: Source) -> Iterator[Row]:
 
 def _folder_labels(parts: tuple[str, ...]) -> tuple[str, str | None]:
     """The speaker and the split that the folders above a clip name."""
-    split = _SPLITS.get(parts[0].lower()) if parts else None
+    split = Source.split_named(parts[0]) if parts else None
     return next((part for part in parts[bool(split) :] if part.lower() not in _NO_SPEAKERS), ""), split
 
 

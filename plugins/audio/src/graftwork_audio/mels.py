@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from graftwork import Assets, Example, Settings, UserError, setting, track
-from graftwork_audio.stored import load_asset, store_asset
 from graftwork_audio.waves import MAX_RATE, MIN_RATE, in_parallel, load_audio
 
 __all__ = ["Mel", "MelSettings"]
@@ -85,11 +84,11 @@ class Mel:
         return torch.from_numpy(triangles * 2 / (high - low)).float()
 
     def store(self, assets: Assets) -> None:
-        store_asset(assets, "mel", asdict(self))
+        assets.save("mel", asdict(self))
 
     @classmethod
     def load(cls, assets: Assets) -> Mel:
-        return cls(**load_asset(assets, "mel"))
+        return cls(**assets.load("mel"))
 
     @classmethod
     def derive(cls, settings: MelSettings, corpus_rate: int) -> Mel:

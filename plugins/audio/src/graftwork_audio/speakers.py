@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from graftwork import Assets, Dataset, Example, UserError
-from graftwork_audio.stored import load_asset, store_asset
 
 __all__ = ["Speakers"]
 
@@ -24,10 +23,10 @@ class Speakers:
 
     @classmethod
     def load(cls, assets: Assets) -> Speakers:
-        return cls(load_asset(assets, "speakers")["names"])
+        return cls(assets.load("speakers")["names"])
 
     def store(self, assets: Assets) -> None:
-        store_asset(assets, "speakers", {"names": self.names})
+        assets.save("speakers", {"names": self.names})
 
     @classmethod
     def fit(cls, assets: Assets, examples: Iterable[Example]) -> Speakers:

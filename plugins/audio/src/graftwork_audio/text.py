@@ -13,11 +13,10 @@ from typing import Any, Literal
 from graftwork import Assets, Example, UserError, first_line
 from graftwork_audio.demo import INSTALL_ESPEAK
 from graftwork_audio.prompts import ABBREVIATIONS
-from graftwork_audio.stored import load_asset, store_asset
 
-__all__ = ["MATCHA_SYMBOLS", "FrontEnd", "Kind"]
+__all__ = ["MATCHA_SYMBOLS", "FrontEnd", "FrontEndKind"]
 
-Kind = Literal["characters", "phonemes"]
+FrontEndKind = Literal["characters", "phonemes"]
 
 MATCHA_SYMBOLS = (
     '_;:,.!?¡¿—…"«»“” '
@@ -34,19 +33,19 @@ _ABBREVIATION = re.compile(rf"\b({'|'.join(ABBREVIATIONS)})\.")
 class FrontEnd:
     """A way to spell text, and a table of symbols whose row 0 is the blank."""
 
-    def __init__(self, kind: Kind, symbols: Sequence[str]) -> None:
+    def __init__(self, kind: FrontEndKind, symbols: Sequence[str]) -> None:
         self.kind, self.symbols = kind, list(symbols)
         self._ids = {symbol: row for row, symbol in enumerate(self.symbols) if row}
 
     @classmethod
     def load(cls, assets: Assets) -> FrontEnd:
-        return cls(**load_asset(assets, "text"))
+        return cls(**assets.load("text"))
 
     def store(self, assets: Assets) -> None:
-        store_asset(assets, "text", {"kind": self.kind, "symbols": self.symbols})
+        assets.save("text", {"kind": self.kind, "symbols": self.symbols})
 
     @classmethod
-    def fit(cls, assets: Assets, kind: Kind, examples: Iterable[Example]) -> FrontEnd:
+    def fit(cls, assets: Assets, kind: FrontEndKind, examples: Iterable[Example]) -> FrontEnd:
         """For `Task.fit`. Characters are those of the corpus, after a base's; phonemes have a fixed table."""
         front_end = cls.load(assets) if "text" in assets else cls(kind, MATCHA_SYMBOLS if kind == "phonemes" else [""])
         if front_end.kind == "characters":

@@ -49,16 +49,22 @@ class Packed:
         if self._first_position is None or max(packing.lengths) > self._longest:
             return self._padded(ids, packing)
         groups = list(_runs(packing.lengths, _ROWS_ON_CPU)) if ids.device.type == "cpu" else [packing.lengths]
+        # Looked up once: each look-up's gradient is as large as the whole vocabulary.
+        rows = self._embed(ids)
         if len(groups) == 1:
-            return self._packed(ids, packing, self._first_position)
-        parts = zip(ids.split_with_sizes([sum(group) for group in groups]), groups, strict=True)
+            return self._packed(rows, packing, self._first_position)
+        parts = zip(rows.split_with_sizes([sum(group) for group in groups]), groups, strict=True)
         return torch.cat([self._packed(part, Packing(group), self._first_position) for part, group in parts])
 
-    def _packed(self, ids: Tensor, packing: Packing, first_position: int) -> Tensor:
+    def _embed(self, ids: Tensor) -> Tensor:
+        rows: Tensor = self.model.get_input_embeddings()(ids)
+        return rows
+
+    def _packed(self, rows: Tensor, packing: Packing, first_position: int) -> Tensor:
         positions = packing.positions + first_position
         token = _is_packed_call.set(True)
         try:
-            return self._run(input_ids=ids[None], position_ids=positions[None], graftwork_packing=packing)[0]
+            return self._run(inputs_embeds=rows[None], position_ids=positions[None], graftwork_packing=packing)[0]
         finally:
             _is_packed_call.reset(token)
 
@@ -111,7 +117,7 @@ class Packed:
         self, start: int, alone: Tensor, pair: tuple[Tensor, Packing], changed: tuple[Tensor, Packing]
     ) -> bool:
         try:
-            together, beside_another = self._packed(*pair, start), self._packed(*changed, start)
+            together, beside_another = (self._packed(self._embed(ids), at, start) for ids, at in (pair, changed))
         except (TypeError, ValueError, RuntimeError, IndexError):
             return False
         # Exactly equal: a tolerance would pass a small model's small leak.

@@ -11,6 +11,7 @@ LJSPEECH: dict[str, Any] = {
     "optimizer.lr": 1e-4,
     "schedule": "constant",
     "train.batch_size": 32,
+    "train.micro_batch_size": "auto",
     "train.clip_norm": 5.0,
     "train.epochs": 1000,
 }

@@ -9,7 +9,7 @@ import pydantic
 from graftwork import setting
 from graftwork_audio.corpus import CorpusSettings
 from graftwork_audio.mels import MelSettings
-from graftwork_audio.text import Kind
+from graftwork_audio.text import FrontEndKind
 from graftwork_audio.vocoders import VocoderOptions
 
 NORM_GROUPS = 8
@@ -20,7 +20,9 @@ def _size(default: int, description: str, **limits: int) -> Any:
 
 
 class MatchaSettings(CorpusSettings):
-    front_end: Kind = setting("phonemes", "characters: any script. phonemes: English, by espeak-ng.", architecture=True)
+    front_end: FrontEndKind = setting(
+        "phonemes", "characters: any script. phonemes: English, by espeak-ng.", architecture=True
+    )
     mel: MelSettings = setting(MelSettings(), "The spectrogram.", architecture=True)
 
     encoder_width: int = _size(192, "Width of the text encoder.")

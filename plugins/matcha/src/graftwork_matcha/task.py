@@ -39,7 +39,6 @@ from graftwork_audio.mels import Mel
 from graftwork_audio.pictures import picture
 from graftwork_audio.prompts import read_prompt
 from graftwork_audio.speakers import Speakers
-from graftwork_audio.stored import load_asset, store_asset
 from graftwork_audio.text import FrontEnd
 from graftwork_audio.vocoders import load_vocoder
 from graftwork_audio.waves import in_parallel, wav_bytes
@@ -92,7 +91,7 @@ class Matcha(graftwork.Task):
         Mel.fit(self.assets, self.settings.mel, examples)
         speakers = Speakers.fit(self.assets, examples)
         if "model" not in self.assets:
-            store_asset(self.assets, "model", {"appends_voices": len(speakers) > 1})
+            self.assets.save("model", {"appends_voices": len(speakers) > 1})
 
     def prepare(self, examples: Sequence[Example]) -> Iterator[Mapping[str, Any] | Problem]:
         mels = in_parallel(self.mel.of_file, [example.values["audio"] for example in examples])
@@ -141,7 +140,7 @@ class Matcha(graftwork.Task):
         return import_checkpoint(path, assets)
 
     def build(self) -> MatchaModel:
-        appends_voices = load_asset(self.assets, "model")["appends_voices"]
+        appends_voices = self.assets.load("model")["appends_voices"]
         return MatchaModel(
             self.settings, len(self.front_end.symbols), self.mel.bins, len(self.speakers), appends_voices
         )

@@ -15,7 +15,6 @@ from graftwork import Assets, Imported, UserError, first_line
 from graftwork_audio.checkpoints import load_checkpoint
 from graftwork_audio.mels import Mel, MelSettings
 from graftwork_audio.speakers import Speakers
-from graftwork_audio.stored import store_asset
 from graftwork_audio.text import MATCHA_SYMBOLS, FrontEnd
 from graftwork_matcha.model import MatchaModel
 from graftwork_matcha.settings import MatchaSettings
@@ -105,7 +104,7 @@ def import_checkpoint(path: Path, assets: Assets) -> Imported:
     mel.store(assets)
     FrontEnd(settings.front_end, MATCHA_SYMBOLS).store(assets)
     Speakers([str(number) for number in range(speakers)]).store(assets)
-    store_asset(assets, "model", {"appends_voices": speakers > 0})
+    assets.save("model", {"appends_voices": speakers > 0})
     return Imported(weights, values)
 
 

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from graftwork import Assets, Example, UserError
-from graftwork_audio.codecs.base import Codec, Wanted, make_codec, store_codec, stored_codec
-from graftwork_audio.stored import load_asset, store_asset
+from graftwork_audio.codecs.base import Codec, CodecRequest, make_codec, store_codec, stored_codec
 
 MOST_CODEBOOKS = 64
 
@@ -23,11 +22,11 @@ class Codebooks:
     size: int
 
     def save(self, assets: Assets) -> None:
-        store_asset(assets, "codebooks", asdict(self))
+        assets.save("codebooks", asdict(self))
 
     @classmethod
     def load(cls, assets: Assets) -> Codebooks:
-        return cls(**load_asset(assets, "codebooks"))
+        return cls(**assets.load("codebooks"))
 
 
 def ready_codes(given: Any, count: int | None, size: int | None) -> np.ndarray:
@@ -92,7 +91,7 @@ def fit_codes(assets: Assets, settings: Any, examples: Iterable[Example], known_
         codebooks = Codebooks(count, size)
     else:
         name = settings.codec or "kmeans"
-        codec = make_codec(Wanted(name, count, size, settings.mel), examples, assets)
+        codec = make_codec(CodecRequest(name, count, size, settings.mel), examples, assets)
         if codec.fitted and (inherited or known_base or "codes" in places):
             whose = "the base has learned" if inherited or known_base else f"{places['codes']} has"
             raise UserError(

@@ -9,6 +9,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch
 
 import graftwork
 from graftwork import Base, Context, Dataset, Evaluation, Example, Item, Output, Problem, Record, UserError, setting
-from graftwork_audio.codecs.base import Codec, Wanted, load_codec, make_codec, stored_codec
+from graftwork_audio.codecs.base import Codec, CodecRequest, load_codec, make_codec, stored_codec
 from graftwork_audio.corpus import FORMATS, CorpusSettings, read_corpus
 from graftwork_audio.mels import MelSettings
 from graftwork_audio.prompts import located, read_prompt
@@ -57,7 +58,7 @@ class SpeakingSettings(CorpusSettings):
 
 class SpeakingOptions(SamplingOptions, VocoderOptions):
     speaker: str | None = setting(None, "For rows that name none.")
-    reference: str | None = setting(None, "A clip whose voice to go on in, or a .npy file of its codes.")
+    reference: Path | None = setting(None, "A clip whose voice to go on in, or a .npy file of its codes.")
     reference_text: str | None = setting(None, "What the reference says.")
     max_frames: int | None = setting(None, "Stop here, with a warning. null: where the context ends.", ge=1)
     codec: str | None = setting(None, "For a run that was trained on ready codes: the codec that makes them sound.")
@@ -258,7 +259,7 @@ class SpeakingTask(graftwork.Task):
 
     def _request(self, row: Record, options: Any, reference: Any) -> Request:
         own = bool(row.text("reference") or row.text("reference_text"))
-        path = _beside(row.place, row.text("reference")) if own else options.reference
+        path = _beside(row.place, row.text("reference")) if own else options.reference and str(options.reference)
         transcript = row.text("reference_text") if own else options.reference_text
         unnamed = bool(path) and not (row.text("speaker") or options.speaker) and len(self.speakers) > 1
         text, speaker = read_prompt(row, Speakers([]) if unnamed else self.speakers, options.speaker)
@@ -296,7 +297,9 @@ class SpeakingTask(graftwork.Task):
     @functools.cached_property
     def _open_codec(self) -> Any:
         count, size = self.codebooks.count, self.codebooks.size
-        return functools.lru_cache(1)(lambda name: make_codec(Wanted(name, count, size), (), self.assets, "codec"))
+        return functools.lru_cache(1)(
+            lambda name: make_codec(CodecRequest(name, count, size), (), self.assets, "codec")
+        )
 
     def _output(self, request: Request, speech: Speech, codec: Codec | None, options: Any) -> Output:
         values: dict[str, Any] = {"frames": len(speech.codes), "stopped": speech.stopped}

@@ -15,14 +15,13 @@ from torch import Tensor
 
 from graftwork import Assets, Example, UserError, component, first_line
 from graftwork_audio.mels import MelSettings
-from graftwork_audio.stored import load_asset, store_asset
 from graftwork_audio.vocoders import VocoderOptions
 
-__all__ = ["Codec", "Wanted", "load_codec", "make_codec", "store_codec", "stored_codec"]
+__all__ = ["Codec", "CodecRequest", "load_codec", "make_codec", "store_codec", "stored_codec"]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class CodecRequest:
     """What is asked of a new codec. `None` leaves the choice to it."""
 
     name: str
@@ -47,7 +46,7 @@ class Codec(ABC):
 
     @classmethod
     @abstractmethod
-    def create(cls, wanted: Wanted, source: str | None, examples: Iterable[Example], assets: Assets) -> Self:
+    def create(cls, wanted: CodecRequest, source: str | None, examples: Iterable[Example], assets: Assets) -> Self:
         """Fit one on the corpus, or open `source`: a hub name or a folder, or `None` for its usual weights."""
 
     @abstractmethod
@@ -72,7 +71,7 @@ class Codec(ABC):
         return None
 
 
-def make_codec(wanted: Wanted, examples: Iterable[Example], assets: Assets, setting: str = "task.codec") -> Codec:
+def make_codec(wanted: CodecRequest, examples: Iterable[Example], assets: Assets, setting: str = "task.codec") -> Codec:
     """A new codec of the shape that is wanted, or a `UserError` that begins with `setting`."""
     name = wanted.name
     try:
@@ -92,16 +91,16 @@ def make_codec(wanted: Wanted, examples: Iterable[Example], assets: Assets, sett
 
 
 def store_codec(codec: Codec, name: str, assets: Assets) -> None:
-    store_asset(assets, "codec", {"kind": codec.kind, "name": name, "state": codec.store(assets)})
+    assets.save("codec", {"kind": codec.kind, "name": name, "state": codec.store(assets)})
 
 
 def stored_codec(assets: Assets) -> str | None:
     """The name of a run's codec as the user gave it, without loading it; `None` if there is none."""
-    return str(load_asset(assets, "codec")["name"]) if "codec" in assets else None
+    return str(assets.load("codec")["name"]) if "codec" in assets else None
 
 
 def load_codec(assets: Assets) -> Codec:
-    stored = load_asset(assets, "codec")
+    stored = assets.load("codec")
     codec: Codec = component("codec", stored["kind"]).load(assets, stored["state"])
     codec.kind = stored["kind"]
     return codec

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from graftwork import Assets, Example, UserError, track
-from graftwork_audio.codecs.base import Codec, Wanted
+from graftwork_audio.codecs.base import Codec, CodecRequest
 from graftwork_audio.mels import Mel
 from graftwork_audio.vocoders import VocoderOptions, load_vocoder
 from graftwork_audio.waves import in_parallel
@@ -34,7 +34,7 @@ class KMeans(Codec):
         self.codebooks, self.size, _ = centres.shape
 
     @classmethod
-    def create(cls, wanted: Wanted, source: str | None, examples: Iterable[Example], assets: Assets) -> Self:
+    def create(cls, wanted: CodecRequest, source: str | None, examples: Iterable[Example], assets: Assets) -> Self:
         clips = [(e.values["audio"], e.values["seconds"]) for e in examples if "audio" in e.values]
         if not clips:
             raise UserError("this codec is fitted on audio, and there is none. Name the codec that made the codes.")

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from graftwork import Assets, Example, UserError, first_line
-from graftwork_audio.codecs.base import Codec, Wanted
+from graftwork_audio.codecs.base import Codec, CodecRequest
 from graftwork_audio.vocoders import VocoderOptions
 
 _FOLDER = "codec"
@@ -56,7 +56,7 @@ class Neural(Codec):
         self.codebooks = min(codebooks or _USUAL_CODEBOOKS, available)
 
     @classmethod
-    def create(cls, wanted: Wanted, source: str | None, examples: Iterable[Example], assets: Assets) -> Self:
+    def create(cls, wanted: CodecRequest, source: str | None, examples: Iterable[Example], assets: Assets) -> Self:
         return cls(source or cls.usual, None, wanted.codebooks)
 
     def store(self, assets: Assets) -> dict[str, Any]:

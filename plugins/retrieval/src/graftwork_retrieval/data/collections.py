@@ -85,7 +85,7 @@ def _texts(
     source: Source, path: Path, roles: Mapping[str, list[str]], columns: Mapping[str, str] | None, by_id: bool
 ) -> Iterator[Text]:
     known = {*itertools.chain(*roles.values()), *(name.lower() for name in (columns or {}).values())}
-    start = _first_lines(source, path) if {".txt", ".tsv"} & set(path.suffixes) else []
+    start = source.head(path)[:20] if {".txt", ".tsv"} & set(path.suffixes) else []
     if start and not any(_is_header(line, known, first=line is start[0]) for line in start):
         with_ids = all(re.match(r"\S+\t", line) for line in start)  # as MS MARCO has them
         if with_ids or (".txt" in path.suffixes and not by_id):
@@ -103,15 +103,6 @@ def _texts(
             yield Text(name, join_title(record.text(found.get("title")), record.text(found["text"])), record.place)
         except UserError as error:
             source.reject(record.place, str(error).removeprefix(f"{record.place}: "))
-
-
-def _first_lines(source: Source, path: Path) -> list[str]:
-    """Of plain text; none of JSON or Parquet. What cannot be read is left for `records` to name."""
-    try:
-        lines = [line for _, line in itertools.islice(source.lines(path), 20)]
-    except UserError:
-        return []
-    return [] if lines and re.match(r'\s*(\{|\[\s*([{"]|$))', lines[0]) else lines
 
 
 def _is_header(line: str, known: set[str], first: bool) -> bool:
@@ -132,7 +123,7 @@ def is_judgments(source: Source, path: Path) -> bool:
 
 def _is_headerless(source: Source, path: Path) -> bool:
     pattern = r"\s*[^\s,;]+\s+(Q?\d+(\.\d)?\s+)?[^\s,;]+\s+-?\d+\s*"
-    fits = [bool(re.fullmatch(pattern, line)) for line in _first_lines(source, path)]
+    fits = [bool(re.fullmatch(pattern, line)) for line in source.head(path)[:20]]
     return 2 * sum(fits) > len(fits) and fits[0]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from graftwork import Example, Source, UserError
 from graftwork_retrieval.data import collections
 from graftwork_retrieval.data.collections import CORPUS_NAMES, QUERY_NAMES, data_files, find_named, key
-from graftwork_retrieval.data.rows import SPLIT_NAMES, Judged, Passage, QueryRows
+from graftwork_retrieval.data.rows import Judged, Passage, QueryRows
 from graftwork_retrieval.settings import RetrievalSettings
 
 CORPUS = "corpus"
@@ -182,4 +182,4 @@ def _split_of(file: Path) -> str | None:
     words = re.split(r"[^a-z]+", file.name.lower())
     if set(words) & {*CORPUS_NAMES, "queries", "topics"}:
         return None
-    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
+    return next(filter(None, map(Source.split_named, words)), None)

@@ -14,12 +14,6 @@ from typing import Any
 
 from graftwork import Record, Records, Source, UserError
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
 _QUERY = ["query", "question", "anchor", "query_text"]
 _POSITIVE = ["positive", "pos", "passage", "document", "answer", "context", "positives", "positive_passage"]
 _POSITIVE_LISTS = ["positive_ctxs", "positive_passages", "positive_document_ids"]
@@ -108,7 +102,7 @@ class QueryRows:
 
     def _read(self, record: Record) -> Judged:
         columns, split = self.columns, self.split
-        if "split" in columns and not (split := SPLIT_NAMES.get(record.text(columns["split"]).lower())):
+        if "split" in columns and not (split := Source.split_named(record.text(columns["split"]))):
             raise UserError(f'"{record.text(columns["split"])}" is no split. Write train, val or test.')
         row = Judged(record.text(columns["query"]), record.place, split, record.text("query_id") or record.text("qid"))
         if not row.query:
@@ -133,8 +127,7 @@ def _negative_order(name: str) -> tuple[bool, int]:
 
 def _has_splits(records: Records) -> bool:
     """One such value is enough: passing the column over would train on the test."""
-    values = (str(record.get("split")).strip().lower() for record in records)
-    return "split" in records.columns and any(value in SPLIT_NAMES for value in values)
+    return "split" in records.columns and any(Source.split_named(str(record.get("split"))) for record in records)
 
 
 def _binary_label(records: Records, source: Source) -> str | None:

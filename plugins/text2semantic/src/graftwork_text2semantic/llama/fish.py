@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from graftwork import Assets, Base, Imported, UserError
-from graftwork_audio.stored import store_asset
 from graftwork_hf import load_tokenizer, read_json
 from graftwork_text2semantic.codes import Codebooks
 from graftwork_text2semantic.foreign import count_tokens, read_weights
@@ -47,7 +46,7 @@ def import_fish(path: Path, assets: Assets) -> Imported:
     if len(tokenizer) > tokens:
         raise UserError(f"--base {path}: its tokenizer has {len(tokenizer):,} tokens, its model {tokens:,}. {_LAYOUT}")
     tokenizer.save_pretrained(assets.folder / TOKENIZER)
-    store_asset(assets, "fish", {"tokens": tokens})
+    assets.save("fish", {"tokens": tokens})
     Codebooks(settings["codebooks"] or 1, settings["codebook_size"]).save(assets)
     return Imported(converted, settings)
 

@@ -61,6 +61,7 @@ DEFAULTS: dict[str, Any] = {
     "schedule": "cosine",
     "schedule.warmup": 100,
     "train.epochs": 20,
+    "train.micro_batch_size": "auto",
 }
 
 PRESETS: dict[str, dict[str, Any]] = {

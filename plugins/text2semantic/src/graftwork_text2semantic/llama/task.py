@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from graftwork import Assets, Base, Dataset, Example, Imported, Losses, Sample, Step, Sum, UserError, pack
 from graftwork_audio.demo import VOICES, WORDS, demo_corpus
 from graftwork_audio.speakers import Speakers
-from graftwork_audio.stored import load_asset, store_asset
 from graftwork_hf import load_tokenizer, pin_revision
 from graftwork_text2semantic.codes import fit_codes
 from graftwork_text2semantic.cross_entropy import cross_entropy
@@ -44,7 +43,7 @@ class Text2Semantic(SpeakingTask):
     def layout(self) -> Layout:
         flat = self.settings.codebooks == 0
         if self.settings.prompt == "fish":
-            return FishLayout(self.tokenizer, self.codebooks, flat, load_asset(self.assets, "fish")["tokens"])
+            return FishLayout(self.tokenizer, self.codebooks, flat, self.assets.load("fish")["tokens"])
         return Layout(self.tokenizer, self.codebooks, flat)
 
     # Data
@@ -60,10 +59,10 @@ class Text2Semantic(SpeakingTask):
             tokenizer.save_pretrained(self.assets.folder / TOKENIZER)
         fit_codes(self.assets, self.settings, examples)
         Speakers.fit(self.assets, examples)
-        seen = set(load_asset(self.assets, "characters")["seen"] if "characters" in self.assets else " ")
+        seen = set(self.assets.load("characters")["seen"] if "characters" in self.assets else " ")
         for example in examples:
             seen.update(_tidy(example.values["text"]))
-        store_asset(self.assets, "characters", {"seen": "".join(sorted(seen))})
+        self.assets.save("characters", {"seen": "".join(sorted(seen))})
 
     def prompt(self, text: str, speaker: str) -> np.ndarray:
         return self.layout.prompt(_tidy(text), speaker)
@@ -75,7 +74,7 @@ class Text2Semantic(SpeakingTask):
         """Bytes can spell any character, but the model has learned nothing of those that it never read."""
         if self.tokenizer is not None:
             return text
-        seen = set(load_asset(self.assets, "characters")["seen"])
+        seen = set(self.assets.load("characters")["seen"])
         known = [next((form for form in (c, c.swapcase()) if form in seen), c) for c in _tidy(text)]
         # A mark that the corpus never used has no sound to lose.
         known = [c for c in known if c in seen or c not in '.,;:!?…"“”']

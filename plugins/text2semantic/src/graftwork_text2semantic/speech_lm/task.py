@@ -17,7 +17,6 @@ import graftwork
 from graftwork import Assets, Base, Dataset, Example, Exporter, Imported, Losses, Sample, Step, Sum, UserError, setting
 from graftwork_audio.demo import VOICES, WORDS, demo_corpus
 from graftwork_audio.speakers import Speakers
-from graftwork_audio.stored import load_asset, store_asset
 from graftwork_hf import Packed, load_config, load_model, load_tokenizer, pin_revision
 from graftwork_text2semantic.codes import fit_codes
 from graftwork_text2semantic.cross_entropy import cross_entropy
@@ -55,6 +54,7 @@ class SpeechLM(SpeakingTask):
         "schedule": "cosine",
         "schedule.warmup": 0.05,
         "train.batch_size": 8,
+        "train.micro_batch_size": "auto",
         "train.epochs": 3,
     }
     adapter_defaults = {"optimizer.lr": 1e-3}
@@ -111,7 +111,7 @@ class SpeechLM(SpeakingTask):
         new = [token for token in speech_tokens(codebooks) if token not in known]
         tokenizer.add_tokens(new)
         tokenizer.save_pretrained(self.assets.folder / TOKENIZER)
-        store_asset(self.assets, "vocabulary", {"first_new": min(tokenizer.convert_tokens_to_ids(new), default=None)})
+        self.assets.save("vocabulary", {"first_new": min(tokenizer.convert_tokens_to_ids(new), default=None)})
 
     def prompt(self, text: str, speaker: str) -> np.ndarray:
         return self.vocabulary.prompt(text, speaker)
@@ -160,7 +160,7 @@ class SpeechLM(SpeakingTask):
                 f"--base: its embedding has {sizes[0]:,} rows and its head {sizes[1]:,}, where both need "
                 f"{max(needed, had):,}. This kind of model cannot be given new tokens; use another."
             )
-        first = load_asset(self.assets, "vocabulary")["first_new"] if self.base else None
+        first = self.assets.load("vocabulary")["first_new"] if self.base else None
         self._first_new = first = min(had, sizes[0] if first is None else first)
         if first == sizes[0]:
             return

@@ -1,0 +1,50 @@
+"""A step's micro-batches, collated in a thread while the step before it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from graftwork.engine.objective import MicroBatch, map_tensors
+
+Collate = Callable[[np.ndarray], list[MicroBatch]]
+
+
+class Feed:
+    """It is handed `collate` in each call: holding its owner would keep a finished run's model in memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._thread = ThreadPoolExecutor(1, "graftwork-collate")  # it ends when this is collected
+        self._ready: tuple[np.ndarray, Future[list[MicroBatch]]] | None = None
+
+    def take(self, collate: Collate, batch: np.ndarray) -> list[MicroBatch]:
+        """What went wrong in the thread is raised here, in the step that it belongs to."""
+        ready, self._ready = self._ready, None
+        return ready[1].result() if ready and np.array_equal(ready[0], batch) else self._make(collate, batch)
+
+    @contextmanager
+    def working_ahead(self, collate: Collate, batch: np.ndarray | None) -> Iterator[None]:
+        """The thread is idle again afterwards, so an evaluation never calls the task's `collate` beside it."""
+        self._ready = ready = None if batch is None else (batch, self._thread.submit(self._make, collate, batch))
+        try:
+            yield
+        finally:
+            if ready:
+                ready[1].exception()
+
+    def _make(self, collate: Collate, batch: np.ndarray) -> list[MicroBatch]:
+        micros = collate(batch)
+        if self._device.type == "cuda":  # only a copy from pinned memory overlaps the GPU's work
+            with torch.cuda.device(self._device):
+                for micro in micros:
+                    micro.batch = map_tensors(micro.batch, _pin)
+        return micros
+
+
+def _pin(value: object) -> object:
+    return value.pin_memory() if isinstance(value, torch.Tensor) and value.is_cpu else value
