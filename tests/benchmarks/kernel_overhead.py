@@ -57,9 +57,10 @@ def bare_loop(width, device):
 
 
 def width_for(seconds, device):
-    width = 256
-    while statistics.median(step for step, _ in zip(bare_loop(width, device), range(15), strict=False)) < seconds:
-        width = round(width * 1.1 / 16) * 16
+    width = 512
+    for _ in range(3):  # the work grows with the width's square
+        took = statistics.median(itertools.islice(bare_loop(width, device), 10, 50))
+        width = round(width * (seconds / took) ** 0.5 / 16) * 16
     return width
 
 

@@ -12,10 +12,16 @@ from toy import Pairs, Toy
 
 import graftwork
 from graftwork import UserError
-from graftwork.engine import fresh_rows, sizing
+from graftwork.engine import feed, fresh_rows, sizing
 from graftwork.engine.step import Learner
 
 
+@pytest.fixture
+def slow_collate(monkeypatch):
+    monkeypatch.setattr(feed, "_QUICK", 0)
+
+
+@pytest.mark.usefixtures("slow_collate")
 def test_the_next_batch_is_collated_while_a_step_runs_and_never_beside_an_evaluation(train):
     collated, seen, begun = [], [], threading.Semaphore(0)
 
@@ -36,6 +42,7 @@ def test_the_next_batch_is_collated_while_a_step_runs_and_never_beside_an_evalua
     assert collated == [("train", True), ("train", False), ("train", False), ("val", True), ("val", True)]
 
 
+@pytest.mark.usefixtures("slow_collate")
 @pytest.mark.parametrize("task", [Toy, Pairs])
 def test_collating_ahead_changes_nothing_across_epochs(train, task, monkeypatch):
     ahead, step = train("ahead", "train.epochs=2", task=task), Learner.step
@@ -43,6 +50,7 @@ def test_collating_ahead_changes_nothing_across_epochs(train, task, monkeypatch)
     assert_same_run(ahead, train("in-turn", "train.epochs=2", task=task))
 
 
+@pytest.mark.usefixtures("slow_collate")
 def test_an_error_in_collate_stops_its_own_step(train, tmp_path):
     class Failing(Toy):
         calls = 0

@@ -298,7 +298,9 @@ class Task(ABC):
 def _stack(values: list[Any], key: str) -> Any:
     if isinstance(values[0], str):
         return values
-    if len({np.shape(value) for value in values}) > 1:
-        raise UserError(f'The field "{key}" differs in length between examples. Write `collate`; see graftwork.pack.')
-    stacked = torch.from_numpy(np.stack(values))
+    try:
+        stacked = torch.from_numpy(np.array(values))
+    except ValueError:
+        cause = f'The field "{key}" differs in length between examples. Write `collate`; see graftwork.pack.'
+        raise UserError(cause) from None
     return stacked.float() if stacked.is_floating_point() else stacked

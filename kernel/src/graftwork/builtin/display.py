@@ -12,6 +12,7 @@ from graftwork.run.folder import RunFolder, resume_command
 
 log = logging.getLogger("graftwork")
 
+_FRAME_SECONDS = 0.1
 _QUIET_SECONDS = 5
 """Without a terminal, the least time between two lines about steps."""
 
@@ -25,14 +26,16 @@ class _Display:
 
     def stepped(self, event: Event) -> None:
         now, values = time.monotonic(), event.values
+        wait = _QUIET_SECONDS if event.logged else 6 * _QUIET_SECONDS
+        if now - self.said < (_FRAME_SECONDS if self.bar.live else wait) and event.step < event.total_steps:
+            return
+        self.said = now
         left = (now - self.began) / (event.step - self.first_step) * (event.total_steps - event.step)
         rate = values["examples"] / max(values["seconds"], 1e-4)
         left = max(0, min(left, self.deadline - now))
         note = f"loss {values['loss']:.4f}  {rate:,.1f} examples/s  {duration(left)} left"
         self.bar.update(event.step, note)
-        wait = _QUIET_SECONDS if event.logged else 6 * _QUIET_SECONDS
-        if not self.bar.live and (now - self.said >= wait or event.step == event.total_steps):
-            self.said = now
+        if not self.bar.live:
             log.info("step %d/%d  %s", event.step, event.total_steps, note)
 
     def finished(self, event: Event) -> None:

@@ -34,7 +34,9 @@ class Plan:
 
 def divide(batch: np.ndarray, rank: int, processes: int, micro_batch_size: int | None) -> list[np.ndarray]:
     """One process's micro-batches. Dealing a sorted batch to and fro evens out the work."""
-    turn = np.arange(len(batch)) % (2 * processes)
-    share = batch[np.minimum(turn, 2 * processes - 1 - turn) == rank]
+    share = batch
+    if processes > 1:
+        turn = np.arange(len(batch)) % (2 * processes)
+        share = batch[np.minimum(turn, 2 * processes - 1 - turn) == rank]
     size = micro_batch_size or max(1, len(share))
     return [share[start : start + size] for start in range(0, len(share), size)]

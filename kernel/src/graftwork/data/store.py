@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -46,10 +46,7 @@ class Dataset:
         return (self[index] for index in range(self._count))
 
     def __getitem__(self, index: int) -> Item:
-        index = range(self._count)[index]
-        item = Item((name, self.get(name, index)) for name in self._kinds)
-        item.index = index
-        return item
+        return self._take([range(self._count)[index]])[0]
 
     def get(self, field: str, index: int) -> Any:
         """One field of one item, as a copy."""
@@ -70,6 +67,22 @@ class Dataset:
             return np.diff(self._offsets[field])
         arrays = [self.lengths(name) for name, kind in self._kinds.items() if kind == "array"]
         return np.max([np.ones(self._count, np.int64), *arrays], axis=0)
+
+    def _take(self, indices: Sequence[int]) -> list[Item]:
+        """A field at a time, which for a batch is several times faster than `get`."""
+        items, places = [Item() for _ in indices], np.asarray(indices, np.int64)
+        for name, kind in self._kinds.items():
+            values: Any = self._values[name]
+            if kind == "scalar":
+                values = values[places]
+            else:
+                bounds = zip(*(self._offsets[name][at].tolist() for at in (places, places + 1)), strict=True)
+                values = [values[a:b].tobytes().decode() if kind == "text" else values[a:b].copy() for a, b in bounds]
+            for item, value in zip(items, values, strict=True):
+                item[name] = value
+        for item, index in zip(items, indices, strict=True):
+            item.index = index
+        return items
 
 
 def _mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +12,9 @@ import torch
 
 from graftwork.engine.objective import MicroBatch, map_tensors
 
+_QUICK = 1e-3
+"""Seconds. On a CPU, handing over to a thread costs about as much as a `collate` below this."""
+
 Collate = Callable[[np.ndarray], list[MicroBatch]]
 
 
@@ -18,7 +22,7 @@ class Feed:
     """It is handed `collate` in each call: holding its owner would keep a finished run's model in memory."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._is_quick = device, False
         self._thread = ThreadPoolExecutor(1, "graftwork-collate")  # it ends when this is collected
         self._ready: tuple[np.ndarray, Future[list[MicroBatch]]] | None = None
 
@@ -30,15 +34,18 @@ class Feed:
     @contextmanager
     def working_ahead(self, collate: Collate, batch: np.ndarray | None) -> Iterator[None]:
         """The thread is idle again afterwards, so an evaluation never calls the task's `collate` beside it."""
-        self._ready = ready = None if batch is None else (batch, self._thread.submit(self._make, collate, batch))
+        ahead = None if batch is None or self._is_quick else self._thread.submit(self._make, collate, batch)
+        self._ready = (batch, ahead) if batch is not None and ahead else None
         try:
             yield
         finally:
-            if ready:
-                ready[1].exception()
+            if ahead:
+                ahead.exception()
 
     def _make(self, collate: Collate, batch: np.ndarray) -> list[MicroBatch]:
+        began = time.perf_counter()
         micros = collate(batch)
+        self._is_quick = self._device.type == "cpu" and time.perf_counter() - began < _QUICK
         if self._device.type == "cuda":  # only a copy from pinned memory overlaps the GPU's work
             with torch.cuda.device(self._device):
                 for micro in micros:

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from graftwork.compose import Config
 from graftwork.data.batches import Plan, derive_seed
 from graftwork.engine import state as states
@@ -51,6 +53,7 @@ class Loop:
         self.evaluate_every = settings.evaluate_every or min(1000, per_epoch * math.ceil(self.total / per_epoch / 20))
         self.state = states.State() if start is None else states.restore(start, learner)
         self.saved_step = None if start is None else self.state.step
+        self._upcoming: np.ndarray | None = None
         self._dropped_observers: set[str] = set()
 
     def train(self) -> int:
@@ -109,12 +112,12 @@ class Loop:
         if (epoch := state.step // self.plan.steps_per_epoch) != state.shared_epoch:
             self._begin_epoch(epoch)
             began = time.perf_counter()
-        batch = self.plan.batch(state.step)
+        batch = self.plan.batch(state.step) if self._upcoming is None else self._upcoming
         self.rate_factor = self.schedule.factor(state.step, self.total, self.plan.steps_per_epoch)
         # An epoch's first batch must wait for `before_epoch`.
         goes_on = (state.step + 1) % self.plan.steps_per_epoch and state.step + 1 < self.total
-        upcoming = self.plan.batch(state.step + 1) if goes_on else None
-        outcome = learner.step(state.step + 1, batch, self.rate_factor, upcoming)
+        self._upcoming = self.plan.batch(state.step + 1) if goes_on else None
+        outcome = learner.step(state.step + 1, batch, self.rate_factor, self._upcoming)
         state.step += 1
         state.examples += len(batch)
         state.seconds += time.perf_counter() - began

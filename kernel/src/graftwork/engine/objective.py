@@ -26,7 +26,7 @@ class MicroBatch:
 
     def __init__(self, task: Task, dataset: Dataset, indices: Sequence[int], dummy: bool = False) -> None:
         self.indices, self.dummy = indices, dummy
-        self.batch = task.collate([dataset[index] for index in indices], dataset)
+        self.batch = task.collate(dataset._take(indices), dataset)
         self.counts = {**task.counts(self.batch), EXAMPLES: len(indices)}
         self.terms: dict[str, Sum] = {}
         self.penalty: Tensor | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -173,15 +174,16 @@ class Learner:
         weights = {name: term.weight for name, term in micros[0].terms.items()}
         if any(micro.terms.keys() != weights.keys() for micro in micros):
             raise UserError(f"{type(self.task).__name__}.loss must return the same terms for every batch.")
-        zero, penalty = norms.new_zeros(()), micros[-1].penalty
-        sums = [sum((micro.terms[name].value for micro in micros if not micro.dummy), zero) for name in weights]
-        scalars = [*sums, zero if penalty is None else penalty.reshape(()), norms.norm()]
-        *own, own_penalty, grad_norm = torch.stack([scalar.float() for scalar in scalars]).tolist()
+        penalty, real = micros[-1].penalty, [micro for micro in micros if not micro.dummy]
+        scalars = [micro.terms[name].value for name in weights for micro in real]
+        scalars += [torch.linalg.vector_norm(norms), *([] if penalty is None else [penalty.reshape(())])]
+        values = iter(torch.stack([scalar.to(norms) for scalar in scalars]).tolist())
+        own, grad_norm = [sum(itertools.islice(values, len(real)), 0.0) for _ in weights], next(values)
         totals = Totals()
         for (name, weight), total in zip(weights.items(), self.world.sum(own), strict=True):
             totals.add(name, total, counts.get(name, counts[EXAMPLES]), weight)
         if penalty is not None:
-            totals.add("penalty", own_penalty, 1, 1)
+            totals.add("penalty", next(values), 1, 1)
         return totals, grad_norm
 
     def _choose_size(self) -> int:

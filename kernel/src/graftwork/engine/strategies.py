@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ class Replicated:
         yield
 
     def backward(self, last: bool, *arguments: Any) -> None:
-        with self.fabric.no_backward_sync(self.module, enabled=not last):
+        with nullcontext() if last else self.fabric.no_backward_sync(self.module):
             self.fabric.backward(self.module(*arguments, last))
 
     def gradient_norms(self) -> Tensor:
