@@ -28,6 +28,14 @@ def test_a_run_of_each_version_opens_and_resumes(version, tmp_path):
     assert [line["loss"] for line in lines(run)] == pytest.approx(expected["losses"], rel=1e-3)
 
 
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("tasks-*/*/")), ids=lambda path: "/".join(path.parts[-2:]))
+def test_each_tasks_assets_and_weights_mean_what_they_meant(sample, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "sample"))
+    expected, run = json.loads(Path("expected.json").read_text()), graftwork.load("run", device="cpu")
+    assert run.evaluate(expected["data"], "all")["loss"] == pytest.approx(expected["loss"], rel=1e-3)
+    assert list(run.predict(expected["row"])[0].values) == expected["values"]
+
+
 @pytest.mark.parametrize("version", range(1, graftwork_retrieval.index.FORMAT_VERSION + 1))
 def test_an_index_of_each_version_opens_with_its_run(version, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAMPLES / f"index-{version}", tmp_path / "sample"))

@@ -72,7 +72,7 @@ def test_a_folder_without_a_model_or_a_tokenizer_is_named(tmp_path):
         load_tokenizer(Base(str(tmp_path)))
 
 
-def test_no_network_and_an_unknown_name_are_told_apart(monkeypatch):
+def test_no_network_and_an_unknown_name_are_told_apart(monkeypatch, capsys):
     import huggingface_hub
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -80,7 +80,7 @@ def test_no_network_and_an_unknown_name_are_told_apart(monkeypatch):
     with pytest.raises(UserError, match="cannot be reached, and there is no cached copy"):
         pin_revision("graftwork/absent")
 
-    def refuse(*_):
+    def refuse(*_, **__):
         answer = OSError()
         answer.response = type("Response", (), {"status_code": 404})
         raise LocalEntryNotFoundError("") from answer
@@ -88,6 +88,8 @@ def test_no_network_and_an_unknown_name_are_told_apart(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(UserError, match="has no such model"):
         pin_revision("graftwork/absent")
+    assert read_json(Base("graftwork/absent", "a" * 40), "modules.json") is None
+    assert capsys.readouterr().err == ""
 
 
 def test_a_cached_model_works_offline(tmp_path, monkeypatch, capsys):

@@ -27,10 +27,7 @@ def pin_revision(name: str) -> str:
     try:
         file = hub.hf_hub_download(name, "config.json")
     except (errors.HfHubHTTPError, errors.HFValidationError, errors.EntryNotFoundError, OSError, ValueError) as error:
-        # The hub's client reports a refusal as a failed connection, with the answer as its cause.
-        answers = (getattr(e, "response", None) for e in (error, error.__cause__))
-        status = next((answer.status_code for answer in answers if answer is not None), None)
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        if _status(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
             raise UserError(
                 f"--base {name}: there is no such folder, and the Hugging Face hub has no such model that you may "
                 "read. Check the spelling; for a private or gated model, run `hf auth login`."
@@ -40,6 +37,12 @@ def pin_revision(name: str) -> str:
             "Connect once, or give a folder that holds the model."
         ) from error
     return Path(file).parent.name
+
+
+def _status(error: Exception) -> int | None:
+    """The hub's client reports a refusal as a failed connection, with the answer as its cause."""
+    answers = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return next((answer.status_code for answer in answers if answer is not None), None)
 
 
 def find_file(base: Base, name: str) -> Path | None:
@@ -52,9 +55,9 @@ def find_file(base: Base, name: str) -> Path | None:
 
     try:
         return Path(hub.hf_hub_download(base.name, name, revision=base.revision))
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
         # Offline, the cache knows that a file does not exist only if it was once asked for.
-        if hub.try_to_load_from_cache(base.name, name, revision=base.revision) is None:
+        if _status(error) != 404 and hub.try_to_load_from_cache(base.name, name, revision=base.revision) is None:
             log.warning(
                 "%s: the hub is out of reach and %s is not cached, so it is taken not to exist.", base.name, name
             )

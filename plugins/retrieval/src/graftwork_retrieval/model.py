@@ -87,7 +87,7 @@ class Tower(nn.Module):
         if isinstance(getattr(self.encoder, "pooler", None), nn.Module):
             self.encoder.pooler = None  # never used, so it would be trained and saved for nothing
         self.packed, self.pooling = Packed(self.encoder), recipe.pooling
-        self.pooled_width = width = self.encoder.config.hidden_size * len(recipe.pooling)
+        width = self.encoder.config.hidden_size * len(recipe.pooling)
         self.stages = nn.Sequential()
         """The base's own."""
         for stage in recipe.stages:
