@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import graftwork
+from graftwork.engine.job import choose_device
 
 ROWS, BATCH, FEATURES, STEPS = 4096, 32, 64, 200
 
@@ -66,7 +67,8 @@ def width_for(seconds, device):
 
 if __name__ == "__main__":
     args = harness.parser(__doc__).parse_args()
-    width, turns = width_for(0.02, args.device), []
+    with choose_device(args.device).session(0, 1, "fp32"):  # as the bare loop will run
+        width, turns = width_for(0.02, args.device), []
     bare = bare_loop(width, args.device)
     harness.observe(lambda e: e.kind == "stepped" and turns.append((harness.clock(), next(bare), harness.clock())))
     settings = {"task.width": width, "train.steps": 10 + STEPS, "train.precision": "fp32", "train.holdout": 0}

@@ -14,6 +14,7 @@ import graftwork
 from graftwork import UserError
 from graftwork.engine import feed, fresh_rows, sizing
 from graftwork.engine.step import Learner
+from graftwork.engine.strategies import Replicated
 
 
 @pytest.fixture
@@ -85,6 +86,15 @@ def test_the_loop_reads_from_the_device_once_a_step(train, micro_batch_size):
         return len(reads)
 
     assert count(5) - count(2) == 3
+
+
+def test_clipping_inside_a_fused_optimizer_equals_clipping_before_it(train, monkeypatch):
+    settings = ["train.clip_norm=0.05", "optimizer.eps=0.01"]  # with a small eps, Adam would hide a wrong scale
+    inside = train("inside", *settings)
+    monkeypatch.setattr(Replicated, "scales_in_optimizer", False)
+    assert_same_curve(inside, train("before", *settings), 1e-5)
+    unclipped = train("unclipped", *settings, "train.clip_norm=0")
+    assert lines(inside)[-1]["loss"] != pytest.approx(lines(unclipped)[-1]["loss"], rel=1e-2)
 
 
 def test_auto_divides_a_batch_for_the_cpus_cache_unless_that_costs_or_changes_something(train, monkeypatch):

@@ -24,6 +24,7 @@ class Replicated:
 
     equal_micro_batches = False
     """Whether every backward pass is a collective, so that all processes must make as many."""
+    scales_in_optimizer = True
 
     def __init__(self, settings: TrainSettings, seat: cluster.Seat, device: Device, precision: str) -> None:
         self.settings, self.seat, self.precision = settings, seat, precision
@@ -68,9 +69,7 @@ class Replicated:
     def update(self, factor: float | None) -> None:
         """Apply the gradients, times `factor`; with `None`, drop them."""
         if factor is not None:
-            if factor != 1:
-                torch._foreach_mul_(self._gradients(), factor)
-            self.optimizer.step()
+            self._step(factor)
         if self.scaler:
             self.scaler.update()
         self.optimizer.zero_grad()
@@ -117,6 +116,15 @@ class Replicated:
         }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
+    def _step(self, factor: float) -> None:
+        optimizer: Any = self.optimizer
+        # A fused optimizer scales as it reads, which spares a pass over all gradients. GradScaler asks in this way.
+        if self.scales_in_optimizer and getattr(optimizer, "_step_supports_amp_scaling", False):
+            optimizer.grad_scale = None if factor == 1 else torch.full((), 1 / factor, device=self.where)
+        elif factor != 1:
+            torch._foreach_mul_(self._gradients(), factor)
+        optimizer.step()
+
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
 
@@ -127,6 +135,8 @@ class Sharded(Replicated):
     A task may call its model any number of times, and processes may differ in that. So the weights
     are gathered once, for the whole step, and the gradients are scattered once, in a fixed order.
     """
+
+    scales_in_optimizer = False  # a plain scale does not mix with sharded tensors
 
     def strategy(self) -> Strategy:
         return ModelParallelStrategy(self._shard, data_parallel_size=self.seat.size, tensor_parallel_size=1)
