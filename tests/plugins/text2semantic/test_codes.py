@@ -18,6 +18,16 @@ def test_lists_and_files_are_read_alike(tmp_path):
         assert ready_codes(given, 2, 8).tolist() == [[1, 4], [2, 5], [3, 6]]
 
 
+def test_whole_floats_are_codes(tmp_path):
+    np.save(tmp_path / "floats.npy", np.array([1, 2, 3], np.float32))
+    for given in ([1.0, 2, 3.0], str(tmp_path / "floats.npy")):
+        codes = ready_codes(given, None, 8)
+        assert (codes.tolist(), codes.dtype) == ([[1], [2], [3]], np.int64)
+    for given in ([1.0, 2.5], [float("nan")], [float("inf")], [1.0, True], 1.0):
+        with pytest.raises(UserError, match="whole numbers"):
+            ready_codes(given, None, 8)
+
+
 def test_every_bad_row_is_named_with_its_line(cli, tmp_path):
     bad = {
         "the code 8 is out of range": [[1, 8], [1, 2]],

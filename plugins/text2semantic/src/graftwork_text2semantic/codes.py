@@ -39,7 +39,7 @@ def ready_codes(given: Any, count: int | None, size: int | None) -> np.ndarray:
     while isinstance(given, list) and len(given) == 1 and isinstance(given[0], list):
         given = given[0]  # a batch of one, as codecs give it
     books = given if isinstance(given, list) and given and all(isinstance(b, list) for b in given) else [given]
-    if not all(isinstance(book, list) and set(map(type, book)) <= {int} for book in books):
+    if not all(map(_is_whole, books)):
         raise UserError("the codes must be whole numbers: one list, or a list per codebook. Write them so.")
     if len(lengths := sorted(set(map(len, books)))) > 1:
         raise UserError(
@@ -60,6 +60,12 @@ def ready_codes(given: Any, count: int | None, size: int | None) -> np.ndarray:
             "Check task.codebook_size, and which codec made them."
         )
     return np.array(books, np.int64).T
+
+
+def _is_whole(book: Any) -> bool:
+    """17.0 counts: data frames and float arrays write codes so."""
+    kinds = set(map(type, book)) if isinstance(book, list) else {type(None)}
+    return kinds <= {int} or (kinds <= {int, float} and all(code % 1 == 0 for code in book))
 
 
 def fit_codes(assets: Assets, settings: Any, examples: Iterable[Example], known_base: bool = False) -> Codebooks:
