@@ -49,8 +49,11 @@ class Assets:
             values = dict(self[name])
         except (KeyError, TypeError, ValueError):
             raise UserError(f"{path}: the file is missing or damaged. Copy the whole run again.") from None
-        if values.pop("version", None) != version:
-            raise UserError(f"{path}: another release wrote this. Install the versions that the run's run.json lists.")
+        if (found := values.pop("version", None)) != version:
+            raise UserError(
+                f"{path}: another release wrote this; it has the format {found}, not {version}. "
+                "Install the versions that the run's run.json lists."
+            )
         return values
 
     def save_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:
