@@ -101,25 +101,41 @@ def test_byte_dropout_drops_its_share_and_keeps_the_mean():
     assert model.eval()(ones) is ones
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
-def test_the_faster_products_equal_torchs_own(dtype, tolerance, monkeypatch):
-    def outputs_and_gradients():
-        torch.manual_seed(0)
-        layer, x = nn.Linear(24, 40, dtype=dtype), torch.randn(3, 7, 24, dtype=dtype, requires_grad=True)
-        y = layer(x)
-        y = torch.addmm(y[0, 0, :7], (y @ y.mT).flatten(0, 1), x[0, :, :7], alpha=0.5)
-        written = torch.addmm(layer.bias.data, x.data[0], layer.weight.data.T, out=x.new_empty(0))
-        return y, written, torch.autograd.grad(y.sum(), [x, *layer.parameters()])
+def products_and_gradients(dtype):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(24, 40).to(dtype), torch.randn(3, 7, 24).to(dtype).requires_grad_()
+    y = layer(x)
+    y = torch.addmm(y[0, 0, :7], (y @ y.mT).flatten(0, 1), x[0, :, :7], alpha=0.5)
+    written = torch.addmm(layer.bias.data, x.data[0], layer.weight.data.T, out=x.new_empty(0))
+    return y, written, torch.autograd.grad(y.sum(), [x, *layer.parameters()])
 
-    plain, calls, onednn = outputs_and_gradients(), [], products._onednn
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+
+def test_widened_products_equal_torchs_own(monkeypatch):
+    plain = products_and_gradients(torch.bfloat16)
     monkeypatch.setattr(products, "native_bf16", lambda: False)
+    with products.faster_products("bf16"), torch.profiler.profile() as profile:
+        torch.testing.assert_close(products_and_gradients(torch.bfloat16), plain, atol=0.2, rtol=0.02)
+    assert any(event.name == "aten::mm" and event.cpu_parent.name == "aten::mm" for event in profile.events())
+
+
+@pytest.mark.skipif(products.processor().get("amx_bf16", False), reason="with AMX, oneDNN is never chosen")
+def test_onednn_keeps_all_of_fp32_and_ends_with_the_session(monkeypatch):
+    calls, onednn, before = [], products._through_onednn, torch.backends.mkldnn.matmul.fp32_precision
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
     monkeypatch.setattr(products, "_SMALL", 1)
     monkeypatch.setattr(products, "_FEW_ROWS", 1)
-    monkeypatch.setattr(products, "_onednn", lambda *matrices: calls.append(1) or onednn(*matrices))
-    with products.faster_products("bf16"):
-        torch.testing.assert_close(outputs_and_gradients(), plain, atol=10 * tolerance, rtol=tolerance)
+    monkeypatch.setattr(products, "_through_onednn", lambda: calls.append(1) or onednn())
+    exact = products_and_gradients(torch.float64)
+    with products.faster_products("fp32"):  # rounding to bf16 would be a thousand times further off
+        torch.testing.assert_close(
+            products_and_gradients(torch.float32), exact, atol=1e-4, rtol=1e-5, check_dtype=False
+        )
     inside = len(calls)
-    outputs_and_gradients()
+    products_and_gradients(torch.float32)
     assert len(calls) == inside >= 2
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+def test_a_onednn_that_rounds_is_not_used(monkeypatch):
+    monkeypatch.setattr(products, "_through_onednn", lambda: torch.autocast("cpu", torch.bfloat16))
+    assert not products._onednn_is_exact()

@@ -16,8 +16,10 @@ from graftwork import cpu
 
 _SMALL = 2**24
 """Below so many multiplications, oneDNN's set-up costs more than it saves."""
-_FEW_ROWS = 1024
+_FEW_ROWS = 256
 """oneDNN keeps a kernel for each shape, and a server's small batches come in ever new ones."""
+_choosing = threading.RLock()
+"""torch's choice of library holds for the whole process, so threads take turns."""
 
 
 def processor() -> Mapping[str, Any]:
@@ -31,56 +33,64 @@ def native_bf16() -> bool:
     return any(processor().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t().contiguous(), bias, "none", [], "")
-    return product
+@contextmanager
+def _through_onednn() -> Iterator[None]:
+    """torch hands fp32 products to oneDNN only with leave to round them to bf16, which oneDNN takes only with AMX."""
+    choice: Any = torch.backends.mkldnn.matmul
+    with _choosing:
+        before, choice.fp32_precision = choice.fp32_precision, "bf16"
+        try:
+            yield
+        finally:
+            choice.fp32_precision = before
+
+
+def _onednn_is_exact() -> bool:
+    """The identity must give back all 24 bits of every number."""
+    numbers = torch.arange(2**23, 2**23 + 2**18, dtype=torch.float32, device="cpu").view(512, 512)
+    identity = torch.eye(512, device="cpu")
+    try:
+        with torch.autocast("cpu", enabled=False), _through_onednn():
+            return torch.equal(numbers @ identity, numbers) and torch.equal(
+                identity[None] @ numbers[None], numbers[None]
+            )
+    except (AttributeError, RuntimeError):
+        return False
 
 
 @functools.cache
 def prefers_onednn() -> bool:
-    """torch's default, MKL, runs at half speed on AMD processors with AVX-512. With AVX2 the two are level.
+    """torch's default, MKL, leaves AVX-512 unused on AMD processors. With AVX2 the two are level.
 
     Decided by what the processor is, never by timing: a resumed run must round as it did before.
     """
-    if not (
-        "AMD" in processor().get("cpu_name", "") and processor().get("avx512_f") and torch.backends.mkl.is_available()
-    ):
-        return False
-    try:
-        grid = torch.arange(12.0).view(3, 4)
-        return torch.equal(_onednn(grid, grid.t(), grid[:, 0].contiguous()), grid @ grid.t() + grid[:, 0])
-    except (AttributeError, RuntimeError):
-        return False
+    found = processor()
+    is_slighted = "AMD" in found.get("cpu_name", "") and found.get("avx512_f") and torch.backends.mkl.is_available()
+    return bool(is_slighted) and not found.get("amx_bf16") and _onednn_is_exact()
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    is_large = (
+        left.dtype == torch.float32 and min(left.ndim, right.ndim) > 1 and left.numel() * right.shape[-1] >= _SMALL
+    )
+    return is_large and (left.shape[:-1].numel() >= _FEW_ROWS or not left.is_contiguous())  # the latter: a gradient
 
 
 def _override(onednn: bool, widened: tuple[torch.dtype, ...]) -> torch.library.Library:
     """Replace the CPU kernels beneath autograd and autocast, so that backward passes gain too."""
 
-    def suits_onednn(left: Tensor, right: Tensor) -> bool:
-        fits = onednn and left.dtype == right.dtype == torch.float32 and left.ndim == right.ndim == 2
-        if not fits or left.shape[1] != len(right) or left.numel() * right.shape[1] < _SMALL:
-            return False
-        return len(left) >= _FEW_ROWS or not left.is_contiguous()  # the latter: a weight's gradient
-
-    def faster(name: str, tensors: tuple[Tensor, ...], scales: dict[str, Any]) -> Tensor | None:
-        *bias, left, right = tensors
-        if left.dtype in widened and all(tensor.dtype == left.dtype for tensor in tensors):
-            # Widening is exact, and 16-bit hardware accumulates in fp32 as well: only the speed differs.
-            wide: Tensor = getattr(torch, name)(*(tensor.float() for tensor in tensors), **scales)
-            return wide.to(left.dtype)
-        is_plain = not scales and all(b.shape == right.shape[1:] and b.dtype == left.dtype for b in bias)
-        if is_plain and suits_onednn(left, right):
-            return _onednn(left, right, *(b.contiguous() for b in bias))
-        return None
-
     def replacement(overload: str) -> Any:
         name, plain = overload.removesuffix(".out"), torch.library.get_kernel(f"aten::{overload}", "CPU")
 
         def kernel(keys: Any, *tensors: Tensor, **options: Any) -> Any:
-            out = options.pop("out", None)  # compiled graphs write into their own buffers
-            if (product := faster(name, tensors, options)) is None:
-                return plain.call_boxed(keys, *tensors, **options, **{} if out is None else {"out": out})
-            return product if out is None else out.resize_(product.shape).copy_(product)
+            left, right = tensors[-2:]
+            if left.dtype in widened and all(tensor.dtype == left.dtype for tensor in tensors):
+                # Widening is exact, and 16-bit hardware accumulates in fp32 as well: only the speed differs.
+                out = options.pop("out", None)  # compiled graphs write into their own buffers
+                product = getattr(torch, name)(*(tensor.float() for tensor in tensors), **options).to(left.dtype)
+                return product if out is None else out.resize_(product.shape).copy_(product)
+            with _through_onednn() if onednn and _suits_onednn(left, right) else _choosing:
+                return plain.call_boxed(keys, *tensors, **options)
 
         return kernel
 
