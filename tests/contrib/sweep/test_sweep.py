@@ -16,6 +16,7 @@ from graftwork import Interrupted, RunFolder
 from graftwork.cli import main
 from graftwork_sweep.axes import read_arguments
 from graftwork_sweep.launcher import Failure, Launcher
+from graftwork_sweep.ledger import FORMAT_VERSION
 from graftwork_sweep.plan import Plan
 from graftwork_sweep.search import propose
 
@@ -84,6 +85,16 @@ def test_a_grid_is_ranked_by_the_monitor_and_can_grow(sweep, launched, out):
     assert len(launched) == 5 and [entry["value"] for entry in grown] == [0, -4]
     other = sweep("task.x=1,2.5", "optimizer.lr=1e-3", "train.seed=range(0,2)")
     assert other.code == 2 and "another sweep, which differs in optimizer.lr." in other.err
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_sweep_of_each_version_goes_on(version, sweep, launched, out, tmp_path):
+    stored = (Path(__file__).parents[2] / "formats" / f"sweep-{version}" / "sweep.json").read_text()
+    out.mkdir()
+    stored = stored.replace("4.782", "3.0")  # a point that a new search would not draw
+    (out / "sweep.json").write_text(stored.replace('"data.txt"', json.dumps(str(tmp_path / "data.txt"))))
+    ranking = json.loads(sweep("task.x=interval(0,5)", "train.seed=3", "--trials", "2", "--json").out)
+    assert [settings_of(entry)["task"]["x"] for entry in ranking] == [3, 0.4536]
 
 
 def test_text_stays_text_and_inside_the_folder(sweep, launched, out):
