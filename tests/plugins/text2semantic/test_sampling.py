@@ -20,9 +20,16 @@ def test_the_distribution_is_transformers(top_k, top_p):
         transformers.TopKLogitsWarper(top_k or 20),
         transformers.TopPLogitsWarper(top_p),
     ]
-    expected = transformers.LogitsProcessorList(steps)(recent, logits).softmax(1)
+    expected = transformers.LogitsProcessorList(steps)(recent, logits - logits.mean(1, keepdim=True)).softmax(1)
     options = SamplingOptions(temperature=0.6, top_k=top_k, top_p=top_p, repetition_penalty=1.4)
     torch.testing.assert_close(probabilities(logits, recent, options), expected)
+
+
+@pytest.mark.parametrize("level", [-100, 20])
+def test_the_penalty_does_not_depend_on_the_level_of_the_logits(level):
+    logits, options = torch.tensor([[3.0, 0.0, -3.0]]), SamplingOptions(temperature=1, top_p=1, repetition_penalty=1.5)
+    expected = torch.tensor([[2.0, 0.0, -4.5]]).softmax(1)
+    torch.testing.assert_close(probabilities(logits + level, torch.tensor([[0, 2]]), options), expected)
 
 
 def test_draws_follow_the_distribution():

@@ -21,7 +21,15 @@ from graftwork_hf import Packed, load_config, load_model, load_tokenizer, pin_re
 from graftwork_text2semantic.codes import fit_codes
 from graftwork_text2semantic.cross_entropy import cross_entropy
 from graftwork_text2semantic.foreign import count_tokens
-from graftwork_text2semantic.speaking import TOKENIZER, Request, SpeakingSettings, SpeakingTask, Speech, demo_rows
+from graftwork_text2semantic.speaking import (
+    TOKENIZER,
+    Request,
+    SpeakingOptions,
+    SpeakingSettings,
+    SpeakingTask,
+    Speech,
+    demo_rows,
+)
 from graftwork_text2semantic.speech_lm import head
 from graftwork_text2semantic.speech_lm.export import TransformersExporter
 from graftwork_text2semantic.speech_lm.generation import generate
@@ -42,8 +50,13 @@ class SpeechLMSettings(SpeakingSettings):
     dropout: float | None = setting(None, "Replaces every dropout rate of the model. null: its own.", ge=0, lt=1)
 
 
+class SpeechLMOptions(SpeakingOptions):
+    # A pretrained model's logits are further apart, so the same factor takes more from them.
+    repetition_penalty: float = setting(1.1, "Above 1, a codebook's last 16 codes become less likely.", ge=0.1, le=10)
+
+
 class SpeechLM(SpeakingTask):
-    Settings = SpeechLMSettings
+    Settings, PredictOptions = SpeechLMSettings, SpeechLMOptions
     settings: SpeechLMSettings
     needs_base = True
     prepared_by = ("prompt", "takes", "max_length")
