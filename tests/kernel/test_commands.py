@@ -130,7 +130,7 @@ def test_a_moved_run_evaluates_and_predicts(train, words, cli, tmp_path):
     other = write_words(tmp_path / "other.jsonl", count=7, seed=3)
     assert "7 examples" in cli("evaluate", run, "--data", other, "--split", "test").err
     assert "no such split" in cli("evaluate", run, "--data", words, "--split", "test").err
-    assert "Choose last, or a step" in cli("predict", run, "--text", "a", "--checkpoint", "3").err
+    assert "Choose best, last, or a step" in cli("predict", run, "--text", "a", "--checkpoint", "3").err
 
     words.unlink()
     (tmp_path / "rows.csv").write_text("Text;ID\nabc;007\nbad;x\n")
@@ -143,6 +143,27 @@ def test_a_moved_run_evaluates_and_predicts(train, words, cli, tmp_path):
         ["007", "x"],
         [row["share"] for row in plain],
     )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "mend"),
+    [
+        ("train toy --data words --precision bf16", "as train.precision=VALUE"),
+        ("train toy --data words --device cpu", "as device=VALUE"),
+        ("train toy --data words --prset small", 'Did you mean "--preset"'),
+        ("predict run --text a --speaker theo", "as speaker=VALUE"),
+        ("predict run --text a device=cpu", "Write --device cpu."),
+        ("evaluate run --data words train.precision=bf16", "Write --precision bf16."),
+    ],
+)
+def test_a_flag_for_a_setting_or_the_reverse_gets_the_other_form(cli, arguments, mend):
+    result = cli(*arguments.split())
+    assert result.code == 2 and mend in result.err
+
+
+def test_replacing_earlier_predictions_is_said(train, cli, tmp_path):
+    command = ["predict", train("run").path, "--text", "abc", "--out", tmp_path / "said"]
+    assert ["This replaced" in cli(*command).err for _ in range(2)] == [False, True]
 
 
 def test_the_validation_split_of_a_runs_data_is_its_val_file(train, words, tmp_path):

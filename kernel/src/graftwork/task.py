@@ -195,7 +195,7 @@ class Task(ABC):
     @classmethod
     def pin_base(cls, name: str) -> str:
         """The current revision of a `--base` that is no path: a hub name."""
-        raise UserError(f"--base {name}: there is no such file or folder. Give an earlier run of this task.")
+        raise UserError(f"--base {name}: there is no such file or folder. Check the path; this task takes no hub name.")
 
     @classmethod
     def import_base(cls, path: Path, assets: Assets) -> Imported | None:

@@ -114,7 +114,8 @@ class Run(RunFolder):
             elif not reading.has_named_splits and name in ("val", "test"):
                 name = "train"  # a file of its own: all of it is meant
             if name not in reading.counts:
-                raise UserError(f"--split {split}: {data} has no such split. {suggest(name, reading.counts)}")
+                known = [*reading.counts, *["all"] * (not reading.has_named_splits)]
+                raise UserError(f"--split {split}: {data} has no such split. {suggest(name, known)}")
             prepared, problems = self._job.prepare(self.task, reading)
         tables = cache.open_prepared(prepared)
         settle(problems, skip_bad and name in tables)

@@ -47,6 +47,11 @@ def test_speech_in_every_format(serving):
     assert speech.create(model="any", voice="ann", input="a").response.headers["content-type"] == "audio/mpeg"
 
 
+def test_a_stock_voice_is_named_where_the_server_has_none_of_its_own(serving):
+    with pytest.raises(openai.UnprocessableEntityError, match=r'voice: .*"alloy" is unknown'):
+        client_of(serving("speech", ["speaker=nobody"])).audio.speech.create(model="any", input="seven", voice="alloy")
+
+
 def test_voice_and_speed(serving):
     speech = client_of(serving("speech", ["speaker=ann", "length_scale=2"], chars=10)).audio.speech
 

@@ -73,6 +73,8 @@ def test_speakers_are_labels_and_new_ones_follow_the_old(tmp_path):
     assert [speakers.index(name) for name in ("374", "p225", "1")] == [0, 1, 2]
     with pytest.raises(UserError, match=r'"0" is not .* 374, p225, 1'):
         speakers.index("0")
+    with pytest.raises(UserError, match=r"names no speaker, and the base has 3\. Give the voice a name, new or known"):
+        Speakers.fit(Assets(tmp_path), examples("speaker", "", ""))
 
 
 def test_a_row_s_speaker_wins_over_the_option():

@@ -70,7 +70,12 @@ def _add_speech(router: APIRouter, service: Service) -> None:
             # Clients must name a voice, and many name OpenAI's. Only the task knows its speakers, so it is asked first.
             if refusal.status != 422 or "speaker" not in row or voice not in _STOCK_VOICES.split():
                 raise
-            (output,) = await service.predict(request, [asked.input], options)
+            try:
+                (output,) = await service.predict(request, [asked.input], options)
+            except Refusal as second:
+                if second.status != 422 or str(second) == str(refusal):
+                    raise
+                raise Refusal(f"voice: {refusal}\nWith the server's own voice instead: {second}") from None
             not_speakers.add(voice)
         sound = await run_in_threadpool(encode, output.files[".wav"], asked.response_format)
         return Response(sound, media_type=MEDIA_TYPES[asked.response_format])

@@ -32,9 +32,10 @@ class CellReader:
     def study(self, survey: Survey, place: str, comma_separated: bool = False) -> None:
         """Take in what the rows that are read next show of their spelling."""
         if absent := [name for name in self._names if name not in survey.columns]:
+            found = f"Columns found: {listed(survey.columns)}.\nAdd or rename them; their cells may be empty."
             raise UserError(
                 f"{place}: the training data had columns that are not here: {listed(absent)}. "
-                f"Columns found: {listed(survey.columns)}.\nAdd or rename them; their cells may be empty."
+                + ("Give a table with --input." if place == "--text" else found)
             )
         self._columns, self._comma_separated = survey.columns, comma_separated
         kinds = self._layout.kinds

@@ -51,7 +51,7 @@ class Encoding:
     @classmethod
     def load(cls, assets: Assets) -> Encoding:
         stored = assets.load(ASSET, FORMAT_VERSION)
-        return cls(**stored | {"layout": Layout(**stored["layout"])})
+        return cls(layout=Layout(**stored.pop("layout")), **stored)
 
     def save(self, assets: Assets) -> None:
         assets.save(ASSET, dataclasses.asdict(self), FORMAT_VERSION)

@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from graftwork.cli import catalogue, doctor, scaffold, training, using
-from graftwork.errors import Interrupted, UserError, WorkerError
+from graftwork.errors import Interrupted, UserError, WorkerError, suggest
 from graftwork.progress import show_messages
 from graftwork.registry import get_registry, kernel_version, register
+from graftwork.settings import TrainSettings
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "list": catalogue.list_components,
@@ -78,11 +80,30 @@ def _take_global_options(arguments: Sequence[str]) -> tuple[list[str], list[str]
     return rest, plugins, debug
 
 
+class _Command(TyperCommand):
+    """Answers `--speaker theo` with `speaker=…`, where the command takes settings."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Typer does not export the class
+            flag = getattr(error, "option_name", "") if type(error).__name__ == "NoSuchOption" else ""
+            if not flag.startswith("--") or not any("KEY=VALUE" in (p.metavar or "") for p in self.params):
+                raise
+            key = flag[2:].replace("-", "_")
+            flags = [option for parameter in self.params for option in parameter.opts if option.startswith("--")]
+            raise UserError(
+                f"{flag}: there is no such flag. {suggest(flag, flags)}\n"
+                f"A setting is written without dashes, as {'train.' * (key in TrainSettings.model_fields)}{key}=VALUE; "
+                "`graftwork show NAME` lists them."
+            ) from error
+
+
 def _application() -> typer.Typer:
     app = typer.Typer(**_STYLE)
     app.callback(invoke_without_command=True)(_about)
     for name, command in _COMMANDS.items():
-        app.command(name)(_exiting_on_signal(command))
+        app.command(name, cls=_Command)(_exiting_on_signal(command))
     for offer in get_registry().of_kind("command"):
         if offer.component.name not in _COMMANDS:
             passing_on = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
@@ -104,7 +125,7 @@ def _about(version: Annotated[bool, typer.Option("--version", help="Print the ve
 
 def _run_plugin_command(context: typer.Context) -> None:
     name, app = context.info_name or "", typer.Typer(**_STYLE)
-    app.command()(_exiting_on_signal(get_registry().find("command", name).load()))
+    app.command(cls=_Command)(_exiting_on_signal(get_registry().find("command", name).load()))
     app(context.args, prog_name=f"graftwork {name}")
 
 

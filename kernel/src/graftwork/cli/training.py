@@ -139,11 +139,15 @@ def demo(
     elif sample.rows:
         write_predictions(run, sample.rows, None, run.path / "demo" if run.task.output == "audio" else None)
 
-    path, base = shlex.quote(str(run.path)), f" --base {shlex.quote(sample.base)}" if sample.base else ""
+    path = shlex.quote(str(run.path))
     print(f"\nNext:\n  graftwork evaluate {path} --data {shlex.quote(str(sample.data))}")
     if sample.rows:
         row, option_names = sample.rows[0], task_class.PredictOptions.model_fields
-        words = ["--text", row["text"]] if "text" in row else ["--input", "ROWS"]
+        words = ["--text", row["text"]] if "text" in row else ["--input", "YOUR_ROWS"]
         words += [f"{key}={value}" for key, value in row.items() if key in option_names]
         print(f"  graftwork predict {path} {shlex.join(words)}")
-    print(f"  graftwork show {name}\n  graftwork train {name} --data YOUR_DATA{base}")
+    # Without the demo's preset and adapter, the same machine might face a recipe for a GPU.
+    recipe = ["--base", sample.base] if sample.base else []
+    recipe += ["--preset", sample.preset] if sample.preset else []
+    recipe += [f"adapter={sample.settings['adapter']}"] if "adapter" in sample.settings else []
+    print(f"  graftwork show {name}\n  graftwork {shlex.join(['train', name, '--data', 'YOUR_DATA', *recipe])}")

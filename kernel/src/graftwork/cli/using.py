@@ -34,6 +34,7 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Measure a run on data."""
+    _refuse_flags_as_settings(overrides)
     figures = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision).evaluate(
         data, split, overrides, skip_bad=skip_bad
     )
@@ -52,7 +53,7 @@ def predict(
     overrides: options.Overrides = None,
     text: Annotated[list[str] | None, typer.Option(help="A text to predict; may be repeated.")] = None,
     input: Annotated[Path | None, typer.Option(help="A file of records, or a .txt with a text on each line.")] = None,
-    out: Annotated[Path | None, typer.Option(help="A folder for the results. Default: standard output.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Results. Default: standard output; files in predictions/.")] = None,
     checkpoint: options.Checkpoint = "best",
     device: options.Device = "auto",
     precision: options.Precision = "fp32",
@@ -60,6 +61,7 @@ def predict(
     """Apply a run to a text, or to a file of them."""
     if bool(text) == bool(input):
         raise UserError("Give either --text TEXT or --input FILE.")
+    _refuse_flags_as_settings(overrides)
     loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision)
     rows = (
         _read_input(loaded, input, overrides)
@@ -88,12 +90,14 @@ def write_predictions(
     from graftwork.run.files import atomic
 
     taken: set[str] = set()
+    replaced: list[Path] = []
 
     def saving_files() -> Iterator[tuple[Record, Output]]:
         for row, output in track(run._predictions(rows, overrides), "Predicting"):
             stem = _file_stem(row.text("id"), taken) if output.files else ""
             for suffix, content in output.files.items():
                 path = (out or Path("predictions")) / f"{stem}{suffix}"
+                replaced.extend([path] * path.exists())
                 with atomic(path) as partial:
                     partial.write_bytes(content)
                 print(path)
@@ -103,11 +107,23 @@ def write_predictions(
     name, lines = run.task.format_predictions(saving_files())
     if out is None:
         sys.stdout.writelines(lines)
-        return
-    with atomic(out / name) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        file.writelines(lines)
-    if not taken:
-        print(out / name)
+    else:
+        replaced.extend([out / name] * (out / name).exists())
+        with atomic(out / name) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            file.writelines(lines)
+        if not taken:
+            print(out / name)
+    if replaced:
+        others = f" and {len(replaced) - 1:,} more" * (len(replaced) > 1)
+        log.warning("This replaced %s%s. To keep earlier results, name another --out.", replaced[0], others)
+
+
+def _refuse_flags_as_settings(overrides: list[str] | None) -> None:
+    """What `train` takes as a setting is a flag here, since the run's own settings stay as they are."""
+    for text in overrides or ():
+        key, _, value = text.partition("=")
+        if key in ("device", "train.precision"):
+            raise UserError(f"{text}: this command has a flag for that. Write --{key.removeprefix('train.')} {value}.")
 
 
 def _file_stem(row_id: str, taken: set[str]) -> str:

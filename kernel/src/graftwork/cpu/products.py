@@ -36,7 +36,7 @@ def native_bf16() -> bool:
 @contextmanager
 def _through_onednn() -> Iterator[None]:
     """torch hands fp32 products to oneDNN only with leave to round them to bf16, which oneDNN takes only with AMX."""
-    choice: Any = torch.backends.mkldnn.matmul
+    choice = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     with _choosing:
         before, choice.fp32_precision = choice.fp32_precision, "bf16"
         try:

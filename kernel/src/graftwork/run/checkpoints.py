@@ -98,7 +98,7 @@ def choose(run: Path, which: str | int) -> Path:
     if step not in checkpoints:
         raise UserError(
             f"--checkpoint {which}: {run} has no such checkpoint. "
-            f"Choose last, or a step: {', '.join(map(str, checkpoints))}."
+            f"Choose best, last, or a step: {', '.join(map(str, checkpoints))}."
         )
     return checkpoints[step]
 

@@ -32,7 +32,13 @@ class Speakers:
     def fit(cls, assets: Assets, examples: Iterable[Example]) -> Speakers:
         """For `Task.fit`: store the corpus's speakers, after those of a base."""
         known = cls.load(assets).names if "speakers" in assets else []
-        speakers = cls(known + sorted({example.values["speaker"] for example in examples} - {"", *known}))
+        named = {example.values["speaker"] for example in examples}
+        if named == {""} and len(known) > 1:
+            raise UserError(
+                f"--data: it names no speaker, and the base has {len(known):,}. Give the voice a name, new or known: "
+                "put its clips in a subfolder of that name, or add a column speaker."
+            )
+        speakers = cls(known + sorted(named - {"", *known}))
         speakers.store(assets)
         return speakers
 

@@ -24,7 +24,7 @@ _BASE_FOLDER = "base"
 
 class PeftExporter(Exporter):
     def write(self, run: Run, path: Path) -> None:
-        if not all(map(importlib.util.find_spec, ("peft", "transformers"))):
+        if not all(map(importlib.util.find_spec, ("peft", "graftwork_hf"))):
             raise UserError("--format peft: PEFT checks the export, and is absent. `pip install graftwork-lora[peft]`.")
         place, model = _transformers_model(run.model)
         adapted = {name: layer for name, layer in model.named_modules() if isinstance(layer, layers.ADAPTED)}
@@ -67,10 +67,13 @@ class PeftExporter(Exporter):
     def verify(self, run: Run, path: Path) -> float:
         from peft import PeftConfig, PeftModel
 
+        from graftwork_hf import quiet
+
         _, ours = _transformers_model(run.model)
         config = PeftConfig.from_pretrained(path)
         source = config.base_model_name_or_path or path / _BASE_FOLDER
-        theirs = type(ours).from_pretrained(source, revision=config.revision, dtype=torch.float32)
+        with quiet():
+            theirs = type(ours).from_pretrained(source, revision=config.revision, dtype=torch.float32)
         rows = len(ours.get_input_embeddings().weight)
         if rows > len(theirs.get_input_embeddings().weight):
             theirs.resize_token_embeddings(rows, mean_resizing=False)
@@ -148,8 +151,11 @@ def _takes_rows(module: nn.Module) -> bool:
 @torch.no_grad()
 def _save_frozen(merged: Any, adapted: nn.Module, folder: Path) -> None:
     """Save the plain layers of `merged`, with the weights that lie beneath the updates of `adapted`."""
+    from graftwork_hf import quiet
+
     for name, parameter in merged.named_parameters():
         parameter.copy_(attrgetter(name)(adapted))
     if (head := merged.get_output_embeddings()) is not None:
         merged.config.tie_word_embeddings = head.weight is merged.get_input_embeddings().weight
-    merged.save_pretrained(folder)
+    with quiet():
+        merged.save_pretrained(folder)
