@@ -17,13 +17,14 @@ MEMBERS = sorted(
 )
 BENCHMARKS = [
     "retrieval_training",
-    "retrieval_training --precision bf16 --steps 1",
+    "retrieval_training --precision bf16",
     "retrieval_encoding",
     "retrieval_large_batch",
     "retrieval_index",
     "matcha_step",
     "matcha_synthesis",
     "speech_lm_step",
+    "speech_lm_step --precision bf16",
     "text2semantic_step",
     "text2semantic_step --job digits --warm-up 10 --steps 100",
     "generation",

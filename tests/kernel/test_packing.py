@@ -101,6 +101,15 @@ def test_byte_dropout_drops_its_share_and_keeps_the_mean():
     assert model.eval()(ones) is ones
 
 
+@pytest.mark.parametrize(
+    ("shape", "widened"), [((450, 288, 96), True), ((1, 576, 576), False), ((1900, 384, 384), False)]
+)
+def test_native_bf16_is_kept_for_large_products_and_for_generation(shape, widened, monkeypatch):
+    monkeypatch.setattr(products, "native_bf16", lambda: True)
+    left, right = torch.empty(shape[:2], dtype=torch.bfloat16), torch.empty(shape[1:], dtype=torch.bfloat16)
+    assert products._suits_widening(left, right) == widened
+
+
 def products_and_gradients(dtype):
     torch.manual_seed(0)
     layer, x = nn.Linear(24, 40).to(dtype), torch.randn(3, 7, 24).to(dtype).requires_grad_()
@@ -110,9 +119,10 @@ def products_and_gradients(dtype):
     return y, written, torch.autograd.grad(y.sum(), [x, *layer.parameters()])
 
 
-def test_widened_products_equal_torchs_own(monkeypatch):
+@pytest.mark.parametrize("native", [False, True])
+def test_widened_products_equal_torchs_own(native, monkeypatch):
     plain = products_and_gradients(torch.bfloat16)
-    monkeypatch.setattr(products, "native_bf16", lambda: False)
+    monkeypatch.setattr(products, "native_bf16", lambda: native)
     with products.faster_products("bf16"), torch.profiler.profile() as profile:
         torch.testing.assert_close(products_and_gradients(torch.bfloat16), plain, atol=0.2, rtol=0.02)
     assert any(event.name == "aten::mm" and event.cpu_parent.name == "aten::mm" for event in profile.events())

@@ -31,6 +31,7 @@ class Cpu(Device):
     @contextmanager
     def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
         memory.ask_for_huge_pages()
+        memory.keep_few_kernels()
         memory.keep_freed_memory()
         with super().session(index, processes, precision), products.faster_products(precision):
             yield

@@ -12,12 +12,16 @@ from torch import Tensor
 from graftwork.cpu.dropout import keep_mask
 from graftwork.cpu.products import native_bf16
 
+_SHORT = 128
+"""Below this length, setting bf16 kernels up takes longer than the whole work in fp32."""
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> Tensor:
     """q [B, H, T, D], k and v [B, G, T, D] -> [B, H, T, D]"""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else v.dtype
     # Without hardware for them, 16-bit products are many times slower than fp32 ones.
-    inner = dtype if dtype == torch.bfloat16 and native_bf16() else torch.promote_types(dtype, torch.float32)
+    is_worth_bf16 = dtype == torch.bfloat16 and native_bf16() and q.shape[2] >= _SHORT
+    inner = dtype if is_worth_bf16 else torch.promote_types(dtype, torch.float32)
     q, k, v, repeats = q.to(inner), k.to(inner), v.to(inner), q.shape[1] // k.shape[1]
     with torch.autocast("cpu", enabled=False):
         if not dropout:

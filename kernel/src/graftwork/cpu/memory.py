@@ -16,6 +16,12 @@ def ask_for_huge_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def keep_few_kernels() -> None:
+    """oneDNN would keep 1,024, for shapes that never return, in up to a gigabyte. It reads this on first use."""
+    if cpu.is_wanted():
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
+
+
 @functools.cache
 def keep_freed_memory() -> None:
     """glibc hands a step's activations back to the system, and the next step then faults every page in again.

@@ -14,10 +14,13 @@ from torch import Tensor
 
 from graftwork import cpu
 
-_SMALL = 2**24
-"""Below so many multiplications, oneDNN's set-up costs more than it saves."""
-_FEW_ROWS = 256
-"""oneDNN keeps a kernel for each shape, and a server's small batches come in ever new ones."""
+# oneDNN compiles a kernel for each shape, which takes milliseconds, and packed batches come in ever new shapes.
+_SMALL = 2**27
+"""Below so many multiplications, that costs more than oneDNN saves in fp32."""
+_IN_CACHE = 2**19
+"""Below so many entries in the three matrices, it costs more than widening them from bf16."""
+_FEW_ROWS = 64
+"""Generation multiplies the same few rows again and again, and waits for the weights, not the arithmetic."""
 _choosing = threading.RLock()
 """torch's choice of library holds for the whole process, so threads take turns."""
 
@@ -70,13 +73,20 @@ def prefers_onednn() -> bool:
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    is_large = (
-        left.dtype == torch.float32 and min(left.ndim, right.ndim) > 1 and left.numel() * right.shape[-1] >= _SMALL
-    )
-    return is_large and (left.shape[:-1].numel() >= _FEW_ROWS or not left.is_contiguous())  # the latter: a gradient
+    return left.dtype == torch.float32 and _has_rows(left) and left.numel() * right.shape[-1] >= _SMALL
 
 
-def _override(onednn: bool, widened: tuple[torch.dtype, ...]) -> torch.library.Library:
+def _suits_widening(left: Tensor, right: Tensor) -> bool:
+    if left.dtype == torch.bfloat16 and native_bf16():
+        return _has_rows(left) and left.numel() + right.numel() + left.shape[:-1].numel() * right.shape[-1] < _IN_CACHE
+    return left.dtype in (torch.float16, torch.bfloat16)
+
+
+def _has_rows(left: Tensor) -> bool:
+    return left.shape[:-1].numel() > _FEW_ROWS or not left.is_contiguous()  # the latter: a weight's gradient
+
+
+def _override(onednn: bool) -> torch.library.Library:
     """Replace the CPU kernels beneath autograd and autocast, so that backward passes gain too."""
 
     def replacement(overload: str) -> Any:
@@ -84,7 +94,7 @@ def _override(onednn: bool, widened: tuple[torch.dtype, ...]) -> torch.library.L
 
         def kernel(keys: Any, *tensors: Tensor, **options: Any) -> Any:
             left, right = tensors[-2:]
-            if left.dtype in widened and all(tensor.dtype == left.dtype for tensor in tensors):
+            if _suits_widening(left, right) and all(tensor.dtype == left.dtype for tensor in tensors):
                 # Widening is exact, and 16-bit hardware accumulates in fp32 as well: only the speed differs.
                 out = options.pop("out", None)  # compiled graphs write into their own buffers
                 product = getattr(torch, name)(*(tensor.float() for tensor in tensors), **options).to(left.dtype)
@@ -113,11 +123,10 @@ class _Shared:
 @contextmanager
 def faster_products(precision: str) -> Iterator[None]:
     """Only where there is a gain: a replaced kernel adds some microseconds to every product."""
-    widened = (torch.float16,) if native_bf16() else (torch.float16, torch.bfloat16)
-    gains = prefers_onednn() or (precision != "fp32" and not native_bf16())
+    gains = prefers_onednn() or precision != "fp32"
     with _Shared.lock:
         if gains and not _Shared.library and cpu.is_wanted() and hasattr(torch.library, "get_kernel"):
-            _Shared.library = _override(prefers_onednn(), widened)
+            _Shared.library = _override(prefers_onednn())
         _Shared.users += 1
     try:
         yield
