@@ -65,3 +65,8 @@ def cli(capsys):
         return Result(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of ids: a gzip header holds the time, and workers must collect the same ids."""
+    return argname if isinstance(val, bytes) else None
