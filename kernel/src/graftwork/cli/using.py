@@ -97,7 +97,8 @@ def write_predictions(
             stem = _file_stem(row.text("id"), taken) if output.files else ""
             for suffix, content in output.files.items():
                 path = (out or Path("predictions")) / f"{stem}{suffix}"
-                replaced.extend([path] * path.exists())
+                if path.exists():
+                    replaced.append(path)
                 with atomic(path) as partial:
                     partial.write_bytes(content)
                 print(path)
@@ -108,7 +109,8 @@ def write_predictions(
     if out is None:
         sys.stdout.writelines(lines)
     else:
-        replaced.extend([out / name] * (out / name).exists())
+        if (out / name).exists():
+            replaced.append(out / name)
         with atomic(out / name) as partial, partial.open("w", encoding="utf-8", newline="") as file:
             file.writelines(lines)
         if not taken:

@@ -64,7 +64,9 @@ def ready_codes(given: Any, count: int | None, size: int | None) -> np.ndarray:
 
 def _is_whole(book: Any) -> bool:
     """17.0 counts: data frames and float arrays write codes so."""
-    kinds = set(map(type, book)) if isinstance(book, list) else {type(None)}
+    if not isinstance(book, list):
+        return False
+    kinds = set(map(type, book))
     return kinds <= {int} or (kinds <= {int, float} and all(code % 1 == 0 for code in book))
 
 

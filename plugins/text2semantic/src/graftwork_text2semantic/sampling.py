@@ -28,7 +28,7 @@ def probabilities(logits: Tensor, recent: Tensor, options: SamplingOptions) -> T
     """Penalty, temperature, top-k, then top-p, as transformers orders them. logits [B, C], recent [B, R] -> [B, C]"""
     logits = logits.float()
     if (penalty := options.repetition_penalty) != 1:
-        # It scales logits, whose level is arbitrary: SmolLM2's lie near 20, and GPT-2's near -100.
+        # It scales logits, whose level is arbitrary, and far from zero in pretrained models.
         logits = logits - logits.where(logits.isfinite(), torch.nan).nanmean(1, keepdim=True)
         seen = logits.gather(1, recent)
         logits = logits.scatter(1, recent, torch.where(seen > 0, seen / penalty, seen * penalty))
