@@ -198,7 +198,7 @@ def test_bad_data_is_named(files, message, write, tmp_path):
 
 
 def test_the_documented_examples_are_read(write, tmp_path):
-    page = (Path(__file__).parents[3] / "docs/data.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/retrieval-data.md").read_text()
     blocks = re.findall(r"^```\w+ title=\"(\S+)\"\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     for name, content in blocks:
         write(name, content)
