@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import chardet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,9 +91,88 @@ def test_a_json_field_that_first_comes_late_is_a_column(tmp_path):
     assert Source(path).records().columns == ["id", "neg"]
 
 
-@pytest.mark.parametrize("text", ["Was heißt „Fuß“?", "CAFÉ\xa0? é", "«\xa0été\xa0»"])
+@pytest.mark.parametrize(
+    "text", ["Was heißt „Fuß“?", "UN CAFÉ\xa0? Volontiers après le déjeuner à l'hôtel.", "«\xa0été\xa0»"]
+)
 def test_windows_1252_that_is_utf_8_in_places_by_accident(text, tmp_path):
     assert read(tmp_path / "a.csv", f"id,text\n1,{text}\n".encode("cp1252"))[0]["text"] == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "texts"),
+    [
+        ("cp1250", ["Wczoraj padał śnieg.", "Gdzie są moje książki?", "Idę już do domu, dziękuję."]),
+        ("cp1254", ["Dün akşam yağmur yağdı.", "Kitaplarım nerede kaldı?", "Şimdi eve dönüyorum."]),
+        ("cp1251", ["Вчера шёл снег.", "Где мои книги?"]),
+        ("cp932", ["昨日は雪が降りました。", "私の本はどこですか。"]),
+        ("cp1252", ["Søren", "Åsa", "naïve", "Città"]),  # too few letters to tell a language by
+    ],
+)
+def test_another_code_page_is_read_and_named_however_late_it_shows(encoding, texts, tmp_path, capsys):
+    texts = ["plain"] * 30_000 + texts
+    rows = read(tmp_path / "a.csv", table([["id", "text"], *enumerate(texts)]).encode(encoding), ["text"])
+    assert [row["text"] for row in rows] == texts
+    assert encoding[2:] in capsys.readouterr().err
+
+
+def test_text_that_begins_like_another_kind_of_file_is_text(tmp_path):
+    assert read(tmp_path / "a.csv", "BMI,text\n21,Größe\n", ["bmi", "text"]) == [{"bmi": "21", "text": "Größe"}]
+
+
+def test_stated_columns_name_a_table_without_a_header_and_json_arrays(tmp_path, capsys):
+    for content in ("1,2,3\n4,5,6\n", "[1, 2, 3]\n[4, 5, 6]\n", "[[1, 2, 3], [4, 5, 6]]", "a,b,C\n1,2,3\n4,5,6"):
+        (path := tmp_path / "rows").write_text(content)
+        records = Source(path).records(columns=["a", "b", "c"])
+        assert [[row.text(name) for name in "abc"] for row in records] == [list("123"), list("456")]
+    records.report_unused(["A"])
+    assert "not used: b, c" in capsys.readouterr().err
+
+
+def test_only_a_file_that_is_one_object_is_a_json_document(tmp_path):
+    def document(content):
+        (path := tmp_path / "rows").write_text(content)
+        return Source(path).json()
+
+    nested = {"data": [{"id": 1}, {"id": 2}]}
+    assert document(json.dumps(nested)) == document(json.dumps(nested, indent=1)) == nested
+    assert [document(text) for text in ('{"a": 1}\n{"a": 2}', '[{"a": 1}]', "a,b\n1,2")] == [None] * 3
+
+
+@pytest.mark.parametrize("layout", ["save_to_disk", "{split}/000{n}.parquet", "data/{split}-0000{n}-of-00002.parquet"])
+def test_a_hugging_face_data_set_is_one_table_with_its_splits(layout, tmp_path):
+    import datasets
+
+    rows = {"train": [{"text": "a", "clip": {"bytes": b"x"}}, {"text": "b", "clip": {"bytes": b"y"}}]}
+    rows["validation"] = [{"text": "c", "clip": {"bytes": b"z"}}]
+    if layout == "save_to_disk":
+        whole = datasets.DatasetDict({split: datasets.Dataset.from_list(own) for split, own in rows.items()})
+        whole.save_to_disk(tmp_path, num_shards={"train": 2, "validation": 1})
+        datasets.load_from_disk(tmp_path).map(lambda row: {"more": 1})  # leaves its cache there
+    else:
+        for split, own in rows.items():
+            for n, row in enumerate(own):
+                datasets.Dataset.from_list([row]).to_parquet(tmp_path / layout.format(split=split, n=n))
+    source = Source(tmp_path)
+    found = [(row["split"], row["text"], source.as_file(row["clip"]["bytes"], ".wav")) for row in source.records()]
+    assert [(split, text, file.read_bytes()) for split, text, file in found] == [
+        ("train", "a", b"x"),
+        ("train", "b", b"y"),
+        ("val", "c", b"z"),
+    ]
+    assert (source.is_sharded(), source.head()) == (True, [])
+
+
+def test_a_glob_joins_files_of_one_table_and_different_tables_are_not_joined(tmp_path):
+    for name, content in {"part-1.csv": "id,text\n1,a\n", "part-2.csv": "text;id\nb;2\n"}.items():
+        (tmp_path / name).write_text(content)
+    assert [row["text"] for row in Source(tmp_path / "part-*.csv").records()] == ["a", "b"]
+    (tmp_path / "part-3.csv").write_text("id,other\n3,c\n")
+    with pytest.raises(UserError, match=r"part-3\.csv:1: its columns"):
+        Source(tmp_path / "part-*.csv").records()
+    for name in ("set/corpus/corpus-00000-of-00001.parquet", "set/data/train-00000-of-00001.parquet"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_bytes(parquet())
+    assert [Source(tmp_path / name).is_sharded() for name in ("set", "set/corpus", "set/data")] == [False, True, True]
 
 
 def test_rows_that_look_like_comments_are_a_table(tmp_path):
@@ -124,13 +204,12 @@ def test_a_large_array_is_streamed_with_its_line_numbers(tmp_path):
         ("<!DOCTYPE html><p>404", ":1: this is a web page"),
         ("version https://git-lfs.github.com/spec/v1\n", ":1: this is a Git LFS placeholder"),
         (b"PK\x03\x04\x14\x00", ":1: this is a workbook"),
-        (bytes(range(256)) * 4, ":1: this is binary data"),
+        (bytes(range(256)) * 4, ":1: this line holds a NUL, as binary data does"),
         (gzip.compress(b"id,text\n" * 99)[:-9], ":1: the gzip file is damaged"),
         ("id,text\n1,a\0\n", ":2: this line holds a NUL"),
         (b"PAR1 and no more", ":1: the Parquet file is damaged"),
-        ("id,text\n1,é\n".encode() + "2,é\n".encode("cp1252"), ":3: this line is not UTF-8"),
-        ("id,text\n1,привет\n".encode("cp1251"), ":2: this line is not UTF-8"),
-        (("id,text\n" + "1,a\n" * 2000 + "2,привет\n").encode("cp1251"), ":2002: this line is not UTF-8"),
+        ("id,text\n1,é\n".encode() + "2,é\n".encode("cp1252"), ":3: this line is not in the encoding"),
+        ('[{"id": "é"},\n'.encode() + '{"id": "é"}]'.encode("cp1252"), ":1: this line is not in the encoding"),
         ("id,text\n1,a\n2,b,c\n3,d\n", ":3: the row has 3 cells"),
         ('id,text\n1,a\n2,"b\n3,c\n', ":3: a quote is left open"),
         ("id,text,Text\n1,a,b\n", ':1: two columns are named "text"'),
@@ -233,8 +312,11 @@ def test_what_is_past_a_limit_is_refused_in_bounded_memory_and_time(tmp_path):
     endless = gzip.compress(b"a" * 2**24, 1) * 64  # a gigabyte
     aliases = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for i in range(1, 12))
     files = {
-        "line.gz": (gzip.compress(b"id,text\n1,") + endless, "longer than"),
-        "record.gz": (gzip.compress(b'[{"text": "') + endless, "longer than"),
+        "line.csv": (b"id,text\n1," + b"a" * 2**25, "longer than"),
+        "record.json": (b'[{"text": "' + b"a" * 2**26, "longer than"),
+        "line.gz": (gzip.compress(b"id,text\n1,") + endless, "times its size"),
+        "blank.gz": (gzip.compress(b"id,text\n") + gzip.compress(b"\n" * 2**24) * 64, "times its size"),
+        "spaces.gz": (gzip.compress(b'[{"id": 1},') + gzip.compress(b" " * 2**24) * 64, "times its size"),
         "deep.jsonl": (b'{"a":' * 100_000, "nested more than 64"),
         "nested.jsonl": (b'{"a":' * 70 + b"1" + b"}" * 70, "nested more than 64"),
         "deep.yaml": (b"a: " + b"[" * 100_000, "nested more than 32"),
@@ -250,10 +332,8 @@ def test_what_is_past_a_limit_is_refused_in_bounded_memory_and_time(tmp_path):
 
 
 def test_a_files_encoding_is_decided_once(tmp_path, monkeypatch):
-    from graftwork.data import decoding
-
-    calls, decide = [], decoding._encoding
-    monkeypatch.setattr(decoding, "_encoding", lambda *arguments: calls.append(1) or decide(*arguments))
+    calls, detect = [], chardet.detect
+    monkeypatch.setattr(chardet, "detect", lambda *given, **options: calls.append(1) or detect(*given, **options))
     (path := tmp_path / "rows.tsv").write_bytes('a\tb\ncafé\t"x" y\n'.encode("cp1252"))
     source = Source(path)
     assert [dict(row) for row in source.records()] == [{"a": "café", "b": '"x" y'}]

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from graftwork.optimizer import Optimizer, OptimizerSettings, Schedule, ScheduleSettings
     from graftwork.packing import Packing, attention, pack
     from graftwork.progress import track
-    from graftwork.registry import component, register
+    from graftwork.registry import component, components, register
     from graftwork.run.assets import Assets
     from graftwork.run.files import atomic, writing
     from graftwork.run.folder import RunFolder
@@ -47,7 +47,7 @@ _HOMES = {
     "optimizer": "Optimizer OptimizerSettings Schedule ScheduleSettings",
     "packing": "Packing attention pack",
     "progress": "track",
-    "registry": "component register",
+    "registry": "component components register",
     "run.assets": "Assets",
     "run.files": "atomic writing",
     "run.folder": "RunFolder",
@@ -97,6 +97,7 @@ __all__ = [
     "attention",
     "check",
     "component",
+    "components",
     "first_line",
     "hookimpl",
     "hookspec",

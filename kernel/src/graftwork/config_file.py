@@ -19,8 +19,9 @@ Lines = dict[tuple[str, ...], int]
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], Lines]:
-    with TextFile(path, lambda _: None).open() as file:
-        text = file.read(MAX_CHARACTERS + 1)
+    file = TextFile(path, lambda _: None)
+    with file.open() as opened:
+        text = file.check(opened.read(MAX_CHARACTERS + 1), 1)
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"{path}:1: a settings file holds at most {MAX_CHARACTERS:,} characters. Is this the data?")
     values, lines = parse_yaml(text, str(path))

@@ -217,6 +217,17 @@ def component(kind: str, name: str) -> Any:
     return get_registry().find(kind, name).load()
 
 
+def components(kind: str) -> dict[str, Any]:
+    """Import every component of a kind, the highest rank first. One that is broken is warned about and left out."""
+    loaded = {}
+    for offer in sorted(get_registry().of_kind(kind), key=lambda offer: -offer.component.rank):
+        try:
+            loaded[offer.component.name] = component(kind, offer.component.name)
+        except UserError as error:
+            log.warning("%s", error)
+    return loaded
+
+
 def register(plugin: type | str | os.PathLike[str]) -> str:
     """Offer a class, or what a Python file defines, in this process without packaging it; return its name.
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 import filelock
 import platformdirs
 
-from graftwork.data.reading import Reading
 from graftwork.data.store import Dataset, DatasetWriter
 from graftwork.errors import Problem, UserError
 from graftwork.progress import track
 from graftwork.run import files
 
 if TYPE_CHECKING:
+    from graftwork.data.reading import Reading
     from graftwork.task import Task
 
 FORMAT_VERSION = 1
@@ -29,6 +31,15 @@ CHUNK = 256
 
 def cache_root() -> Path:
     return Path(os.environ.get("GRAFTWORK_CACHE") or platformdirs.user_cache_dir("graftwork"))
+
+
+def keep_bytes(content: bytes, suffix: str) -> Path:
+    name = hashlib.sha256(content).hexdigest()
+    path = cache_root().absolute() / "unpacked" / name[:2] / (name + re.sub(r"[^\w.]", "", suffix)[:16])
+    if not path.is_file() or files.hash_path(path) != name:
+        with files.atomic(path) as partial:
+            partial.write_bytes(content)
+    return path
 
 
 def prepare(task: Task, reading: Reading, context: Any, root: Path | None = None) -> tuple[Path, list[Problem]]:

@@ -1,8 +1,8 @@
-"""Bytes to lines of text, whatever saved them."""
+"""A file as lines of text, within limits."""
 
 from __future__ import annotations
 
-import codecs
+import functools
 import gzip
 import io
 import re
@@ -16,26 +16,25 @@ from graftwork.errors import UserError
 
 MAX_RECORD = 16 * 2**20
 """Characters in one line, cell or JSON record."""
+MAX_EXPANSION = 200
+"""How many times its size a gzip file may unpack to, beyond `MAX_RECORD` bytes."""
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-_PUNCTUATION = "…‘’“”–—\xa0«»‹›®™".encode("cp1252")
-_ASIDES = ("//", "#", "```")
+_SAMPLE_BYTES = 200_000
+_EVIDENT = 0.05
+"""chardet's confidence from which it has seen a language. A table's few names stay below, in any code page."""
+_UNREADABLE = re.compile("[\0\udc80-\udcff]")
+_MIXED = re.compile("[\0\udc80-\udcff]|[ÃĂ][\xa1-\xbf]|â€")
+"""Also what UTF-8's accents and quotes become in a code page: files that were joined have both."""
+_COMMENTS = ("//", "#", "```")
 _SAVE_AS_TEXT = "Save the data as CSV, TSV or JSON lines."
 _OTHER_FILES = {
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): f"this is a workbook or a zip archive. {_SAVE_AS_TEXT}",
-    (b"%PDF",): f"this is a PDF document. {_SAVE_AS_TEXT}",
-    (b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9"): "this file is compressed, and only gzip is read. Unpack it first.",
+    (b"pk\x03\x04", b"\xd0\xcf\x11\xe0"): f"this is a workbook or a zip archive. {_SAVE_AS_TEXT}",
+    (b"%pdf",): f"this is a PDF document. {_SAVE_AS_TEXT}",
+    (b"\xfd7zxz", b"\x28\xb5\x2f\xfd", b"bzh9"): "this file is compressed, and only gzip is read. Unpack it first.",
     (b"\x80\x04", b"\x80\x05", b"\x80\x02"): f"this is a Python pickle, which is never opened. {_SAVE_AS_TEXT}",
-}
-_OTHER_TEXTS = {
-    ("<!doctype", "<html", "<?xml", "<head", "<table"): "this is a web page or XML. Download the raw data file.",
-    ("version https://git-lfs",): "this is a Git LFS placeholder, not the data. Run `git lfs pull`.",
-    ("{\\rtf",): "this is a rich-text document. Save it as plain text.",
+    (b"<!doctype", b"<html", b"<?xml", b"<head", b"<table"): "this is a web page or XML. Download the raw data file.",
+    (b"version https://git-lfs",): "this is a Git LFS placeholder, not the data. Run `git lfs pull`.",
+    (b"{\\rtf",): "this is a rich-text document. Save it as plain text.",
 }
 
 
@@ -60,30 +59,45 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 class TextFile:
-    """A file as text. Finding its encoding takes a pass over all of it, so that is done once."""
-
     def __init__(self, path: Path, note: Callable[[str], None]) -> None:
         self.path, self._note = path, note
-        self._encoding = ""
+
+    @functools.cached_property
+    def encoding(self) -> str:
+        import chardet
+
+        # Plain ASCII says nothing about the encoding, and a file's first accent may come late.
+        sample = bytearray()
+        with open_bytes(self.path) as raw:
+            self._refuse_other_files(raw)
+            while len(sample) <= _SAMPLE_BYTES and (line := raw.readline(4096)):
+                if not line.isascii() or b"\0" in line:
+                    sample += line
+        found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
+        encoding = (found["encoding"] or "utf-8") if found["confidence"] >= _EVIDENT else "Windows-1252"
+        if not encoding.lower().startswith("utf-8"):
+            self._note(f"{self.path}: read as {encoding.replace('utf', 'UTF')}")
+        return encoding
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
-        """With every kind of line end as `\\n`."""
+        """With every kind of line end as `\\n`. Give what is read to `check`."""
         with open_bytes(self.path) as raw:
-            encoding = self._encoding = self._encoding or _encoding(self.path, raw)
-            if encoding != "utf-8-sig":
-                self._note(f"{self.path}: read as {'Windows-1252' if encoding == 'cp1252' else encoding.upper()}")
-            raw.seek(0)
-            text = io.TextIOWrapper(raw, encoding)
             try:
-                start = text.read(256).lstrip().lower()
-                for signs, cause in _OTHER_TEXTS.items():
-                    if start.startswith(signs):
-                        raise UserError(f"{self.path}:1: {cause}")
-                text.seek(0)
-                yield text
+                yield io.TextIOWrapper(raw, self.encoding, "surrogateescape")
             except UnicodeError as error:
-                raise UserError(f"{self.path}:1: this is not valid {encoding} text. Save it as UTF-8.") from error
+                raise UserError(f"{self.path}:1: this is not valid {self.encoding} text. Save it as UTF-8.") from error
+
+    def check(self, text: str, line: int) -> str:
+        """Refuse bytes that are no characters in `text`, which begins on `line`."""
+        if text.isascii() and "\0" not in text:
+            return text
+        if bad := (_UNREADABLE if self.encoding.lower().startswith("utf") else _MIXED).search(text):
+            place = f"{self.path}:{line + text.count(chr(10), 0, bad.start())}"
+            if bad[0] == "\0":
+                raise UserError(f"{place}: this line holds a NUL, as binary data does. Remove it. {_SAVE_AS_TEXT}")
+            raise UserError(f"{place}: this line is not in the encoding of the others. Save all as UTF-8.")
+        return text
 
     def lines(self) -> Iterator[str]:
         """Each line with its end, never holding more than one."""
@@ -92,67 +106,36 @@ class TextFile:
                 if len(line) > MAX_RECORD:
                     cause = f"the line is longer than {MAX_RECORD:,} characters. Split it up."
                     raise UserError(f"{self.path}:{number}: {cause}")
-                if "\0" in line:
-                    raise UserError(f"{self.path}:{number}: this line holds a NUL, as binary data does. Remove it.")
                 # Joined files keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
-                yield line.lstrip("\ufeff").removesuffix("\x1a")
+                yield self.check(line, number).lstrip("\ufeff").removesuffix("\x1a")
 
-    def format(self) -> Literal["Parquet", "JSON", "text"]:
+    def format(self) -> Literal["Parquet", "Arrow", "JSON", "text"]:
         with open_bytes(self.path) as raw:
-            if raw.read(4) == b"PAR1":
-                return "Parquet"
+            signature = raw.read(6)
+        if signature.startswith(b"PAR1"):
+            return "Parquet"
+        if signature.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            return "Arrow"
         with self.open() as text:
             start = text.read(4096)
         # After a comment or a code fence too, which is then named as the broken line that it is.
-        lines = (line for line in map(str.strip, start.splitlines()) if line and not line.startswith(_ASIDES))
-        return "JSON" if re.match(r"""\{\s*(["'}]|\w+\s*:|$)|\[\s*([\[\]{"]|$)""", next(lines, "")) else "text"
-
-
-def _encoding(path: Path, raw: IO[bytes]) -> str:
-    head = raw.read(4096)
-    for signs, cause in _OTHER_FILES.items():
-        if head.startswith(signs):
-            raise UserError(f"{path}:1: {cause}")
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if head.count(0) > 2:  # UTF-16 without a mark: separators and spaces have a zero on one side
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if max(even, odd) > max(8 * min(even, odd), len(head) // 64):
-            return "utf-16-le" if odd > even else "utf-16-be"
-        raise UserError(f"{path}:1: this is binary data, not text. {_SAVE_AS_TEXT}")
-
-    # The whole file decides: its first accent may come late. Valid UTF-8 beside stray bytes is a
-    # mixture, in which either reading would garble some text.
-    raw.seek(0)
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    lines, unbroken, first_bad, is_western = 1, 0, 0, True
-    while (is_western or not first_bad) and unbroken <= 2**30:
-        block = raw.read(2**20)
-        text = decoder.decode(block, final=not block)
-        if not text.isascii():
-            is_western = is_western and _could_be_western(block, text)
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                first_bad = first_bad or lines + text.count("\n", 0, error.start)
-        lines += block.count(b"\n")
-        unbroken = 0 if b"\n" in block or b"\r" in block or b"}" in block else unbroken + 16 * len(block)
-        if not block:
-            break
-    if not first_bad:
-        return "utf-8-sig"
-    if not is_western:
-        raise UserError(
-            f"{path}:{first_bad}: this line is not UTF-8, and the file is not Windows-1252 either. Save it as UTF-8."
+        first = next(
+            (line for line in map(str.strip, start.splitlines()) if line and not line.startswith(_COMMENTS)), ""
         )
-    return "cp1252"
+        starts_object = re.match(r"""\{\s*(["'}]|\w+\s*:|$)""", first)
+        starts_array = re.match(r"""\[\s*([\[\]{"]|$|-?\d+\s*,.*\],?$)""", first)
+        return "JSON" if starts_object or starts_array else "text"
 
-
-def _could_be_western(block: bytes, as_utf8: str) -> bool:
-    """Whether Windows-1252 is a sound reading of these bytes."""
-    if re.search(rb"[\xc0-\xff]{5}", block):  # other code pages have long runs of what would be accents
-        return False
-    # An accent before a quote or a no-break space ("Fuß“", "été »") is valid UTF-8 by accident.
-    valid = (character.encode("utf-8", "ignore") for character in set(as_utf8))
-    return all(len(code) < 2 or (code[0] not in b"\xc2\xc3\xe2" and not code[1:].strip(_PUNCTUATION)) for code in valid)
+    def _refuse_other_files(self, raw: IO[bytes]) -> None:
+        start = raw.read(256).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        for signatures, cause in _OTHER_FILES.items():
+            if start.startswith(signatures):
+                raise UserError(f"{self.path}:1: {cause}")
+        if isinstance(raw, gzip.GzipFile):
+            raw.seek(max(MAX_RECORD, MAX_EXPANSION * self.path.stat().st_size))
+            if raw.read(1):
+                raise UserError(
+                    f"{self.path}:1: it unpacks to over {MAX_EXPANSION} times its size, which data does not. "
+                    "If it is the right file, unpack it first."
+                )
+        raw.seek(0)

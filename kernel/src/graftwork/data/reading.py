@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graftwork.data.source import SPLITS, Example, Source
+from graftwork.data.shards import SPLITS, find_shards
+from graftwork.data.source import Example, Source
 from graftwork.errors import Problem, UserError, report
 from graftwork.progress import track
 from graftwork.run.files import hash_json, writing
@@ -171,7 +172,7 @@ class Reading:
 
 
 def require_path(option: str, path: Path) -> None:
-    if not os.path.exists(path):
+    if not os.path.exists(path) and not find_shards(path):
         raise UserError(f"{option} {path}: there is no such file or folder. Check the path.")
 
 

@@ -10,18 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from graftwork.data import cache, json_rows, shards
 from graftwork.data.decoding import TextFile
-from graftwork.data.records import Record, Records
+from graftwork.data.records import Record, Records, RowFile
 from graftwork.errors import Problem, UserError, report
 
 log = logging.getLogger("graftwork")
-
-SPLITS = ("train", "val", "test")
-_SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 @dataclass(frozen=True)
@@ -57,14 +51,37 @@ class Source:
         self._files: dict[Path, TextFile] = {}
 
     def records(
-        self, path: Path | None = None, *, known: Iterable[str] = (), headerless: Sequence[str] = ()
+        self,
+        path: Path | None = None,
+        *,
+        known: Iterable[str] = (),
+        headerless: Sequence[str] = (),
+        columns: Sequence[str] = (),
     ) -> Records:
-        """The rows of a CSV, TSV, JSON, JSON lines or Parquet file; broken ones are rejected for you.
+        """The rows of a CSV, TSV, JSON, Parquet or Arrow file, or of shards; broken ones are rejected for you.
 
         `known` column names help to find the header under a title. A table whose first row is plainly
-        data takes the names in `headerless`.
+        data takes the names in `headerless`. With `columns`, it is known to have no header.
         """
-        return Records(self._file(path), self, known=known, headerless=headerless)
+        path, known = path or self.path, list(known)
+        found = shards.find_shards(path) or {path: None}
+        if any(found.values()) and (others := [file for file, split in found.items() if not split]):
+            self.warn(f"{others[0]}: left out, as of no split named train, dev or test ({len(others):,} in all)")
+            found = {file: split for file, split in found.items() if split}
+        files = {RowFile(self._file(file), self, known, headerless, columns): split for file, split in found.items()}
+        return Records(path, files, self)
+
+    def is_sharded(self, path: Path | None = None) -> bool:
+        """Whether this is a Hugging Face data set on disk, or a glob: one table, with a field `split`, to `records`."""
+        return bool(shards.find_shards(path or self.path))
+
+    def json(self, path: Path | None = None) -> Any:
+        """The content of a file that is one JSON object; `None` for JSON lines, an array or a table."""
+        return json_rows.read_document(self._file(path))
+
+    def as_file(self, content: bytes, suffix: str) -> Path:
+        """A cell's bytes (a recording, a picture) as a file in the cache, so that an `Example` can name it."""
+        return cache.keep_bytes(content, suffix)
 
     def lines(self, path: Path | None = None) -> Iterator[tuple[str, str]]:
         """The place and text of each line that is not blank, in any usual encoding, gzipped or not."""
@@ -75,16 +92,16 @@ class Source:
 
     def head(self, path: Path | None = None) -> list[str]:
         """The first 50 of `lines`, to tell a list from a table by. None of JSON or Parquet, which are for `records`."""
-        is_text = self._file(path).format() == "text"
+        is_text = not self.is_sharded(path) and self._file(path).format() == "text"
         return [line for _, line in itertools.islice(self.lines(path), 50)] if is_text else []
 
     @staticmethod
     def split_named(name: str) -> str | None:
         """train, val or test, for what people call them in a column or a file's name: `dev`, `Validation`."""
-        return _SPLIT_NAMES.get(name.strip().lower())
+        return shards.split_named(name)
 
     def reject(self, place: str, cause: str) -> None:
-        """Name a bad row, with the mend. All are reported together; `--skip-bad` goes on without them."""
+        """Name a bad row, with the fix. All are reported together; `--skip-bad` goes on without them."""
         self.problems.append(Problem(place, cause))
 
     def raise_problems(self) -> None:
@@ -101,9 +118,10 @@ class Source:
         self._say(logging.WARNING, text)
 
     def _file(self, path: Path | None) -> TextFile:
-        if len(self._files) > 64:  # a corpus may have a transcript beside every clip
-            self._files.clear()
-        return self._files.setdefault(path or self.path, TextFile(path or self.path, self.note))
+        path = path or self.path
+        if path not in self._files:
+            self._files[path] = TextFile(path, self.note)
+        return self._files[path]
 
     def _say(self, level: int, text: str) -> None:
         if text not in self._said:

@@ -1,4 +1,8 @@
-"""Delimited text: finding the separator and the header, then reading rows."""
+"""Delimited text: finding the header, under a title or not, then reading rows with the `csv` module.
+
+The separator is the one that gives the best header. Sniffers look at the rows alone, and prose, titles and decimal
+commas mislead them.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,9 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from graftwork.data.decoding import MAX_RECORD, TextFile
 from graftwork.errors import UserError
@@ -16,6 +20,10 @@ from graftwork.errors import UserError
 SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 _SAMPLE_LINES = 200
 _TITLE_ROWS = 20
+_BROKEN_QUOTE = (
+    f"a quote is left open or stray, or a cell is longer than {MAX_RECORD:,} characters. "
+    'Put the cell in quotes, and write "" for one inside it.'
+)
 
 Row = tuple[int, list[str] | str]
 """A row's first line, with its cells or the cause of its being unreadable."""
@@ -36,25 +44,90 @@ class Layout:
     """What that line holds."""
 
 
+class Table:
+    """The named rows of a delimited file. `columns` are those of one that has no header."""
+
+    def __init__(
+        self,
+        file: TextFile,
+        known: frozenset[str],
+        headerless: Sequence[str],
+        columns: Sequence[str],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._file, self._warn = file, warn
+        self._layout = layout = find_layout(file, known)
+        self.format = f"{SEPARATORS.get(layout.separator, 'line')}-separated"
+        header, place = [normalise(cell) for cell in layout.cells], f"{file.path}:{layout.first_line}"
+        self.has_header = True
+        if columns:
+            self.names = [normalise(name) for name in columns]
+            self.has_header = header == self.names
+        elif headerless and not known.intersection(header) and looks_like_data(layout.cells):
+            # A single word among sentences may be an id, and taking it for a text would shift every column.
+            words = [name for name, cell in zip(headerless, layout.cells, strict=False) if cell and " " not in cell]
+            if len(header) > len(headerless) or words != (["id"] if "id" in headerless else []):
+                raise UserError(
+                    f"{place}: the table has no header. Add one, with names such as {', '.join(headerless)}."
+                )
+            warn(f"{place}: no header, so the columns are taken as {', '.join(headerless[: len(header)])}")
+            self.names, self.has_header = list(headerless), False
+        else:
+            self.names = ["" if re.fullmatch(r"unnamed:_\d+", name) else name for name in header]  # pandas' index
+        for name in self.names:
+            if name and self.names.count(name) > 1:
+                raise UserError(f'{place}: two columns are named "{name}". Rename or remove one.')
+
+    def rows(self) -> Iterator[tuple[int, dict[str, Any] | str]]:
+        layout, width, doubtful = self._layout, len(self.names), []
+        needed = max((index for index, name in enumerate(self.names, start=1) if name), default=0)
+        for line, cells in split_rows(self._file.lines(), layout.separator, layout.quoted):
+            if line < layout.first_line + self.has_header:
+                continue
+            if isinstance(cells, str):
+                yield line, cells
+            elif any(cells[width:]):
+                yield line, f"the row has {len(cells)} cells, the header {width}. Quote cells that hold the separator."
+            elif len(cells) == 1 < needed:
+                yield line, f"the row has 1 cell, the header {width}. Complete or remove it."
+            elif not self._repeats_header(cells):
+                if layout.separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    doubtful.append(line)
+                # Some writers leave out empty cells at a row's end.
+                pairs = itertools.zip_longest(self.names, cells, fillvalue="")
+                yield line, {name: cell for name, cell in pairs if name}
+        if doubtful:
+            self._warn(
+                f"{self._file.path}:{doubtful[0]}: a quoted cell holds tabs and line breaks, and is read as one "
+                f"({len(doubtful):,} in all). If its quotes are stray and it is several rows, put those cells in "
+                'quotes and write "".'
+            )
+
+    def _repeats_header(self, cells: list[str]) -> bool:
+        """As joined files do."""
+        header = self._layout.cells
+        if not self.has_header or len(self.names) == 1 or cells[0].casefold() != header[0].casefold():
+            return False
+        return list(map(normalise, cells)) == list(map(normalise, header))
+
+
 def split_rows(lines: Iterator[str], separator: str, quoted: bool) -> Iterator[Row]:
     """The rows that are not empty, their cells trimmed."""
-    csv.field_size_limit(MAX_RECORD)
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)
     while True:
         line = reader.line_num + 1
+        hosts_limit = csv.field_size_limit(MAX_RECORD)  # it holds for the whole process
         try:
-            cells = [cell.strip() for cell in next(reader)]
+            cells: list[str] | str = [cell.strip() for cell in next(reader)]
         except StopIteration:
             return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                yield line, f"a cell is longer than {MAX_RECORD:,} characters. Close its quote, or split it up."
-            else:
-                yield line, 'a quote is left open or stray. Put the cell in quotes, and write "" for one inside it.'
-        else:
-            if any(cells):
-                yield line, cells
+        except csv.Error:
+            cells = _BROKEN_QUOTE
+        finally:
+            csv.field_size_limit(hosts_limit)
+        if any(cells):
+            yield line, cells
 
 
 def find_layout(file: TextFile, known: frozenset[str]) -> Layout:
