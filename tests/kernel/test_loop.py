@@ -242,7 +242,7 @@ def test_batch_norm_gets_a_warning_and_a_bare_mean_an_error(train, capsys):
 def test_placement_keeps_each_containers_type():
     from collections import OrderedDict, namedtuple
 
-    from graftwork.engine.objective import to_device
+    from graftwork import to_device
 
     pair = namedtuple("pair", "a b")
     moved = to_device(OrderedDict(x=pair(torch.ones(1), [graftwork.Packing([1]), "text"])), torch.device("meta"))

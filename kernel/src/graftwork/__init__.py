@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from graftwork.events import Event
     from graftwork.hookspecs import Component, hookimpl, hookspec
     from graftwork.optimizer import Optimizer, OptimizerSettings, Schedule, ScheduleSettings
-    from graftwork.packing import Packing, attention, pack
+    from graftwork.packing import Packing, attention, pack, to_device
     from graftwork.progress import track
     from graftwork.registry import component, components, register
     from graftwork.run.assets import Assets
@@ -45,7 +45,7 @@ _HOMES = {
     "events": "Event",
     "hookspecs": "Component hookimpl hookspec",
     "optimizer": "Optimizer OptimizerSettings Schedule ScheduleSettings",
-    "packing": "Packing attention pack",
+    "packing": "Packing attention pack to_device",
     "progress": "track",
     "registry": "component components register",
     "run.assets": "Assets",
@@ -108,6 +108,7 @@ __all__ = [
     "resume",
     "setting",
     "suggest",
+    "to_device",
     "track",
     "train",
     "writing",

@@ -2,22 +2,55 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import importlib
 import itertools
 import logging
 import os
+from abc import ABC
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from graftwork.cpu.attention import attend as attend_on_cpu
 from graftwork.errors import UserError, first_line
 
 log = logging.getLogger("graftwork")
+
+T = TypeVar("T")
+
+
+def to_device(value: T, device: torch.device | str) -> T:
+    """Move what has a method `to`, in any nest of containers and dataclasses. An upload does not wait for the GPU."""
+    device = torch.device(device)
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.is_cpu and device.type == "cuda":
+            return leaf.pin_memory().to(device, non_blocking=True)
+        if isinstance(leaf, range | bytes):  # sequences that cannot be made from a list of their entries
+            return leaf
+        if hasattr(leaf, "to"):
+            return leaf.to(device)
+        moved = copy.copy(leaf)  # the library refuses a frozen dataclass
+        for field in dataclasses.fields(leaf):
+            object.__setattr__(moved, field.name, to_device(getattr(leaf, field.name), device))
+        return moved
+
+    moved: T = apply_to_collection(value, (_Movable, range, bytes), move)
+    return moved
+
+
+class _Movable(ABC):  # noqa: B024
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return callable(getattr(other, "to", None)) or dataclasses.is_dataclass(other)
 
 
 class Packing:
@@ -66,7 +99,7 @@ class Packing:
         return self.sum(rows) / self.offsets.diff().clamp(min=1).view(-1, *[1] * (rows.ndim - 1))
 
     def _send(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=self.device.type == "cuda")  # a blocking copy waits for the GPU
+        return tensor if self.device.type == "cpu" else to_device(tensor, self.device)
 
 
 def pack(sequences: Sequence[np.ndarray | Tensor]) -> tuple[Tensor, Packing]:

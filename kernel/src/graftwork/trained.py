@@ -53,6 +53,7 @@ class Run(RunFolder):
         self._job = Job(restore(used), manifest["base"], self.path / "assets")
         self._checkpoint = checkpoints.choose(self.path, checkpoint)
         self._device = choose_device(device)
+        precision = "fp32" if precision == "auto" else precision
         if precision not in self._device.precisions():
             raise UserError(f"precision {precision}: choose from {', '.join(self._device.precisions())}.")
         self._precision = precision

@@ -7,7 +7,7 @@ from graftwork_text2semantic.sampling import Sampler, SamplingOptions, probabili
 
 
 def sampler(count, **options):
-    return Sampler([np.array([row]) for row in range(count)], SamplingOptions(**options))
+    return Sampler([np.array([row]) for row in range(count)], SamplingOptions(**options), torch.device("cpu"))
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.6), (8, 0.8), (99, 0.01)])
@@ -34,20 +34,20 @@ def test_the_penalty_does_not_depend_on_the_level_of_the_logits(level):
 
 def test_draws_follow_the_distribution():
     chances = torch.tensor([0.0, 0.2, 0.0, 0.5, 0.3])
-    rows, earlier = range(3000), torch.zeros(3000, 0, dtype=torch.long)
-    drawn = sampler(3000, temperature=1, top_p=1).draw(rows, chances.log().expand(3000, -1), earlier)
+    earlier = torch.zeros(3000, 0, dtype=torch.long)
+    drawn = sampler(3000, temperature=1, top_p=1).draw(chances.log().expand(3000, -1), earlier)
     torch.testing.assert_close(drawn.bincount() / 3000, chances, atol=0.03, rtol=0)
     assert set(drawn.tolist()) == {1, 3, 4}
 
 
 def test_the_penalty_forgets_old_codes():
     logits, greedy = torch.tensor([[2.0, 1.9, -9.0]]), sampler(1, temperature=0, repetition_penalty=1.5)
-    assert greedy.draw([0], logits, torch.tensor([[0] + [2] * 15])) == 1
-    assert greedy.draw([0], logits, torch.tensor([[0] + [2] * 16])) == 0
+    assert greedy.draw(logits, torch.tensor([[0] + [2] * 15])) == 1
+    assert greedy.draw(logits, torch.tensor([[0] + [2] * 16])) == 0
 
 
 @pytest.mark.parametrize(("temperature", "ended"), [(1, [0.2, 0.36, 0.488, 0.59]), (0, [0, 0, 0, 1])])
 def test_an_end_that_is_never_the_likeliest_still_comes(temperature, ended):
-    own, rows = sampler(3000, temperature=temperature), range(3000)
+    own = sampler(3000, temperature=temperature)
     end, others = torch.full((3000,), 0.2).log(), torch.full((3000, 2), 0.4).log()
-    assert [own.ends(rows, end, others).mean() for _ in ended] == pytest.approx(ended, abs=0.03)
+    assert [own.ends(end, others).float().mean().item() for _ in ended] == pytest.approx(ended, abs=0.03)

@@ -7,15 +7,29 @@ import math
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
+
+from graftwork.data.batches import derive_seed
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Item(dict[str, Any]):
     """One prepared example: NumPy arrays and scalars, and text. `index` is its place in the dataset."""
 
     index: int
+    step: int = 0
+    """In `collate`, the number of the step that the batch is for; 0 in evaluation."""
+    _seed: int = 0
+
+    def generator(self) -> torch.Generator:
+        """For draws in `collate`: a new CPU generator, which starts as this example's in `step.generators()`."""
+        import torch
+
+        return torch.Generator().manual_seed(derive_seed(self._seed, "example", self.step, int(self.index)))
 
 
 class Dataset:
@@ -68,7 +82,7 @@ class Dataset:
         arrays = [self.lengths(name) for name, kind in self._kinds.items() if kind == "array"]
         return np.max([np.ones(self._count, np.int64), *arrays], axis=0)
 
-    def _take(self, indices: Sequence[int]) -> list[Item]:
+    def _take(self, indices: Sequence[int], seed: int = 0, step: int = 0) -> list[Item]:
         """A field at a time, which for a batch is several times faster than `get`."""
         items, places = [Item() for _ in indices], np.asarray(indices, np.int64)
         for name, kind in self._kinds.items():
@@ -81,7 +95,7 @@ class Dataset:
             for item, value in zip(items, values, strict=True):
                 item[name] = value
         for item, index in zip(items, indices, strict=True):
-            item.index = index
+            item.index, item.step, item._seed = index, step, seed
         return items
 
 

@@ -37,7 +37,7 @@ def evaluate(
         batch = order[start : start + settings.batch_size]
         for number, part in enumerate(divide(batch, 0, 1, None if task.coupled else size)):
             device.seed(derive_seed(SEED, start, number))
-            micro = MicroBatch(task, dataset, part.tolist())
+            micro = MicroBatch(task, dataset, part.tolist(), seed=SEED)
             step = Step(0, SEED, micro.indices, size, world.alone())
             for name, term in objective.terms(micro, step, world.device).items():
                 own.add(name, term.value.item(), int(micro.counts.get(name, micro.counts[EXAMPLES])), term.weight)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from graftwork.engine.objective import MicroBatch, map_tensors
+from graftwork.engine.objective import MicroBatch
 
 _QUICK = 1e-3
 """Seconds. On a CPU, handing over to a thread costs about as much as a `collate` below this."""
@@ -46,12 +46,4 @@ class Feed:
         began = time.perf_counter()
         micros = collate(batch)
         self._is_quick = self._device.type == "cpu" and time.perf_counter() - began < _QUICK
-        if self._device.type == "cuda":  # only a copy from pinned memory overlaps the GPU's work
-            with torch.cuda.device(self._device):
-                for micro in micros:
-                    micro.batch = map_tensors(micro.batch, _pin)
         return micros
-
-
-def _pin(value: object) -> object:
-    return value.pin_memory() if isinstance(value, torch.Tensor) and value.is_cpu else value

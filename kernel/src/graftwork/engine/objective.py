@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +11,7 @@ from torch import Tensor, nn
 from graftwork.data.store import Dataset
 from graftwork.engine.context import Step
 from graftwork.errors import UserError
+from graftwork.packing import to_device
 from graftwork.task import Sum, Task
 
 RESERVED = ("step", "split", "lr", "grad_norm", "examples", "seconds", "penalty", "skipped")
@@ -24,9 +22,11 @@ EXAMPLES = ""
 class MicroBatch:
     """Collated examples. Opaque to Fabric, which would cast the floats of a dict or a dataclass to 16 bits."""
 
-    def __init__(self, task: Task, dataset: Dataset, indices: Sequence[int], dummy: bool = False) -> None:
+    def __init__(
+        self, task: Task, dataset: Dataset, indices: Sequence[int], dummy: bool = False, seed: int = 0, step: int = 0
+    ) -> None:
         self.indices, self.dummy = indices, dummy
-        self.batch = task.collate(dataset._take(indices), dataset)
+        self.batch = task.collate(dataset._take(indices, seed, step), dataset)
         self.counts = {**task.counts(self.batch), EXAMPLES: len(indices)}
         self.terms: dict[str, Sum] = {}
         self.penalty: Tensor | None = None
@@ -61,7 +61,9 @@ class Objective(nn.Module):
         self.task, self.model = task, model
 
     def terms(self, micro: MicroBatch, step: Step, device: torch.device) -> dict[str, Sum]:
-        losses = self.task.loss(self.model, to_device(micro.batch, device), step)
+        losses = self.task.loss(
+            self.model, micro.batch if device.type == "cpu" else to_device(micro.batch, device), step
+        )
         named = losses if isinstance(losses, Mapping) else {"loss": losses}
         terms = {}
         for name, term in named.items():
@@ -103,30 +105,3 @@ class Objective(nn.Module):
         if not any(part.requires_grad for part in parts):
             parts.append(self.forward(None, step, counts, processes, last))
         return sum(parts[1:], parts[0])
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    def move(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.to(device, non_blocking=device.type == "cuda")
-        return value.to(device) if callable(getattr(value, "to", None)) else value
-
-    return batch if device.type == "cpu" else map_tensors(batch, move)
-
-
-def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`change` the leaves of any nest of containers and dataclasses, keeping each container's type."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        changed = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(changed, field.name, map_tensors(getattr(value, field.name), change))
-        return changed
-    if isinstance(value, dict):
-        copied = copy.copy(value)
-        for key, held in value.items():
-            copied[key] = map_tensors(held, change)
-        return copied
-    if isinstance(value, list | tuple | set | frozenset):
-        entries = [map_tensors(held, change) for held in value]
-        return type(value)(*entries) if hasattr(value, "_fields") else type(value)(entries)
-    return change(value)

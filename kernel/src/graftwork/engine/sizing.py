@@ -50,7 +50,7 @@ def largest_that_fits(objective: Objective, dataset: Dataset, longest: list[int]
     ballast = [torch.empty(3, *p.shape, device=p.device) for p in model.parameters() if p.requires_grad]
     count = len(longest)
     while count > 1:
-        micro = MicroBatch(task, dataset, longest if task.coupled else longest[:count])
+        micro = MicroBatch(task, dataset, longest if task.coupled else longest[:count], step=1)
         try:
             with autocast():
                 loss = objective(micro, Step(1, 0, micro.indices, count, world), micro.counts, 1, True)

@@ -101,11 +101,11 @@ class Learner:
     ) -> tuple[list[MicroBatch], dict[str, float]]:
         """Leave the whole batch's gradient in the parameters. Returns this process's work, and the counts of all."""
         world, strategy = self.world, self.strategy
-        micros = self._feed.take(self._micro_batches, batch)
+        micros = self._feed.take(functools.partial(self._micro_batches, number), batch)
         names = sorted(micros[0].counts)
         own = [float(sum(micro.counts[name] for micro in micros if not micro.dummy)) for name in names]
         counts = dict(zip(names, world.sum(own), strict=True))
-        ahead = self._feed.working_ahead(self._micro_batches, upcoming)
+        ahead = self._feed.working_ahead(functools.partial(self._micro_batches, number + 1), upcoming)
         with self.explaining_memory(), ahead, strategy.accumulating():
             for index, micro in enumerate(micros):
                 self.device.seed(derive_seed(self.settings.seed, "step", number, world.rank, index))
@@ -157,13 +157,15 @@ class Learner:
                 "Neither changes the gradient, and `graftwork resume` takes both."
             ) from error
 
-    def _micro_batches(self, batch: np.ndarray) -> list[MicroBatch]:
+    def _micro_batches(self, number: int, batch: np.ndarray) -> list[MicroBatch]:
         world, limit = self.world, None if self.task.coupled else self.micro_batch_size
         parts = divide(batch, world.rank, world.size, limit)
         needed = 1
         if self.strategy.equal_micro_batches:
             needed = max(len(divide(batch, rank, world.size, limit)) for rank in range(world.size))
-        micros = [MicroBatch(self.task, self.dataset, part.tolist()) for part in parts]
+        micros = [
+            MicroBatch(self.task, self.dataset, part.tolist(), False, self.settings.seed, number) for part in parts
+        ]
         # A process without examples must still take part in the collectives.
         return micros + [
             MicroBatch(self.task, self.dataset, batch[-1:].tolist(), True) for _ in range(needed - len(parts))

@@ -99,7 +99,14 @@ def load_model(auto_class: Any, base: Base, dropout: float | None = None, subfol
         if re.search(r"dropout|pdrop|layerdrop", key) and type(value) in (int, float):
             setattr(config, key, float(dropout or 0) if "layerdrop" not in key else 0.0)
     model, report = _load(
-        auto_class, base, subfolder, "weights", config=config, dtype=torch.float32, output_loading_info=True
+        auto_class,
+        base,
+        subfolder,
+        "weights",
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        use_kernels=False,
     )
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         # They would be drawn at random, and drawn anew wherever a run with an adapter is loaded.

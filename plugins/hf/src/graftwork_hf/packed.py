@@ -64,7 +64,12 @@ class Packed:
         positions = packing.positions + first_position
         token = _is_packed_call.set(True)
         try:
-            return self._run(inputs_embeds=rows[None], position_ids=positions[None], graftwork_packing=packing)[0]
+            # Without a mask, transformers would read the positions back from the device, to look for packing.
+            inputs = {
+                "position_ids": positions[None],
+                "attention_mask": torch.ones_like(positions, dtype=torch.bool)[None],
+            }
+            return self._run(inputs_embeds=rows[None], graftwork_packing=packing, **inputs)[0]
         finally:
             _is_packed_call.reset(token)
 
@@ -161,7 +166,12 @@ def _register() -> None:
         return attended[None], None
 
     def mask(*arguments: Any, **options: Any) -> Any:
-        return None if _is_packed_call.get() else sdpa_mask(*arguments, **options)
+        if _is_packed_call.get():
+            return None
+        padding = options.get("attention_mask")
+        if padding is not None and not padding.is_cpu:  # seeing whether it can be left out would wait for the device
+            options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return sdpa_mask(*arguments, **options)
 
     AttentionInterface.register(_IMPLEMENTATION, attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, mask)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork import Packing
+from graftwork import Packing, to_device
 
 
 @torch.no_grad()
@@ -20,7 +20,7 @@ def search_durations(means: Tensor, tokens: Packing, mels: Tensor, frames: Packi
         clips = zip(frames.split(mels), tokens.split(means), tokens.split(-0.5 * means.square().sum(1)), strict=True)
         scores = torch.cat([torch.addmm(offset, mel, mean.T).flatten() for mel, mean, offset in clips])
     durations = _compiled()(scores.cpu().numpy(), np.array(tokens.lengths), np.array(frames.lengths))
-    return torch.from_numpy(durations).to(means.device)
+    return to_device(torch.from_numpy(durations), means.device)
 
 
 def _search(scores: np.ndarray, token_counts: np.ndarray, frame_counts: np.ndarray) -> np.ndarray:

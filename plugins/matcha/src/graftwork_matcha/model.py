@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from graftwork import Packing
+from graftwork import Packing, to_device
 from graftwork_matcha.alignment import search_durations
 from graftwork_matcha.clips import Clips
 from graftwork_matcha.decoder import Decoder
@@ -75,7 +75,7 @@ class MatchaModel(nn.Module):
         token_of_frame = torch.repeat_interleave(durations, output_size=len(mels))
 
         frames = Clips([len(window) for window in draws.windows], device)
-        starts = batch.frame_packing.offsets[:-1] + torch.tensor([w.start for w in draws.windows], device=device)
+        starts = batch.frame_packing.offsets[:-1] + to_device(torch.tensor([w.start for w in draws.windows]), device)
         kept = frames.spread(starts) + frames.positions
         mels, means = mels.index_select(0, kept), means.index_select(0, token_of_frame[kept])
 

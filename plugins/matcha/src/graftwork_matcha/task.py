@@ -126,12 +126,22 @@ class Matcha(graftwork.Task):
         spelling = self.front_end.decode(item["tokens"])
         return f"{speaker}{spelling} ({len(item['tokens'])} tokens, {len(item['mel'])} frames)"
 
-    def collate(self, items: Sequence[Item], dataset: Dataset) -> Batch:
-        return Batch(
+    def collate(self, items: Sequence[Item], dataset: Dataset) -> tuple[Batch, Draws]:
+        batch = Batch(
             *graftwork.pack([item["tokens"] for item in items]),
             *graftwork.pack([item["mel"] for item in items]),
             torch.tensor([int(item["speaker"]) for item in items]),
         )
+        windows, times, noises = [], [], []
+        for item in items:
+            frames, generator = len(item["mel"]), item.generator()
+            size = min(frames, self.settings.out_size or frames)
+            place, moment = torch.rand(2, generator=generator).tolist()
+            start = int(place * (frames - size + 1))
+            windows.append(range(start, start + size))
+            times.append(moment)
+            noises.append(torch.randn(size, self.mel.bins, generator=generator))
+        return batch, Draws(windows, torch.tensor(times), torch.cat(noises))
 
     # Model
 
@@ -157,24 +167,13 @@ class Matcha(graftwork.Task):
 
     # Learning
 
-    def counts(self, batch: Batch) -> Mapping[str, int]:
-        values = sum(map(self._window_size, batch.frame_packing.lengths)) * self.mel.bins
-        return {"duration": len(batch.tokens), "prior": values, "flow": values}
+    def counts(self, batch: tuple[Batch, Draws]) -> Mapping[str, int]:
+        clips, draws = batch
+        return {"duration": len(clips.tokens), "prior": draws.noise.numel(), "flow": draws.noise.numel()}
 
-    def loss(self, model: MatchaModel, batch: Batch, step: Step) -> Mapping[str, Sum]:
-        windows, times, noises = [], [], []
-        for frames, generator in zip(batch.frame_packing.lengths, step.generators(), strict=True):
-            size, (place, moment) = self._window_size(frames), torch.rand(2, generator=generator).tolist()
-            start = int(place * (frames - size + 1))
-            windows.append(range(start, start + size))
-            times.append(moment)
-            noises.append(torch.randn(size, self.mel.bins, generator=generator))
-        device = batch.mels.device
-        sums = model.losses(batch, Draws(windows, torch.tensor(times, device=device), torch.cat(noises).to(device)))
+    def loss(self, model: MatchaModel, batch: tuple[Batch, Draws], step: Step) -> Mapping[str, Sum]:
+        sums = model.losses(*batch)
         return {name: Sum(total, float(name != "prior" or self.settings.prior_loss)) for name, total in sums.items()}
-
-    def _window_size(self, frames: int) -> int:
-        return min(frames, self.settings.out_size or frames)
 
     def evaluate(self, model: MatchaModel, dataset: Dataset, context: Context) -> Evaluation:
         count = 0 if context.final else min(self.settings.samples, len(dataset))

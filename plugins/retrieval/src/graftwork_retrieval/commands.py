@@ -18,6 +18,7 @@ log = logging.getLogger("graftwork")
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A retrieval run.")]
 Checkpoint = Annotated[str, typer.Option(help="best, last, or a step.")]
 Device = Annotated[str, typer.Option(help="See `graftwork list devices`.")]
+Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16. auto: fp32 on a CPU, else as the run trained.")]
 Columns = Annotated[
     list[str] | None, typer.Argument(metavar="[columns.ROLE=NAME]...", help="Other names for id, title and text.")
 ]
@@ -36,6 +37,7 @@ def index(
     dimensions: Annotated[int | None, typer.Option(min=1, help="Keep only the leading dimensions.")] = None,
     checkpoint: Checkpoint = "best",
     device: Device = "auto",
+    precision: Precision = "auto",
 ) -> None:
     """Encode a corpus for search. If it is interrupted, the same command continues it."""
     from graftwork_retrieval.index.building import build_index
@@ -57,6 +59,7 @@ def index(
         columns=roles,
         checkpoint=checkpoint,
         device=device,
+        precision=precision,
     )
     log.info("Indexed %s documents.", f"{len(built):,}")
     print(out)

@@ -23,3 +23,9 @@ def first_occurrences(keys: Tensor) -> Tensor:
     first = torch.ones_like(keys, dtype=torch.bool)
     first[order[1:]] = ordered[1:] != ordered[:-1]
     return first
+
+
+def is_among(keys: Tensor, known: Tensor) -> Tensor:
+    """keys [P], known [B, K] with sorted rows -> [B, P]. `torch.isin` would wait for the device."""
+    asked = keys.expand(len(known), -1).contiguous()
+    return known.gather(1, torch.searchsorted(known, asked).clamp(max=known.shape[1] - 1)) == asked

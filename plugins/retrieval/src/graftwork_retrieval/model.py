@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graftwork import Base, UserError, pack, track
+from graftwork import Base, UserError, to_device, track
 from graftwork_hf import Packed, find_file, load_model
+from graftwork_retrieval.data.prepared import Texts
 from graftwork_retrieval.recipe import SIDES, Recipe, Side, Stage, TowerRecipe
 from graftwork_retrieval.settings import RetrievalSettings
 
@@ -102,12 +103,10 @@ class Tower(nn.Module):
             self.head.extend([LayerNorm(width)] * settings.layer_norm)
         self.width: int = width
 
-    def forward(self, texts: Sequence[np.ndarray], first: int) -> Tensor:
-        """B rows of token ids -> [B, width]"""
-        ids, packing = pack(texts)
-        device = self.encoder.get_input_embeddings().weight.device
-        ids, packing = ids.to(device, torch.long), packing.to(device)
-        states = self.packed(ids, packing).float()  # [N, D]
+    def forward(self, texts: Texts, first: int) -> Tensor:
+        """B texts -> [B, width]"""
+        packing = texts.packing
+        states = self.packed(texts.ids, packing).float()  # [N, D]
         lengths = packing.offsets.diff()[packing.sequence]
 
         def highest(rows: Tensor) -> Tensor:
@@ -155,7 +154,9 @@ class BiEncoder(nn.Module):
         assert isinstance(tower, Tower)
         return tower
 
-    def forward(self, texts: Sequence[np.ndarray], side: Side) -> Tensor:
+    def forward(self, texts: Texts | Sequence[np.ndarray], side: Side) -> Tensor:
+        if not isinstance(texts, Texts):
+            texts = to_device(Texts.of(texts), next(self.parameters()).device)
         return self.narrow(self.tower(side)(texts, self.unpooled[side]), None)
 
     def narrow(self, vectors: Tensor, width: int | None) -> Tensor:
@@ -173,7 +174,7 @@ class BiEncoder(nn.Module):
         batches = np.split(order, np.flatnonzero(np.diff(batch_of)) + 1) if len(texts) else []
         vectors = torch.empty(len(texts), self.width, device=device)
         for batch in batches if quiet else track(batches, "Encoding", len(batches)):
-            vectors[batch.tolist()] = self([texts[index] for index in batch], side)
+            vectors[to_device(torch.from_numpy(batch), device)] = self([texts[index] for index in batch], side)
         return self.narrow(vectors, width)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork import Context, UserError, track
+from graftwork import Context, UserError, to_device, track
 from graftwork_retrieval.data.prepared import Links
 from graftwork_retrieval.model import BiEncoder
 
@@ -28,7 +28,9 @@ def top_k(queries: Tensor, blocks: Iterable[tuple[Tensor, Tensor]], depth: int) 
             parts = queries.split(max(1, _SCORES_AT_ONCE // len(vectors)))
             found = [(part @ vectors.T).topk(min(depth, len(vectors))) for part in parts]
         places = torch.cat([each.indices for each in found])
-        best = _merge([best, (torch.cat([each.values for each in found]), rows.to(queries.device)[places])], depth)
+        best = _merge(
+            [best, (torch.cat([each.values for each in found]), to_device(rows, queries.device)[places])], depth
+        )
     return best
 
 

@@ -20,7 +20,7 @@ from graftwork_retrieval import demo, evaluation, mining
 from graftwork_retrieval.data import prepared, reading
 from graftwork_retrieval.data.collections import key
 from graftwork_retrieval.data.rows import join_title
-from graftwork_retrieval.loss import first_occurrences, multi_label_nce
+from graftwork_retrieval.loss import first_occurrences, is_among, multi_label_nce
 from graftwork_retrieval.model import BiEncoder, LayerNorm
 from graftwork_retrieval.recipe import SIDES, Recipe, Side, read_recipe
 from graftwork_retrieval.settings import EvaluateOptions, PredictOptions, RetrievalSettings
@@ -207,7 +207,7 @@ class Retrieval(graftwork.Task):
         queries = step.chunked(functools.partial(model, side="query"), batch.queries)  # [B, D]
         own = step.chunked(functools.partial(model, side="document"), batch.passages)
         passages, keys = step.gather(own), step.gather(batch.passage_keys)  # [P, D], [P]: of all processes
-        is_known = torch.stack([torch.isin(keys, known) for known in batch.known])  # [B, P]
+        is_known = is_among(keys, batch.known)  # [B, P]
         is_negative = first_occurrences(keys) & ~is_known
         losses = []
         with torch.autocast(queries.device.type, enabled=False):
@@ -262,8 +262,10 @@ class Retrieval(graftwork.Task):
         return demo.searches(self, run, sample)
 
 
-def open_run(path: Path | str, checkpoint: str | int, device: str) -> tuple[graftwork.Run, Retrieval]:
-    run = graftwork.load(path, checkpoint=checkpoint, device=device)
+def open_run(
+    path: Path | str, checkpoint: str | int, device: str, precision: str = "auto"
+) -> tuple[graftwork.Run, Retrieval]:
+    run = graftwork.load(path, checkpoint=checkpoint, device=device, precision=precision)
     if not isinstance(run.task, Retrieval):
         raise UserError(
             f'{path}: this is a run of "{run.manifest()["settings"]["task"]["name"]}". Give a retrieval run.'

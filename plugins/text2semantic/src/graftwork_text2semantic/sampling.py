@@ -43,29 +43,33 @@ def probabilities(logits: Tensor, recent: Tensor, options: SamplingOptions) -> T
 
 
 class Sampler:
-    """The state of a batch that is being generated. `rows` are always indices into that batch."""
+    """Chooses for the B rows of a batch, on the logits' device and without waiting for it."""
 
-    def __init__(self, prompts: Sequence[np.ndarray], options: SamplingOptions) -> None:
-        self.options = options
+    def __init__(self, prompts: Sequence[np.ndarray], options: SamplingOptions, device: torch.device) -> None:
+        self.options, self._device = options, device
+        self._exact = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
         self._streams = [np.random.default_rng([options.seed, zlib.crc32(prompt.tobytes())]) for prompt in prompts]
         # A low temperature would starve an end that is likely over several frames but the likeliest at none.
         # So the length is drawn by its own distribution function: as it is at temperature 1, its median at 0.
-        self._end_below = 0.5 + min(options.temperature, 1) * (self._uniform(range(len(prompts))) - 0.5)
-        self._going_on = np.ones(len(prompts))
+        self._end_below = 0.5 + min(options.temperature, 1) * (self._uniform() - 0.5)
+        self._going_on = torch.ones_like(self._end_below)
 
-    def draw(self, rows: Sequence[int], logits: Tensor, earlier: Tensor) -> Tensor:
+    def draw(self, logits: Tensor, earlier: Tensor) -> Tensor:
         """logits [B, C] over valid codes alone, earlier [B, frames] of this codebook -> [B]"""
-        chances = probabilities(logits, earlier[:, -PENALTY_WINDOW:], self.options)
-        cumulative = chances.cpu().double().cumsum(1)
-        points = torch.from_numpy(self._uniform(rows))[:, None] * cumulative[:, -1:]
-        codes = torch.searchsorted(cumulative, points, right=True)[:, 0]
-        return codes.clamp(max=logits.shape[1] - 1).to(logits.device)
+        cumulative = probabilities(logits, earlier[:, -PENALTY_WINDOW:], self.options).to(self._exact).cumsum(1)
+        codes = torch.searchsorted(cumulative, self._uniform()[:, None] * cumulative[:, -1:], right=True)[:, 0]
+        return codes.clamp(max=logits.shape[1] - 1)
 
-    def ends(self, rows: Sequence[int], end: Tensor, others: Tensor) -> np.ndarray:
-        """Whether each row ends here, given the logits of its end token [B] and of all other valid tokens [B, C]."""
-        self._going_on[list(rows)] *= (others.float().logsumexp(1) - end.float()).sigmoid().cpu().numpy()
-        ended: np.ndarray = (self._going_on < self._end_below)[list(rows)]
-        return ended
+    def ends(self, end: Tensor, others: Tensor) -> Tensor:
+        """Whether each row has ended, given the logits of its end token [B] and of all other valid tokens [B, C]."""
+        self._going_on *= (others.float().logsumexp(1) - end.float()).sigmoid()
+        return self._going_on < self._end_below
 
-    def _uniform(self, rows: Sequence[int]) -> np.ndarray:
-        return np.array([self._streams[row].random() for row in rows])
+    def keep(self, rows: list[int]) -> None:
+        index = graftwork.to_device(torch.tensor(rows), self._device)
+        self._streams = [self._streams[row] for row in rows]
+        self._end_below, self._going_on = self._end_below[index], self._going_on[index]
+
+    def _uniform(self) -> Tensor:
+        draws = torch.tensor([stream.random() for stream in self._streams], dtype=self._exact)
+        return graftwork.to_device(draws, self._device)

@@ -98,8 +98,6 @@ def text_ids(tokenizer: Any, text: str, reserved: Sequence[int] | np.ndarray = (
 
 
 class SpeakingTask(graftwork.Task):
-    """A batch is its items, as they are: how they are laid out depends on each example's random draws."""
-
     formats = f"{FORMATS}\nA record may have codes instead of audio: a list, a list per codebook, or a .npy path."
     output = "audio"
     file_fields = ("reference",)
@@ -211,13 +209,10 @@ class SpeakingTask(graftwork.Task):
         first = ", ".join(str(frame) for frame in item["codes"][:4, 0].tolist())
         return f"{shown!r} ({len(prompt)} tokens){speaker}, then {len(item['codes'])} frames: {first}, …"
 
-    def collate(self, items: Sequence[Item], dataset: Dataset) -> Any:
-        return [dict(item) for item in items]
-
     @staticmethod
-    def take(item: Mapping[str, Any], generator: torch.Generator, training: bool) -> np.ndarray:
+    def take(item: Item, generator: torch.Generator) -> np.ndarray:
         """One of the item's encodings, [frames, codebooks]."""
-        number = int(torch.randint(item["codes"].shape[1], (), generator=generator)) if training else 0
+        number = int(torch.randint(item["codes"].shape[1], (), generator=generator)) if item.step else 0
         return np.asarray(item["codes"][:, number], np.int64)
 
     # Speech

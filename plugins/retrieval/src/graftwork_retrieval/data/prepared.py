@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork import Dataset, Item
+from graftwork import Dataset, Item, Packing, pack
 from graftwork_retrieval.data.reading import CORPUS
 
 
@@ -48,14 +48,35 @@ def links_of(dataset: Dataset) -> Links:
 
 
 @dataclass
+class Texts:
+    """Packed token ids, which `step.chunked` can slice by text."""
+
+    ids: Tensor
+    packing: Packing
+
+    @classmethod
+    def of(cls, texts: Sequence[np.ndarray]) -> Texts:
+        ids, packing = pack(texts)
+        return cls(ids.long(), packing)
+
+    def __len__(self) -> int:
+        return len(self.packing)
+
+    def __getitem__(self, chosen: slice) -> Texts:
+        start = sum(self.packing.lengths[: chosen.start])
+        packing = Packing(self.packing.lengths[chosen], self.packing.device)
+        return Texts(self.ids[start : start + packing.total], packing)
+
+
+@dataclass
 class Batch:
     """B pairs over P different passages."""
 
-    queries: list[np.ndarray]
-    passages: list[np.ndarray]
+    queries: Texts
+    passages: Texts
     passage_keys: Tensor  # [P]
     positives: Tensor  # [B]: each pair's passage
-    known: Tensor  # [B, K]: the keys of all positives of each pair's query, the last repeated to fill the row
+    known: Tensor  # [B, K]: the sorted keys of all positives of each pair's query, the last repeated to fill the row
 
 
 def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -> Batch:
@@ -74,11 +95,11 @@ def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -
     keys, first, place = np.unique(links.same[every], return_index=True, return_inverse=True)
     passages = links.tokens(every[first])
     order = np.argsort([-len(tokens) for tokens in passages], kind="stable")  # equal lengths share a call of attention
-    known = [links.same[links.known(item["same"])] for item in items]
+    known = [np.sort(links.same[links.known(item["same"])]) for item in items]
     widest = max(map(len, known))
     return Batch(
-        [item["tokens"] for item in items],
-        [passages[index] for index in order],
+        Texts.of([item["tokens"] for item in items]),
+        Texts.of([passages[index] for index in order]),
         torch.from_numpy(keys[order]),
         torch.from_numpy(np.argsort(order)[place[: len(items)]]),
         torch.from_numpy(np.stack([row.take(range(widest), mode="clip") for row in known])),

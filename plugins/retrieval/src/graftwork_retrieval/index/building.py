@@ -44,6 +44,7 @@ def build_index(
     columns: Mapping[str, str] | None = None,
     checkpoint: str | int = "best",
     device: str = "auto",
+    precision: str = "auto",
 ) -> Index:
     """Index the documents of `data`: a file of them, or a folder with a corpus.
 
@@ -56,7 +57,7 @@ def build_index(
         neighbours.import_faiss()
     if corpus.is_dir() and not (corpus := find_named(corpus, CORPUS_NAMES) or corpus).is_file():
         raise UserError(f"--data {data}: the folder holds no corpus.jsonl. Name the file of documents.")
-    loaded, task = open_run(Path(run), checkpoint, device)
+    loaded, task = open_run(Path(run), checkpoint, device, precision)
     model: Any = loaded.model
     width = task.embed(model, [], "document", dimensions).shape[1]
     if dimensions and width not in (model.width, *task.settings.matryoshka):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graftwork import Packing, attention
+from graftwork import Packing, attention, to_device
 
 _CACHE_GROWTH = 128
 
@@ -40,7 +40,9 @@ class Cache:
     def advance(self, packing: Packing) -> Tensor:
         """Make room for the rows of `packing`, and return their positions."""
         self._is_prompt = not self.lengths
-        self._positions = packing.positions if self._is_prompt else torch.tensor(self.lengths, device=packing.device)
+        self._positions = (
+            packing.positions if self._is_prompt else to_device(torch.tensor(self.lengths), packing.device)
+        )
         self.lengths = packing.lengths if self._is_prompt else [length + 1 for length in self.lengths]
         return self._positions
 
@@ -59,9 +61,10 @@ class Cache:
         grouped = query.unflatten(1, (key.shape[1], -1))  # [B, G, H / G, E]
         return F.scaled_dot_product_attention(grouped, keys, values, visible[:, None, None]).flatten(1, 2)
 
-    def keep(self, rows: list[int]) -> None:
+    def keep(self, rows: list[int], index: Tensor) -> None:
+        """`index` is `rows` on the device."""
         self.lengths = [self.lengths[row] for row in rows]
-        self._held = {layer: held[:, rows] for layer, held in self._held.items()}
+        self._held = {layer: held[:, index] for layer, held in self._held.items()}
 
 
 def rotations(positions: Tensor, shape: Shape) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork import Packing, pack
+from graftwork import Packing, pack, to_device
 from graftwork_text2semantic.llama.blocks import Cache
 from graftwork_text2semantic.llama.columns import Layout
 from graftwork_text2semantic.llama.model import FIRST_CODE, CodebookLlama
@@ -27,43 +27,33 @@ def generate(
     device, copies = next(model.parameters()).device, 1 if guidance == 1 else 2
     texts = [request.prompt for request in requests] + [layout.without_text] * (len(requests) * (copies - 1))
     prompts = [layout.columns(text, r.reference, ended=False) for text, r in zip(texts, requests * copies, strict=True)]
-    sampler = Sampler(prompts[: len(requests)], options)
-    columns, packing = pack([torch.from_numpy(prompt).to(device) for prompt in prompts])
-    speakers = torch.tensor([request.speaker for request in requests] * copies, device=device)
-    code_ids = None if layout.code_ids is None else torch.from_numpy(layout.code_ids).to(device)
-    cache = Cache() if use_cache else None
+    sampler, cache = Sampler(prompts[: len(requests)], options, device), Cache() if use_cache else None
+    columns, packing = to_device(pack(prompts), device)
+    speakers = to_device(torch.tensor([request.speaker for request in requests] * copies), device)
+    code_ids = None if layout.code_ids is None else to_device(torch.from_numpy(layout.code_ids), device)
 
     rows = list(range(len(requests)))
-    frames: list[list[np.ndarray]] = [[] for _ in requests]
-    ended = [False] * len(requests)
+    frames: list[list[list[int]]] = [[] for _ in requests]
+    speeches: dict[int, Speech] = {}
     recent = torch.zeros(len(rows), 0, max(1, model.codebooks), dtype=torch.long, device=device)
 
     def draw(logits: Tensor, codebook: int) -> Tensor:
         if copies == 2:
             given, without = logits.float().chunk(2)
             logits = without + guidance * (given - without)
-        return sampler.draw(rows, logits, recent[:, :, codebook]).repeat(copies)
+        return sampler.draw(logits, recent[:, :, codebook]).repeat(copies)
 
     while True:
         states = model(columns, speakers, packing, cache)[packing.offsets[1:] - 1]
         tokens = model.output(states)
-        going_on = tokens[:, [layout.frame] if code_ids is None else code_ids]
-        # Speech is never empty, so the end is not asked about before the first frame.
-        if recent.shape[1]:
-            for row in np.array(rows)[sampler.ends(rows, tokens[: len(rows), layout.end], going_on[: len(rows)])]:
-                ended[row] = True
-        kept = [i for i, row in enumerate(rows) if not ended[row] and len(frames[row]) < requests[row].limit]
-        if not kept:
-            return [Speech(np.stack(own), stopped) for own, stopped in zip(frames, ended, strict=True)]
-        both = [copy * len(rows) + index for copy in range(copies) for index in kept]
-        if len(kept) < len(rows):
-            rows, recent = [rows[index] for index in kept], recent[kept]
-            states, going_on, speakers = states[both], going_on[both], speakers[both]
-            if cache:
-                cache.keep(both)
+        going_on = tokens[:, layout.frame, None] if code_ids is None else tokens[:, code_ids]
+        ended = torch.zeros(len(rows), dtype=torch.bool, device=device)
+        if recent.shape[1]:  # speech is never empty
+            ended = sampler.ends(tokens[: len(rows), layout.end], going_on[: len(rows)])
 
+        # A frame is drawn for the rows that have just ended too, so that one read from the device tells both.
         if code_ids is None:
-            column = torch.full((len(both), 1), layout.frame, device=device)
+            column = torch.full((len(states), 1), layout.frame, device=device)
             for codebook, head in enumerate(model.codebook_outputs):
                 logits = head(model.codebook_states(states, column[:, 1:])[:, -1])[:, FIRST_CODE:]
                 column = torch.cat([column, FIRST_CODE + draw(logits, codebook)[:, None]], 1)
@@ -72,9 +62,22 @@ def generate(
             codes = draw(going_on, 0)[:, None]
             column, codes = code_ids[codes], codes[: len(rows)]
         recent = torch.cat([recent, codes[:, None]], 1)[:, -PENALTY_WINDOW:]
-        for row, frame in zip(rows, codes.cpu().numpy(), strict=True):
+        for row, (has_ended, *frame) in zip(rows, torch.cat([ended[:, None], codes], 1).tolist(), strict=True):
+            if has_ended or len(frames[row]) == requests[row].limit:
+                speeches[row] = Speech(np.array(frames[row]), bool(has_ended))
             frames[row].append(frame)
 
+        kept = [index for index, row in enumerate(rows) if row not in speeches]
+        if not kept:
+            return [speeches[row] for row in range(len(requests))]
+        both = [copy * len(rows) + index for copy in range(copies) for index in kept]
+        if len(kept) < len(rows):
+            index = to_device(torch.tensor(both), device)
+            rows, recent = [rows[place] for place in kept], recent[index[: len(kept)]]
+            column, speakers = column[index], speakers[index]
+            sampler.keep(kept)
+            if cache:
+                cache.keep(both, index)
         if cache:
             columns, packing = column, Packing([1] * len(both), device)
         else:

@@ -6,7 +6,7 @@ import functools
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graftwork import Assets, Base, Dataset, Example, Imported, Losses, Sample, Step, Sum, UserError, pack
+from graftwork import (
+    Assets,
+    Base,
+    Dataset,
+    Example,
+    Imported,
+    Item,
+    Losses,
+    Packing,
+    Sample,
+    Step,
+    Sum,
+    UserError,
+    pack,
+)
 from graftwork_audio.demo import VOICES, WORDS, demo_corpus
 from graftwork_audio.speakers import Speakers
 from graftwork_hf import load_tokenizer, pin_revision
@@ -30,6 +44,16 @@ from graftwork_text2semantic.speaking import NO_SPEAKER, TOKENIZER, Request, Spe
 
 _TOP = 5
 _GUIDANCE = 2.0
+
+
+@dataclass
+class Batch:
+    columns: Tensor  # [N, 1 + K]
+    packing: Packing
+    speakers: Tensor  # [B]
+    labels: Tensor  # [N, 1 + K]
+    spoken: Tensor  # [M]: the columns whose label is speech
+    tokens: int  # what the token loss is a mean over
 
 
 class Text2Semantic(SpeakingTask):
@@ -121,19 +145,21 @@ class Text2Semantic(SpeakingTask):
 
     # Learning
 
-    def counts(self, batch: Any) -> Mapping[str, int]:
-        spoken = sum(len(item["codes"]) + 1 for item in batch)  # each frame, and the end
-        read = sum(len(item["prompt"]) - 1 for item in batch) if self._learns_prompt else 0
-        codes = spoken * self.layout.rows
-        return {"token": spoken + read, **({"codebook": codes} if codes else {}), "top_5_accuracy": codes or spoken}
+    def collate(self, items: Sequence[Item], dataset: Dataset) -> Batch:
+        inputs, labels, spoken, speakers = zip(*map(self._lay_out, items), strict=True)
+        frames = sum(len(item["codes"]) + 1 for item in items)  # and the end
+        read = sum(len(item["prompt"]) - 1 for item in items) if self._learns_prompt else 0
+        rows = torch.from_numpy(np.concatenate(spoken).nonzero()[0])
+        return Batch(*pack(inputs), torch.tensor(speakers), pack(labels)[0], rows, frames + read)
 
-    def loss(self, model: CodebookLlama, batch: Any, step: Step) -> Losses:
-        device = next(model.parameters()).device
-        examples = [self._lay_out(item, g, model.training) for item, g in zip(batch, step.generators(), strict=True)]
-        inputs, labels, spoken, speakers = zip(*examples, strict=True)
-        columns, packing = (part.to(device) for part in pack(inputs))
-        labels, spoken = pack(labels)[0].to(device), torch.from_numpy(np.concatenate(spoken).nonzero()[0]).to(device)
-        states = model(columns, torch.tensor(speakers, device=device), packing)
+    def counts(self, batch: Batch) -> Mapping[str, int]:
+        codes = len(batch.spoken) * self.layout.rows
+        if not codes:
+            return {"token": batch.tokens, "top_5_accuracy": len(batch.spoken)}
+        return {"token": batch.tokens, "codebook": codes, "top_5_accuracy": codes}
+
+    def loss(self, model: CodebookLlama, batch: Batch, step: Step) -> Losses:
+        states, labels, spoken = model(batch.columns, batch.speakers, batch.packing), batch.labels, batch.spoken
 
         def measure(head: Any, states: Tensor, labels: Tensor, top: int) -> tuple[Tensor, Tensor]:
             return cross_entropy(head, head.parameters(), states, labels, head.out_features, top)
@@ -152,12 +178,13 @@ class Text2Semantic(SpeakingTask):
     def _learns_prompt(self) -> bool:
         return self.settings.prompt == "fish" and self.layout.rows > 0
 
-    def _lay_out(self, item: Any, generator: torch.Generator, training: bool) -> tuple[Any, Any, Any, int]:
+    def _lay_out(self, item: Item) -> tuple[Any, Any, Any, int]:
         """Input columns, label columns, which labels are speech, and the speaker's row."""
         settings, prompt, speaker = self.settings, item["prompt"], int(item["speaker"])
-        codes = self.take(item, generator, training)
+        generator = item.generator()
+        codes = self.take(item, generator)
         draws = torch.rand(2 + len(codes), generator=generator).numpy()
-        if not (training and settings.dropout):
+        if not (item.step and settings.dropout):
             draws[:] = 1
         prompt = self.layout.without_text if draws[0] < settings.prompt_dropout else prompt
         speaker = NO_SPEAKER if draws[1] < settings.prompt_dropout else speaker

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
 
+from graftwork import to_device
 from graftwork_text2semantic.sampling import Sampler, SamplingOptions
 from graftwork_text2semantic.speaking import Request, Speech
 from graftwork_text2semantic.speech_lm.vocabulary import Vocabulary
@@ -31,10 +32,11 @@ def generate(
     limits, codebooks = [request.limit for request in requests], len(vocabulary.code_ids)
     speeches: dict[int, Speech] = {}
     for group in _groups([len(prompt) for prompt in prompts], [limit * codebooks for limit in limits], context):
-        own = [torch.from_numpy(prompts[row]).to(model.device) for row in group]
-        chooser = _Chooser(vocabulary, Sampler([prompts[row] for row in group], options), [limits[r] for r in group])
+        own = to_device([torch.from_numpy(prompts[row]) for row in group], model.device)
+        sampler = Sampler([prompts[row] for row in group], options, model.device)
+        chooser = _Chooser(vocabulary, sampler, [limits[row] for row in group], model.device)
         config = GenerationConfig(
-            max_new_tokens=max(chooser.limits) * codebooks + 1,
+            max_new_tokens=max(limits[row] for row in group) * codebooks + 1,
             eos_token_id=vocabulary.end,
             pad_token_id=vocabulary.end,
             use_cache=use_cache,
@@ -47,8 +49,7 @@ def generate(
                 synced_gpus=False,  # one process speaks, with gathered weights; the others would never answer
                 logits_processor=LogitsProcessorList([chooser]),
             )
-        for row, codes, ended in zip(group, chooser.codes, chooser.ended, strict=True):
-            speeches[row] = Speech(np.array(codes).reshape(-1, codebooks), ended)
+        speeches.update(zip(group, chooser.speeches(), strict=True))
     return [speeches[row] for row in range(len(requests))]
 
 
@@ -62,29 +63,34 @@ def _groups(prompts: list[int], budgets: list[int], context: int) -> Iterator[li
 
 
 class _Chooser:
-    """Draws each row's next token among the valid ones, and leaves transformers no other to take."""
+    """Draws each row's next token among the valid ones, and leaves transformers no other to take.
 
-    def __init__(self, vocabulary: Vocabulary, sampler: Sampler, limits: list[int]) -> None:
-        self.sampler, self.limits, self.end = sampler, limits, vocabulary.end
-        self.code_ids = torch.from_numpy(vocabulary.code_ids)
-        self.codes: list[list[int]] = [[] for _ in limits]
-        self.ended = [False] * len(limits)
-        self._rows, self._step = list(range(len(limits))), 0
+    All its state is on the device, so the only wait in a step is transformers' own, to see whether all have ended.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, sampler: Sampler, limits: list[int], device: torch.device) -> None:
+        self.sampler, self.end = sampler, vocabulary.end
+        self.code_ids, self.limits = to_device((torch.from_numpy(vocabulary.code_ids), torch.tensor(limits)), device)
+        self.codes = self.limits.new_zeros(len(limits), 0)  # [B, steps]; behind a row's end they mean nothing
+        self.frames = torch.zeros_like(self.limits)
+        self.speaking = torch.ones_like(self.limits, dtype=torch.bool)
+        self.ended = torch.zeros_like(self.speaking)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        codebooks, rows = len(self.code_ids), self._rows
-        frame, codebook = divmod(self._step, codebooks)
-        ids = self.code_ids[codebook].to(scores.device)
-        if frame and not codebook:  # speech ends between frames, and is never empty
-            for row in np.array(rows)[self.sampler.ends(rows, scores[rows, self.end], scores[rows][:, ids])]:
-                self.ended[row] = True
-            rows = self._rows = [row for row in rows if not self.ended[row] and frame < self.limits[row]]
-        chosen = ids.new_full((len(scores),), self.end)
-        if rows:
-            earlier = ids.new_tensor([self.codes[row][codebook::codebooks] for row in rows])
-            drawn = self.sampler.draw(rows, scores[rows][:, ids], earlier)
-            chosen[rows] = ids[drawn]
-            for row, code in zip(rows, drawn.tolist(), strict=True):
-                self.codes[row].append(code)
-        self._step += 1
+        codebooks = len(self.code_ids)
+        frame, codebook = divmod(self.codes.shape[1], codebooks)
+        ids = self.code_ids[codebook]
+        if codebook == 0:
+            if frame:  # speech ends between frames, and is never empty
+                self.ended |= self.speaking & self.sampler.ends(scores[:, self.end], scores[:, ids])
+                self.speaking &= ~self.ended & (frame < self.limits)
+            self.frames += self.speaking
+        drawn = self.sampler.draw(scores[:, ids], self.codes[:, codebook::codebooks])
+        self.codes = torch.cat([self.codes, drawn[:, None]], 1)
+        chosen = ids[drawn].masked_fill(~self.speaking, self.end)
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0.0)
+
+    def speeches(self) -> Iterator[Speech]:
+        codebooks = len(self.code_ids)
+        for frames, ended, *codes in torch.cat([self.frames[:, None], self.ended[:, None], self.codes], 1).tolist():
+            yield Speech(np.array(codes[: frames * codebooks]).reshape(-1, codebooks), bool(ended))

@@ -6,6 +6,7 @@ import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +15,21 @@ import torch
 from torch import Tensor, nn
 
 import graftwork
-from graftwork import Assets, Base, Dataset, Example, Exporter, Imported, Losses, Sample, Step, Sum, UserError, setting
+from graftwork import (
+    Assets,
+    Base,
+    Dataset,
+    Example,
+    Exporter,
+    Imported,
+    Item,
+    Losses,
+    Sample,
+    Step,
+    Sum,
+    UserError,
+    setting,
+)
 from graftwork_audio.demo import VOICES, WORDS, demo_corpus
 from graftwork_audio.speakers import Speakers
 from graftwork_hf import Packed, load_config, load_model, load_tokenizer, pin_revision
@@ -53,6 +68,14 @@ class SpeechLMSettings(SpeakingSettings):
 class SpeechLMOptions(SpeakingOptions):
     # A pretrained model's logits are further apart, so the same factor takes more from them.
     repetition_penalty: float = setting(1.1, "Above 1, a codebook's last 16 codes become less likely.", ge=0.1, le=10)
+
+
+@dataclass
+class Batch:
+    ids: Tensor  # [N]
+    packing: graftwork.Packing
+    spoken: Tensor  # [M]: the rows that have a label
+    labels: Tensor  # [M]
 
 
 class SpeechLM(SpeakingTask):
@@ -217,23 +240,26 @@ class SpeechLM(SpeakingTask):
 
     # Learning
 
-    def counts(self, batch: Any) -> Mapping[str, int]:
-        return {"loss": sum(len(item["codes"]) * self.codebooks.count + 2 for item in batch)}
-
-    def loss(self, model: Any, batch: Any, step: Step) -> Losses:
-        """On the speech part: from `<|speech_start|>` to `<|speech_end|>`, both included."""
+    def collate(self, items: Sequence[Item], dataset: Dataset) -> Batch:
+        """The labels are the speech part: from `<|speech_start|>` to `<|speech_end|>`, both included."""
         sequences, spoken = [], []
-        for item, generator in zip(batch, step.generators(), strict=True):
-            sequences.append(self.vocabulary.sequence(item["prompt"], self.take(item, generator, model.training), True))
+        for item in items:
+            sequences.append(self.vocabulary.sequence(item["prompt"], self.take(item, item.generator()), ended=True))
             spoken.append(np.arange(1, len(sequences[-1])) >= len(item["prompt"]) - 1)
-        ids, packing = (part.to(model.device) for part in graftwork.pack([sequence[:-1] for sequence in sequences]))
         rows = np.concatenate(spoken).nonzero()[0]
         labels = np.concatenate([sequence[1:] for sequence in sequences])[rows]
+        ids, packing = graftwork.pack([sequence[:-1] for sequence in sequences])
+        return Batch(ids, packing, torch.from_numpy(rows), torch.from_numpy(labels))
+
+    def counts(self, batch: Batch) -> Mapping[str, int]:
+        return {"loss": len(batch.labels)}
+
+    def loss(self, model: Any, batch: Batch, step: Step) -> Losses:
         total, _ = cross_entropy(
             functools.partial(head.logits, model),
             model.get_output_embeddings().parameters(),
-            model.packed(ids, packing)[torch.from_numpy(rows).to(model.device)],
-            torch.from_numpy(labels).to(model.device),
+            model.packed(batch.ids, batch.packing)[batch.spoken],
+            batch.labels,
             model.config.get_text_config().vocab_size,
         )
         return {"loss": Sum(total)}
