@@ -15,7 +15,7 @@ import typer
 import graftwork
 from graftwork.cli import _COMMANDS
 from graftwork.registry import get_registry
-from graftwork.settings import TrainSettings
+from graftwork.settings.schema import TrainSettings
 
 RECORD = Path(__file__).with_suffix(".txt")
 HANDED_OVER = {"Assets", "Context", "Dataset", "Event", "Records", "Run", "Step"}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pydantic
 
 from graftwork.registry import Registry
-from graftwork.settings import TrainSettings
+from graftwork.settings.schema import TrainSettings, marked
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 INTRODUCTION = """# Settings reference
@@ -22,7 +22,7 @@ def rows(settings, prefix):
         if isinstance(default, pydantic.BaseModel):
             yield from rows(type(default), f"{prefix}{name}.")
             continue
-        mark = " †" * (field.json_schema_extra == {"architecture": True})
+        mark = " †" if name in marked(settings, "architecture") else ""
         meaning = field.description.replace("|", "\\|")
         yield f"| `{prefix}{name}`{mark} | `{json.dumps(default, default=str, ensure_ascii=False)}` | {meaning} |"
 

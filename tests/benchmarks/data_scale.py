@@ -9,8 +9,9 @@ from retrieval_training import BASE, texts
 
 from graftwork.data import cache
 from graftwork.data.batches import Plan
-from graftwork.engine.job import choose_device
-from graftwork.engine.parent import Request
+from graftwork.model.job import choose_device
+from graftwork.training import preparation
+from graftwork.training.request import Request
 
 
 def write_pairs(path, count):
@@ -26,10 +27,10 @@ def prepare(count, args):
     job = Request("retrieval", data, None, BASE, None, [], False).job(args.folder / "assets")
     _ = job.task().tokens  # imports and downloads would flatter the larger job
     before, began = harness.peak_megabytes("cpu"), harness.clock()
-    reading = job.read(data, None, args.folder)
+    reading = preparation.read(job, data, None, args.folder)
     job.assets.rmdir()
-    job.fit(reading, args.folder / "inherited", choose_device("cpu"))
-    folder, _ = job.prepare_for_training(reading, False, args.folder / "cache")
+    preparation.fit(job, reading, args.folder / "inherited", device := choose_device("cpu"))
+    folder, _ = preparation.prepare_for_training(job, reading, False, device, args.folder / "cache")
     plan = Plan(job.task().lengths(cache.open_prepared(folder)["train"]), 32, 0)
     for step in range(plan.steps_per_epoch):
         plan.batch(step)

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import flop_registry
 
 import graftwork
 from graftwork.data.batches import Plan
-from graftwork.engine.job import choose_device
+from graftwork.model.job import choose_device
 from graftwork.registry import Plugin, get_registry
 
 SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -87,7 +87,7 @@ def observe(function):
     """Have `function(event)` called in every later run of this process."""
     plugin = types.ModuleType(f"observer_{id(function)}")
     plugin.graftwork_event = graftwork.hookimpl(lambda event: function(event))
-    get_registry().add(Plugin(plugin.__name__, __file__, "0", plugin), {})
+    get_registry().add(Plugin(plugin.__name__, __file__, "", plugin), {})
 
 
 def train(args, task, data, settings, **options):

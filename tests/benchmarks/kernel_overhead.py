@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import graftwork
-from graftwork.engine.job import choose_device
+from graftwork.model.job import choose_device
 
 ROWS, BATCH, FEATURES, STEPS = 4096, 32, 64, 200
 

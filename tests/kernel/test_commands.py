@@ -146,19 +146,22 @@ def test_a_moved_run_evaluates_and_predicts(train, words, cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "mend"),
+    ("arguments", "fix"),
     [
         ("train toy --data words --precision bf16", "as train.precision=VALUE"),
         ("train toy --data words --device cpu", "as device=VALUE"),
         ("train toy --data words --prset small", 'Did you mean "--preset"'),
         ("predict run --text a --speaker theo", "as speaker=VALUE"),
         ("predict run --text a device=cpu", "Write --device cpu."),
-        ("evaluate run --data words train.precision=bf16", "Write --precision bf16."),
+        ("evaluate run --data words.jsonl train.precision=bf16", "Write --precision bf16."),
     ],
 )
-def test_a_flag_for_a_setting_or_the_reverse_gets_the_other_form(cli, arguments, mend):
+def test_a_flag_for_a_setting_or_the_reverse_gets_the_other_form(cli, train, arguments, fix, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if fix.startswith("Write"):
+        train("run", "train.steps=1")
     result = cli(*arguments.split())
-    assert result.code == 2 and mend in result.err
+    assert result.code == 2 and fix in result.err
 
 
 def test_replacing_earlier_predictions_is_said(train, cli, tmp_path):

@@ -43,6 +43,9 @@ class Climbs(Toy):
         error = super().loss(model, batch, step)["error"]
         return 2 * error.detach() - error
 
+    def counts(self, batch):
+        return {}
+
 
 class BuildsASpareLayer(Toy):
     def build(self):
@@ -54,6 +57,9 @@ class BuildsASpareLayer(Toy):
 class SumsAMean(Toy):
     def loss(self, model, batch, step):
         return {"error": Sum(super().loss(model, batch, step)["error"].mean())}
+
+    def counts(self, batch):
+        return {}
 
 
 class AttendsAcrossExamples(Toy):

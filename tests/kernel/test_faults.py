@@ -14,6 +14,7 @@ from toy import Toy, write_words
 import graftwork
 from graftwork import RunFolder, UserError
 from graftwork.run import folder
+from graftwork.training import memory
 
 EIGHT = ["train.steps=8", "train.checkpoint_every=2", "train.evaluate_every=3"]
 
@@ -87,12 +88,12 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(file, harm, train,
 def test_a_failed_write_is_named_and_the_last_checkpoint_stays(number, train, cli, monkeypatch):
     run = train("run", *EIGHT, "train.minutes=1e-9")
 
-    def refuse(_, path):
+    def refuse(path, *_):
         Path(path).write_bytes(b"half")
         raise OSError(number, os.strerror(number))
 
     with monkeypatch.context() as patch:
-        patch.setattr("safetensors.torch.save_file", refuse)
+        patch.setattr("graftwork.run.tensor_file.write", refuse)
         result = cli("resume", run.path)
     assert (result.code, os.strerror(number) in result.err, str(run.path) in result.err) == (2, True, True)
     assert [path.name for path in (run.path / "checkpoints").iterdir()] == ["step-00000001"]
@@ -142,20 +143,19 @@ class Greedy(Toy):
         return super().loss(model, batch, step)
 
 
-def test_running_out_of_memory_names_the_setting_that_mends_it(train, tmp_path):
+def test_running_out_of_memory_names_the_setting_that_fixes_it(train, tmp_path):
     with pytest.raises(UserError, match=r"Lower train\.micro_batch_size \(to 4"):
         train("run", task=Greedy)
     assert graftwork.resume(tmp_path / "run", settings=["train.micro_batch_size=2"]).manifest()["status"] == "finished"
 
 
-def test_the_search_for_a_micro_batch_halves_until_it_fits(train, words):
-    from graftwork.engine.objective import Objective
-    from graftwork.engine.sizing import largest_that_fits
-    from graftwork.engine.world import World
-
-    run = train("run", "train.steps=0", "train.micro_batch_size=2", task=Greedy)
-    objective, dataset = Objective(run.task, run.model), run.dataset(words, "train")
-    assert largest_that_fits(objective, dataset, list(range(14)), World(run.device), torch.enable_grad) == 3
+def test_the_search_for_a_micro_batch_halves_until_it_fits(train, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            memory, "choose_micro_batch_size", lambda learner: memory.largest_that_fits(learner, [*range(14)])
+        )
+        run = train("run", "train.steps=1", "train.micro_batch_size=auto", "train.holdout=0", task=Greedy)
+    assert run.manifest()["settings"]["train"]["micro_batch_size"] == 3
     assert train("auto", "train.micro_batch_size=auto").manifest()["settings"]["train"]["micro_batch_size"] == 8
 
 

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from runs import assert_same_curve, assert_same_run, last_checkpoint, lines, snapshot, weights
@@ -10,7 +11,7 @@ from toy import Toy, write_words
 
 import graftwork
 from graftwork import Group, Sum, UserError
-from graftwork.engine.groups import parameter_groups
+from graftwork.training.groups import parameter_groups
 
 
 def test_a_step_equals_a_hand_written_one(train, words):
@@ -120,7 +121,10 @@ def test_the_average_follows_its_formula_and_is_what_is_used(train):
     expected = weights(train("start", "train.steps=0"))["head.weight"]
     for step, checkpoint in run.checkpoints().items():
         decay = min(0.2, step / (step + 9))
-        expected = decay * expected + (1 - decay) * graftwork.run.checkpoints.read(checkpoint, "model")["head.weight"]
+        expected = (
+            decay * expected
+            + (1 - decay) * safetensors.torch.load_file(checkpoint / "model.safetensors")["head.weight"]
+        )
     torch.testing.assert_close(run.model.head.weight.detach(), expected)
     assert run.evaluate(run.manifest()["data"]["path"], "val")["loss"] == pytest.approx(lines(run, "val")[-1]["loss"])
 

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from graftwork import Packing, UserError, attention, pack, packing
-from graftwork.cpu import dropout, products
+from graftwork import Packing, UserError, attention, pack
+from graftwork.builtin.cpu import dropout, products
+from graftwork.packing.attention import flash_kernel
 
 
 def masked_attention(q, k, v, lengths, causal):
@@ -72,13 +73,13 @@ def test_packed_attention_on_cuda(causal, dtype):
 
 def test_a_broken_flash_attn_is_said_once_and_an_error_only_if_demanded(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
-    packing.flash_kernel.cache_clear()
-    assert (packing.flash_kernel(), packing.flash_kernel()) == (None, None)
+    flash_kernel.cache_clear()
+    assert (flash_kernel(), flash_kernel()) == (None, None)
     assert capsys.readouterr().err.count("flash-attn does not work here") == 1
-    packing.flash_kernel.cache_clear()
+    flash_kernel.cache_clear()
     monkeypatch.setenv("GRAFTWORK_FLASH", "1")
     with pytest.raises(UserError, match="GRAFTWORK_FLASH=1"):
-        packing.flash_kernel()
+        flash_kernel()
 
 
 def test_packing_knows_each_rows_place():
@@ -106,46 +107,40 @@ def test_byte_dropout_drops_its_share_and_keeps_the_mean():
 )
 def test_native_bf16_is_kept_for_large_products_and_for_generation(shape, widened, monkeypatch):
     monkeypatch.setattr(products, "native_bf16", lambda: True)
-    left, right = torch.empty(shape[:2], dtype=torch.bfloat16), torch.empty(shape[1:], dtype=torch.bfloat16)
-    assert products._suits_widening(left, right) == widened
+    assert products._suits_widening(torch.bfloat16, shape[0], torch.empty(shape[1:])) == widened
 
 
-def products_and_gradients(dtype):
+def outputs_and_gradients(swapped, dtype=torch.float32, autocast=False):
     torch.manual_seed(0)
-    layer, x = nn.Linear(24, 40).to(dtype), torch.randn(3, 7, 24).to(dtype).requires_grad_()
-    y = layer(x)
-    y = torch.addmm(y[0, 0, :7], (y @ y.mT).flatten(0, 1), x[0, :, :7], alpha=0.5)
-    written = torch.addmm(layer.bias.data, x.data[0], layer.weight.data.T, out=x.new_empty(0))
-    return y, written, torch.autograd.grad(y.sum(), [x, *layer.parameters()])
+    model, x = nn.Sequential(nn.Linear(24, 40), nn.Tanh(), nn.Linear(40, 8, bias=False)), torch.randn(3, 7, 24)
+    if swapped:
+        products.swap_linear(model)
+    x = x.to(dtype).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        y = model.to(dtype)(x)
+    gradients = torch.autograd.grad(y.square().sum(), [x, *model.parameters()], retain_graph=True)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)  # as for a gradient penalty
+    return y, gradients, torch.autograd.grad(slope.square().sum(), model[0].weight)
 
 
 @pytest.mark.parametrize("native", [False, True])
 def test_widened_products_equal_torchs_own(native, monkeypatch):
-    plain = products_and_gradients(torch.bfloat16)
+    widths, multiply = [], products._multiply
     monkeypatch.setattr(products, "native_bf16", lambda: native)
-    with products.faster_products("bf16"), torch.profiler.profile() as profile:
-        torch.testing.assert_close(products_and_gradients(torch.bfloat16), plain, atol=0.2, rtol=0.02)
-    assert any(event.name == "aten::mm" and event.cpu_parent.name == "aten::mm" for event in profile.events())
+    monkeypatch.setattr(products, "_FEW_ROWS", 1)
+    monkeypatch.setattr(products, "_multiply", lambda left, *rest: widths.append(left.dtype) or multiply(left, *rest))
+    ours, theirs = (outputs_and_gradients(swapped, autocast=True) for swapped in (True, False))
+    torch.testing.assert_close(ours, theirs, atol=0.03, rtol=0.02)
+    assert widths.count(torch.float32) == widths.count(torch.bfloat16) >= 6
 
 
-@pytest.mark.skipif(products.processor().get("amx_bf16", False), reason="with AMX, oneDNN is never chosen")
-def test_onednn_keeps_all_of_fp32_and_ends_with_the_session(monkeypatch):
-    calls, onednn, before = [], products._through_onednn, torch.backends.mkldnn.matmul.fp32_precision
+def test_onednn_keeps_all_of_fp32_and_serves_only_the_swapped_layers(monkeypatch):
     monkeypatch.setattr(products, "prefers_onednn", lambda: True)
     monkeypatch.setattr(products, "_SMALL", 1)
     monkeypatch.setattr(products, "_FEW_ROWS", 1)
-    monkeypatch.setattr(products, "_through_onednn", lambda: calls.append(1) or onednn())
-    exact = products_and_gradients(torch.float64)
-    with products.faster_products("fp32"):  # rounding to bf16 would be a thousand times further off
-        torch.testing.assert_close(
-            products_and_gradients(torch.float32), exact, atol=1e-4, rtol=1e-5, check_dtype=False
-        )
-    inside = len(calls)
-    products_and_gradients(torch.float32)
-    assert len(calls) == inside >= 2
-    assert torch.backends.mkldnn.matmul.fp32_precision == before
-
-
-def test_a_onednn_that_rounds_is_not_used(monkeypatch):
-    monkeypatch.setattr(products, "_through_onednn", lambda: torch.autocast("cpu", torch.bfloat16))
-    assert not products._onednn_is_exact()
+    exact, calls = outputs_and_gradients(False, torch.float64), []
+    for swapped in (True, False):
+        with torch.profiler.profile() as profile:  # rounding to bf16 would be a thousand times further off
+            torch.testing.assert_close(outputs_and_gradients(swapped), exact, atol=1e-4, rtol=1e-5, check_dtype=False)
+        calls.append(sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()))
+    assert calls[0] >= 6 and calls[1] == 0

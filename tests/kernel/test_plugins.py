@@ -1,6 +1,8 @@
+import ast
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from runs import TOY
@@ -121,5 +123,6 @@ def test_listing_and_help_import_nothing_heavy(arguments, monkeypatch):
 
 
 def test_every_public_name_exists():
-    assert sorted(name for names in graftwork._HOMES.values() for name in names.split()) == sorted(graftwork.__all__)
+    stub = ast.parse(Path(graftwork.__file__).with_suffix(".pyi").read_text())
+    assert ast.literal_eval(stub.body[-1].value) == graftwork.__all__  # what type checkers see
     assert all(getattr(graftwork, name) for name in graftwork.__all__)

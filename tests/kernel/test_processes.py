@@ -11,8 +11,7 @@ from runs import TOY, assert_same_curve, assert_same_run, is_alive, started, wai
 
 import graftwork
 from graftwork import RunFolder, UserError
-from graftwork.engine import cluster, deepspeed
-from graftwork.settings import TrainSettings
+from graftwork.distributed import launchers
 
 FIXED = ["task.dropout=0", "train.steps=8", "train.evaluate_every=4", "train.holdout=0.05", "optimizer.eps=1e-4"]
 
@@ -122,23 +121,29 @@ def test_a_launcher_must_match_the_settings(train, monkeypatch):
     with pytest.raises(UserError, match="the launcher started 2"):
         train("run", "train.processes=3")
     monkeypatch.setenv("ENVIRONMENT", "BATCH")  # the batch script itself, without srun
-    assert cluster.outside_launcher() is None
+    assert launchers.outside_launcher() is None
 
 
-def test_deepspeed_is_configured_and_refused_without_cuda(train, tmp_path):
-    config = deepspeed.configuration(TrainSettings(zero_stage="3", clip_norm=0.5), "bf16")
-    assert (config["zero_optimization"]["stage"], config["gradient_clipping"], config["torch_autocast"]["enabled"]) == (
-        3,
-        0.5,
-        True,
-    )
-    with pytest.raises(UserError, match="CUDA only"):
-        train("run", "train.strategy=deepspeed", "train.processes=2")
+@pytest.mark.parametrize("stage", [1, 2])
+def test_deepspeed_gives_the_figures_of_one_process_across_a_pause(stage, train):
+    pytest.importorskip("deepspeed")
+    settings = [*FIXED, "train.micro_batch_size=3", "optimizer.weight_decay=0.1"]  # two parameter groups
+    zero = ["train.processes=2", "train.strategy=deepspeed", f"train.zero_stage={stage}"]
+    many = graftwork.resume(train("many", *settings, *zero, "train.minutes=1e-9").path)
+    one = train("one", *settings)
+    assert_same_curve(many, one)
+    for name in ("model", "optimizer"):
+        torch.testing.assert_close(weights(many, name), weights(one, name), atol=1e-4, rtol=1e-3)
+
+
+def test_the_stage_of_deepspeed_that_cannot_work_is_refused_by_name(train, tmp_path):
+    with pytest.raises(UserError, match=r"train\.zero_stage=3 .* Use train\.strategy=fsdp"):
+        train("run", "train.strategy=deepspeed", "train.processes=2", "train.zero_stage=3")
     assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["ddp 2", "fsdp 2", "deepspeed 1", "deepspeed 2", "deepspeed 3"])
+@pytest.mark.parametrize("layout", ["ddp 2", "fsdp 2", "deepspeed 1", "deepspeed 2"])
 def test_two_gpus_give_the_figures_of_one(layout, train):
     strategy, stage = layout.split()
     if torch.cuda.device_count() < 2:

@@ -294,7 +294,7 @@ CAPPED = """
 import resource, sys
 from pathlib import Path
 from graftwork import Source, UserError
-from graftwork.config_file import read_config
+from graftwork.settings.files import read_config
 resource.setrlimit(resource.RLIMIT_AS, (600 * 2**20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 for path in map(Path, sys.argv[1:]):

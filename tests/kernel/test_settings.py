@@ -76,7 +76,7 @@ def test_lists_and_null():
         ("epochs", "Write KEY=VALUE"),
     ],
 )
-def test_a_wrong_setting_is_named_with_its_mend(setting, message):
+def test_a_wrong_setting_is_named_with_its_fix(setting, message):
     with pytest.raises(UserError, match=re.escape(message)):
         resolve(setting)
 

@@ -12,9 +12,8 @@ from toy import Pairs, Toy
 
 import graftwork
 from graftwork import UserError
-from graftwork.engine import feed, fresh_rows, sizing
-from graftwork.engine.step import Learner
-from graftwork.engine.strategies import Replicated
+from graftwork.model import fresh_rows
+from graftwork.training import feed, loop, memory
 
 
 @pytest.fixture
@@ -46,8 +45,8 @@ def test_the_next_batch_is_collated_while_a_step_runs_and_never_beside_an_evalua
 @pytest.mark.usefixtures("slow_collate")
 @pytest.mark.parametrize("task", [Toy, Pairs])
 def test_collating_ahead_changes_nothing_across_epochs(train, task, monkeypatch):
-    ahead, step = train("ahead", "train.epochs=2", task=task), Learner.step
-    monkeypatch.setattr(Learner, "step", lambda self, *arguments: step(self, *arguments[:3]))
+    ahead, step = train("ahead", "train.epochs=2", task=task), loop.take_step
+    monkeypatch.setattr(loop, "take_step", lambda *arguments: step(*arguments[:4]))
     assert_same_run(ahead, train("in-turn", "train.epochs=2", task=task))
 
 
@@ -91,7 +90,7 @@ def test_the_loop_reads_from_the_device_once_a_step(train, micro_batch_size):
 def test_clipping_inside_a_fused_optimizer_equals_clipping_before_it(train, monkeypatch):
     settings = ["train.clip_norm=0.05", "optimizer.eps=0.01"]  # with a small eps, Adam would hide a wrong scale
     inside = train("inside", *settings)
-    monkeypatch.setattr(Replicated, "scales_in_optimizer", False)
+    monkeypatch.setattr("graftwork.builtin.optimizers._can_fuse", lambda _: False)
     assert_same_curve(inside, train("before", *settings), 1e-5)
     unclipped = train("unclipped", *settings, "train.clip_norm=0")
     assert lines(inside)[-1]["loss"] != pytest.approx(lines(unclipped)[-1]["loss"], rel=1e-2)
@@ -104,7 +103,7 @@ def test_auto_divides_a_batch_for_the_cpus_cache_unless_that_costs_or_changes_so
             model.extra = nn.BatchNorm1d(2)
             return model
 
-    monkeypatch.setattr(sizing, "ROWS_ON_CPU", 15)  # two of the toy's words
+    monkeypatch.setattr(memory, "ROWS_ON_CPU", 15)  # two of the toy's words
     settings = ["task.dropout=0", "optimizer=sgd"]
     runs = [train(t.__name__, *settings, "train.micro_batch_size=auto", task=t) for t in (Toy, Pairs, Normed)]
     assert [run.manifest()["settings"]["train"]["micro_batch_size"] for run in runs] == [2, 8, 8]
@@ -126,7 +125,7 @@ def test_compiled_blocks_train_as_plain_ones(train, device, capsys):
 
 
 def test_byte_dropout_stays_inside_a_compiled_graph():
-    from graftwork.cpu.dropout import swap_dropout
+    from graftwork.builtin.cpu.dropout import swap_dropout
 
     swap_dropout(layer := nn.Dropout(0.3))
     results, ones = [], torch.ones(7, 9)

@@ -1,19 +1,28 @@
-"""graftwork from Python. The command line is a thin layer over these."""
+"""graftwork from Python. The command line is a thin layer over these.
+
+Each imports its work as a guest: some libraries set environment variables when they are imported.
+"""
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from graftwork.compose import Overrides, to_layer, user_layers
-from graftwork.engine import checking, parent
-from graftwork.progress import show_messages
-from graftwork.registry import register
+from graftwork.host import as_guest
 from graftwork.run.folder import RunFolder
-from graftwork.task import Task
-from graftwork.trained import PathLike, Run
+from graftwork.settings.layers import ConfigFiles, Overrides, to_layer, user_layers
+from graftwork.unpackaged import register
+
+if TYPE_CHECKING:
+    from graftwork.contracts.task import Task
+    from graftwork.trained import Run
+    from graftwork.training.request import Request
+
+PathLike = str | os.PathLike[str]
 
 
+@as_guest()
 def train(
     task: str | type[Task],
     data: PathLike,
@@ -22,26 +31,37 @@ def train(
     out: PathLike | None = None,
     base: PathLike | None = None,
     preset: str | None = None,
-    config: PathLike | None = None,
+    config: ConfigFiles | None = None,
     settings: Overrides | None = None,
     skip_bad: bool = False,
 ) -> Run:
     """Train, and return the run at its best checkpoint.
 
-    `settings` is `{"adapter": "lora", "train.epochs": 3}`, the same nested, or `["train.epochs=3"]`.
-    What the user can mend raises `UserError`. SIGTERM and Ctrl-C save, then raise `Interrupted`.
+    `settings` is `{"adapter": "lora", "train.epochs": 3}`, the same nested or as Hydra's config, or
+    `["train.epochs=3"]`. What the user can fix raises `UserError`. SIGTERM and Ctrl-C save, then raise `Interrupted`.
     """
-    return _trained(parent.train(_request(task, data, val, base, preset, config, settings, skip_bad), _path(out)))
+    request = _request(task, data, val, base, preset, config, settings, skip_bad)
+    from graftwork.training import start
+
+    return _trained(start.train(request, _path(out)))
 
 
+@as_guest()
 def resume(
-    run: PathLike, *, data: PathLike | None = None, val: PathLike | None = None, settings: Overrides | None = None
+    run: PathLike,
+    *,
+    data: PathLike | None = None,
+    val: PathLike | None = None,
+    base: PathLike | None = None,
+    settings: Overrides | None = None,
 ) -> Run:
-    """Go on from the last whole checkpoint. `data` and `val` say where moved data is now."""
-    show_messages()
-    return _trained(parent.resume(Path(run), _path(data), _path(val), to_layer(settings)))
+    """Go on from the last intact checkpoint. `data`, `val` and `base` say where what has moved is now."""
+    from graftwork.training import start
+
+    return _trained(start.resume(Path(run), _path(data), _path(val), _path(base), to_layer(settings)))
 
 
+@as_guest()
 def check(
     task: str | type[Task],
     data: PathLike,
@@ -49,23 +69,42 @@ def check(
     val: PathLike | None = None,
     base: PathLike | None = None,
     preset: str | None = None,
-    config: PathLike | None = None,
+    config: ConfigFiles | None = None,
     settings: Overrides | None = None,
     skip_bad: bool = False,
     data_only: bool = False,
 ) -> dict[str, Any]:
     """Read all data and take a real step, writing no run. Returns what `graftwork check --json` prints."""
-    return checking.check(_request(task, data, val, base, preset, config, settings, skip_bad), data_only)
+    from graftwork.training.check import check
+
+    return check(_request(task, data, val, base, preset, config, settings, skip_bad), data_only)
 
 
-def load(run: PathLike, *, checkpoint: str | int = "best", device: str = "auto", precision: str = "fp32") -> Run:
-    """Open a run at its `best` checkpoint, its `last`, or a step. Nothing in it is executed."""
-    show_messages()
-    return Run(run, checkpoint=checkpoint, device=device, precision=precision)
+@as_guest()
+def load(
+    run: PathLike,
+    *,
+    checkpoint: str | int = "best",
+    device: str = "auto",
+    precision: str = "auto",
+    base: PathLike | None = None,
+) -> Run:
+    """Open a run at its `best` checkpoint, its `last`, or a step. Nothing in it is executed.
+
+    Precision `auto` is fp32 on a CPU, and elsewhere that of the training. `base` says where a moved base is now.
+    """
+    from graftwork.model.job import choose_device
+    from graftwork.trained import Run
+
+    return Run(Path(run), checkpoint, choose_device(device), precision, _path(base))
 
 
 def _trained(run: Path) -> Run:
-    return Run(run, device=RunFolder(run).manifest()["settings"]["device"]["name"])
+    from graftwork.model.job import make_device
+    from graftwork.settings.compose import restore
+    from graftwork.trained import Run
+
+    return Run(run, "best", make_device(restore(RunFolder(run).manifest()["settings"])))
 
 
 def _request(
@@ -74,14 +113,14 @@ def _request(
     val: PathLike | None,
     base: PathLike | None,
     preset: str | None,
-    config: PathLike | None,
+    config: ConfigFiles | None,
     settings: Overrides | None,
     skip_bad: bool,
-) -> parent.Request:
-    show_messages()
-    name = task if isinstance(task, str) else register(task)
-    layers = user_layers(config, settings)
-    return parent.Request(name, Path(data), _path(val), None if base is None else str(base), preset, layers, skip_bad)
+) -> Request:
+    from graftwork.training.request import Request
+
+    name, layers = task if isinstance(task, str) else register(task), user_layers(config, settings)
+    return Request(name, Path(data), _path(val), None if base is None else str(base), preset, layers, skip_bad)
 
 
 def _path(path: PathLike | None) -> Path | None:

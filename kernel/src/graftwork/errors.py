@@ -1,4 +1,4 @@
-"""Errors that the user can mend. Each names the place, the cause and the mend."""
+"""Errors that the user can fix. Each names the place, the cause and the fix."""
 
 from __future__ import annotations
 
@@ -8,7 +8,15 @@ from dataclasses import dataclass
 
 
 class UserError(Exception):
-    """The command line prints the message, without a traceback, and exits with 2."""
+    """The command line prints the message, without a traceback, and exits with 2.
+
+    With a `place`, the message is `PLACE: CAUSE`. `problems` are the bad rows that it reports.
+    """
+
+    def __init__(self, *message: object, place: str = "", problems: Sequence[Problem] = ()) -> None:
+        self.cause = str(message[0]) if message else ""
+        self.place, self.problems = place, problems
+        super().__init__(*([f"{place}: {self.cause}"] if place else message))
 
 
 class WorkerError(RuntimeError):
@@ -38,9 +46,14 @@ def report(problems: Sequence[Problem], skippable: bool = False) -> str:
     """The first ten problems and their total; empty if there are none."""
     if not problems:
         return ""
-    total = f"{len(problems):,} bad row{'s' * (len(problems) > 1)} in all."
-    mend = " Mend the data, or pass --skip-bad to go on without them." if skippable else ""
-    return "\n".join([*map(str, problems[:10]), total + mend])
+    total = f"{counted(len(problems), 'bad row')} in all."
+    if skippable:
+        total += " Fix the data, or pass --skip-bad to go on without them."
+    return "\n".join([*map(str, problems[:10]), total])
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

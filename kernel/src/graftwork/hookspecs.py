@@ -3,7 +3,8 @@
 A plugin is a module named in the entry-point group `graftwork`. It is imported for `--help` too,
 so it imports nothing heavy: it offers components by name, and their code is imported when chosen.
 If an offering hook raises or returns something else, `graftwork doctor` names the plugin and the
-cause, and the other plugins go on working.
+cause, and the other plugins go on working. Hooks are called through pluggy: `tryfirst`, `trylast` and wrappers
+work as its documentation says.
 """
 
 # mypy: disable-error-code="empty-body"
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from graftwork.events import Event
+    from graftwork.contracts.event import Event
 
 hookspec = pluggy.HookspecMarker("graftwork")
 hookimpl = pluggy.HookimplMarker("graftwork")
@@ -60,6 +61,11 @@ def graftwork_devices() -> list[Component]:
 
 
 @hookspec
+def graftwork_strategies() -> list[Component]:
+    """Offer subclasses of `Strategy`: how several processes share the work."""
+
+
+@hookspec
 def graftwork_commands() -> list[Component]:
     """Offer subcommands. A target is a function in Typer's style, imported when it is run."""
 
@@ -69,7 +75,7 @@ def graftwork_event(event: Event) -> None:
     """Observe a run, in its first process. An observer that raises is warned about and dropped."""
 
 
-@hookspec
+@hookspec(historic=True)
 def graftwork_addhooks(manager: pluggy.PluginManager) -> None:
     """Add extension points with `manager.add_hookspecs(module)`, before any component is collected.
 

@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 log = logging.getLogger("graftwork")
 
 
-class _StandardError(logging.Handler):
+class StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time: a live bar replaces sys.stderr to keep messages above itself.
-        text = f"{'Warning: ' if record.levelno == logging.WARNING else ''}{record.getMessage()}"
-        try:
-            print(text, file=sys.stderr, flush=True)
-        except OSError:  # a closed terminal must not end a run
-            return
+        text = printable(record.getMessage())
+        with suppress(OSError):  # a closed terminal must not end a run
+            # Looked up each time: a live bar replaces sys.stderr to keep messages above itself.
+            print(f"Warning: {text}" if record.levelno == logging.WARNING else text, file=sys.stderr, flush=True)
 
 
 def show_messages() -> None:
-    """Print the `graftwork` logger's messages, unless the program has given it a handler of its own."""
-    if not log.handlers:
-        log.addHandler(_StandardError())
+    """Print the `graftwork` logger's messages from now on, in a process that is ours."""
+    if not any(isinstance(handler, StandardError) for handler in log.handlers):
+        log.addHandler(StandardError())
         log.propagate = False
-    if log.level == logging.NOTSET:
-        log.setLevel(logging.INFO)
+    log.setLevel(log.level or logging.INFO)
+
+
+def printable(text: str) -> str:
+    """Control characters in users' data are spelt out, or the terminal would obey them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def duration(seconds: float) -> str:
@@ -38,10 +42,10 @@ def duration(seconds: float) -> str:
 
 def size(count: float) -> str:
     """Bytes, for people."""
-    unit, scale = next(
-        (unit, scale) for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if count >= scale
-    )
-    return f"{count / scale:.1f} {unit}" if scale else f"{count:.0f} B"
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
 
 
 class Bar:
@@ -55,13 +59,16 @@ class Bar:
 
             texts = [TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[note]}")]
             columns = (texts[0], BarColumn(bar_width=16), MofNCompleteColumn(), texts[1])
-            self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+            # Redrawn only by `update`: a thread that did it would erase a debugger's prompt.
+            options = {"auto_refresh": False, "transient": True, "redirect_stdout": False}
+            self._bar = Progress(*columns, console=Console(stderr=True), **options)  # type: ignore[arg-type]
             self._task = self._bar.add_task(description, total=total, note="")
             self._bar.start()
+            self._bar.console.show_cursor()
 
     def update(self, done: int, note: str = "") -> None:
         if self.live:
-            self._bar.update(self._task, completed=done, note=note)
+            self._bar.update(self._task, completed=done, note=note, refresh=True)
 
     def close(self) -> None:
         if self.live:
@@ -71,14 +78,14 @@ class Bar:
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Yield `items`, showing progress if they take long."""
     bar, started = None, time.monotonic()
-    said = started
+    said = shown = started
     try:
         for done, item in enumerate(items, start=1):
             yield item
             now = time.monotonic()
-            if now - started < 1:
+            if now - started < 1 or now - shown < 0.1:
                 continue
-            bar = bar or Bar(description, total)
+            bar, shown = bar or Bar(description, total), now
             left = f"{duration((now - started) / done * (total - done))} left" if total else ""
             bar.update(done, left)
             if not bar.live and now - said > 15:

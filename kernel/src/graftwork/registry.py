@@ -3,37 +3,39 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import importlib.metadata
-import importlib.util
 import inspect
 import logging
 import os
 import pkgutil
 import re
-import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import astuple, dataclass, field
+from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pluggy
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
 from graftwork import hookspecs
 from graftwork.errors import UserError, first_line, suggest
-from graftwork.events import Event
 from graftwork.hookspecs import Component
+
+if TYPE_CHECKING:
+    from graftwork.contracts.event import Event
 
 log = logging.getLogger("graftwork")
 
 _BASES = {
-    "task": "graftwork.task:Task",
-    "adapter": "graftwork.adapter:Adapter",
-    "optimizer": "graftwork.optimizer:Optimizer",
-    "schedule": "graftwork.optimizer:Schedule",
-    "device": "graftwork.device:Device",
+    "task": "graftwork.contracts.task:Task",
+    "adapter": "graftwork.contracts.adapter:Adapter",
+    "optimizer": "graftwork.contracts.optimizer:Optimizer",
+    "schedule": "graftwork.contracts.optimizer:Schedule",
+    "device": "graftwork.contracts.device:Device",
+    "strategy": "graftwork.contracts.strategy:Strategy",
 }
 
 
@@ -42,6 +44,7 @@ class Plugin:
     name: str
     distribution: str
     version: str
+    """Empty for one that is not installed."""
     module: ModuleType | None = None
     problems: list[str] = field(default_factory=list)
     disabled: bool = False
@@ -75,15 +78,18 @@ class Registry:
     def __init__(self) -> None:
         self.manager = pluggy.PluginManager("graftwork")
         self.manager.add_hookspecs(hookspecs)
+        self.manager.hook.graftwork_addhooks.call_historic(kwargs={"manager": self.manager})
+        self._owners: dict[int, Plugin] = {}
+        self._failed_observers: list[tuple[Plugin, Exception]] = []
         self.plugins: list[Plugin] = []
         self.offers: list[Offer] = []
         self.unpackaged: list[str] = []
         """The files and classes given to `register`, which worker processes must register too."""
-        disabled = {_canonical(name) for name in os.environ.get("GRAFTWORK_DISABLE", "").split(",")}
+        disabled = {canonicalize_name(name.strip()) for name in os.environ.get("GRAFTWORK_DISABLE", "").split(",")}
         for point in sorted(importlib.metadata.entry_points(group="graftwork"), key=lambda p: (p.name, p.value)):
             assert point.dist is not None
             plugin = Plugin(point.name, point.dist.name, point.dist.version)
-            plugin.disabled = bool(disabled & {_canonical(point.name), _canonical(point.dist.name)})
+            plugin.disabled = bool(disabled & {canonicalize_name(point.name), canonicalize_name(point.dist.name)})
             self.plugins.append(plugin)
             if plugin.disabled:
                 continue
@@ -99,18 +105,23 @@ class Registry:
     @property
     def kinds(self) -> list[str]:
         """task, adapter, … and the kinds that plugins added."""
-        hooks = vars(self.manager.hook).items()
-        return [name[10:-1] for name, hook in hooks if re.fullmatch(r"graftwork_\w+s", name) and _offers(hook)]
+        hooks = (name for name, hook in vars(self.manager.hook).items() if hook.spec and not hook.spec.argnames)
+        plurals = (found[1] for name in hooks if (found := re.fullmatch(r"graftwork_(\w+s)", name)))
+        return ["strategy" if name == "strategies" else name[:-1] for name in plurals]
 
     def of_kind(self, kind: str) -> list[Offer]:
         """What users are shown: a name that starts with `_` works, and is not listed."""
         shown = (offer for offer in self.offers if offer.kind == kind and not offer.component.name.startswith("_"))
         return sorted(shown, key=lambda offer: offer.component.name)
 
+    def ranked(self, kind: str) -> list[Offer]:
+        return sorted(self.of_kind(kind), key=lambda offer: -offer.component.rank)
+
     def find(self, kind: str, name: str) -> Offer:
         offers = self.of_kind(kind)
         found = [offer for offer in self.offers if (offer.kind, offer.component.name) == (kind, name)]
         if len(found) > 1:
+            found.sort(key=lambda offer: offer.plugin.distribution)
             raise UserError(
                 f'The {kind} "{name}" is offered by {" and ".join(offer.plugin.distribution for offer in found)}. '
                 f"Uninstall one, or turn it off with GRAFTWORK_DISABLE={found[-1].plugin.distribution}."
@@ -125,10 +136,8 @@ class Registry:
 
     def versions(self, chosen: Mapping[str, str]) -> dict[str, str]:
         """Of the plugins that offer the `chosen` component of each kind, and of the libraries that they ask for."""
-        from packaging.requirements import Requirement
-
         plugins = [self.find(kind, name).plugin for kind, name in chosen.items()]
-        pending = [plugin.distribution for plugin in plugins if plugin.version != "0"]
+        pending = [plugin.distribution for plugin in plugins if plugin.version]
         own, versions = set(pending), dict[str, str]()
         while pending:
             if (name := pending.pop()) not in versions:
@@ -142,69 +151,91 @@ class Registry:
     def add(self, plugin: Plugin, classes: dict[str, type]) -> None:
         """Take a plugin that is not installed. Its classes replace earlier ones that came this way."""
         self.plugins.append(plugin)
-        self._admit([plugin])
+        if plugin.module:
+            self._admit([plugin])
         if plugin.problems:
             self.plugins.remove(plugin)
             raise UserError(f"--plugin {plugin.distribution}: {plugin.problems[0]}.")
         for name, cls in classes.items():
-            if kind := _kind_of(cls):
+            if kind := kind_of(cls):
                 summary = (cls.__doc__ or "").strip().partition("\n")[0]
                 self.offers = [o for o in self.offers if not (o.ready and (o.kind, o.component.name) == (kind, name))]
                 self.offers.append(Offer(kind, Component(name, summary, ""), plugin, cls))
 
-    def tell(self, event: Event, dropped: set[str]) -> None:
-        """Pass an event to each observer that is not among this run's `dropped`."""
-        for observer in self.manager.hook.graftwork_event.get_hookimpls():
-            if observer.plugin_name not in dropped:
-                try:
-                    observer.function(*[event][: len(observer.argnames)])
-                except Exception as error:
-                    dropped.add(observer.plugin_name)
-                    log.warning("The observer %s failed and is dropped: %s", observer.plugin_name, first_line(error))
+    def tell(self, event: Event, dropped: list[ModuleType]) -> None:
+        """Call the observers that are not among this run's `dropped`, and add those that fail."""
+        self.manager.subset_hook_caller("graftwork_event", dropped)(event=event)
+        while self._failed_observers:
+            plugin, error = self._failed_observers.pop()
+            dropped.extend(filter(None, [plugin.module]))
+            log.warning("The observer of %s failed and is dropped: %s", plugin.distribution, first_line(error))
 
     def _admit(self, plugins: list[Plugin]) -> None:
         # All hooks must be declared before any implementation is judged unknown.
-        for stage in (self._register, self._check_hooks, self._collect):
+        for stage in (self._register, self._check_hooks, self._isolate):
             for plugin in plugins:
-                if plugin.module is None or plugin.problems:
-                    continue
-                try:
-                    stage(plugin, plugin.module)
-                except Exception as error:
-                    explained = isinstance(error, UserError | pluggy.PluginValidationError)
-                    plugin.problems.append(" ".join(str(error).split()) if explained else first_line(error))
-                    if self.manager.is_registered(plugin.module):
-                        self.manager.unregister(plugin.module)
+                if plugin.module is not None and not plugin.problems:
+                    try:
+                        stage(plugin, plugin.module)
+                    except Exception as error:
+                        self._refuse(plugin, error)
+        offers = [offer for kind in self.kinds for offer in self._collect(kind)]
+        self.offers = [offer for offer in offers if not offer.plugin.problems] + [o for o in self.offers if o.ready]
+
+    def _refuse(self, plugin: Plugin, error: Exception) -> None:
+        explained = isinstance(error, UserError | pluggy.PluginValidationError)
+        plugin.problems.append(" ".join(str(error).split()) if explained else first_line(error))
+        if self.manager.is_registered(plugin.module):
+            self.manager.unregister(plugin.module)
 
     def _register(self, plugin: Plugin, module: ModuleType) -> None:
         self.manager.register(module, f"{plugin.distribution}:{plugin.name}")
-        for hook in self.manager.hook.graftwork_addhooks.get_hookimpls():
-            if hook.plugin is module:
-                hook.function(*[self.manager][: len(hook.argnames)])
 
     def _check_hooks(self, plugin: Plugin, module: ModuleType) -> None:
         declared = [name for name, hook in vars(self.manager.hook).items() if hook.has_spec()]
         for name, member in vars(module).items():
-            if not inspect.isfunction(member) or hasattr(member, "graftwork_spec"):
-                continue
-            options = getattr(member, "graftwork_impl", None)
-            if options is None and name in declared:
+            is_marked = hasattr(member, "graftwork_spec") or hasattr(member, "graftwork_impl")
+            if name in declared and inspect.isfunction(member) and not is_marked:
                 raise UserError(f"{name} lacks the decorator @graftwork.hookimpl")
-        for caller in self.manager.get_hookcallers(module) or []:
-            optional = all(hook.optionalhook for hook in caller.get_hookimpls() if hook.plugin is module)
-            if caller.name not in declared and not optional:
-                raise UserError(f"it implements the unknown hook {caller.name}. {suggest(caller.name, declared)[:-1]}")
+        for name, hook in self._hooks_of(module):
+            if name not in declared and not hook.optionalhook:
+                raise UserError(f"it implements the unknown hook {name}. {suggest(name, declared)[:-1]}")
 
-    def _collect(self, plugin: Plugin, module: ModuleType) -> None:
-        offers: list[Offer] = []
-        for kind in self.kinds:
-            for hook in getattr(self.manager.hook, f"graftwork_{kind}s").get_hookimpls():
-                if hook.plugin is module:
-                    offered = hook.function()
-                    if not isinstance(offered, list | tuple) or not all(map(_is_component, offered)):
-                        raise UserError(f'graftwork_{kind}s must return [Component(name, summary, "module:Class")]')
-                    offers += [Offer(kind, component, plugin) for component in offered]
-        self.offers += offers
+    def _isolate(self, plugin: Plugin, module: ModuleType) -> None:
+        def offered(kind: str, components: Any) -> Any:
+            _require_components(kind, components)
+            self._owners.update({id(component): plugin for component in components})
+            return components
+
+        kinds = {hook_name(kind): kind for kind in self.kinds}
+        for name, hook in self._hooks_of(module):
+            if name in kinds:
+                function = _isolated(hook, partial(offered, kinds[name]), partial(self._refuse, plugin))
+            elif name == "graftwork_event":
+                function = _isolated(hook, lambda _: None, lambda error: self._failed_observers.append((plugin, error)))
+            else:
+                continue
+            hook.function = function  # type: ignore[misc]
+
+    def _hooks_of(self, module: ModuleType) -> list[tuple[str, pluggy.HookImpl]]:
+        callers = self.manager.get_hookcallers(module) or []
+        return [(caller.name, hook) for caller in callers for hook in caller.get_hookimpls() if hook.plugin is module]
+
+    def _collect(self, kind: str) -> list[Offer]:
+        caller, self._owners = getattr(self.manager.hook, hook_name(kind)), {}
+        # What no implementation returned, a wrapper has added or replaced.
+        outermost = [hook.plugin for hook in caller.get_hookimpls() if hook.wrapper or hook.hookwrapper][-1:]
+        wrapper = next((plugin for plugin in self.plugins if plugin.module in outermost), None)
+        try:
+            results = caller()
+            for offered in results:
+                _require_components(kind, offered)
+        except (UserError, TypeError):
+            assert wrapper is not None
+            self._refuse(wrapper, UserError(f"its wrapper of {caller.name} must return the list of lists that it got"))
+            return self._collect(kind)
+        components = [component for offered in results for component in offered]
+        return [Offer(kind, c, self._owners.get(id(c)) or cast(Plugin, wrapper)) for c in components]
 
 
 @functools.cache
@@ -220,7 +251,7 @@ def component(kind: str, name: str) -> Any:
 def components(kind: str) -> dict[str, Any]:
     """Import every component of a kind, the highest rank first. One that is broken is warned about and left out."""
     loaded = {}
-    for offer in sorted(get_registry().of_kind(kind), key=lambda offer: -offer.component.rank):
+    for offer in get_registry().ranked(kind):
         try:
             loaded[offer.component.name] = component(kind, offer.component.name)
         except UserError as error:
@@ -228,86 +259,56 @@ def components(kind: str) -> dict[str, Any]:
     return loaded
 
 
-def register(plugin: type | str | os.PathLike[str]) -> str:
-    """Offer a class, or what a Python file defines, in this process without packaging it; return its name.
-
-    A class `MyTask` is named `my_task`. A file's only component is also named as the file is.
-    """
-    registry = get_registry()
-    if isinstance(plugin, type):
-        if _kind_of(plugin) is None:
-            raise UserError(f"{plugin.__name__} is no Task, Adapter, Optimizer, Schedule or Device. Subclass one.")
-        target = f"{plugin.__module__}:{plugin.__qualname__}"
-        for offer in registry.offers:
-            if offer.ready is plugin or offer.component.target == target:
-                return offer.component.name
-        registry.add(Plugin(_snake(plugin.__name__), target, "0"), {_snake(plugin.__name__): plugin})
-        # A worker has another __main__, and may not find the module by its name.
-        file = getattr(sys.modules.get(plugin.__module__), "__file__", None)
-        if file and plugin.__qualname__ == plugin.__name__:
-            registry.unpackaged.append(target if "." in plugin.__module__ else os.path.abspath(file))
-        return _snake(plugin.__name__)
-
-    path = Path(plugin).resolve()
-    if str(path) not in registry.unpackaged:
-        module = _import_file(path)
-        defined = [c for c in vars(module).values() if isinstance(c, type) and c.__module__ == module.__name__]
-        classes = {_snake(cls.__name__): cls for cls in defined if _kind_of(cls)}
-        if any(hasattr(member, "graftwork_impl") for member in vars(module).values() if inspect.isfunction(member)):
-            hooked = {kind for kind in registry.kinds if hasattr(module, f"graftwork_{kind}s")}
-            classes = {name: cls for name, cls in classes.items() if _kind_of(cls) not in hooked}
-        elif not classes:
-            raise UserError(f"--plugin {plugin}: it defines no hook, and no subclass of graftwork.Task or its like.")
-        if len(classes) == 1:
-            classes[path.stem] = next(iter(classes.values()))
-        registry.add(Plugin(path.stem, str(path), "0", module), classes)
-        registry.unpackaged.append(str(path))
-    return path.stem
-
-
-def _import_file(path: Path) -> ModuleType:
-    # Under its own name where that is free, so that its hooks can name "file:Class".
-    taken = path.stem in sys.modules or not path.stem.isidentifier()
-    if not taken and (found := importlib.util.find_spec(path.stem)):
-        taken = found.origin != str(path)
-    name = f"_graftwork_plugin_{len(sys.modules)}" if taken else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UserError(f"--plugin {path}: there is no such Python file. Check the path.")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        del sys.modules[name]
-        raise UserError(
-            f"--plugin {path}: it cannot be imported ({first_line(error)}). --debug shows where."
-        ) from error
-    return module
-
-
-def _kind_of(cls: type) -> str | None:
+def kind_of(cls: type) -> str | None:
     return next((kind for kind, base in _BASES.items() if issubclass(cls, pkgutil.resolve_name(base))), None)
 
 
-def _offers(hook: pluggy.HookCaller) -> bool:
-    return hook.spec is not None and not hook.spec.argnames
+def plural(kind: str) -> str:
+    return "strategies" if kind == "strategy" else f"{kind}s"
 
 
-def _is_component(value: object) -> bool:
-    return isinstance(value, Component) and all(isinstance(v, str) for v in (value.name, value.summary, value.target))
+def hook_name(kind: str) -> str:
+    return f"graftwork_{plural(kind)}"
 
 
-def _snake(name: str) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+def _isolated(hook: pluggy.HookImpl, returned: Callable[[Any], Any], failed: Callable[[Exception], None]) -> Any:
+    """pluggy ends a call at the first exception. With this in its place, a failing implementation only drops out."""
+    function = hook.function
+
+    def plain(*arguments: Any) -> Any:
+        try:
+            return returned(function(*arguments))
+        except Exception as error:
+            return failed(error)
+
+    def wrapper(*arguments: Any) -> Generator[None, Any, Any]:
+        steps: Any = function(*arguments)
+        try:
+            next(steps)
+        except Exception as error:
+            failed(error)
+            return (yield)
+        results = yield
+        try:
+            steps.send(results)
+        except StopIteration as stop:
+            return stop.value
+        except Exception as error:
+            failed(error)
+        return results
+
+    return wrapper if hook.wrapper or hook.hookwrapper else plain
 
 
-def _canonical(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name.strip()).lower()
+def _require_components(kind: str, offered: Any) -> None:
+    def is_component(value: Any) -> bool:
+        return isinstance(value, Component) and all(isinstance(v, str) for v in astuple(value)[:3])
+
+    if not isinstance(offered, list | tuple) or not all(map(is_component, offered)):
+        raise UserError(f'{hook_name(kind)} must return [Component(name, summary, "module:Class")]')
 
 
 def _unmet_kernel(distribution: importlib.metadata.Distribution) -> str | None:
-    from packaging.requirements import InvalidRequirement, Requirement
-
     for line in distribution.requires or []:
         if re.match(r"graftwork\s*[\[(<>=!~]", line):
             try:

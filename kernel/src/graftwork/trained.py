@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import logging
@@ -11,27 +12,33 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors.numpy
 import torch
 from torch import nn
 
-from graftwork.adapter import Adapter
-from graftwork.compose import Overrides, read_options, restore
+from graftwork.contracts.adapter import Adapter
+from graftwork.contracts.device import Device, keeping_generators
+from graftwork.contracts.step import Context
+from graftwork.contracts.task import Output, Task
+from graftwork.contracts.weights import place
 from graftwork.data import cache
 from graftwork.data.reading import Reading
 from graftwork.data.records import Record
 from graftwork.data.source import Source
 from graftwork.data.store import Dataset
-from graftwork.engine import evaluation
-from graftwork.engine.assemble import assemble, make_plain
-from graftwork.engine.base import require_unchanged
-from graftwork.engine.context import Context
-from graftwork.engine.job import Job, choose_device, settle
-from graftwork.engine.objective import Objective
-from graftwork.engine.world import World
-from graftwork.errors import UserError, suggest
-from graftwork.run import checkpoints, files
-from graftwork.run.folder import RunFolder
-from graftwork.task import Output, Task
+from graftwork.distributed.world import World
+from graftwork.errors import UserError, counted, suggest
+from graftwork.host import as_guest
+from graftwork.model import frozen
+from graftwork.model.job import choose_device
+from graftwork.model.stored import StoredModel
+from graftwork.run import files
+from graftwork.run.folder import GROUPS, RunFolder
+from graftwork.settings.compose import read_options
+from graftwork.settings.layers import Overrides
+from graftwork.training import evaluation, preparation
+from graftwork.training.objective import Objective
 
 log = logging.getLogger("graftwork")
 
@@ -44,41 +51,43 @@ class Run(RunFolder):
     """One checkpoint of a run. The model is loaded on first use, in eval mode, and needs no data."""
 
     def __init__(
-        self, path: PathLike, *, checkpoint: str | int = "best", device: str = "auto", precision: str = "fp32"
+        self, path: Path, checkpoint: str | int, device: Device, precision: str = "auto", base: Path | None = None
     ) -> None:
         super().__init__(path)
-        manifest = self.manifest()
-        # The machine that trained is not this one, and its optimizer's plugin need not be installed.
-        used = {group: manifest["settings"][group] for group in ("task", "adapter", "train")}
-        self._job = Job(restore(used), manifest["base"], self.path / "assets")
-        self._checkpoint = checkpoints.choose(self.path, checkpoint)
-        self._device = choose_device(device)
-        precision = "fp32" if precision == "auto" else precision
-        if precision not in self._device.precisions():
-            raise UserError(f"precision {precision}: choose from {', '.join(self._device.precisions())}.")
-        self._precision = precision
-        self.device: torch.device = self._device.torch_device(0)
-        self.step = int(self._checkpoint.name.removeprefix("step-"))
-        self.task: Task = self._job.task()
-        self.adapter: Adapter | None = self._job.config.make("adapter")
+        self._stored, self._device = StoredModel(self.path, checkpoint, base), device
+        self.device: torch.device = device.torch_device(0)
+        trained, offered, is_cpu = self._stored.job.config.train, device.precisions(), self.device.type == "cpu"
+        if precision == "auto":
+            precision = "fp32" if is_cpu or trained.precision not in offered else trained.precision
+        if precision not in offered:
+            raise UserError(f"precision {precision}: choose from {', '.join(offered)}.")
+        self._precision, self._frozen = precision, trained.frozen
+        if is_cpu and precision == "fp32" and trained.frozen == trained.precision:
+            self._frozen = "fp32"  # bf16 was only what the products rounded to anyway
+        self.step = self._stored.checkpoint.step
+        self.task: Task = self._stored.job.task(self.device, "now" if self._frozen == "fp32" else "streamed")
+        self.adapter: Adapter | None = self._stored.job.config.make("adapter")
 
     @functools.cached_property
     def model(self) -> nn.Module:
         """As it was trained: the adapter is not merged. With `train.average`, the averaged weights."""
-        return self._assemble(trained=True).to(self.device)
+        return self._load(trained=True)
 
     @functools.cached_property
     def identity(self) -> str:
         """A hash that is equal for equal models, wherever their runs lie."""
-        settings, base = self._job.config.to_json(), self._job.base or {}
-        weights = [files.hash_path(file) for file in sorted(self._checkpoint.glob("[am]*.safetensors"))]
-        origin = [base.get("revision"), base.get("sha256"), files.hash_path(self._job.assets)]
-        stored = self.manifest()["settings"]  # a later release may add settings, with defaults
-        return files.hash_json([weights, origin, *(stored[group] for group in ("task", "adapter") if settings[group])])
+        job, sums = self._stored.job, self._stored.checkpoint.sums
+        origin = [(job.base or {}).get("revision"), (job.base or {}).get("sha256"), files.hash_path(job.assets)]
+        stored = self._stored.manifest["settings"]  # a later release may add settings, with defaults
+        settings = [stored[group] for group in ("task", "adapter") if stored[group]]
+        if job.config.train.frozen == "nf4":
+            settings.append("nf4")
+        return files.hash_json([[sums[name] for name in sorted(sums)], origin, *settings])
 
+    @as_guest()
     def merged(self) -> nn.Module:
-        """A copy on the CPU with the adapter folded in: the plain layers that `build` makes."""
-        return make_plain(self._assemble(trained=True), self.adapter).eval()
+        """A copy on the CPU with the adapter folded into the original weights: the plain layers that `build` makes."""
+        return self._stored.merged()
 
     @contextmanager
     def inferring(self) -> Iterator[Context]:
@@ -92,47 +101,41 @@ class Run(RunFolder):
         """Validate the options of `predict`."""
         return read_options(self.task.PredictOptions, options)
 
+    @as_guest()
     def predict(self, rows: Row | Iterable[Row], options: Overrides | None = None) -> list[Output]:
         """One output per row. A row is a text, or a mapping of fields."""
         return [output for _, output in self._predictions([rows] if isinstance(rows, str | Mapping) else rows, options)]
 
+    @as_guest()
     def dataset(
         self, data: PathLike, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
     ) -> Dataset:
         """A split of `data`, prepared as in training. By default test, else val, else all there is."""
-        stored, split = self.manifest()["data"], Source.split_named(split or "") or split
-        own_val = stored["val"] and os.path.abspath(data) == stored["path"]
-        val = Path(stored["val"]) if own_val and (split == "val" or os.path.exists(stored["val"])) else None
-        with files.scratch_folder() as scratch:
-            reading = Reading(self.task, Path(data), val, scratch, read_options(self.task.EvaluateOptions, options))
-            name = split or next(s for s in ("test", "val", "train") if s in reading.tables)
-            trained_on = reading.fingerprint == stored["fingerprint"]
-            if name == "all" and not reading.has_named_splits:
-                name, trained_on = "train", False
-            elif trained_on and (split or name == "train"):
-                reading.hold_out(self._job.config.train.holdout)
-                name = "val" if split is None and "val" in reading.tables else name
-            elif not reading.has_named_splits and name in ("val", "test"):
-                name = "train"  # a file of its own: all of it is meant
-            if name not in reading.counts:
-                known = [*reading.counts, *["all"] * (not reading.has_named_splits)]
-                raise UserError(f"--split {split}: {data} has no such split. {suggest(name, known)}")
-            prepared, problems = self._job.prepare(self.task, reading)
-        tables = cache.open_prepared(prepared)
-        settle(problems, skip_bad and name in tables)
-        origin = f" of {name}" * (reading.has_named_splits or trained_on)
-        log.info("Data: %s example%s%s", f"{len(tables[name]):,}", "s" * (len(tables[name]) > 1), origin)
-        return tables[name]
+        return self._read(data, split, options, skip_bad)[0]
 
+    @as_guest()
     def evaluate(
         self, data: PathLike, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
     ) -> dict[str, float]:
-        """The losses and the task's figures on a split of `data`; see `dataset`."""
-        return self._measure(self.dataset(data, split, options, skip_bad=skip_bad), options, trained=True, final=True)
+        """The losses and the task's figures on a split of `data`; see `dataset`. Overlap with training is said."""
+        dataset, groups = self._read(data, split, options, skip_bad)
+        context = self._context(options, final=True)
+        context.seen_in_training = seen = int(np.isin(groups, self._groups.get("train", ())).sum())
+        is_best = (self.best() or [None])[0] == self.step
+        context.chose_checkpoint = is_best and bool(np.isin(groups, self._groups.get("val", ())).any())
+        if seen:
+            log.warning(
+                "The run has trained on %s of these %s, so the figures flatter it.", f"{seen:,}", f"{len(groups):,}"
+            )
+        elif context.chose_checkpoint:
+            log.info("These examples chose the checkpoint, so the figures flatter it a little.")
+        return self._measure(self.model, dataset, context)
 
+    @as_guest()
     def export(self, format: str, out: PathLike) -> float:
         """Write, reload with the target library, compare, and only then move into place. Returns the difference."""
-        exporters = {**(self.adapter.exporters() if self.adapter else {}), **self.task.exporters()}
+        exact = self._in_fp32("fp32")
+        exporters = {**(exact.adapter.exporters() if exact.adapter else {}), **exact.task.exporters()}
         if format not in exporters:
             raise UserError(
                 f"--format {format}: this run's task and adapter do not offer it. {suggest(format, exporters)}"
@@ -140,28 +143,82 @@ class Run(RunFolder):
         out, exporter = Path(os.path.abspath(out)), exporters[format]
         if out.is_file() or (out.is_dir() and any(out.iterdir())):
             raise UserError(f"--out {out}: it exists, and nothing is overwritten. Name a new path.")
-        with files.atomic(out) as partial:
-            exporter.write(self, partial)
-            difference = exporter.verify(self, partial)
+        with files.atomic(out) as partial, keeping_generators(exact._device):
+            exporter.write(exact, partial)
+            difference = exporter.verify(exact, partial)
             if not difference <= exporter.tolerance:
                 raise UserError(
                     f"--format {format}: the reloaded export differs from the trained model by {difference:.2g}, "
                     f"over the limit of {exporter.tolerance:g}, so nothing was written. "
                     "Try the library versions in the run's run.json."
                 )
+            if (form := self._stored.job.config.train.frozen) != "fp32":
+                log.info(
+                    "The export has the original weights. With those in %s, as in training, outputs differ by %.1e.",
+                    form,
+                    exporter.verify(self._in_fp32(form), partial),
+                )
             if out.is_dir():
                 out.rmdir()
         return difference
 
-    def _assemble(self, trained: bool) -> nn.Module:
-        require_unchanged(self._job.base)
-        with torch.random.fork_rng([]), torch.autocast(self.device.type, enabled=False):
-            assembly = assemble(self.task, self.adapter, self._device, self._job.config.train.seed)
-        if trained:
-            checkpoints.require_whole(self._checkpoint)
-            weights = checkpoints.read(self._checkpoint, "model") | checkpoints.read(self._checkpoint, "average")
-            assembly.load(weights, self._checkpoint)
-        return assembly.model.eval()
+    def _in_fp32(self, form: str) -> Run:
+        """The same checkpoint, computing in fp32 with its frozen weights in `form`. A copy runs on the CPU."""
+        if (self._precision, self._frozen) == ("fp32", form):
+            return self
+        other = copy.copy(self)
+        vars(other).pop("model", None)
+        other._device, other.device = choose_device("cpu"), torch.device("cpu")
+        other._precision, other._frozen, other.task = "fp32", form, self._stored.job.task()  # type: ignore[assignment]
+        return other
+
+    @as_guest()
+    def _load(self, trained: bool) -> nn.Module:
+        with self._device.session(0, 1, self._precision), torch.autocast(self.device.type, enabled=False):
+            model = self._stored.assemble(self.task, self._device, trained)
+            frozen.compress(model, self.task.blocks(model), self._frozen, self.device)
+            self._device.tune(place(model, self.device))
+        return model
+
+    @functools.cached_property
+    def _groups(self) -> dict[str, np.ndarray]:
+        """Of the examples that trained and validated. Format 1 has none."""
+        return safetensors.numpy.load_file(self.path / GROUPS) if (self.path / GROUPS).exists() else {}
+
+    def _read(
+        self, data: PathLike, split: str | None, options: Overrides | None, skip_bad: bool
+    ) -> tuple[Dataset, Any]:
+        """The split, and the group of each of its examples."""
+        stored, split = self._stored.manifest["data"], Source.split_named(split or "") or split
+        is_own_path = os.path.abspath(data) == stored["path"]
+        has_own_val = is_own_path and stored["val"] and (split == "val" or os.path.exists(stored["val"]))
+        val = Path(stored["val"]) if has_own_val else None
+        with files.scratch_folder() as scratch, self._device.session(0, 1, self._precision):
+            reading = Reading(self.task, Path(data), val, scratch, read_options(self.task.EvaluateOptions, options))
+            name = split or next(s for s in ("test", "val", "train") if s in reading.tables)
+            # Options may read the training file in another way, and then it is still the training file.
+            is_training_data = reading.fingerprint == stored["fingerprint"]
+            if is_own_path and not is_training_data and "train" in reading.tables:
+                known = self._groups.get("train")
+                is_training_data = known is None or bool(np.isin(reading.tables["train"].groups(), known).any())
+            if name == "all" and not reading.has_named_splits:
+                name, is_split = "train", False
+            elif is_split := is_training_data and bool(split or name == "train"):
+                reading.hold_out(self._stored.job.config.train.holdout)
+                name = "val" if split is None and "val" in reading.tables else name
+            elif not reading.has_named_splits and name in ("val", "test"):
+                name = "train"  # a file of its own: all of it is meant
+            if name not in reading.counts:
+                known = [*reading.counts] if reading.has_named_splits else [*reading.counts, "all"]
+                raise UserError(f"--split {split}: {data} has no such split. {suggest(name, known)}")
+            if is_training_data and not self._groups:
+                self._groups.update({n: reading.tables[n].groups() for n in ("train", "val") if n in reading.tables})
+            prepared, problems = preparation.prepare(self._stored.job, self.task, reading)
+        tables = cache.open_prepared(prepared)
+        preparation.report_bad_rows(problems, skip_bad and name in tables)
+        origin = f" of {name}" if reading.has_named_splits or is_split else ""
+        log.info("Data: %s%s", counted(len(tables[name]), "example"), origin)
+        return tables[name], reading.tables[name].groups()
 
     def _predictions(self, rows: Iterable[Row], options: Overrides | None) -> Iterator[tuple[Record, Output]]:
         chosen = self.options(options)
@@ -172,16 +229,16 @@ class Run(RunFolder):
                 outputs = list(self.task.predict(model, chunk, chosen))
             yield from zip(chunk, outputs, strict=True)
 
-    def _measure(self, dataset: Dataset, options: Overrides | None, trained: bool, final: bool) -> dict[str, float]:
-        def untrained() -> nn.Module:
-            return self._assemble(trained=False).to(self.device)
+    def _context(self, options: Overrides | None, final: bool) -> Context:
+        untrained = functools.partial(self._load, trained=False) if final else None
+        chosen = read_options(self.task.EvaluateOptions, options)
+        return Context(World(self.device), options=chosen, untrained=untrained, final=final)
 
-        world, chosen = World(self.device), read_options(self.task.EvaluateOptions, options)
-        objective = Objective(self.task, self.model if trained else untrained())
-        context = Context(world, options=chosen, untrained=untrained if final else None, final=final)
-        with self.inferring():
+    def _measure(self, model: nn.Module, dataset: Dataset, context: Context) -> dict[str, float]:
+        objective, settings = Objective(self.task, model), self._stored.job.config.train
+        with self.inferring(), keeping_generators(self._device):
             return dict(
-                evaluation.evaluate(objective, dataset, self._job.config.train, self._device, world, context).metrics
+                evaluation.evaluate(objective, dataset, settings, self._device, context._world, context).metrics
             )
 
 

@@ -19,7 +19,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         for group in groups:
             if not group["muon"]:  # in the group, where loading looks to put the step count on the device
-                group["fused"] = all(parameter.device.type in ("cpu", "cuda") for parameter in group["params"])
+                group["fused"] = all(parameter.device.type in ("cpu", "cuda", "mps") for parameter in group["params"])
         super().__init__(groups, {})
 
     def step(self, closure: Any = None) -> Any:

@@ -62,5 +62,5 @@ class Ia3(_Wrapping):
         try:
             inputs = self.select(model, feed_forward, layers.is_linear) if feed_forward else {}
         except UserError as error:
-            raise UserError(str(error).replace("adapter.targets", "adapter.feed_forward", 1)) from error
+            raise UserError(error.cause, place="adapter.feed_forward") from error
         self.replace(model, {layer: layers.ia3(layer, name in inputs) for name, layer in (chosen | inputs).items()})

@@ -36,6 +36,8 @@ def can_adapt(layer: nn.Module) -> bool:
 
 def has_directions(layer: Any) -> bool:
     """DoRA divides each output's weights by their length. A layer that starts at zero would give NaN."""
+    if layer.weight.is_meta:  # only its size is being asked
+        return True
     outputs_first = layer.weight.T if isinstance(layer, nn.Embedding | Conv1D) else layer.weight.flatten(1)
     return bool(outputs_first.norm(dim=1).all())
 

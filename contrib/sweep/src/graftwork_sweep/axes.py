@@ -6,8 +6,6 @@ import itertools
 import json
 import math
 import re
-import subprocess
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, QuotedString
 from hydra.errors import HydraException
 
-from graftwork import UserError
+from graftwork import UserError, components
 
 COMPONENTS = ("adapter", "optimizer", "schedule", "device")
 _MOST_VALUES = 10_000
@@ -95,7 +93,7 @@ def _interval(key: str, typed: str, sweep: Any) -> Interval:
     if sweep.tags - {"log"}:
         raise UserError(f"{key}={typed}: the only tag is log. Write tag(log,interval(LOW,HIGH)).")
     if not (0 if log else -math.inf) < sweep.start < sweep.end < math.inf:
-        raise UserError(f"{key}={typed}: give the lower end first, then a higher one{', both above 0' * log}.")
+        raise UserError(f"{key}={typed}: give the lower end first, then a higher one{', both above 0' if log else ''}.")
     return Interval(sweep.start, sweep.end, log, whole=isinstance(sweep.start, int))
 
 
@@ -119,8 +117,7 @@ def _component_names(key: str) -> list[str]:
         raise UserError(
             f"{key}: glob() chooses among components, so it is for {', '.join(COMPONENTS)}. List the values."
         )
-    command = [sys.executable, "-P", "-m", "graftwork", "list", f"{key}s", "--json"]
-    return [offer["name"] for offer in json.loads(subprocess.run(command, capture_output=True, check=True).stdout)]
+    return sorted(components(key))
 
 
 def _text(value: Any) -> str:

@@ -36,7 +36,7 @@ def sweep(
     val: Annotated[Path | None, typer.Option(help="As for train.")] = None,
     base: Annotated[str | None, typer.Option(help="As for train.")] = None,
     preset: Annotated[str | None, typer.Option(help="As for train.")] = None,
-    config: Annotated[Path | None, typer.Option(help="As for train.")] = None,
+    config: Annotated[list[Path] | None, typer.Option(help="As for train.")] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="As for train.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the ranking as JSON.")] = False,
 ) -> None:
@@ -47,7 +47,7 @@ def sweep(
     fixed, axes = read_arguments(settings or [])
     if not axes:
         raise UserError("No setting varies. Give some values to try, such as optimizer.lr=1e-4,3e-4.")
-    plan = Plan(task, data, val, base, preset, config, skip_bad, fixed, axes, seed if trials else None)
+    plan = Plan(task, data, val, base, preset, config or [], skip_bad, fixed, axes, seed if trials else None)
     plan.require_inputs()
     plan, points = (plan.for_search(), {}) if trials else (plan, plan.grid())
 

@@ -8,12 +8,13 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graftwork import UserError, component, resolve_settings, track
+import graftwork
+from graftwork import Source, UserError, component, resolve_settings, track
 from graftwork_sweep.axes import COMPONENTS, Axis, Choices, Interval
 
 Point = dict[str, str]
@@ -30,7 +31,7 @@ class Plan:
     val: Path | None
     base: str | None
     preset: str | None
-    config: Path | None
+    config: list[Path]
     skip_bad: bool
     fixed: Mapping[str, str]
     axes: Mapping[str, Axis]
@@ -43,10 +44,16 @@ class Plan:
     def resolve(self, point: Point) -> dict[str, Any]:
         return resolve_settings(self.task, preset=self.preset, config=self.config, settings=self.settings(point))
 
-    def train_arguments(self, point: Point, run: Path) -> list[str]:
-        given = {"data": self.data, "val": self.val, "base": self.base, "preset": self.preset, "config": self.config}
-        options = [f"--{name}={value}" for name, value in (given | {"out": run}).items() if value is not None]
-        return ["train", *options, *["--skip-bad"] * self.skip_bad, "--", self.task, *self.settings(point)]
+    def trial(self, point: Point, run: Path) -> Callable[[], object]:
+        given = {"val": self.val, "base": self.base, "preset": self.preset, "config": self.config, "out": run}
+        return functools.partial(
+            graftwork.train,
+            self.task,
+            self.data,
+            **given,
+            settings=self.settings(point),
+            skip_bad=self.skip_bad,  # type: ignore[arg-type]
+        )
 
     def grid(self) -> dict[str, Point]:
         """The trials by name, validated."""
@@ -86,7 +93,7 @@ class Plan:
         if self.base is None and component("task", self.task).needs_base:
             raise UserError(f'--base is missing: "{self.task}" starts from a pretrained model. Name one.')
         for option, path in (("--data", self.data), ("--val", self.val)):
-            if path and not os.path.exists(path):
+            if path and not os.path.exists(path) and not Source(path).is_sharded():
                 raise UserError(f"{option} {path}: there is no such file or folder. Check the path.")
 
     def identity(self) -> dict[str, Any]:
@@ -98,7 +105,9 @@ class Plan:
             "--val": self.val and os.path.abspath(self.val),
             "--base": os.path.abspath(self.base) if self.base and os.path.exists(self.base) else self.base,
             "--preset": self.preset,
-            "--config": self.config and hashlib.sha256(self.config.read_bytes()).hexdigest(),
+            "--config": hashlib.sha256(b"".join(map(Path.read_bytes, self.config))).hexdigest()
+            if self.config
+            else None,
             "--trials": searching,
             "--seed": self.search_seed,
             **{key: value for key, value in self.fixed.items() if key != "train.minutes"},
@@ -122,15 +131,20 @@ class Plan:
         def belongs_to_another(key: str) -> bool:
             group, field, *_ = *key.split("."), ""
             owners = [c[group] for c in self._choices_of(group) if c and field in _fields(group, c[group])]
-            return bool(owners) and settings[group] not in owners
+            return bool(owners) and settings[group] not in owners and _is_component(group, settings[group])
 
         return {key: value for key, value in settings.items() if not belongs_to_another(key)}
 
 
 @functools.cache
 def _fields(group: str, name: str) -> frozenset[str]:
-    none = group == "adapter" and name in ("none", "null")
-    return frozenset(() if none else component(group, name).Settings.model_fields)
+    offered = graftwork.components(group)
+    return frozenset(offered[name].Settings.model_fields if name in offered else ())
+
+
+def _is_component(group: str, name: str) -> bool:
+    """Or else an option of a Hydra config's group of that name."""
+    return bool(_fields(group, name)) or name in ("none", "null")
 
 
 def _extremes(axis: Axis) -> Iterator[str]:

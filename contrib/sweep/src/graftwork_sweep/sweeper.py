@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 from contextlib import suppress
 
+import graftwork
 from graftwork import UserError
 from graftwork_sweep.launcher import Failure, Launcher
 from graftwork_sweep.ledger import Ledger, Trial
@@ -66,12 +68,13 @@ class Sweeper:
             if minutes and not may_go_on:
                 return self._result(name)
             log.info("Trial %s: %s", position, heading)
-            resume = ["resume", "--", str(run), *([f"train.minutes={minutes}"] if minutes else [])]
+            resume = functools.partial(graftwork.resume, run, settings={"train.minutes": minutes})
             started = (run / "run.json").exists()
-            failure = self.launcher.run(resume if started else self.plan.train_arguments(trial.point, run))
+            failure = self.launcher.run(resume if started else self.plan.trial(trial.point, run))
 
         trial.error = failure.cause if failure else None
-        trial.turns += bool(minutes) if not failure else 0
+        if not failure and minutes:
+            trial.turns += 1
         self.ledger.save()
         messages = run.with_name(f"{name}.log")
         with suppress(OSError):  # they were shown too

@@ -1,4 +1,4 @@
-"""The devices, optimizers, schedules and progress display that come with the kernel: a plugin like any other."""
+"""The kernel's own devices, optimizers, schedules, strategies and progress display: a plugin like any other."""
 
 from __future__ import annotations
 
@@ -36,6 +36,17 @@ def graftwork_schedules() -> list[Component]:
 
 
 @hookimpl
+def graftwork_strategies() -> list[Component]:
+    return [
+        Component("ddp", "Every process holds the whole model", "graftwork.builtin.strategies.ddp:Ddp"),
+        Component(
+            "fsdp", "Weights, gradients and optimizer state are sharded", "graftwork.builtin.strategies.fsdp:Fsdp"
+        ),
+        Component("deepspeed", "DeepSpeed's ZeRO, stage 1 or 2", "graftwork.builtin.strategies.deepspeed:Zero"),
+    ]
+
+
+@hookimpl(tryfirst=True)  # the bar is closed before other observers speak
 def graftwork_event(event: Event) -> None:
     from graftwork.builtin import display
 

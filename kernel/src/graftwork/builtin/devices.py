@@ -6,18 +6,21 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import psutil
 import torch
 
-from graftwork import Device, UserError
-from graftwork.cpu import dropout, memory, products
+from graftwork import Device, UserError, host
+from graftwork.builtin.cpu import dropout, memory, products
+from graftwork.packing.on_cpu import native_bf16
 
 log = logging.getLogger("graftwork")
 
 
 class Cpu(Device):
     backend = "gloo"
+    _has_faster_products = False
 
     def unavailable(self) -> str | None:
         return None
@@ -26,18 +29,24 @@ class Cpu(Device):
         return torch.device("cpu")
 
     def precisions(self) -> Sequence[str]:
-        return ("bf16", "fp32", "fp16") if products.native_bf16() else ("fp32", "bf16", "fp16")
+        return ("bf16", "fp32", "fp16") if native_bf16() else ("fp32", "bf16", "fp16")
 
     @contextmanager
     def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
-        memory.ask_for_huge_pages()
-        memory.keep_few_kernels()
-        memory.keep_freed_memory()
-        with super().session(index, processes, precision), products.faster_products(precision):
+        is_wanted = os.environ.get("GRAFTWORK_PLAIN_KERNELS") != "1"
+        if is_wanted and host.is_ours:
+            memory.tune_process()
+        self._has_faster_products = is_wanted and (precision != "fp32" or products.prefers_onednn())
+        with super().session(index, processes, precision):
             yield
 
     def tune(self, model: torch.nn.Module) -> None:
         dropout.swap_dropout(model)
+        if self._has_faster_products:
+            products.swap_linear(model)
+
+    def memory(self) -> int | None:
+        return int(psutil.virtual_memory().total)
 
     def peak_memory(self) -> int | None:
         if sys.platform == "win32":
@@ -59,6 +68,8 @@ class Cuda(Device):
         # Ids count the visible GPUs. Setting CUDA_VISIBLE_DEVICES now could come too late.
         visible = torch.cuda.device_count()
         ids = self.settings.ids or range(visible)
+        if visible == 1 and ("SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")):
+            index = 0  # srun shows each task its own GPU alone
         if any(not 0 <= gpu < visible for gpu in ids) or len(set(ids)) < len(ids):
             raise UserError(f"device.ids: {list(ids)} must name different GPUs, from 0 to {visible - 1}.")
         if index >= len(ids):
@@ -71,23 +82,27 @@ class Cuda(Device):
 
     @contextmanager
     def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
-        device, cudnn = self.torch_device(index), torch.backends.cudnn
-        before = torch.backends.cuda.preferred_blas_library(), cudnn.deterministic, cudnn.benchmark
-        if self.settings.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            cudnn.deterministic, cudnn.benchmark = True, False
-        torch.backends.cuda.preferred_blas_library("cublaslt")
-        torch.cuda.set_device(device)
-        if self.settings.memory_fraction:
-            torch.cuda.set_per_process_memory_fraction(self.settings.memory_fraction, device)
-        try:
+        device, cuda, cudnn = self.torch_device(index), torch.backends.cuda, torch.backends.cudnn
+        with ExitStack() as afterwards:
+            afterwards.callback(torch.cuda.empty_cache)
+            afterwards.callback(torch.cuda.set_device, torch.cuda.current_device())
+            torch.cuda.set_device(device)
+            afterwards.callback(cuda.preferred_blas_library, cuda.preferred_blas_library())
+            cuda.preferred_blas_library("cublaslt")
+            # cuDNN's attention builds a plan for each new shape, and packed batches bring one in every step.
+            afterwards.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+            cuda.enable_cudnn_sdp(False)
+            if self.settings.deterministic:
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                afterwards.enter_context(cudnn.flags(cudnn.enabled, benchmark=False, deterministic=True))
+            if self.settings.memory_fraction:
+                afterwards.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
+                torch.cuda.set_per_process_memory_fraction(self.settings.memory_fraction, device)
             with super().session(index, processes, precision):
                 yield
-        finally:
-            torch.backends.cuda.preferred_blas_library(before[0])
-            cudnn.deterministic, cudnn.benchmark = before[1:]
-            if self.settings.memory_fraction:
-                torch.cuda.set_per_process_memory_fraction(1.0, device)
+
+    def memory(self) -> int | None:
+        return torch.cuda.mem_get_info(self.torch_device(0))[1]
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
@@ -119,6 +134,9 @@ class Mps(Device):
     def seed(self, seed: int) -> None:
         super().seed(seed)
         torch.mps.manual_seed(seed)
+
+    def memory(self) -> int | None:
+        return torch.mps.recommended_max_memory()
 
     def peak_memory(self) -> int | None:
         return torch.mps.driver_allocated_memory()

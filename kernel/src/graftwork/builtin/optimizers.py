@@ -13,7 +13,7 @@ Beta = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
 def _can_fuse(groups: list[dict[str, Any]]) -> bool:
-    return all(parameter.device.type in ("cpu", "cuda") for group in groups for parameter in group["params"])
+    return all(parameter.device.type in ("cpu", "cuda", "mps") for group in groups for parameter in group["params"])
 
 
 class AdamSettings(OptimizerSettings):

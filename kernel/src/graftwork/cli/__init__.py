@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import io
 import os
@@ -13,11 +14,13 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from graftwork import host
 from graftwork.cli import catalogue, doctor, scaffold, training, using
 from graftwork.errors import Interrupted, UserError, WorkerError, suggest
-from graftwork.progress import show_messages
-from graftwork.registry import get_registry, kernel_version, register
-from graftwork.settings import TrainSettings
+from graftwork.progress import printable, show_messages
+from graftwork.registry import get_registry, kernel_version
+from graftwork.settings.schema import TrainSettings
+from graftwork.unpackaged import register
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "list": catalogue.list_components,
@@ -39,27 +42,25 @@ _TEXT_OPTIONS = ("--text", "--data", "--val", "--out", "--base", "--input", "--c
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exit 0: done. 2: the user can mend it. 130 or 143: stopped by a signal, and saved."""
-    rest, plugins, debug = _take_global_options(sys.argv[1:] if arguments is None else arguments)
-    show_messages()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # results in a file are UTF-8, whatever the locale
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    inherited, os.environ[_PLUGIN_FILES] = os.environ.get(_PLUGIN_FILES, ""), ""
+    """Exit 0: done. 2: the user can fix it. 130 or 143: stopped by a signal, and saved."""
+    if arguments is None:  # as a program, not called by one
+        host.is_ours, arguments = True, sys.argv[1:]
+        show_messages()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # results in a file are UTF-8, whatever the locale
+            sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    rest, plugins, debug = _take_global_options(arguments)
     try:
-        for plugin in filter(None, [*inherited.split(os.pathsep), *plugins]):
-            register(plugin)
-            os.environ[_PLUGIN_FILES] += os.path.abspath(plugin) + os.pathsep
-        _application()(rest or ["--help"], prog_name="graftwork")
+        with host.as_guest():
+            plugins = list(filter(None, [*os.environ.get(_PLUGIN_FILES, "").split(os.pathsep), *plugins]))
+            os.environ[_PLUGIN_FILES] = os.pathsep.join(map(os.path.abspath, plugins))
+            for plugin in plugins:
+                register(plugin)
+            _application()(rest or ["--help"], prog_name="graftwork")
     except (UserError, WorkerError) as error:
         if debug:
             traceback.print_exc()
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-    finally:
-        os.environ[_PLUGIN_FILES] = inherited
 
 
 def _take_global_options(arguments: Sequence[str]) -> tuple[list[str], list[str], bool]:
@@ -81,21 +82,30 @@ def _take_global_options(arguments: Sequence[str]) -> tuple[list[str], list[str]
 
 
 class _Command(TyperCommand):
-    """Answers `--speaker theo` with `speaker=…`, where the command takes settings."""
+    """Answers `--speaker theo` with `speaker=…`, where the command takes settings; and refuses a repeated flag."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
+            given = self.make_parser(ctx).parse_args(list(args))[2]
+            for parameter in given:
+                if given.count(parameter) > 1 and not parameter.multiple and not getattr(parameter, "is_flag", False):
+                    fix = (
+                        " Join the files, or name them with a pattern: --data 'part-*.csv'."
+                        if parameter.name == "data"
+                        else ""
+                    )
+                    raise UserError(f"it is given twice, and only one could count.{fix}", place=parameter.opts[0])
             return super().parse_args(ctx, args)
         except Exception as error:  # Typer does not export the class
             flag = getattr(error, "option_name", "") if type(error).__name__ == "NoSuchOption" else ""
             if not flag.startswith("--") or not any("KEY=VALUE" in (p.metavar or "") for p in self.params):
                 raise
             key = flag[2:].replace("-", "_")
+            key = f"train.{key}" if key in TrainSettings.model_fields else key
             flags = [option for parameter in self.params for option in parameter.opts if option.startswith("--")]
             raise UserError(
                 f"{flag}: there is no such flag. {suggest(flag, flags)}\n"
-                f"A setting is written without dashes, as {'train.' * (key in TrainSettings.model_fields)}{key}=VALUE; "
-                "`graftwork show NAME` lists them."
+                f"A setting is written without dashes, as {key}=VALUE; `graftwork show NAME` lists them."
             ) from error
 
 
@@ -103,7 +113,7 @@ def _application() -> typer.Typer:
     app = typer.Typer(**_STYLE)
     app.callback(invoke_without_command=True)(_about)
     for name, command in _COMMANDS.items():
-        app.command(name, cls=_Command)(_exiting_on_signal(command))
+        app.command(name, cls=_Command)(_with_exit_codes(command))
     for offer in get_registry().of_kind("command"):
         if offer.component.name not in _COMMANDS:
             passing_on = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
@@ -125,18 +135,28 @@ def _about(version: Annotated[bool, typer.Option("--version", help="Print the ve
 
 def _run_plugin_command(context: typer.Context) -> None:
     name, app = context.info_name or "", typer.Typer(**_STYLE)
-    app.command(cls=_Command)(_exiting_on_signal(get_registry().find("command", name).load()))
+    app.command(cls=_Command)(_with_exit_codes(get_registry().find("command", name).load()))
     app(context.args, prog_name=f"graftwork {name}")
 
 
-def _exiting_on_signal(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer would answer every KeyboardInterrupt with 130."""
+def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer would answer every KeyboardInterrupt with 130, and a closed pipe with 1."""
 
     @functools.wraps(command)
     def run(*arguments: Any, **options: Any) -> None:
         try:
             command(*arguments, **options)
+            sys.stdout.flush()
         except Interrupted as stop:
             sys.exit(128 + stop.signal)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+                raise
+            if host.is_ours and not error.filename:  # or Python would try the rest again as it exits
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if error.errno == errno.EPIPE:  # as after `| head`
+                sys.exit(141)
+            cause = f"{error.strerror}. Free some space, or check the permissions."
+            raise UserError(cause, place=str(error.filename or "Writing the results")) from error
 
     return run

@@ -12,7 +12,7 @@ import typer
 
 from graftwork.cli import options
 from graftwork.errors import UserError, suggest
-from graftwork.registry import Offer, get_registry
+from graftwork.registry import Offer, get_registry, plural
 
 log = logging.getLogger("graftwork")
 
@@ -29,7 +29,7 @@ def list_components(
     """List what the installed plugins offer."""
     registry = get_registry()
     listing: dict[str, list[dict[str, Any]]] = {
-        f"{each}s": [
+        plural(each): [
             {
                 "name": offer.component.name,
                 "summary": offer.component.summary,
@@ -48,7 +48,7 @@ def list_components(
         for plugin in registry.plugins
     ]
     if kind is not None:
-        kind = kind if kind in listing else f"{kind}s"
+        kind = kind if kind in listing else plural(kind)
         if kind not in listing:
             raise UserError(f"There are no {kind} to list. {suggest(kind, listing)}")
         listing = {kind: listing[kind]}
@@ -71,7 +71,7 @@ def list_components(
 
 def show(name: Annotated[str, typer.Argument(metavar="NAME", help="A component, or `train` for the loop.")]) -> None:
     """Show a component's settings, defaults, presets and data formats."""
-    from graftwork.settings import TrainSettings
+    from graftwork.settings.schema import TrainSettings
 
     registry = get_registry()
     kinds = dict.fromkeys(offer.kind for offer in registry.offers if offer.component.name == name)
@@ -85,7 +85,7 @@ def show(name: Annotated[str, typer.Argument(metavar="NAME", help="A component, 
 
 
 def _show_offer(offer: Offer) -> None:
-    from graftwork.compose import to_layer
+    from graftwork.settings.layers import to_layer
 
     print(f"{offer.component.name} ({offer.kind}, from {offer.plugin.distribution}): {offer.component.summary}")
     loaded = offer.load()
@@ -95,7 +95,7 @@ def _show_offer(offer: Offer) -> None:
     layers = {"Defaults": loaded.defaults, "Defaults with an adapter": loaded.adapter_defaults}
     for title, values in (layers | {f"Preset {name}": values for name, values in loaded.presets.items()}).items():
         if values:
-            line = " ".join(f"{'.'.join(entry.key)}={_written(entry.value)}" for entry in to_layer(values))
+            line = " ".join(f"{entry.name}={_written(entry.value)}" for entry in to_layer(values))
             print(f"\n{title}\n{textwrap.fill(line, 100, initial_indent='  ', subsequent_indent='  ')}")
     _show_settings("\nOptions of predict", loaded.PredictOptions, "")
     _show_settings("\nOptions of evaluate", loaded.EvaluateOptions, "")

@@ -16,7 +16,7 @@ def doctor() -> None:
     import torch
 
     from graftwork.data.cache import cache_root
-    from graftwork.packing import flash_kernel
+    from graftwork.packing.attention import flash_kernel
 
     registry = get_registry()
     print(f"graftwork {kernel_version()}, Python {platform.python_version()}, torch {torch.__version__}")

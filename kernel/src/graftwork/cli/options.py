@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
+from graftwork.progress import printable
+
 Task = Annotated[str, typer.Argument(metavar="TASK", help="See `graftwork list tasks`.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="See `graftwork show`.")]
@@ -18,12 +20,13 @@ Val = Annotated[Path | None, typer.Option(help="Validation data. Without it: the
 Out = Annotated[Path | None, typer.Option(help="A new folder for the run. Default: runs/TASK-DATE-TIME.")]
 Base = Annotated[str | None, typer.Option(help="Where the weights start: a hub name, a folder, a run or a checkpoint.")]
 Preset = Annotated[str | None, typer.Option(help="One of the task's presets.")]
-Config = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
+Config = Annotated[list[Path] | None, typer.Option(help="A YAML file of settings, or Hydra's; may be repeated.")]
+MovedBase = Annotated[Path | None, typer.Option("--base", help="Where the base's folder is now, if it has moved.")]
 SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Go on without bad rows, and list them.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Checkpoint = Annotated[str, typer.Option(help="best, last, or a step.")]
 Device = Annotated[str, typer.Option(help="See `graftwork list devices`.")]
-Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16.")]
+Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16. auto: fp32 on a CPU, else as the run trained.")]
 
 
 def print_json(value: Any) -> None:
@@ -33,7 +36,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
-    rows = list(rows)
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [min(36, max(map(len, column))) for column in zip(*rows, strict=True)]
     for row in rows:
         print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

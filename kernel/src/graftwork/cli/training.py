@@ -39,9 +39,10 @@ def resume(
     overrides: options.Overrides = None,
     data: Annotated[Path | None, typer.Option(help="Where the data is now, if it has moved.")] = None,
     val: Annotated[Path | None, typer.Option(help="Likewise for the validation data.")] = None,
+    base: options.MovedBase = None,
 ) -> None:
     """Continue a run from its last checkpoint."""
-    print(graftwork.resume(run, data=data, val=val, settings=overrides).path)
+    print(graftwork.resume(run, data=data, val=val, base=base, settings=overrides).path)
 
 
 def check(
@@ -84,15 +85,17 @@ def check(
     if not data_only:
         rows.append(("Lengths", ", ".join(f"{name} {value:,}" for name, value in found["lengths"].items())))
         rows += [(f"Example {number}", text) for number, text in enumerate(found["shown"], start=1)]
-        rows.append(("Loss", f"{found['loss']:.4f} on the longest batch"))
-        if found["peak_memory_bytes"]:
-            rows.append(("Peak memory", size(found["peak_memory_bytes"])))
-        rows.append(
-            (
-                "Estimated time",
-                f"{duration(found['estimated_seconds'])} for {found['steps']:,} steps, without evaluations",
-            )
-        )
+        if found["needed_memory_bytes"]:
+            has = f", of {size(found['device_memory_bytes'])}" if found["device_memory_bytes"] else ""
+            rows.append(("Memory", f"{size(found['needed_memory_bytes'])} for weights and optimizer{has}"))
+        if found["loss"] is None:
+            rows.append(("Step", "not tried: the model fits only when it is sharded"))
+        else:
+            rows.append(("Loss", f"{found['loss']:.4f} on the longest batch"))
+            if found["peak_memory_bytes"]:
+                rows.append(("Peak memory", size(found["peak_memory_bytes"])))
+            time = f"{duration(found['estimated_seconds'])} for {found['steps']:,} steps, without evaluations"
+            rows.append(("Estimated time", time))
     options.print_table(rows)
 
 
@@ -103,16 +106,17 @@ def demo(
 ) -> None:
     """Train a task on its sample data, and show the result."""
     from graftwork.cli.using import write_predictions
-    from graftwork.compose import to_layer
     from graftwork.data.cache import cache_root
-    from graftwork.engine import parent
     from graftwork.run import files
     from graftwork.run.folder import refuse_occupied
+    from graftwork.settings.layers import to_layer
+    from graftwork.training import start
+    from graftwork.training.request import Request
 
     if task and "=" in task:
         overrides = [task, *(overrides or [])]
         task = None
-    ranked = sorted(get_registry().of_kind("task"), key=lambda offer: -offer.component.rank)
+    ranked = get_registry().ranked("task")
     if not task and not ranked:
         raise UserError("No task is installed. `graftwork list tasks` says how to get one.")
     name = task or ranked[0].component.name
@@ -126,12 +130,12 @@ def demo(
         folder.mkdir(parents=True)
     sample = task_class.sample(folder)
     layers = [to_layer(sample.settings), to_layer(overrides)]
-    run = graftwork.load(
-        parent.train(parent.Request(name, sample.data, None, sample.base, sample.preset, layers, False), out)
-    )
+    run = graftwork.load(start.train(Request(name, sample.data, None, sample.base, sample.preset, layers, False), out))
 
     monitor, dataset = run.task.monitor.name, run.dataset(sample.data)
-    before, after = (run._measure(dataset, None, trained, final=False) for trained in (False, True))
+    before, after = (
+        run._measure(model, dataset, run._context(None, final=False)) for model in (run._load(False), run.model)
+    )
     print(f"\n{monitor}: {before[monitor]:.4f} before training, {after[monitor]:.4f} after")
     lines = list(run.task.demonstrate(run, sample))
     if lines:

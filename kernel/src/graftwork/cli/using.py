@@ -14,7 +14,7 @@ import typer
 import graftwork
 from graftwork.cli import options
 from graftwork.errors import UserError
-from graftwork.progress import track
+from graftwork.progress import printable, track
 
 if TYPE_CHECKING:
     from graftwork import Output, Record, Run
@@ -29,13 +29,13 @@ def evaluate(
     split: Annotated[str | None, typer.Option(help="train, val, test or all. Default: test, else val.")] = None,
     checkpoint: options.Checkpoint = "best",
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = "auto",
+    base: options.MovedBase = None,
     skip_bad: options.SkipBad = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure a run on data."""
-    _refuse_flags_as_settings(overrides)
-    figures = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision).evaluate(
+    figures = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision, base=base).evaluate(
         data, split, overrides, skip_bad=skip_bad
     )
     if as_json:
@@ -56,13 +56,13 @@ def predict(
     out: Annotated[Path | None, typer.Option(help="Results. Default: standard output; files in predictions/.")] = None,
     checkpoint: options.Checkpoint = "best",
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = "auto",
+    base: options.MovedBase = None,
 ) -> None:
     """Apply a run to a text, or to a file of them."""
     if bool(text) == bool(input):
         raise UserError("Give either --text TEXT or --input FILE.")
-    _refuse_flags_as_settings(overrides)
-    loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision)
+    loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision, base=base)
     rows = (
         _read_input(loaded, input, overrides)
         if input
@@ -76,9 +76,10 @@ def export(
     format: Annotated[str, typer.Option(help="As the task or adapter offers: onnx, peft, transformers, …")],
     out: Annotated[Path, typer.Option(help="A new path.")],
     checkpoint: options.Checkpoint = "best",
+    base: options.MovedBase = None,
 ) -> None:
     """Write a run in another library's format, checked against the trained model."""
-    difference = graftwork.load(run, checkpoint=checkpoint, device="cpu").export(format, out)
+    difference = graftwork.load(run, checkpoint=checkpoint, device="cpu", base=base).export(format, out)
     log.info("Reloaded and compared with the trained model: the largest difference is %.1e.", difference)
     print(out)
 
@@ -107,7 +108,7 @@ def write_predictions(
 
     name, lines = run.task.format_predictions(saving_files())
     if out is None:
-        sys.stdout.writelines(lines)
+        sys.stdout.writelines(map(printable, lines) if sys.stdout.isatty() else lines)
     else:
         if (out / name).exists():
             replaced.append(out / name)
@@ -116,16 +117,8 @@ def write_predictions(
         if not taken:
             print(out / name)
     if replaced:
-        others = f" and {len(replaced) - 1:,} more" * (len(replaced) > 1)
+        others = f" and {len(replaced) - 1:,} more" if len(replaced) > 1 else ""
         log.warning("This replaced %s%s. To keep earlier results, name another --out.", replaced[0], others)
-
-
-def _refuse_flags_as_settings(overrides: list[str] | None) -> None:
-    """What `train` takes as a setting is a flag here, since the run's own settings stay as they are."""
-    for text in overrides or ():
-        key, _, value = text.partition("=")
-        if key in ("device", "train.precision"):
-            raise UserError(f"{text}: this command has a flag for that. Write --{key.removeprefix('train.')} {value}.")
 
 
 def _file_stem(row_id: str, taken: set[str]) -> str:

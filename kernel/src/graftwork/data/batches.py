@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 
 import numpy as np
 
-
-def derive_seed(*parts: int | str) -> int:
-    """A seed that is unrelated to that of any other parts."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+from graftwork.seeds import derive_seed
 
 
 class Plan:

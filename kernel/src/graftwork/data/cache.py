@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import itertools
 import json
+import logging
 import os
 import re
 import sys
-from collections.abc import Iterable
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +23,14 @@ from graftwork.progress import track
 from graftwork.run import files
 
 if TYPE_CHECKING:
+    from graftwork.contracts.task import Task
     from graftwork.data.reading import Reading
-    from graftwork.task import Task
 
-FORMAT_VERSION = 1
+log = logging.getLogger("graftwork")
+
+FORMAT_VERSION = 2
 CHUNK = 256
+USUAL_GIGABYTES = 50
 
 
 def cache_root() -> Path:
@@ -39,29 +43,38 @@ def keep_bytes(content: bytes, suffix: str) -> Path:
     if not path.is_file() or files.hash_path(path) != name:
         with files.atomic(path) as partial:
             partial.write_bytes(content)
+    os.utime(path)  # used just now
     return path
 
 
-def prepare(task: Task, reading: Reading, context: Any, root: Path | None = None) -> tuple[Path, list[Problem]]:
+def prepare(
+    task: Task, reading: Reading, context: Any, reuse: bool, root: Path | None = None
+) -> tuple[Path, list[Problem]]:
     """The prepared folder, and the examples left out of it. `context` identifies assets, base and plugin version."""
     shaping = None if task.prepared_by is None else set(task.prepared_by)
     settings = task.settings.model_dump(mode="json", include=shaping)
-    key = files.hash_json([FORMAT_VERSION, reading.digest, settings, context, _code(type(task))])
-    home = (root or cache_root()).absolute() / "prepared" / key[:32]
-    folder = home / "data"
+    code = (reuse and source_of(type(task))) or uuid.uuid4().hex
+    root = (root or cache_root()).absolute()
+    home = root / "prepared" / files.hash_json([FORMAT_VERSION, reading.digest, settings, context, code])[:32]
+    folder, lock = home / "data", filelock.FileLock(home / "lock")
     try:
         home.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
     except OSError as error:
-        raise UserError(
-            f"{home}: cannot write the cache ({error.strerror}). Set GRAFTWORK_CACHE to a folder."
-        ) from error
-    with filelock.FileLock(home / "lock"):
-        if folder.exists() and not _is_whole(folder):
-            files.remove(folder)
-        if not folder.exists():
+        cause = f"cannot write the cache ({error.strerror}). Set GRAFTWORK_CACHE to a folder."
+        raise UserError(cause, place=str(home)) from error
+    try:
+        if is_intact(folder):
+            log.info("Reusing the prepared data from the cache; train.cache=false prepares it anew.")
+        else:
+            if folder.exists():
+                files.remove(folder)
             files.sweep(home)
             with files.atomic(folder) as partial:
                 _write(task, reading, partial)
+            _evict(root, home)
+    finally:
+        lock.release()
 
     # Places come from this reading: the same content may have been cached from another file.
     problems = []
@@ -97,7 +110,7 @@ def _write(task: Task, reading: Reading, folder: Path) -> None:
                         writer.add(item)
         finally:
             writer.close()
-    index = {"tables": list(reading.tables), "problems": problems, "sizes": _sizes(folder)}
+    index = {"tables": list(reading.tables), "problems": problems, "checksums": _checksums(folder)}
     (folder / "index.json").write_text(json.dumps(index), encoding="utf-8")
 
 
@@ -105,31 +118,51 @@ def _index(folder: Path) -> Any:
     return json.loads((folder / "index.json").read_text(encoding="utf-8"))
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {f"{file.parent.name}/{file.name}": file.stat().st_size for file in folder.glob("*/*")}
-
-
-def _is_whole(folder: Path) -> bool:
-    """Cleaners of cache folders delete single files."""
+def is_intact(folder: Path) -> bool:
+    """Cleaners delete single files, and a crash may leave zeros. Asking counts as a use."""
     try:
-        return bool(_index(folder)["sizes"] == _sizes(folder))
+        os.utime(folder / "index.json")
+        return bool(_index(folder)["checksums"] == _checksums(folder))
     except (OSError, ValueError, KeyError):
         return False
 
 
-def _code(task_class: type) -> list[str]:
-    """A plugin under development changes without a new version, so its source is part of the key."""
+def _checksums(folder: Path) -> dict[str, str]:
+    return {table.name: files.hash_path(table) for table in folder.iterdir() if table.is_dir()}
+
+
+def _evict(root: Path, in_use: Path) -> None:
+    """Past the limit, what was used longest ago goes. A run that has it mapped keeps it, and resuming prepares anew."""
+    try:
+        room = 1e9 * float(os.environ.get("GRAFTWORK_CACHE_GB") or USUAL_GIGABYTES)
+    except ValueError:
+        raise UserError("give a number of gigabytes, such as 50.", place="GRAFTWORK_CACHE_GB") from None
+    entries = []
+    for path in [*root.glob("prepared/*/data"), *root.glob("unpacked/*/*")]:
+        with suppress(OSError):  # another process may be evicting too
+            held = [file.stat() for file in (path, *path.rglob("*"))]
+            entries.append((max(each.st_mtime for each in held), sum(each.st_size for each in held), path))
+    for _, size, path in sorted(entries, reverse=True):
+        room -= size
+        if room < 0 and path.parent != in_use:
+            with suppress(UserError):
+                files.remove(path)
+
+
+def source_of(task_class: type) -> list[str] | None:
+    """Hashes of a task's code, which changes without a new version while it is being written.
+
+    `None` for a class of a notebook, a script or a function: it may depend on anything in memory.
+    """
     identity = [task_class.__qualname__]
     for cls in task_class.__mro__:
-        package = sys.modules.get(cls.__module__.partition(".")[0])
-        if package is None or package.__name__ in ("graftwork", "abc", "builtins"):
+        name = cls.__module__.partition(".")[0]
+        if name in ("graftwork", "abc", "builtins", "typing"):
             continue
-        sources: Iterable[Path] = (
-            file for root in getattr(package, "__path__", ()) for file in Path(root).rglob("*.py")
-        )
-        if not hasattr(package, "__path__"):
-            sources = [Path(file)] if (file := getattr(package, "__file__", None)) and os.path.isfile(file) else []
-        hashes = sorted(map(files.hash_path, sources))
-        methods = [method for method in vars(cls).values() if inspect.isfunction(method)]  # as in a notebook
-        identity += hashes or [repr((method.__code__.co_code, method.__code__.co_consts)) for method in methods]
+        package = sys.modules.get(name)
+        sources = [file for root in getattr(package, "__path__", ()) for file in Path(root).rglob("*.py")]
+        sources = sources or [Path(getattr(package, "__file__", None) or "")]
+        if name == "__main__" or "<locals>" in cls.__qualname__ or not sources[0].is_file():
+            return None
+        identity += sorted(map(files.hash_path, sources))
     return identity

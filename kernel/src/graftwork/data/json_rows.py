@@ -11,8 +11,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from graftwork.data.decoding import MAX_RECORD, TextFile
 from graftwork.errors import UserError
+from graftwork.text import MAX_RECORD, TextFile
 
 MAX_DEPTH = 64
 MAX_DOCUMENT = 2**30

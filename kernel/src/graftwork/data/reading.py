@@ -20,7 +20,7 @@ from graftwork.progress import track
 from graftwork.run.files import hash_json, writing
 
 if TYPE_CHECKING:
-    from graftwork.task import Task
+    from graftwork.contracts.task import Task
 
 MAX_HELD_OUT = 2000
 
@@ -73,6 +73,10 @@ class Examples:
         hashes = np.array(self._spool.hashes, np.uint64)
         return hashes if self._chosen is None else hashes[self._chosen]
 
+    def groups(self) -> np.ndarray:
+        groups = np.array(self._spool.groups, np.uint64)
+        return groups if self._chosen is None else groups[self._chosen]
+
 
 class Reading:
     """All that `task.read` made of `--data` and `--val`."""
@@ -83,6 +87,8 @@ class Reading:
         self.has_named_splits = val is not None
         self._spools: dict[str, _Spool] = {}
         self._scratch = scratch
+        self.inputs: set[str] = set()
+        """The files that were read, as far as that can be seen."""
         require_path("--data", data)
         try:
             # --val replaces the data's own validation split.
@@ -148,7 +154,7 @@ class Reading:
         wanted = next((split for split in ("val", "test") if split in named), "train")
         self._read(task, val, lambda split: split if split not in SPLITS else "val" if split == wanted else None)
         if "val" not in self._spools:
-            raise UserError(report(self.problems) or f"{val}:1: there is no usable row. Leave --val out, or mend it.")
+            raise UserError(report(self.problems) or f"{val}:1: there is no usable row. Leave --val out, or fix it.")
 
     def _read(self, task: Task, path: Path, route: Callable[[str], str | None]) -> None:
         source = Source(path, self._options)
@@ -158,6 +164,8 @@ class Reading:
                     f"{type(task).__name__}.read yielded a {type(example).__name__}. Yield graftwork.Example."
                 )
             self.has_named_splits |= example.split in SPLITS
+            if example.content is not None:  # then its values may name a file
+                self.inputs.update(v for v in example.values.values() if isinstance(v, str) and os.path.isfile(v))
             table, colon, owner = (example.split or "train").rpartition(":")
             if routed := route(owner):
                 split = table + colon + routed
@@ -169,6 +177,7 @@ class Reading:
                     with writing(self._scratch):
                         raise
         self.problems += dict.fromkeys(source.problems)
+        self.inputs.update(map(str, source._files))
 
 
 def require_path(option: str, path: Path) -> None:

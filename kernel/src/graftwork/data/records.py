@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graftwork.data import json_rows, shards, tables
-from graftwork.data.decoding import TextFile
 from graftwork.errors import UserError
+from graftwork.text import TextFile
 
 if TYPE_CHECKING:
     from graftwork.data.source import Source

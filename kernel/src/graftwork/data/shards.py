@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from graftwork.data.decoding import open_bytes
 from graftwork.errors import UserError, first_line
+from graftwork.text import open_bytes
 
 SPLITS = ("train", "val", "test")
 _SPLIT_NAMES = {

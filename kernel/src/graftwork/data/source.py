@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from graftwork.data import cache, json_rows, shards
-from graftwork.data.decoding import TextFile
 from graftwork.data.records import Record, Records, RowFile
 from graftwork.errors import Problem, UserError, report
+from graftwork.text import TextFile
 
 log = logging.getLogger("graftwork")
 
@@ -117,6 +117,16 @@ class Source:
         """Warn, once, of something that does not stop the run."""
         self._say(logging.WARNING, text)
 
+    def _rows_to_predict(self) -> Iterable[Record]:
+        """Any record file; or a .txt without a header, in which each line is a text."""
+        head = self.head() if ".txt" in self.path.suffixes else []
+        if head and "text" not in re.split(r'\s*[\t,;|"]\s*', head[0].strip().casefold()):
+            return [Record({"text": line}, place) for place, line in self.lines()]
+        records = self.records(known=("id", "text", "speaker", "query", "document"))
+        if not sum(1 for _ in records) and not self.problems:
+            raise UserError(f"{self.path}:1: there is a header, but no row. Add the rows to predict.")
+        return records
+
     def _file(self, path: Path | None) -> TextFile:
         path = path or self.path
         if path not in self._files:
@@ -127,14 +137,3 @@ class Source:
         if text not in self._said:
             self._said.add(text)
             log.log(level, "%s", text)
-
-
-def read_prediction_rows(source: Source) -> Iterable[Record]:
-    """Any record file; or a .txt without a header, in which each line is a text."""
-    head = source.head() if ".txt" in source.path.suffixes else []
-    if head and "text" not in re.split(r'\s*[\t,;|"]\s*', head[0].strip().casefold()):
-        return [Record({"text": line}, place) for place, line in source.lines()]
-    records = source.records(known=("id", "text", "speaker", "query", "document"))
-    if not sum(1 for _ in records) and not source.problems:
-        raise UserError(f"{source.path}:1: there is a header, but no row. Add the rows to predict.")
-    return records

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from graftwork.data.batches import derive_seed
+from graftwork.seeds import derive_seed
 
 if TYPE_CHECKING:
     import torch

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from graftwork.data.decoding import MAX_RECORD, TextFile
 from graftwork.errors import UserError
+from graftwork.text import MAX_RECORD, TextFile
 
 SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 _SAMPLE_LINES = 200
@@ -56,7 +56,7 @@ class Table:
         warn: Callable[[str], None],
     ) -> None:
         self._file, self._warn = file, warn
-        self._layout = layout = find_layout(file, known)
+        self._layout = layout = find_layout(file, known, stated=[normalise(name) for name in columns])
         self.format = f"{SEPARATORS.get(layout.separator, 'line')}-separated"
         header, place = [normalise(cell) for cell in layout.cells], f"{file.path}:{layout.first_line}"
         self.has_header = True
@@ -130,7 +130,7 @@ def split_rows(lines: Iterator[str], separator: str, quoted: bool) -> Iterator[R
             yield line, cells
 
 
-def find_layout(file: TextFile, known: frozenset[str]) -> Layout:
+def find_layout(file: TextFile, known: frozenset[str], stated: Sequence[str] = ()) -> Layout:
     """Try each separator on the file's start. A header with known names wins; then the most regular table."""
     sample, size = [], 0
     for line in itertools.islice(file.lines(), _SAMPLE_LINES):
@@ -148,6 +148,8 @@ def find_layout(file: TextFile, known: frozenset[str]) -> Layout:
         if not rows or (not quoted and separator in ",;"):
             continue
         top, hits = _header(rows, known)
+        if stated and list(map(normalise, rows[top][1])) != stated:  # no header: only a lone cell is a title
+            top = next((i for i, (_, cells) in enumerate(rows[:top]) if any(cells[1:])), top)
         first_line, header = rows[top]
         below = [cells for line, cells in every if line >= first_line]
         regular = sum(isinstance(cells, list) and len(cells) == len(header) for cells in below) / len(every)

@@ -4,66 +4,75 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from graftwork.errors import UserError
-from graftwork.run import files
+from graftwork.run import files, tensor_file
 from graftwork.run.folder import FORMAT_VERSION, RunFolder, read_state
+from graftwork.run.tensor_file import TensorFile
 
 log = logging.getLogger("graftwork")
 
 
-def write(run: Path, state: Mapping[str, Any], tensors: Mapping[str, dict[str, Tensor]]) -> Path:
-    """`tensors` holds the content of each NAME.safetensors."""
+def write(
+    run: Path,
+    state: Mapping[str, Any],
+    tensors: Mapping[str, Mapping[str, Tensor]],
+    whole: Callable[[str, Tensor], Tensor],
+) -> Path:
+    """`tensors` holds the content of each NAME.safetensors, and `whole` gives the values of one."""
     path = run / "checkpoints" / f"step-{state['step']:08}"
     with files.atomic(path) as partial:
         partial.mkdir()
-        for name, content in tensors.items():
-            safetensors.torch.save_file(content, partial / f"{name}.safetensors")
-        sums = {file.name: files.hash_path(file) for file in sorted(partial.iterdir())}
+        paths = {name: partial / f"{name}.safetensors" for name in tensors}
+        sums = {paths[name].name: tensor_file.write(paths[name], content, whole) for name, content in tensors.items()}
         stored = {"format_version": FORMAT_VERSION, **state, "files": sums}
         stored["checksum"] = files.hash_json(stored)
         (partial / "state.json").write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
-        for file in partial.glob("*.safetensors"):  # safetensors makes its files private, whatever the umask
-            file.chmod((partial / "state.json").stat().st_mode)
     return path
 
 
-def read(checkpoint: Path, name: str) -> dict[str, Tensor]:
-    """The content of NAME.safetensors; empty if the checkpoint has none."""
-    file = checkpoint / f"{name}.safetensors"
-    return safetensors.torch.load_file(file) if file.exists() else {}
+class Checkpoint:
+    """A checkpoint's state, and those of its files that are `wanted`: by default all."""
+
+    def __init__(self, path: Path, wanted: Collection[str] | None = None) -> None:
+        self.path, self.step, self.state = path, int(path.name.removeprefix("step-")), read_state(path) or {}
+        self.sums: dict[str, str] = {
+            name: checksum
+            for file, checksum in self.state.get("files", {}).items()
+            if (name := file.removesuffix(".safetensors")) in (wanted or [name])
+        }
+        self.files: dict[str, TensorFile] = {}
+        for name in self.sums:
+            with suppress(OSError, SafetensorError):  # `damage` tells
+                self.files[name] = TensorFile(path / f"{name}.safetensors")
+
+    def damage(self) -> str | None:
+        if not self.state:
+            return "state.json is missing or fails its checksum"
+        for name, expected in self.sums.items():
+            if name not in self.files or self.files[name].sha256 != expected:
+                return f"{name}.safetensors is missing or fails its checksum"
+        return None
 
 
-def damage(checkpoint: Path, *, weights_only: bool = False) -> str | None:
-    """What is wrong with a checkpoint, if anything."""
-    state = read_state(checkpoint)
-    if state is None:
-        return "state.json is missing or fails its checksum"
-    for name, expected in state["files"].items():
-        if weights_only and name == "optimizer.safetensors":
-            continue
-        if not (checkpoint / name).is_file() or files.hash_path(checkpoint / name) != expected:
-            return f"{name} is missing or fails its checksum"
-    return None
-
-
-def latest_whole(run: Path) -> tuple[Path | None, dict[Path, str]]:
+def latest_intact(run: Path) -> tuple[Checkpoint | None, dict[Path, str]]:
     """The checkpoint to resume from, and the damaged ones after it."""
     damaged: dict[Path, str] = {}
-    for checkpoint in reversed(RunFolder(run).checkpoints().values()):
-        if (cause := damage(checkpoint)) is None:
+    for path in reversed(RunFolder(run).checkpoints().values()):
+        if (cause := (checkpoint := Checkpoint(path)).damage()) is None:
             return checkpoint, damaged
-        damaged[checkpoint] = cause
+        damaged[path] = cause
     return None, damaged
 
 
-def set_aside(damaged: Mapping[Path, str], whole: Path | None) -> None:
+def set_aside(damaged: Mapping[Path, str], intact: Checkpoint | None) -> None:
     """Rename, never delete: their weights may still be worth rescuing by hand."""
     for checkpoint, cause in damaged.items():
         aside = checkpoint.with_name(f"damaged-{checkpoint.name}")
@@ -71,7 +80,9 @@ def set_aside(damaged: Mapping[Path, str], whole: Path | None) -> None:
             files.remove(aside)
         with files.writing(checkpoint):
             checkpoint.rename(aside)
-        log.warning("%s is damaged: %s. Falling back to %s.", checkpoint, cause, whole.name if whole else "the start")
+        log.warning(
+            "%s is damaged: %s. Falling back to %s.", checkpoint, cause, intact.path.name if intact else "the start"
+        )
 
 
 def prune(run: Path, keep: int) -> None:
@@ -80,17 +91,19 @@ def prune(run: Path, keep: int) -> None:
     recent = list(checkpoints)[-keep:]
     kept = {*recent, *((read_state(checkpoints[step]) or {}).get("best_step") for step in recent)}
     for step in checkpoints.keys() - kept:
-        files.remove(checkpoints[step])
+        with suppress(UserError):  # Windows keeps what a reader has open; the next save tries again
+            files.remove(checkpoints[step])
 
 
-def choose(run: Path, which: str | int) -> Path:
-    """`best` (the last, where nothing was evaluated), `last`, or a step."""
+def choose(run: Path, which: str | int) -> Checkpoint:
+    """The weights of `best` (the last, where nothing was evaluated), `last`, or a step."""
     folder = RunFolder(run)
     checkpoints = folder.checkpoints()
     if not checkpoints:
         raise UserError(f"{run}: the run has no checkpoint yet. Wait for one, or continue it with `graftwork resume`.")
     if which in ("best", "last"):
         best = folder.best() if which == "best" else None
+        checkpoints = folder.checkpoints()  # it may have been saved just now
         step = best[0] if best else max(checkpoints)
     else:
         digits = str(which).removeprefix("step-")
@@ -100,11 +113,5 @@ def choose(run: Path, which: str | int) -> Path:
             f"--checkpoint {which}: {run} has no such checkpoint. "
             f"Choose best, last, or a step: {', '.join(map(str, checkpoints))}."
         )
-    return checkpoints[step]
-
-
-def require_whole(checkpoint: Path) -> None:
-    if cause := damage(checkpoint, weights_only=True):
-        raise UserError(
-            f"{checkpoint} is damaged: {cause}. Restore it from a copy, or choose another with --checkpoint."
-        )
+    opened = Checkpoint(checkpoints[step], ("model", "average"))
+    return opened if opened.path.exists() else choose(run, which)  # training pruned it in this moment

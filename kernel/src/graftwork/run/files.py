@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
+import re
 import shutil
+import socket
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 from safetensors import SafetensorError
 
 from graftwork.errors import UserError
 
 PARTIAL = ".partial-"
+_SCRATCH = "graftwork-"
 
 
 @contextmanager
@@ -30,17 +35,18 @@ def writing(path: Path) -> Iterator[None]:
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or str(error)
         raise UserError(
-            f"{path}: cannot write ({cause}). Free some space, or make the folder writable; what was saved is whole."
+            f"{path}: cannot write ({cause}). Free some space, or make the folder writable; what was saved is intact."
         ) from error
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a path to create, file or folder. It is synced and renamed to `path` if the block ends well."""
-    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
+    partial = path.with_name(f"{_own_name(PARTIAL)}{path.suffix}")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
+            _clear_orphans(path.parent.absolute(), PARTIAL)
             yield partial
             for written in [*partial.rglob("*"), partial]:
                 _sync(written)
@@ -52,7 +58,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def remove(path: Path) -> None:
     """Delete in one step, as others see it: a kill leaves only litter that `sweep` clears."""
-    doomed = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}")
+    doomed = path.with_name(_own_name(PARTIAL))
     with writing(path):
         path.rename(doomed)
     _delete(doomed)
@@ -66,8 +72,29 @@ def sweep(folder: Path) -> None:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="graftwork-", ignore_cleanup_errors=True) as name:
+    _clear_orphans(Path(tempfile.gettempdir()), _SCRATCH)
+    with tempfile.TemporaryDirectory(prefix=_own_name(_SCRATCH), ignore_cleanup_errors=True) as name:
         yield Path(name)
+
+
+def _own_name(prefix: str) -> str:
+    return f"{prefix}{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
+
+
+@functools.cache
+def _machine() -> str:
+    """Equal where process ids mean the same: containers may share a name and a folder."""
+    namespace = os.readlink("/proc/self/ns/pid") if os.path.islink("/proc/self/ns/pid") else ""
+    return hash_json([socket.gethostname(), namespace])[:8]
+
+
+@functools.lru_cache(maxsize=256)
+def _clear_orphans(folder: Path, prefix: str) -> None:
+    """What processes of this machine left behind when they were killed. Once for each folder: it may be large."""
+    for path in folder.glob(f"{prefix}{_machine()}-*"):
+        if (owner := re.search(r"-(\d+)-[^-]*$", path.name)) and not psutil.pid_exists(int(owner[1])):
+            with suppress(OSError):
+                _delete(path)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -82,11 +109,14 @@ def hash_json(value: Any) -> str:
 def hash_path(path: Path) -> str:
     """The SHA-256 of a file, or of a folder's visible files and their names."""
     if path.is_dir():
-        names = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
-        visible = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-        return hash_json({name.as_posix(): hash_path(path / name) for name in visible})
+        return hash_json({name: hash_path(path / name) for name in visible_files(path)})
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def visible_files(folder: Path) -> list[str]:
+    names = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
+    return [name.as_posix() for name in names if not any(part.startswith(".") for part in name.parts)]
 
 
 def _delete(path: Path) -> None:

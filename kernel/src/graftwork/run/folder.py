@@ -17,8 +17,10 @@ from pydantic_core import from_json  # three times as fast as json on a million 
 from graftwork.errors import UserError
 from graftwork.run import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LOCK = ".lock"
+GROUPS = "groups.safetensors"
+"""Hashes of the groups of examples that trained and validated, so that `evaluate` can tell them from new ones."""
 INHERITED = ".inherited"
 """What the base gave, until `fit` has made it into the assets."""
 
@@ -42,6 +44,8 @@ class RunFolder:
                 )
             if not {"status", "base", "data"} <= manifest.keys() or "name" not in manifest["settings"]["task"]:
                 raise KeyError("settings")
+            if version == 1:  # it had no other form of frozen weights
+                manifest["settings"]["train"].setdefault("frozen", "fp32")
         except (FileNotFoundError, NotADirectoryError):
             cause = "it holds no run.json" if self.path.exists() else "there is no such folder"
             raise UserError(f"{self.path}: not a run; {cause}. Name the --out of `graftwork train`.") from None
@@ -72,6 +76,8 @@ class RunFolder:
         """The best evaluation's step and value, once there is one. The manifest's `monitor` names the figure."""
         for checkpoint in reversed(self.checkpoints().values()):
             if state := read_state(checkpoint):
+                if state.get("best_at_pause") is not None:
+                    return state["step"], state["best_at_pause"]
                 return None if state["best_step"] is None else (state["best_step"], state["best_value"])
         return None
 
@@ -86,7 +92,7 @@ def read_state(checkpoint: Path) -> dict[str, Any] | None:
 
 
 def update_manifest(run: Path, **changes: Any) -> None:
-    files.write_json(run / "run.json", RunFolder(run).manifest() | changes)
+    files.write_json(run / "run.json", RunFolder(run).manifest() | {"format_version": FORMAT_VERSION} | changes)
 
 
 def resume_command(run: Path) -> str:
@@ -100,8 +106,8 @@ def refuse_occupied(out: Path) -> None:
     with files.writing(out):
         names = os.listdir(out) if os.path.isdir(out) else []
     if any(name not in (LOCK, INHERITED) and not name.startswith(files.PARTIAL) for name in names):
-        mend = f", or continue that run with `{resume_command(out)}`" if "run.json" in names else ""
-        raise UserError(f"--out {out}: the folder is not empty. Name a new one{mend}.")
+        fix = f", or continue that run with `{resume_command(out)}`" if "run.json" in names else ""
+        raise UserError(f"--out {out}: the folder is not empty. Name a new one{fix}.")
 
 
 @contextmanager

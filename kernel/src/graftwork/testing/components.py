@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import graftwork
-from graftwork.compose import Overrides, to_layer
-from graftwork.engine.job import choose_device
+from graftwork.model.job import choose_device
+from graftwork.settings.layers import Overrides, to_layer
 from graftwork.testing.rules import Broken, check_offer, check_resume, require_close, rule, workshop
 
 _TOKENS, _WIDTH = 12, 16
@@ -75,7 +75,7 @@ def _require_descent(task: str, out: Path, settings: dict[str, Any], steps: int)
 def check_adapter(adapter: str | type[graftwork.Adapter], settings: Overrides | None = None) -> None:
     """Check an adapter with the given settings, which must leave the base's own weights frozen."""
     task, settings = _job("adapter", check_offer("adapter", adapter), settings)
-    with workshop() as folder, torch.random.fork_rng([]):
+    with workshop() as folder:
         resolved = graftwork.resolve_settings(task, settings=settings)["adapter"]
         cls = graftwork.component("adapter", resolved.pop("name"))
         torch.manual_seed(0)

@@ -15,9 +15,13 @@ import torch
 from torch import Tensor
 
 import graftwork
+from graftwork.contracts.device import keeping_generators
 from graftwork.errors import first_line
+from graftwork.host import as_guest
+from graftwork.model.job import choose_device
 from graftwork.registry import get_registry
-from graftwork.run import checkpoints, files
+from graftwork.run import files
+from graftwork.run.tensor_file import TensorFile
 
 USUAL_CAUSES = {
     "settings are described": 'A field was declared without `setting(default, "description")`.',
@@ -70,7 +74,7 @@ def workshop() -> Iterator[Path]:
     log, cache = logging.getLogger("graftwork"), os.environ.get("GRAFTWORK_CACHE")
     level = log.level
     log.setLevel(logging.ERROR)
-    with files.scratch_folder() as folder:
+    with as_guest(), keeping_generators(choose_device("cpu")), files.scratch_folder() as folder:
         os.environ["GRAFTWORK_CACHE"] = str(folder / "cache")
         try:
             yield folder
@@ -93,7 +97,7 @@ def check_offer(kind: str, component: str | type) -> str:
             if bare := [key for key, field in settings.model_fields.items() if not field.description]:
                 raise Broken(f"{attribute}.{bare[0]} has no description")
     with rule("the entry point imports no torch"):
-        if offer.plugin.version != "0" and offer.plugin.module:  # a single file has no entry point
+        if offer.plugin.version and offer.plugin.module:  # a single file has no entry point
             code = "import sys; sys.path[:] = sys.argv[2:]; __import__(sys.argv[1]); print('torch' in sys.modules)"
             done = subprocess.run(
                 [sys.executable, "-c", code, offer.plugin.module.__name__, *sys.path], capture_output=True, text=True
@@ -115,7 +119,9 @@ def check_resume(task: str, folder: Path, arguments: Mapping[str, Any], settings
         graftwork.train(task, **arguments, out=folder / "stopped", settings={**settings, **pause})
         graftwork.resume(folder / "stopped", settings=pause)
         stopped = graftwork.resume(folder / "stopped")
-        require_close(*(checkpoints.read(run.checkpoints()[4], "model") for run in (whole, stopped)), tolerance=0)
+        require_close(
+            *(TensorFile(run.checkpoints()[4] / "model.safetensors") for run in (whole, stopped)), tolerance=0
+        )
     return whole
 
 

@@ -14,17 +14,20 @@ import torch
 from torch import Tensor
 
 import graftwork
-from graftwork.compose import Overrides, to_layer
+from graftwork.contracts.step import Step
+from graftwork.contracts.task import Output, Sample
 from graftwork.data import cache
 from graftwork.data.batches import divide
-from graftwork.engine import cluster
-from graftwork.engine.context import Step
-from graftwork.engine.job import Job, make_device
-from graftwork.engine.objective import MicroBatch
-from graftwork.engine.parent import Request
-from graftwork.engine.step import Learner
-from graftwork.task import Output, Sample
+from graftwork.distributed.world import World
+from graftwork.model.job import Job, make_device
+from graftwork.settings.layers import Overrides, to_layer
 from graftwork.testing.rules import Broken, check_offer, check_resume, require_close, rule, workshop
+from graftwork.training import preparation
+from graftwork.training.learner import Learner
+from graftwork.training.memory import has_batch_norm
+from graftwork.training.objective import MicroBatch
+from graftwork.training.request import Request, resolve
+from graftwork.training.step import accumulate, take_step
 
 _EXAMPLES = 5
 _STEPS = 12
@@ -45,7 +48,7 @@ def check_task(
         (folder / "data").mkdir()
         with rule("it trains"):
             sample = Sample(Path(data)) if data else graftwork.component("task", name).sample(folder / "data")
-        given = {".".join(entry.key): entry.value for layer in (sample.settings, settings) for entry in to_layer(layer)}
+        given = {entry.name: entry.value for layer in (sample.settings, settings) for entry in to_layer(layer)}
         given = {key: value for key, value in given.items() if key not in ("train.epochs", "train.minutes")}
         given |= {"device": "cpu", "train.precision": "fp32", "train.batch_size": _EXAMPLES, "train.steps": _STEPS}
         base, preset = str(base) if base else sample.base, preset or sample.preset
@@ -63,33 +66,31 @@ def check_task(
 def _check_learning(request: Request, folder: Path) -> None:
     with rule("it trains"):
         job = request.job(folder / "inherited")
-        reading = job.read(request.data, None, folder)
-        job = Job(job.config, job.base, folder / "assets")
+        reading = preparation.read(job, request.data, None, folder)
         device = make_device(job.config)
-        job.fit(reading, folder / "inherited", device)
-        dataset = cache.open_prepared(job.prepare_for_training(reading, skip_bad=False)[0])["train"]
-    with cluster.join(cluster.Seat(), device, job.config) as world:
+        job = Job(resolve(job.config, device), job.base, folder / "assets")
+        preparation.fit(job, reading, folder / "inherited", device)
+        dataset = cache.open_prepared(preparation.prepare_for_training(job, reading, False, device)[0])["train"]
+    with device.session(0, 1, "fp32"):
         with rule("it trains"):
-            learner = Learner(job.config, job.task(), device, dataset, cluster.Seat(), world)
+            learner = Learner(job, device, dataset, World(torch.device("cpu")))
             # From the shortest to the longest, so that a mistake about lengths shows.
             batch = np.argsort(learner.lengths, kind="stable")[
                 np.unique(np.linspace(0, len(dataset) - 1, _EXAMPLES).astype(int))
             ]
             before = _loss(learner, batch)
             for number in range(1, _STEPS + 1):  # first, since layers that start at zero hide what lies behind them
-                learner.step(number, batch, min(1.0, number / 4))
+                take_step(learner, number, batch, min(1.0, number / 4))
         with rule("the loss falls"):
             if not (after := _loss(learner, batch)) < before:
                 raise Broken(f"it went from {before:.4g} to {after:.4g} in {_STEPS} steps on the same examples")
         with rule("every trainable weight gets a gradient"):
-            unused = set(learner.strategy.parameters)
+            unused = set(learner.parameters)
             for part in [batch, *divide(np.arange(len(dataset))[:64], 0, 1, 8)]:  # some serve only some examples
                 unused -= set(_gradients(learner, part, None) if unused else ())
             if unused:
                 raise Broken(f"{min(unused)} gets none")
-        learner.model.train(
-            not any(isinstance(m, torch.nn.modules.batchnorm._BatchNorm) for m in learner.model.modules())
-        )
+        learner.model.train(not has_batch_norm(learner.model))
         with rule("an example does not depend on its neighbours"):
             if not learner.task.coupled:
                 _check_neighbours(learner, batch)
@@ -99,11 +100,11 @@ def _check_learning(request: Request, folder: Path) -> None:
 
 def _terms(learner: Learner, indices: Sequence[int]) -> dict[str, Tensor]:
     """Each term's sum, in eval mode."""
-    micro, training = MicroBatch(learner.task, learner.dataset, indices), learner.model.training
+    micro, training = MicroBatch(learner.task, learner.dataset, 0, 0, indices), learner.model.training
     learner.device.seed(0)
     with torch.no_grad():
         learner.model.eval()
-        terms = learner.objective.terms(micro, Step(0, 0, indices, None, learner.world), learner.world.device)
+        terms = learner.objective.terms(micro, Step(0, 0, indices, None, learner.world, learner.device))
     learner.model.train(training)
     return {
         name: term.value * term.weight / max(1, micro.counts.get(name, len(indices))) for name, term in terms.items()
@@ -121,10 +122,9 @@ def _check_neighbours(learner: Learner, batch: np.ndarray) -> None:
 
 def _gradients(learner: Learner, batch: np.ndarray, size: int | None) -> dict[str, Tensor]:
     """Of the parameters that the backward pass reaches."""
-    kept, learner.micro_batch_size = learner.micro_batch_size, size
-    learner.accumulate(1, batch)
-    learner.micro_batch_size = kept
-    gradients = {name: p.grad.clone() for name, p in learner.strategy.parameters.items() if p.grad is not None}
+    learner.settings = learner.settings.model_copy(update={"micro_batch_size": size})
+    accumulate(learner, 1, batch)
+    gradients = {name: p.grad.clone() for name, p in learner.parameters.items() if p.grad is not None}
     learner.model.zero_grad()
     return gradients
 

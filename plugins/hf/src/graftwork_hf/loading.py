@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 import re
@@ -10,11 +11,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 
 from graftwork import Base, UserError, first_line
+from graftwork_hf import streaming
 
 log = logging.getLogger("graftwork")
+
+_HEADS = re.compile(
+    r"^(cls|lm_head|head|decoder|vocab_\w+|lm_predictions|mask_predictions|\w*_predictions)\.|pooler"
+    r"|\.(position_ids|inv_freq|masked_bias|attn\.bias)$"
+)
+"""What pretraining leaves in a checkpoint, and buffers that older releases saved: leaving these out is the norm."""
 
 
 def pin_revision(name: str) -> str:
@@ -23,20 +32,28 @@ def pin_revision(name: str) -> str:
     from huggingface_hub import errors
 
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise UserError(f"--base {name}: there is no such folder, and it is no hub name. Check the path.")
-    try:
-        file = hub.hf_hub_download(name, "config.json")
-    except (errors.HfHubHTTPError, errors.HFValidationError, errors.EntryNotFoundError, OSError, ValueError) as error:
-        if _status(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            raise UserError(
-                f"--base {name}: there is no such folder, and the Hugging Face hub has no such model that you may "
-                "read. Check the spelling; for a private or gated model, run `hf auth login`."
-            ) from error
-        raise UserError(
-            f"--base {name}: the Hugging Face hub cannot be reached, and there is no cached copy. "
-            "Connect once, or give a folder that holds the model."
-        ) from error
-    return Path(file).parent.name
+        raise _refusal(name, "there is no such folder, and it is no hub name. Check the path.")
+    failures = []
+    for file in ("config.json", "modules.json", "adapter_config.json"):  # a model, a router of several, an adapter
+        try:
+            return Path(hub.hf_hub_download(name, file)).parent.name
+        except (errors.HfHubHTTPError, errors.EntryNotFoundError, OSError, ValueError) as error:
+            failures.append(error)
+    if _status(failures[0]) in (401, 403, 404) or isinstance(failures[0], errors.HFValidationError):
+        raise _refusal(
+            name,
+            "there is no such folder, and the Hugging Face hub has no such model that you may read. "
+            "Check the spelling; for a private or gated model, run `hf auth login`.",
+        ) from failures[0]
+    raise _refusal(
+        name,
+        "the Hugging Face hub cannot be reached, and there is no cached copy. "
+        "Connect once, or give a folder that holds the model.",
+    ) from failures[0]
+
+
+def _refusal(name: str, cause: str) -> UserError:
+    return UserError(cause, place=f"--base {name}")
 
 
 def _status(error: Exception) -> int | None:
@@ -65,7 +82,7 @@ def find_file(base: Base, name: str) -> Path | None:
     except errors.EntryNotFoundError:
         return None
     except (errors.HfHubHTTPError, OSError) as error:
-        raise UserError(f"--base {base.name}: cannot fetch {name} ({first_line(error)}). Try again.") from error
+        raise _refusal(base.name, f"cannot fetch {name} ({first_line(error)}). Try again.") from error
 
 
 def read_json(base: Base, name: str) -> Any:
@@ -77,10 +94,15 @@ def read_json(base: Base, name: str) -> Any:
         raise UserError(f"{path}: this is not valid JSON ({error}). Copy the model again.") from error
 
 
-def load_config(base: Base, subfolder: str = "") -> Any:
+def load_config(base: Base, subfolder: str = "", dropout: float | None = None) -> Any:
+    """`dropout` replaces every dropout rate, and turns the dropping of whole layers off."""
     from transformers import AutoConfig
 
-    return _load(AutoConfig, base, subfolder, "configuration")
+    config = _load(AutoConfig, base, subfolder, "configuration")
+    for key, value in config.to_dict().items():
+        if dropout is not None and re.search(r"dropout|pdrop|layerdrop", key) and type(value) in (int, float):
+            setattr(config, key, 0.0 if "layerdrop" in key else float(dropout))
+    return config
 
 
 def load_tokenizer(base: Base, subfolder: str = "") -> Any:
@@ -88,33 +110,69 @@ def load_tokenizer(base: Base, subfolder: str = "") -> Any:
 
     tokenizer = _load(AutoTokenizer, base, subfolder, "tokenizer")
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up where the files are missing
-        raise UserError(f"--base {base.name}: it holds no tokenizer. Save the model's tokenizer beside it.")
+        raise _refusal(base.name, "it holds no tokenizer. Save the model's tokenizer beside it.")
     return tokenizer
 
 
 def load_model(auto_class: Any, base: Base, dropout: float | None = None, subfolder: str = "") -> Any:
-    """In fp32 and eval mode. `dropout` replaces every dropout rate of the model."""
-    config = load_config(base, subfolder)
-    for key, value in config.to_dict().items() if dropout is not None else ():
-        if re.search(r"dropout|pdrop|layerdrop", key) and type(value) in (int, float):
-            setattr(config, key, float(dropout or 0) if "layerdrop" not in key else 0.0)
-    model, report = _load(
-        auto_class,
-        base,
-        subfolder,
-        "weights",
-        config=config,
-        dtype=torch.float32,
-        output_loading_info=True,
-        use_kernels=False,
-    )
+    """In fp32 and eval mode, with the weights that `base.weights` asks for. For `dropout`, see `load_config`."""
+    config = load_config(base, subfolder, dropout)
+    with torch.random.fork_rng([]), quiet():  # the task's own draws must not depend on the way of loading
+        if base.weights == "never":
+            return streaming.skeleton(auto_class, config)
+        model, unused = (base.weights == "streamed" and _streamed(auto_class, base, subfolder, config)) or _whole(
+            auto_class, base, subfolder, config
+        )
+    if code := getattr(config, "auto_map", None):
+        _warn_once(
+            f"{base.name}: its auto_map names code of its own ({next(iter(code.values()))}), which is never run. "
+            f"It is loaded as transformers' {type(model).__name__}, which may compute something else."
+        )
+    if unused := sorted(key for key in unused if not _HEADS.search(key)):
+        _warn_once(
+            f"{base.name}: {type(model).__name__} has no place for {len(unused)} of its weights, which are left out: "
+            f"{', '.join(unused[:4])}{', …' if unused[4:] else ''}"
+        )
+    return model
+
+
+def _streamed(auto_class: Any, base: Base, subfolder: str, config: Any) -> tuple[Any, set[str]] | None:
+    from transformers import GenerationConfig
+
+    folder = f"{subfolder}/" if subfolder else ""
+    index = read_json(base, f"{folder}model.safetensors.index.json")
+    names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+    files = [file for name in names if (file := find_file(base, folder + name))]
+    try:
+        model = streaming.skeleton(auto_class, config)
+        is_plain = len(files) == len(names) and not getattr(config, "quantization_config", None)
+        unused = streaming.stream(model, files) if is_plain else None
+    except (safetensors.SafetensorError, ValueError):  # loading it whole says what is wrong
+        return None
+    if unused is None:
+        log.info("%s: its files need converting, so it is loaded whole, in fp32, first.", base.name)
+        return None
+    if model.can_generate() and (options := read_json(base, f"{folder}generation_config.json")):
+        model.generation_config = GenerationConfig.from_dict(options)
+    return model, unused
+
+
+def _whole(auto_class: Any, base: Base, subfolder: str, config: Any) -> tuple[Any, set[str]]:
+    # On a GPU, transformers would by default fetch kernels from the hub, and run them.
+    options = {"config": config, "dtype": torch.float32, "output_loading_info": True, "use_kernels": False}
+    model, report = _load(auto_class, base, subfolder, "weights", **options)
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         # They would be drawn at random, and drawn anew wherever a run with an adapter is loaded.
-        raise UserError(f"--base {base.name}: it lacks the weight {missing[0]}. Use a whole model of the task's kind.")
+        raise _refusal(base.name, f"it lacks the weight {missing[0]}. Use a whole model of the task's kind.")
     for tensor in (*model.parameters(), *model.buffers()):
         # Off the mapped file: how a matrix is aligned decides how its products round.
         tensor.data = tensor.data.clone()
-    return model
+    return model, set(report["unexpected_keys"])
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _load(auto_class: Any, base: Base, subfolder: str, what: str, **options: Any) -> Any:
@@ -125,9 +183,10 @@ def _load(auto_class: Any, base: Base, subfolder: str, what: str, **options: Any
     except MemoryError:
         raise
     except Exception as error:  # a damaged file surfaces as nearly any type
-        raise UserError(
-            f"--base {base.name}: cannot load its {what} ({first_line(error)}). "
-            "It must be a model that transformers itself knows, whole, on this machine or within reach."
+        raise _refusal(
+            base.name,
+            f"cannot load its {what} ({first_line(error)}). "
+            "It must be a model that transformers itself knows, whole, on this machine or within reach.",
         ) from error
 
 

@@ -35,7 +35,7 @@ class Packed:
         self.model = model
         windows = (getattr(model.config, name, None) for name in _WINDOWS)
         self._longest = min((window for window in windows if isinstance(window, int) and window > 0), default=2**31)
-        self._first_position = self._probe()
+        self._first_position = 0 if model.device.type == "meta" else self._probe()  # there, only its size is asked
         if not self.is_packed:
             _say_once(model.config.model_type)
 

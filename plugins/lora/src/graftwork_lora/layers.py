@@ -9,16 +9,20 @@ import loralib
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 
 class Linear(loralib.Linear):
+    product = staticmethod(F.linear)
+    """A device may put a faster one here."""
+
     def forward(self, x: Tensor) -> Tensor:
         # loralib's formula, with the scale on the narrow side and the sum inside the last product:
         # two passes fewer over the output, which cost as much as the update itself.
         rows = x.reshape(-1, x.shape[-1])
-        result = F.linear(rows, self.weight.T if self.fan_in_fan_out else self.weight, self.bias)
-        narrow = F.linear(self.lora_dropout(rows), self.lora_A) * self.scaling
-        return torch.addmm(result, narrow, self.lora_B.T).view(*x.shape[:-1], len(self.lora_B))
+        result = self.product(rows, self.weight.T if self.fan_in_fan_out else self.weight, self.bias)
+        narrow = self.product(self.lora_dropout(rows), self.lora_A) * self.scaling
+        return self.product(narrow, self.lora_B, result).view(*x.shape[:-1], len(self.lora_B))
 
     def delta(self) -> Tensor:
         delta: Tensor = self.lora_B @ self.lora_A * self.scaling
@@ -72,6 +76,8 @@ def can_adapt(module: nn.Module) -> bool:
     """Not a subclass with a forward of its own, which would be lost; nor attention's output, which is never called."""
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return False
+    if parametrize.is_parametrized(module) or not isinstance(getattr(module, "weight", None), nn.Parameter):
+        return False  # a weight that is computed (weight norm) has no place to merge an update into
     kinds = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d)
     return _is_gpt2_linear(module) or any(type(module).forward is kind.forward for kind in kinds)
 

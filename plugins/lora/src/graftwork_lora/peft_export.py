@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 import json
 import logging
@@ -60,8 +61,10 @@ class PeftExporter(Exporter):
         (path / "adapter_config.json").write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
         stored = {f"base_model.model.{k}": v.detach().cpu().contiguous().clone() for k, v in (tensors | others).items()}
         safetensors.torch.save_file(stored, path / "adapter_model.safetensors", metadata={"format": "pt"})
+        if causal:
+            model.generation_config.save_pretrained(path)
         if hasattr(tokenizer := getattr(run.task, "tokenizer", None), "save_pretrained"):
-            tokenizer.save_pretrained(path)  # type: ignore[union-attr]
+            _ending_as(model, tokenizer).save_pretrained(path)
 
     @torch.no_grad()
     def verify(self, run: Run, path: Path) -> float:
@@ -73,7 +76,9 @@ class PeftExporter(Exporter):
         config = PeftConfig.from_pretrained(path)
         source = config.base_model_name_or_path or path / _BASE_FOLDER
         with quiet():
-            theirs = type(ours).from_pretrained(source, revision=config.revision, dtype=torch.float32)
+            theirs = type(ours).from_pretrained(
+                source, revision=config.revision, dtype=torch.float32, use_kernels=False
+            )
         rows = len(ours.get_input_embeddings().weight)
         if rows > len(theirs.get_input_embeddings().weight):
             theirs.resize_token_embeddings(rows, mean_resizing=False)
@@ -83,6 +88,15 @@ class PeftExporter(Exporter):
         if ours.config.is_encoder_decoder:
             inputs["decoder_input_ids"] = ids
         return float((theirs(**inputs)[0] - ours(**inputs)[0]).abs().max())
+
+
+def _ending_as(model: Any, tokenizer: Any) -> Any:
+    """PEFT generates by the base's configuration, so the tokenizer has to say where a task has taught it to stop."""
+    end = model.generation_config.eos_token_id if model.can_generate() else None
+    if isinstance(end, int) and end != tokenizer.eos_token_id:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end)
+    return tokenizer
 
 
 def _transformers_model(whole: nn.Module) -> tuple[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from graftwork import Assets, Example, UserError, component, first_line
@@ -65,6 +66,10 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
         """[T, K] -> [T × hop]. `options` matter to a codec that goes through mels."""
+
+    def to(self, device: torch.device) -> Self:
+        """Run on `device` from now on, where that is worth it. Arrays go in and come out as before."""
+        return self
 
     def vectors(self) -> Tensor | None:
         """[K, size, any]: a point for each code, near those that sound alike. Models start their rows from these."""

@@ -1,4 +1,4 @@
-"""Pretrained codecs from transformers. They run on the CPU in fp32, a clip at a time, so codes are always the same."""
+"""Pretrained codecs from transformers. They run in fp32, a clip at a time, so that codes do not depend on a batch."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import importlib.util
 import math
 import os
 from abc import abstractmethod
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork import Assets, Example, UserError, first_line
+from graftwork import Assets, Base, Example, UserError, first_line, to_device
 from graftwork_audio.codecs.base import Codec, CodecRequest
 from graftwork_audio.vocoders import VocoderOptions
 
@@ -33,23 +33,14 @@ class Neural(Codec):
             raise UserError("this codec needs transformers: pip install 'graftwork-audio[transformers]'")
         from transformers import AutoModel
 
-        from graftwork_hf import quiet
+        from graftwork_hf import load_model, pin_revision
 
         try:
             if revision is None and not os.path.isdir(source):
-                from huggingface_hub import hf_hub_download
-
-                revision = Path(hf_hub_download(source, "config.json")).parent.name
-            with quiet():
-                self.model, report = AutoModel.from_pretrained(
-                    source, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-                )
-        except Exception as error:  # a damaged file surfaces as nearly any type
-            raise UserError(
-                f"cannot load the codec {source} ({first_line(error)}). Connect once, or give a folder that holds it."
-            ) from error
-        if missing := sorted(report["missing_keys"]):
-            raise UserError(f"the codec {source} lacks the weight {missing[0]}. Save it with transformers itself.")
+                revision = pin_revision(source)
+            self.model = load_model(AutoModel, Base(source, revision))
+        except UserError as error:
+            raise UserError(f"cannot load the codec {source}: {error.cause}") from error
         self.source, self.revision = source, revision
         self.sample_rate = self.model.config.sampling_rate
         self.hop, self.size, available = self._shape(self.model.config)
@@ -71,19 +62,34 @@ class Neural(Codec):
     def load(cls, assets: Assets, stored: dict[str, Any]) -> Self:
         return cls(stored["hub"] or str(assets.folder / _FOLDER), stored["revision"], stored["codebooks"])
 
+    def to(self, device: torch.device) -> Self:
+        self.model.to(device)
+        return self
+
+    @contextmanager
+    def _in_fp32(self) -> Iterator[None]:
+        no_tf32 = torch.backends.cudnn.flags(torch.backends.cudnn.enabled, deterministic=True, allow_tf32=False)
+        with torch.no_grad(), torch.autocast(self.model.device.type, enabled=False), no_tf32:
+            yield
+
     def encode(self, samples: np.ndarray) -> np.ndarray:
         # Whole frames: left to themselves, some codecs round up and some drop the end.
         whole = torch.from_numpy(np.pad(samples.astype(np.float32), (0, -len(samples) % self.hop)))
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return self._encode(whole)[: self.codebooks, : len(whole) // self.hop].T.numpy()
+        with self._in_fp32():
+            return (
+                self._encode(to_device(whole, self.model.device))[: self.codebooks, : len(whole) // self.hop]
+                .T.cpu()
+                .numpy()
+            )
 
     def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
         if options and (options.vocoder_path or options.vocoder != VocoderOptions().vocoder):
             raise UserError("vocoder: this run's codec makes the sound itself. Leave vocoder and vocoder_path out.")
         if not len(codes):  # a model may stop at once, and a convolution refuses no frames
             return np.zeros(0, np.float32)
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            samples = self._decode(torch.from_numpy(codes.astype(np.int64).T)[None]).flatten().numpy()
+        with self._in_fp32():
+            frames = to_device(torch.from_numpy(codes.astype(np.int64).T.copy()), self.model.device)
+            samples = self._decode(frames[None]).flatten().cpu().numpy()
         length = len(codes) * self.hop
         return np.pad(samples[:length], (0, max(0, length - len(samples))))
 
@@ -151,7 +157,7 @@ class Xcodec2(Neural):
 
     def _encode(self, samples: Tensor) -> Tensor:
         # The extractor adds a sample before it rounds up to whole frames.
-        inputs = self._features(samples[:-1].numpy())
+        inputs = to_device(self._features(samples[:-1].cpu().numpy()), samples.device)
         codes: Tensor = self.model.encode(inputs["input_values"], inputs["input_features"]).audio_codes[0]
         return codes
 
@@ -160,6 +166,11 @@ class Xcodec2(Neural):
             from transformers import Xcodec2FeatureExtractor
 
             extract = Xcodec2FeatureExtractor(sampling_rate=self.sample_rate, hop_length=self.hop)
-        except (ImportError, OSError) as error:
-            raise UserError("xcodec2 needs torchaudio to encode: pip install 'graftwork-audio[xcodec2]'") from error
+        except (ImportError, OSError, RuntimeError) as error:
+            if importlib.util.find_spec("torchaudio") is None:
+                raise UserError("xcodec2 needs torchaudio to encode: pip install 'graftwork-audio[xcodec2]'") from error
+            raise UserError(
+                f"xcodec2 needs torchaudio, which is installed but fails ({first_line(error)}). "
+                "Install the release that was built for this torch."
+            ) from error
         return extract(samples, sampling_rate=self.sample_rate, return_tensors="pt")

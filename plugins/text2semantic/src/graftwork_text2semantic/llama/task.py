@@ -79,7 +79,7 @@ class Text2Semantic(SpeakingTask):
             try:
                 tokenizer = load_tokenizer(Base(name, None if os.path.isdir(name) else pin_revision(name)))
             except UserError as error:
-                raise UserError(str(error).replace("--base ", "task.tokenizer=", 1)) from error
+                raise UserError(error.cause, place=f"task.tokenizer={name}") from error
             tokenizer.save_pretrained(self.assets.folder / TOKENIZER)
         fit_codes(self.assets, self.settings, examples)
         Speakers.fit(self.assets, examples)

@@ -34,5 +34,5 @@ class TransformersExporter(Exporter):
         if not torch.equal(ours, theirs):
             return float("inf")
         with quiet():
-            reloaded = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(run.device)
+            reloaded = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, use_kernels=False).to(run.device)
         return float((reloaded(theirs).logits - run.model(ours).logits).abs().max())

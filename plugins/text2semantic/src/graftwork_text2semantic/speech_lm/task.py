@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -121,7 +120,7 @@ class SpeechLM(SpeakingTask):
         return self.settings.max_length or longest or _CONTEXT_IF_UNSTATED
 
     def _config(self) -> Any:
-        return load_config(self.base or Base(str(self.assets.folder / CONFIG)))
+        return load_config(self.base or Base(str(self.assets.folder / CONFIG)), dropout=self.settings.dropout)
 
     # Data
 
@@ -174,14 +173,13 @@ class SpeechLM(SpeakingTask):
         if self.base is not None:
             model = load_model(AutoModelForCausalLM, self.base, self.settings.dropout)
         else:  # imported: the weights follow, from the run's assets
-            config, rate = self._config(), self.settings.dropout
-            config.update({k: rate for k in config.to_dict() if rate is not None and re.search("dropout$|pdrop$", k)})
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+            model = AutoModelForCausalLM.from_config(self._config(), dtype=torch.float32).eval()
         self._grow(model)
         # The base's own would end on a text token, and lay its sampling over ours.
         model.generation_config = GenerationConfig(eos_token_id=self.vocabulary.end, pad_token_id=self.vocabulary.end)
         model.packed = Packed(model.base_model)
-        self._require_causal_head(model)
+        if model.device.type != "meta":  # there, only its size is asked
+            self._require_causal_head(model)
         return model
 
     @torch.no_grad()
@@ -198,7 +196,7 @@ class SpeechLM(SpeakingTask):
             )
         first = self.assets.load("vocabulary")["first_new"] if self.base else None
         self._first_new = first = min(had, sizes[0] if first is None else first)
-        if first == sizes[0]:
+        if first == sizes[0] or model.device.type == "meta":
             return
         vectors = self.codec.vectors() if self.codec else None
         code_rows = torch.as_tensor(self.vocabulary.code_ids) - first

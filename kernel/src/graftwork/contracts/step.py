@@ -1,0 +1,88 @@
+"""What the kernel hands a task, so that the task need not know how the work is divided."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from graftwork.contracts.device import Device, recomputed
+from graftwork.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from graftwork.distributed.world import World
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False, repr=False)
+class Step:
+    """The second half of `Task.loss`'s input."""
+
+    number: int
+    """Counts from 1, and is 0 in evaluation."""
+    _seed: int
+    _indices: Sequence[int]
+    _chunk_size: int | None
+    _world: World
+    _device: Device
+    _is_dummy: bool = False
+    """This process has no example in the step, and takes part with a borrowed one."""
+
+    def generators(self) -> list[torch.Generator]:
+        """A new CPU generator for each example of the batch, the same in any layout. Draw noise and crops from it."""
+        seeds = (derive_seed(self._seed, "example", self.number, int(index)) for index in self._indices)
+        return [torch.Generator().manual_seed(seed) for seed in seeds]
+
+    def chunked(self, function: Callable[[Any], Tensor], inputs: Sequence[Any] | Tensor) -> Tensor:
+        """`function(inputs)`, a micro-batch at a time, holding the activations of only one."""
+        size = self._chunk_size or max(1, len(inputs))
+        chunks = [inputs[start : start + size] for start in range(0, len(inputs), size)]
+        if len(chunks) < 2:
+            return function(inputs)
+        return torch.cat([recomputed(self._device, self._world.device, function, chunk) for chunk in chunks])
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """The rows of all processes, in their order. Differentiable; shares may be uneven or empty."""
+        return self._world.gather_rows(rows[:0] if self._is_dummy else rows)
+
+
+class Context:
+    """For `Task.evaluate` and `Task.before_epoch`, which run in every process."""
+
+    def __init__(
+        self,
+        world: World,
+        *,
+        epoch: int = 0,
+        options: Any = None,
+        untrained: Callable[[], nn.Module] | None = None,
+        final: bool = False,
+    ) -> None:
+        self._world = world
+        self.device = world.device
+        self.is_main = world.rank == 0
+        self.epoch = epoch
+        """Counts from 0."""
+        self.options = options
+        """The task's `EvaluateOptions`."""
+        self.final = final
+        """True under `graftwork evaluate`, which wants the full figures and writes no media; False in training."""
+        self.untrained = untrained
+        """Where `final`, a function that makes the model as it was before step 1."""
+        self.seen_in_training = 0
+        """Where `final`, how many of the examples belong to a group that the run has trained on."""
+        self.chose_checkpoint = False
+        """Where `final`, whether these examples chose the checkpoint, so that their figures flatter it."""
+
+    def share(self, count: int) -> range:
+        """This process's part of `range(count)`; the parts follow each other in process order."""
+        rank, size = self._world.rank, self._world.size
+        return range(count * rank // size, count * (rank + 1) // size)
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`, in process order. All processes must call it."""
+        return self._world.gather(value)

@@ -1,0 +1,123 @@
+"""What a strategy implements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from graftwork.contracts.weights import place
+
+if TYPE_CHECKING:
+    from lightning_fabric import Fabric
+
+    from graftwork.distributed.world import World
+    from graftwork.settings.schema import TrainSettings
+
+OptimizerState = dict[str, dict[str, Any]]
+"""Each parameter's state by its name, so that any strategy can load what any other has saved."""
+
+
+def gradients(parameters: Sequence[Tensor]) -> list[Any]:
+    """A parameter without one gets zeros, or its update would depend on the layout."""
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    return [parameter.grad for parameter in parameters]
+
+
+class Strategy:
+    """How weights, gradients and optimizer state lie among the processes. As it stands, it is that of one process.
+
+    `settings` are `train.*`, resolved. `world` has this process's `rank`, their `size`, and its `device`.
+    """
+
+    equal_micro_batches: ClassVar[bool] = False
+    """Whether every backward pass is a collective, so that all processes must make as many."""
+
+    def __init__(self, settings: TrainSettings, world: World) -> None:
+        self.settings, self.world = settings, world
+
+    @classmethod
+    def unsuited(cls, settings: TrainSettings) -> str | None:
+        """Why it cannot train with these settings, and the fix. Asked before any data is read."""
+        return None
+
+    @classmethod
+    def shares(cls, settings: TrainSettings) -> tuple[float, float, float]:
+        """How much of the weights, the gradients and the optimizer's state one process holds; 1 is one copy."""
+        return 1, 1, 1
+
+    def fabric_strategy(self) -> Any:
+        """The strategy that Fabric runs; `None` where Fabric only sees to this process's precision."""
+        return None
+
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """Move the model, which was built on the CPU, to the device. The optimizer gets the parameters it then has."""
+        place(model, self.world.device)
+
+    def wrap(self, fabric: Fabric, objective: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Get ready for `backward`. Calling `objective` gives a loss that is to be averaged over the processes."""
+        self.fabric, self.module = fabric, fabric.setup_module(objective, move_to_device=False)
+
+    @contextmanager
+    def running(self, alone: bool = False) -> Iterator[None]:
+        """Around each use of the model: a step's micro-batches, or an evaluation. Afterwards gradients are whole.
+
+        `alone` is a trial of memory: its results do not matter, and it may fail in one process only.
+        """
+        yield
+
+    def backward(self, last: bool, *arguments: Any) -> None:
+        """One micro-batch, which may be the step's `last`."""
+        self.fabric.backward(self.module(*arguments))
+
+    def gradient_norms(self, parameters: Sequence[Tensor]) -> Tensor:
+        """One for each parameter, the same in every process."""
+        return torch.stack(torch._foreach_norm(gradients(parameters))).float()
+
+    def step(self, optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor], factor: float) -> None:
+        """Apply the gradients, times `factor`."""
+        fused: Any = optimizer
+        if getattr(fused, "_step_supports_amp_scaling", False) and self.world.device.type in ("cpu", "cuda"):
+            # It scales as it reads, which spares a pass over all gradients. GradScaler asks in this way.
+            fused.grad_scale = None if factor == 1 else torch.full((), 1 / factor, device=self.world.device)
+        elif factor != 1:
+            torch._foreach_mul_(gradients(parameters), factor)
+        optimizer.step()
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """All of a weight, or of its optimizer state. Every process asks, in the same order."""
+        return tensor.detach()
+
+    def part(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        """This process's part of `whole`, which has the shape of `parameter`."""
+        return whole.to(parameter.device, copy=True)
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> OptimizerState:
+        """Its tensors go through `whole`, one at a time."""
+        return {name: dict(optimizer.state[p]) for name, p in parameters.items() if p in optimizer.state}
+
+    def load_optimizer_state(
+        self, optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor], stored: OptimizerState
+    ) -> None:
+        """The tensors of `stored` are read from disk when they are used."""
+
+        def loaded(parameter: Tensor, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return (
+                self.part(parameter, value.clone()) if value.ndim and value.shape == parameter.shape else value.clone()
+            )
+
+        names = {parameter: name for name, parameter in parameters.items()}
+        ordered = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        state = {
+            index: {key: loaded(parameter, value) for key, value in stored[names[parameter]].items()}
+            for index, parameter in enumerate(ordered)
+            if names.get(parameter) in stored
+        }
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

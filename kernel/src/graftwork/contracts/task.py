@@ -1,0 +1,309 @@
+"""What a task implements, and the small records it exchanges with the kernel."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from graftwork.contracts.weights import load_grown
+from graftwork.errors import Problem, UserError
+from graftwork.settings import schema as _settings
+
+if TYPE_CHECKING:
+    from graftwork.contracts.step import Context, Step
+    from graftwork.data.records import Record
+    from graftwork.data.source import Example, Source
+    from graftwork.data.store import Dataset, Item
+    from graftwork.run.assets import Assets
+    from graftwork.trained import Run
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """The validation figure that says which checkpoint is best."""
+
+    name: str = "loss"
+    mode: Literal["min", "max"] = "min"
+
+
+@dataclass(frozen=True)
+class Base:
+    """The pretrained model that `build` loads: a hub name at a revision, or a folder."""
+
+    name: str
+    revision: str | None = None
+    weights: Literal["now", "streamed", "never"] = field(default="now", compare=False)
+    """When a loader should read them. `streamed`: it may leave a `LazyWeight` for each. `never`: only shapes count."""
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Another trainer's checkpoint, in this task's terms."""
+
+    weights: Mapping[str, Tensor]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The `task.*` settings that the weights imply."""
+    base: str | None = None
+    """The hub name or folder of the pretrained model that the weights belong to."""
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A loss term, summed over what `Task.counts` counts. With weight 0 it is logged and not trained on."""
+
+    value: Tensor
+    weight: float = 1.0
+
+
+Losses = Tensor | Mapping[str, Tensor | Sum]
+"""A vector with one loss per example; or named terms, each such a vector or a `Sum`."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parameters with a rate or decay of their own. Biases and norms never decay."""
+
+    parameters: Iterable[nn.Parameter]
+    lr: float | None = None
+    weight_decay: float | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Figures beyond the losses, and files (`mel-0.png`, `said-0.wav`) for RUN/media."""
+
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    media: Mapping[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Output:
+    """The prediction for one row: JSON values, and files by suffix (`.wav`)."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A small job that shows a task at work: what `graftwork demo` trains."""
+
+    data: Path
+    base: str | None = None
+    preset: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    rows: Sequence[Mapping[str, Any]] = ()
+    """Inputs to predict."""
+
+
+class Exporter(ABC):
+    """One export format. The result is moved into place only after `verify` has returned."""
+
+    @abstractmethod
+    def write(self, run: Run, path: Path) -> None:
+        """Create `path`, a file or a folder."""
+
+    @abstractmethod
+    def verify(self, run: Run, path: Path) -> float:
+        """Reload `path` with the target library alone; return the largest difference from `run.model`."""
+
+    tolerance: float = 1e-3
+
+
+class Task(ABC):
+    """What to learn. A simple task writes `read`, `build` and `loss`; the rest have defaults.
+
+    The constructor must be cheap and must not need `fit` to have run: load tokenizers and the like
+    on first use (`functools.cached_property`). Raise `UserError` for whatever the user can fix.
+    """
+
+    Settings: ClassVar[type[_settings.Settings]] = _settings.Settings
+    PredictOptions: ClassVar[type[_settings.Settings]] = _settings.Settings
+    EvaluateOptions: ClassVar[type[_settings.Settings]] = _settings.Settings
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Settings of any group that suit the task: `{"optimizer.lr": 1e-4, "schedule": "linear"}`."""
+    adapter_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Laid over `defaults`, under the preset, when an adapter is chosen; usually a higher rate."""
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    formats: ClassVar[str] = ""
+    """The data that `read` takes, for `graftwork show`."""
+    needs_base: ClassVar[bool] = False
+    coupled: ClassVar[bool] = False
+    """Whether an example's loss depends on the others in its batch. If so, `loss` gets its process's
+    whole share, and uses `step.chunked` and `step.gather`."""
+    prepared_by: ClassVar[Sequence[str] | None] = None
+    """The settings that shape `prepare`'s result, and so key its cache. By default all."""
+    output: ClassVar[Literal["values", "embedding", "audio"]] = "values"
+    """`embedding`: outputs have `values["embedding"]`. `audio`: they have `files[".wav"]`."""
+    file_fields: ClassVar[Sequence[str]] = ()
+    """Fields of a row that `predict` opens as files. A server refuses them."""
+    monitor: Monitor = Monitor()
+    device: torch.device = torch.device("cpu")
+    """Where this process works, for what the task runs beside the model: a codec in `prepare`, say."""
+
+    def __init__(self, settings: Any, assets: Assets, base: Base | None) -> None:
+        self.settings = settings
+        self.assets = assets
+        self.base = base
+
+    # Data
+
+    @abstractmethod
+    def read(self, source: Source) -> Iterable[Example]:
+        """Yield examples; hand bad rows to `source.reject`. Needs no base and no assets."""
+
+    def fit(self, examples: Iterable[Example]) -> None:
+        """Store in `self.assets` what is learned from the training examples before step 1.
+
+        Called once per run; `examples` can be iterated repeatedly. Where the base is a run, its
+        assets are already there: append to vocabularies, and keep statistics.
+        """
+
+    def prepare(self, examples: Sequence[Example]) -> Iterable[Mapping[str, Any] | Problem]:
+        """For each example of a chunk, an item (numbers, arrays ragged on axis 0, text) or a problem."""
+        return [example.values for example in examples]
+
+    def lengths(self, dataset: Dataset) -> np.ndarray:
+        """The work in each item, by which a batch is divided. By default its longest array."""
+        return dataset.lengths()
+
+    def describe(self, dataset: Dataset) -> Iterable[str]:
+        """Facts about the prepared training data, printed before step 1: the share cut, say."""
+        return ()
+
+    def render(self, item: Item, dataset: Dataset) -> str:
+        """An item as the model sees it, for `graftwork check`."""
+        with np.printoptions(threshold=12, precision=3):
+            return "  ".join(f"{key}={value}" for key, value in item.items())
+
+    def validate(self, dataset: Dataset, batch_size: int) -> None:
+        """Raise `UserError` if nothing can be learned from this data at this batch size."""
+
+    def collate(self, items: Sequence[Item], dataset: Dataset) -> Any:
+        """Make a batch, on the CPU. Draw only from `item.generator()`. By default a dict of stacked fields."""
+        return {key: _stack([item[key] for item in items], key) for key in items[0]}
+
+    # Model
+
+    @classmethod
+    def pin_base(cls, name: str) -> str:
+        """The current revision of a `--base` that is no path: a hub name."""
+        raise UserError(f"--base {name}: there is no such file or folder. Check the path; this task takes no hub name.")
+
+    @classmethod
+    def import_base(cls, path: Path, assets: Assets) -> Imported | None:
+        """Convert another trainer's checkpoint, once. `None` leaves a folder to `build`, as `self.base`."""
+        return None
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """Make the fp32 model, on the CPU, from settings, assets and `self.base`, grown to fit the assets."""
+
+    def load_base(self, model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, int]:
+        """Load an earlier run's or an imported checkpoint's weights; return what is fresh, as `fresh` does.
+
+        By default a missing parameter is fresh, and so are the rows by which one has grown.
+        """
+        return load_grown(model, weights)
+
+    def fresh(self, model: nn.Module) -> Mapping[str, int]:
+        """Parameters that `self.base` did not give, each with its first new row (0: all of it).
+
+        They always train and are always saved, whatever the adapter.
+        """
+        return {}
+
+    def blocks(self, model: nn.Module) -> Iterable[nn.Module]:
+        """The repeated blocks, for sharding and recomputing. By default what the outer `ModuleList`s hold."""
+        for child in model.children():
+            if isinstance(child, parametrize.ParametrizationList):
+                continue
+            if isinstance(child, nn.ModuleList):
+                for block in child:
+                    yield from block if isinstance(block, nn.ModuleList) else [block]
+            else:
+                yield from Task.blocks(self, child)
+
+    def adapter_targets(self, model: nn.Module) -> Sequence[str]:
+        """Names (or their endings) of the layers that an adapter takes by default."""
+        return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)]
+
+    def parameter_groups(self, model: nn.Module) -> Iterable[Group]:
+        """Parameters that do not take the optimizer's rate and decay."""
+        return ()
+
+    # Learning
+
+    def counts(self, batch: Any) -> Mapping[str, int]:
+        """What each term is a mean over, with the same keys for every batch. By default examples."""
+        return {}
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any, step: Step) -> Losses:
+        """Per-example losses or sums, never a mean. The batch is on the device; validation calls this too."""
+
+    def penalty(self, model: Any) -> Tensor | None:
+        """A cost of the weights themselves, added once per step."""
+        return None
+
+    def before_epoch(self, model: Any, dataset: Dataset, context: Context) -> Mapping[str, Tensor]:
+        """Tensors for the coming epoch (mined negatives), which `collate` finds in `dataset.shared`.
+
+        Called in every process, in eval mode; the first process's result is shared and checkpointed.
+        """
+        return {}
+
+    def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
+        """Figures beyond the losses. Called in every process; the first process's result counts."""
+        return Evaluation()
+
+    # Use
+
+    def read_input(self, source: Source) -> Iterable[Record]:
+        """The rows of `predict --input`. Reject bad ones before returning, so that nothing is half predicted."""
+        return source._rows_to_predict()
+
+    def predict(self, model: Any, rows: Sequence[Record], options: Any) -> Iterable[Output]:
+        """One output per row, in order, whatever the other rows. `--text` arrives as the field `text`."""
+        raise UserError(f"{type(self).__name__} does not predict. Use `graftwork evaluate` on its runs.")
+
+    def format_predictions(self, results: Iterable[tuple[Record, Output]]) -> tuple[str, Iterator[str]]:
+        """A file name and its lines, for the outputs' values. By default JSON lines."""
+        lines = (
+            json.dumps({"id": row.text("id"), **output.values}, ensure_ascii=False) + "\n" for row, output in results
+        )
+        return "predictions.jsonl", lines
+
+    def exporters(self) -> Mapping[str, Exporter]:
+        """The formats of `graftwork export`."""
+        return {}
+
+    @classmethod
+    def sample(cls, folder: Path) -> Sample:
+        """Write sample data, always the same, into the empty `folder`: for the demo and the conformance kit."""
+        raise UserError(f"{cls.__name__} has no sample data. Train it on yours with `graftwork train`.")
+
+    def demonstrate(self, run: Run, sample: Sample) -> Iterable[str]:
+        """Lines that end the demo. Where there are none, the kernel predicts the sample's rows."""
+        return ()
+
+
+def _stack(values: list[Any], key: str) -> Any:
+    if isinstance(values[0], str):
+        return values
+    try:
+        stacked = torch.from_numpy(np.array(values))
+    except ValueError:
+        cause = f'The field "{key}" differs in length between examples. Write `collate`; see graftwork.pack.'
+        raise UserError(cause) from None
+    return stacked.float() if stacked.is_floating_point() else stacked

@@ -1,0 +1,152 @@
+"""Calling functions in processes of their own, which follow this one's signals and cannot outlive it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import pkgutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from graftwork import host
+from graftwork.distributed.stopping import Stopper
+from graftwork.errors import Interrupted, UserError, WorkerError
+from graftwork.progress import show_messages
+from graftwork.registry import get_registry
+from graftwork.run.files import scratch_folder
+from graftwork.unpackaged import register
+
+log = logging.getLogger("graftwork")
+
+T = TypeVar("T")
+
+_is_starting_up = False
+
+
+def spawn(*calls: Callable[[], T], on_line: Callable[[str], None] | None = None, graceful: bool = False) -> list[T]:
+    """Run each call, which must be picklable, in a new process that has this one's plugins. Returns their results.
+
+    SIGTERM and Ctrl-C are passed on, and raise `Interrupted` here once all have ended. The first failure ends the
+    others, and is raised. If this process is killed they end at once; or, if `graceful`, they get a SIGTERM.
+    `on_line` receives their standard error.
+    """
+    if _is_starting_up:
+        raise UserError(
+            'A worker imported a file that starts training. Put that call under `if __name__ == "__main__":`.'
+        )
+    children: list[subprocess.Popen[str]] = []
+    readers, stopper = [], Stopper(quiet=host.is_worker)
+    stopper.deferring = True
+    with scratch_folder() as folder, stopper.listening():
+        try:
+            for number, call in enumerate(calls):
+                with (folder / f"{number}.call").open("wb") as file:
+                    pickle.dump((sys.path, get_registry().unpackaged, log.level, graceful), file)
+                    pickle.dump(call, file)
+                child = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, folder / f"{number}.call"],
+                    stdin=subprocess.PIPE,
+                    stderr=subprocess.PIPE if on_line else None,
+                    errors="replace",
+                    start_new_session=True,  # so that the terminal's Ctrl-C reaches this process alone
+                )
+                children.append(child)
+                if on_line:
+                    readers.append(threading.Thread(target=_read_lines, args=(child, on_line), daemon=True))
+                    readers[-1].start()
+            codes = _watch(children, stopper)
+        finally:
+            for child in children:
+                child.kill()
+                child.wait()
+            for reader in readers:
+                reader.join(5)
+        endings = {int(file.stem): pickle.loads(file.read_bytes()) for file in folder.glob("*.ending")}
+    # A process that died without a word is the cause. Otherwise the first to fail is: the others only lost their peer.
+    silent = [(number, code) for number, code in enumerate(codes) if code and number not in endings]
+    errors = [error for _, error, _ in sorted(endings.values(), key=lambda ending: ending[0]) if error]
+    if stopper.signal and (silent or not errors):
+        raise Interrupted(stopper.signal)
+    if silent:
+        raise WorkerError(_death(*silent[0]))
+    if errors:
+        raise errors[0]
+    return [endings[number][2] for number in range(len(calls))]
+
+
+def _read_lines(child: subprocess.Popen[str], on_line: Callable[[str], None]) -> None:
+    for line in child.stderr or ():
+        on_line(line.rstrip("\n"))
+
+
+def _watch(children: list[subprocess.Popen[str]], stopper: Stopper) -> list[int | None]:
+    told = False
+    while True:
+        codes = [child.poll() for child in children]
+        if any(codes) or None not in codes:
+            return codes
+        if stopper.signal and not told:
+            told = True
+            for child in children:
+                with suppress(OSError):
+                    os.write(child.stdin.fileno(), bytes([stopper.signal]))  # type: ignore[union-attr]
+        time.sleep(0.05)
+
+
+def _death(number: int, code: int) -> str:
+    if code == -9:
+        return f"Process {number} was killed by SIGKILL. If memory ran out, lower train.micro_batch_size."
+    if code < 0:
+        return f"Process {number} was killed by {signal.Signals(-code).name}."
+    return f"Process {number} exited with {code}."
+
+
+def _follow_parent(graceful: bool) -> None:
+    """A byte is a signal passed on. The end of the pipe means that the parent is dead."""
+    while byte := os.read(0, 1):
+        signal.raise_signal(byte[0])
+    if graceful:
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        os._exit(1)
+
+
+def _run_as_child(path: Path) -> None:
+    global _is_starting_up
+    host.is_ours = host.is_worker = _is_starting_up = True
+    result: Any = None
+    error: BaseException | None = None
+    try:
+        with Stopper().listening(), path.open("rb") as file:
+            sys.path[:], plugins, level, graceful = pickle.load(file)
+            threading.Thread(target=_follow_parent, args=[graceful], daemon=True).start()
+            show_messages()
+            log.setLevel(level or logging.INFO)
+            for plugin in plugins:
+                register(plugin if os.path.isfile(plugin) else pkgutil.resolve_name(plugin))
+            call, _is_starting_up = pickle.load(file), False
+            result = call()
+    except (UserError, WorkerError, Interrupted) as raised:
+        error = UserError(str(raised)) if isinstance(raised, UserError) else raised
+    except Exception:
+        error = WorkerError(f"Process {path.stem} failed:\n{traceback.format_exc()}")
+    with suppress(OSError):  # the parent may be gone
+        path.write_bytes(pickle.dumps((time.time(), error, result)))
+        path.replace(path.with_suffix(".ending"))
+    if error:
+        os._exit(1)  # an orderly exit would wait for the peers
+
+
+if __name__ == "__main__":
+    from graftwork.distributed import spawning  # as the module that others import, not as __main__
+
+    spawning._run_as_child(Path(sys.argv[1]))

@@ -1,1 +1,0 @@
-"""Training: assembling a job, the step, the loop, evaluation, many processes and stopping."""

@@ -1,0 +1,80 @@
+"""The model, in its one order: build, load the base, adapt, free what is fresh, load the checkpoint.
+
+All of that happens on the CPU, so the first weights are the same on every device and with every strategy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from graftwork.contracts.adapter import Adapter
+from graftwork.contracts.device import Device
+from graftwork.contracts.task import Task
+from graftwork.contracts.weights import load_into, persistent_buffers
+from graftwork.errors import UserError
+from graftwork.model import fresh_rows
+from graftwork.run.checkpoints import Checkpoint
+from graftwork.run.tensor_file import TensorFile
+from graftwork.seeds import derive_seed
+
+BASE_WEIGHTS = "base"
+"""The asset that holds the weights of a base that was a run or a file."""
+
+
+@dataclass
+class Assembly:
+    model: nn.Module
+    saved: list[str]
+    """The parameters that a checkpoint holds."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The live tensors of model.safetensors, tied ones once."""
+        parameters = dict(self.model.named_parameters())
+        return {name: parameters[name] for name in self.saved} | persistent_buffers(self.model)
+
+    def load(self, checkpoint: Checkpoint, averaged: bool = False) -> None:
+        live, stored = self.tensors(), checkpoint.files["model"]
+        average: Mapping[str, Tensor] = checkpoint.files.get("average", {}) if averaged else {}
+        for name in sorted({*live, *stored}):
+            if name not in live or name not in stored or live[name].shape != stored.like(name).shape:
+                raise UserError(
+                    f"{checkpoint.path}: the weight {name} does not fit the model that is built now. "
+                    "Install the plugin versions that the run's run.json lists."
+                )
+            load_into(live[name], average if name in average else stored, name)
+
+
+def assemble(task: Task, adapter: Adapter | None, device: Device, seed: int) -> Assembly:
+    device.seed(derive_seed(seed, "build"))
+    model = task.build()
+    fresh = dict(task.fresh(model))
+    if inherited := BASE_WEIGHTS in task.assets:
+        fresh = dict(task.load_base(model, TensorFile(task.assets.folder / f"{BASE_WEIGHTS}.safetensors")))
+    if adapter is not None:
+        first_rows = {model.get_parameter(name): row for name, row in fresh.items()}
+        targets = task.adapter_targets(model)
+        model.requires_grad_(False)
+        adapter.attach(model, targets)
+        for parameter, row in first_rows.items():
+            fresh_rows.free(model, parameter, row)
+    # Without a base, nothing but the checkpoint could give the frozen weights back.
+    has_base = inherited or task.base is not None
+    saved = [
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad or not has_base or (adapter is None and name in fresh)
+    ]
+    return Assembly(model, saved)
+
+
+@torch.no_grad()
+def make_plain(model: nn.Module, adapter: Adapter | None) -> nn.Module:
+    """Fold fresh rows and the adapter into `model`, which then has the layers that `build` gave it."""
+    fresh_rows.fold(model)
+    if adapter is not None:
+        adapter.merge(model)
+    return model

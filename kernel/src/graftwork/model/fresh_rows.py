@@ -1,0 +1,72 @@
+"""Training the last rows of a frozen matrix: new tokens or speakers beside an adapter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from graftwork.contracts.weights import holders
+
+
+class FreshRows(nn.Module):
+    """The other rows stay in the frozen original, without gradient or optimizer state."""
+
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__()
+        self.rows = nn.Parameter(rows.clone().detach())
+
+    def forward(self, original: Tensor) -> Tensor:
+        return torch.cat([original[: -len(self.rows)], self.rows])
+
+
+def free(model: nn.Module, parameter: nn.Parameter, first_row: int) -> None:
+    if first_row == 0:
+        parameter.requires_grad_(True)
+    elif not parameter.requires_grad and first_row < len(parameter):
+        rows = FreshRows(parameter[first_row:])
+        for module, name in holders(model)[parameter]:
+            is_plain = not parametrize.is_parametrized(module, name)
+            parametrize.register_parametrization(module, name, rows)
+            # Joining the rows would copy the whole matrix in each call, and compute a gradient for the frozen part.
+            # The class is now this module's own, and goes when the rows are folded in.
+            own: Any = type(module)
+            if is_plain and name == "weight" and own.forward is nn.Linear.forward:
+                own.forward = _multiply_apart
+            elif is_plain and own.forward is nn.Embedding.forward and not _depends_on_use(module):
+                own.forward = _look_up_apart
+
+
+@torch.no_grad()
+def fold(model: nn.Module) -> None:
+    for module in list(model.modules()):
+        held: Any = getattr(module, "parametrizations", {})
+        for name, chain in list(held.items()):
+            if isinstance(chain[0], FreshRows):
+                chain.original[-len(chain[0].rows) :] = chain[0].rows
+                parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+
+
+def _depends_on_use(table: nn.Module) -> bool:
+    return bool(table.max_norm or table.scale_grad_by_freq)
+
+
+def _old_and_new(layer: Any) -> tuple[Tensor, Tensor]:
+    chain = layer.parametrizations.weight
+    return chain.original[: -len(chain[0].rows)], chain[0].rows
+
+
+def _multiply_apart(layer: nn.Linear, input: Tensor) -> Tensor:
+    product = getattr(layer, "product", F.linear)  # the device's
+    result = torch.cat([product(input, rows) for rows in _old_and_new(layer)], -1)
+    return result if layer.bias is None else result.add_(layer.bias)
+
+
+def _look_up_apart(layer: nn.Embedding, input: Tensor) -> Tensor:
+    old, new = _old_and_new(layer)
+    padding = None if layer.padding_idx is None or layer.padding_idx < len(old) else layer.padding_idx - len(old)
+    from_new = F.embedding((input - len(old)).clamp(min=0), new, padding)
+    return torch.where((input < len(old))[..., None], F.embedding(input.clamp(max=len(old) - 1), old), from_new)

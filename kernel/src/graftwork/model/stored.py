@@ -1,0 +1,45 @@
+"""The model of a stored run: for use, for export, or as the base of another."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from graftwork.contracts.device import Device, keeping_generators
+from graftwork.contracts.task import Task
+from graftwork.errors import UserError
+from graftwork.model import base
+from graftwork.model.assembly import assemble, make_plain
+from graftwork.model.job import Job, choose_device
+from graftwork.run import checkpoints
+from graftwork.run.folder import RunFolder
+from graftwork.settings.compose import restore
+
+
+class StoredModel:
+    def __init__(self, run: Path, checkpoint: str | int = "best", moved_base: Path | None = None) -> None:
+        self.manifest = manifest = RunFolder(run).manifest()
+        # The machine that trained is not this one, and the plugins of its optimizer and strategy need not be here.
+        used = {group: manifest["settings"][group] for group in ("task", "adapter")}
+        used["train"] = manifest["settings"]["train"] | {"strategy": "auto"}
+        self.job = Job(restore(used), base.moved(manifest["base"], moved_base), run / "assets")
+        self.checkpoint = checkpoints.choose(run, checkpoint)
+
+    def assemble(self, task: Task, device: Device, trained: bool = True) -> nn.Module:
+        """On the CPU and in eval mode, with the averaged weights where there are any."""
+        base.require_unchanged(self.job.base, self.manifest["created"])
+        if trained and (cause := self.checkpoint.damage()):
+            fix = "Restore it from a copy, or choose another with --checkpoint."
+            raise UserError(f"{self.checkpoint.path} is damaged: {cause}. {fix}")
+        with keeping_generators(device), torch.autocast("cpu", enabled=False):
+            assembly = assemble(task, self.job.config.make("adapter"), device, self.job.config.train.seed)
+        if trained:
+            assembly.load(self.checkpoint, averaged=True)
+        return assembly.model.eval()
+
+    def merged(self) -> nn.Module:
+        """The adapter folded into the original fp32 weights, however they were kept in training."""
+        model = self.assemble(self.job.task(), choose_device("cpu"))
+        return make_plain(model, self.job.config.make("adapter")).eval()

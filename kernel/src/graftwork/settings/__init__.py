@@ -1,0 +1,1 @@
+"""The schema of settings, and their composition from layers. Imports no torch."""

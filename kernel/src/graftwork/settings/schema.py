@@ -1,0 +1,149 @@
+"""The base of all settings, and the loop's own. Imports no torch."""
+
+from __future__ import annotations
+
+import types
+import typing
+from typing import Any, Literal, Self
+
+import pydantic
+
+from graftwork.errors import UserError
+from graftwork.settings.files import Unquoted, parse_yaml
+
+
+def setting(default: Any, description: str, *, architecture: bool = False, reading: bool = False, **limits: Any) -> Any:
+    """Declare a field. `limits` are pydantic's: `gt`, `ge`, `lt`, `le`, `multiple_of`, ….
+
+    An `architecture` setting is inherited from a base that is a run, and cannot be overridden then.
+    A `reading` setting only says how to read the data: `resume` may change it, if the examples stay the same.
+    """
+    extra: dict[str, Any] = {name: True for name, on in (("architecture", architecture), ("reading", reading)) if on}
+    return pydantic.Field(default, description=description, json_schema_extra=extra or None, **limits)
+
+
+class Settings(pydantic.BaseModel):
+    """Validated, immutable settings. Unknown keys are refused."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
+    )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _read_typed_text(cls, values: Any) -> Any:
+        # What people type stays text up to here, where the field's type says what it may mean.
+        if not isinstance(values, dict):
+            return values
+        fields = cls.model_fields
+        typed = {key: _from_text(values[key], field.annotation) for key, field in fields.items() if key in values}
+        return values | {key: _with_yaml_types(value, fields[key].annotation) for key, value in typed.items()}
+
+
+def marked(settings: type[Settings], mark: str) -> set[str]:
+    """The fields that are `architecture`, or `reading`."""
+    extras: dict[str, Any] = {name: field.json_schema_extra or {} for name, field in settings.model_fields.items()}
+    return {name for name, extra in extras.items() if isinstance(extra, dict) and extra.get(mark)}
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or the one type."""
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        return typing.get_args(annotation)
+    return (annotation,)
+
+
+def _with_yaml_types(value: Any, annotation: Any) -> Any:
+    """Where the field's type is `Any`, and so says nothing, YAML's own types count."""
+    options = alternatives(annotation)
+    if isinstance(value, Unquoted):
+        return value.typed() if Any in options else str(value)
+    inner = Any
+    if Any not in options:
+        container = next((o for o in options if (typing.get_origin(o) or o) in (dict, list, tuple)), None)
+        if container is None:
+            return value
+        inner = next((part for part in reversed(typing.get_args(container)) if part is not ...), Any)
+    if isinstance(value, dict):
+        return {key: _with_yaml_types(held, inner) for key, held in value.items()}
+    return [_with_yaml_types(held, inner) for held in value] if isinstance(value, list) else value
+
+
+def _from_text(value: Any, annotation: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    options = alternatives(annotation)
+    origins = {typing.get_origin(option) or option for option in options}
+    literals = [v for option in options if typing.get_origin(option) is Literal for v in typing.get_args(option)]
+    for literal in literals:
+        if str(literal) == value:
+            return literal
+    if type(None) in origins and (value == "null" or (str not in origins and value.lower() in ("", "null", "none"))):
+        return None
+    if str not in origins and origins & {list, tuple, dict}:
+        if value.lstrip()[:1] in ("[", "{"):
+            try:
+                return parse_yaml(value, "the value")[0]
+            except UserError as error:
+                raise ValueError(str(error)) from error
+        if origins & {list, tuple}:
+            return [part.strip() for part in value.split(",") if part.strip()]
+    if int in origins and str not in origins and float not in origins and "e" in value.lower():
+        try:
+            return float(value)  # 1e5 steps; pydantic refuses a fraction
+        except ValueError:
+            return value
+    return value
+
+
+class TrainSettings(Settings):
+    """The loop."""
+
+    steps: int | None = setting(None, "Length in optimizer steps; 0 keeps the base as it is.", ge=0)
+    epochs: int | None = setting(None, "Length in passes over the data; 1 where no length is given.", ge=0)
+    minutes: float | None = setting(None, "Pause this invocation, saved, after so long.", gt=0)
+    batch_size: int = setting(32, "Examples in one optimizer step, over all processes.", ge=1)
+    micro_batch_size: pydantic.PositiveInt | Literal["auto"] | None = setting(
+        None,
+        "Examples a process runs at once (gradient accumulation). Bounds memory, never changes the gradient. "
+        "auto: what fits a CUDA device's memory, or a CPU's cache.",
+    )
+    seed: int = setting(0, "Seeds the first weights, the order of examples and every random draw.", ge=0, lt=2**63)
+    clip_norm: float | None = setting(1.0, "Longest gradient allowed; 0 or null: no clipping.", ge=0)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "auto: mixed bf16 where the device has it natively, else fp32. Trainable weights stay fp32."
+    )
+    frozen: Literal["auto", "fp32", "bf16", "nf4"] = setting(
+        "auto", "How the weights under an adapter are kept. nf4 is QLoRA. auto: bf16 under bf16 precision, else fp32."
+    )
+    average: float | None = setting(
+        None,
+        "Decay of a moving average (EMA) of the weights (try 0.999), used to evaluate, predict and export.",
+        ge=0,
+        lt=1,
+    )
+    recompute: bool = setting(False, "Activation checkpointing: less memory, about a third more time.")
+    compile: bool = setting(False, "Run the model's blocks through torch.compile: faster steps after a slow start.")
+    log_grad_norms: bool = setting(False, "Log a gradient norm per parameter.")
+    processes: int = setting(1, "Processes on each machine.", ge=1)
+    nodes: int = setting(1, "Machines, started by torchrun or SLURM.", ge=1)
+    strategy: str = setting("auto", "How several processes share the work: ddp, fsdp or deepspeed. auto: ddp.")
+    zero_stage: Literal[1, 2, 3] = setting(2, "ZeRO stage of the deepspeed strategy: 1 or 2. For 3, use fsdp.")
+    holdout: float = setting(
+        0.05, "Share held out for validation where the data has none; at most 2,000 examples.", ge=0, lt=1
+    )
+    cache: bool = setting(True, "Reuse data that an earlier run prepared in the same way.")
+    checkpoint_every: int = setting(0, "Steps between checkpoints; 0: by the clock and on a new best only.", ge=0)
+    checkpoint_minutes: float = setting(10, "Longest time between checkpoints.", gt=0)
+    evaluate_every: int | None = setting(
+        None, "Steps between evaluations; 0: never. null: each epoch, within 20 a run and 1,000 steps apart.", ge=0
+    )
+    log_every: int = setting(10, "Steps between lines of metrics.jsonl.", ge=1)
+    keep: int = setting(2, "Recent checkpoints to keep, besides the best.", ge=1)
+    patience: int | None = setting(None, "Stop after so many evaluations without a new best.", ge=1)
+
+    @pydantic.model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("steps and epochs both give the length; keep one")
+        return self

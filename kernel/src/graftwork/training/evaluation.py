@@ -1,0 +1,70 @@
+"""Validation: the losses over fixed batches, each example once, and the task's own figures."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from graftwork.contracts.device import Device
+from graftwork.contracts.step import Context, Step
+from graftwork.contracts.task import Evaluation
+from graftwork.data.batches import divide
+from graftwork.data.store import Dataset
+from graftwork.distributed.world import World
+from graftwork.errors import UserError
+from graftwork.progress import track
+from graftwork.run import files
+from graftwork.seeds import derive_seed
+from graftwork.settings.schema import TrainSettings
+from graftwork.training.objective import EXAMPLES, MicroBatch, Objective, Totals
+
+SEED = derive_seed("evaluation")
+
+
+@torch.no_grad()
+def evaluate(
+    objective: Objective, dataset: Dataset, settings: TrainSettings, device: Device, world: World, context: Context
+) -> Evaluation:
+    """The caller sets eval mode and autocast. Whole batches go to a process, so the layout changes no figure."""
+    task = objective.task
+    size = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
+    # Shuffled, since neighbours in a file are alike, and a coupled loss would find few negatives among them.
+    order = np.random.RandomState(0).permutation(len(dataset))
+    starts = range(0, len(order), settings.batch_size)[world.rank :: world.size]
+    own, sums = Totals(), []
+    for start in track(starts, "Evaluating", len(starts)):
+        batch = order[start : start + settings.batch_size]
+        for number, part in enumerate(divide(batch, 0, 1, None if task.coupled else size)):
+            device.seed(derive_seed(SEED, start, number))
+            micro = MicroBatch(task, dataset, SEED, 0, part.tolist())
+            step = Step(0, SEED, micro.indices, size, world.alone(), device)
+            for name, term in objective.terms(micro.on(world.device), step).items():
+                sums.append((name, term, int(micro.counts.get(name, micro.counts[EXAMPLES]))))
+    for name, term, count in sums:  # read only now, so that the device never waits for the next batch
+        own.add(name, term.value.item(), count, term.weight)
+    totals = Totals()
+    for terms in world.gather(dict(own.terms)):
+        totals.update(Totals(terms))
+    device.seed(SEED)
+    result = task.evaluate(objective.model, dataset, context)
+    metrics = totals.means() | {name: float(value) for name, value in result.metrics.items()}
+    return Evaluation(world.broadcast(metrics), result.media)
+
+
+def write_media(run: Path, step: int, evaluation: Evaluation) -> tuple[Path, ...]:
+    folder = run / "media" / f"step-{step:08}"
+    if not evaluation.media:
+        return ()
+    if folder.exists():  # from steps that were lost and are now taken again
+        files.remove(folder)
+    with files.atomic(folder) as partial:
+        partial.mkdir()
+        for name, content in evaluation.media.items():
+            if Path(name).name != name or not isinstance(content, bytes):
+                raise UserError(
+                    f'Evaluation.media["{name}"]: give a plain file name, and the file\'s content as bytes.'
+                )
+            (partial / name).write_bytes(content)
+    return tuple(folder / name for name in evaluation.media)

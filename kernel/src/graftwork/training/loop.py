@@ -1,0 +1,233 @@
+"""The loop: step, evaluate, log, save."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graftwork.contracts.event import Event, EventKind
+from graftwork.contracts.step import Context
+from graftwork.data.batches import Plan
+from graftwork.distributed.stopping import Stopper
+from graftwork.errors import UserError, suggest
+from graftwork.registry import get_registry
+from graftwork.run import checkpoints
+from graftwork.run.folder import update_manifest
+from graftwork.run.metrics import MetricsLog
+from graftwork.seeds import derive_seed
+from graftwork.settings.compose import Config
+from graftwork.settings.schema import TrainSettings
+from graftwork.training import state as states
+from graftwork.training.evaluation import evaluate, write_media
+from graftwork.training.learner import Learner
+from graftwork.training.objective import Totals
+from graftwork.training.step import Outcome, take_step
+
+log = logging.getLogger("graftwork")
+
+MAX_SKIPPED_IN_A_ROW = 5
+
+
+def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
+    if settings.steps is not None:
+        return settings.steps
+    return steps_per_epoch * (1 if settings.epochs is None else settings.epochs)
+
+
+class Loop:
+    """One invocation of a run, in one of its processes. Only the first process writes and tells."""
+
+    def __init__(
+        self, run: Path, config: Config, learner: Learner, start: checkpoints.Checkpoint | None, stopper: Stopper
+    ) -> None:
+        self.run, self.learner, self.stopper = run, learner, stopper
+        self.task, self.world, self.is_main = learner.task, learner.world, learner.world.rank == 0
+        self.settings = settings = learner.settings
+        self.schedule, self.peak_rate = config.make("schedule"), config.settings["optimizer"].lr
+        self.plan = Plan(learner.lengths, settings.batch_size, settings.seed)
+        self.total = total_steps(settings, per_epoch := self.plan.steps_per_epoch)
+        self.validation = None if settings.evaluate_every == 0 else learner.dataset.tables.get("val")
+        self.evaluate_every = settings.evaluate_every or min(1000, per_epoch * math.ceil(self.total / per_epoch / 20))
+        self.state = states.State() if start is None else states.restore(start, learner)
+        self.saved_step = None if start is None else self.state.step
+        self._upcoming: np.ndarray | None = None
+        self._dropped_observers: list[Any] = []
+
+    def train(self) -> int:
+        """Go on until finished or paused. Returns the signal that paused it, or 0."""
+        if self.is_main:
+            self.metrics = MetricsLog(self.run, self.state.metrics_bytes)
+        self.stopper.deferring = True
+        self._tell("started")
+        try:
+            signal = self._steps()
+        except Exception:
+            with suppress(UserError):  # on a full disk, the first error is the one to show
+                self._finish("failed")
+            raise
+        self._finish("finished" if self._is_done() else "paused")
+        return 0 if self._is_done() else signal
+
+    def _steps(self) -> int:
+        state, settings = self.state, self.settings
+        began = saved_at = time.monotonic()
+        if self.total == 0 and self.saved_step is None:
+            self._log("val", *self._evaluate(state))
+            self._save()
+        while not self._is_done():
+            outcome = self._step()
+            last = state.step == self.total
+            results = self._evaluate(state) if last or state.step % self.evaluate_every == 0 else ({}, ())
+            self._log_step(outcome, state.step % settings.log_every == 0 or self._is_done())
+            self._log("val", *results)
+
+            # Clocks and signals differ between processes, so they agree here.
+            now = time.monotonic()
+            is_late = now - began >= 60 * (settings.minutes or math.inf)
+            is_overdue = now - saved_at >= 60 * settings.checkpoint_minutes
+            signal, timed_out, overdue = self.world.max([self.stopper.signal, is_late, is_overdue])
+            regular = settings.checkpoint_every and state.step % settings.checkpoint_every == 0
+            if timed_out and not signal and not results[0] and not self._is_done():
+                self._pause_with_an_evaluation()
+            elif signal or timed_out or overdue or regular or state.best_step == state.step or self._is_done():
+                self._save()
+                saved_at = now
+            if signal or timed_out:
+                return int(signal)
+        return 0
+
+    def _pause_with_an_evaluation(self) -> None:
+        """What has trained since the last one is used if it is better. A resumed run knows nothing of this."""
+        state, trial = self.state, copy.deepcopy(self.state)
+        results = self._evaluate(trial)
+        state.best_at_pause = trial.best_value if trial.best_step == state.step else None
+        self._save()
+        self._log("val", *results)  # behind the checkpoint's length of metrics.jsonl, where resuming cuts it
+
+    def _is_done(self) -> bool:
+        out_of_patience = self.state.evaluations_since_best >= (self.settings.patience or math.inf)
+        return self.state.step >= self.total or out_of_patience
+
+    def _step(self) -> Outcome:
+        state, learner, began = self.state, self.learner, time.perf_counter()
+        if (epoch := state.step // self.plan.steps_per_epoch) != state.shared_epoch:
+            self._begin_epoch(epoch)
+            began = time.perf_counter()
+        batch = self.plan.batch(state.step) if self._upcoming is None else self._upcoming
+        self.rate_factor = self.schedule.factor(state.step, self.total, self.plan.steps_per_epoch)
+        # An epoch's first batch must wait for `before_epoch`.
+        goes_on = (state.step + 1) % self.plan.steps_per_epoch and state.step + 1 < self.total
+        self._upcoming = self.plan.batch(state.step + 1) if goes_on else None
+        outcome = take_step(learner, state.step + 1, batch, self.rate_factor, self._upcoming)
+        state.step += 1
+        state.examples += len(batch)
+        state.seconds += time.perf_counter() - began
+        if outcome.not_finite:
+            self._count_skipped(outcome.not_finite)
+        else:
+            state.skipped_in_a_row = 0
+            unlogged = Totals(state.unlogged)
+            unlogged.update(outcome.totals)
+            state.unlogged = dict(unlogged.terms)
+        return outcome
+
+    def _begin_epoch(self, epoch: int) -> None:
+        learner = self.learner
+        learner.device.seed(derive_seed(self.settings.seed, "epoch", epoch))
+        learner.dataset.shared = {}
+        with learner.inferring(averaged=False):
+            shared = self.task.before_epoch(learner.model, learner.dataset, Context(self.world, epoch=epoch))
+        learner.dataset.shared = self.world.broadcast({name: tensor.detach().cpu() for name, tensor in shared.items()})
+        self.state.shared_epoch = epoch
+
+    def _count_skipped(self, what: str) -> None:
+        state, scaler = self.state, self.learner.scaler
+        state.skipped += 1
+        if what == "the gradient" and scaler and scaler.get_scale() >= 1:
+            return  # fp16 finds its loss scale by overflowing
+        state.skipped_in_a_row += 1
+        if state.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"Step {state.step}: {what} is not finite, for {state.skipped_in_a_row} steps in a row. None of them "
+                "was applied or saved. Lower optimizer.lr, try train.precision=fp32, or look for extreme values."
+            )
+        log.warning("Step %d: %s is not finite, so the step is skipped.", state.step, what)
+
+    def _evaluate(self, state: states.State) -> tuple[Mapping[str, float], tuple[Path, ...]]:
+        """Also notes a new best in `state`."""
+        learner, monitor = self.learner, self.task.monitor
+        if self.validation is None:
+            return {}, ()
+        context = Context(self.world, epoch=max(0, state.shared_epoch), options=self.task.EvaluateOptions())
+        with learner.inferring(averaged=True):
+            result = evaluate(learner.objective, self.validation, self.settings, learner.device, self.world, context)
+        if monitor.name not in result.metrics:
+            raise UserError(
+                f'The task monitors "{monitor.name}", but gives no such figure. {suggest(monitor.name, result.metrics)}'
+            )
+        value, sign = result.metrics[monitor.name], 1 if monitor.mode == "max" else -1
+        loss = result.metrics["loss"]  # settles a tie: an accuracy on few examples soon stops moving
+        is_best = state.best_value is None or (sign * value, -loss) > (sign * state.best_value, -(state.best_loss or 0))
+        if math.isfinite(value) and is_best:
+            state.best_step, state.best_value, state.evaluations_since_best = state.step, value, 0
+            state.best_loss = loss if math.isfinite(loss) else None
+        else:
+            state.evaluations_since_best += 1
+        return result.metrics, write_media(self.run, state.step, result) if self.is_main else ()
+
+    def _log_step(self, outcome: Outcome, logged: bool) -> None:
+        state = self.state
+        if not logged:
+            self._tell("stepped", values={"loss": outcome.totals.means()["loss"], **self._totals()})
+            return
+        values = Totals(state.unlogged or outcome.totals.terms).means()
+        values |= {"grad_norm": outcome.grad_norm, "lr": self.peak_rate * self.rate_factor}
+        if state.skipped:
+            values["skipped"] = state.skipped
+        if self.settings.log_grad_norms:
+            names = (f"grad_norm/{name}" for name in self.learner.parameters)
+            values |= dict(zip(names, outcome.norms.tolist(), strict=True))
+        state.unlogged = {}
+        self._log("train", values, ())
+
+    def _log(self, split: str, values: Mapping[str, float], files: tuple[Path, ...]) -> None:
+        if values and self.is_main:
+            values = {**values, **self._totals()}
+            self.metrics.append(self.state.step, split, values)
+            self._tell("stepped" if split == "train" else "evaluated", values=values, logged=True, files=files)
+
+    def _totals(self) -> dict[str, float]:
+        return {"examples": self.state.examples, "seconds": round(self.state.seconds, 4)}
+
+    def _save(self) -> None:
+        if self.is_main:
+            self.state.metrics_bytes = self.metrics.sync()
+        if path := states.save(self.run, self.state, self.learner):
+            checkpoints.prune(self.run, self.settings.keep)
+            self._tell("saved", files=(path,))
+        self.saved_step = self.state.step
+        self.world.sum([0])  # nobody leaves before it is on disk: a launcher would kill the writer
+
+    def _finish(self, status: str) -> None:
+        if not self.is_main:
+            return
+        if status == "finished" and self.state.step < self.total:
+            log.info(
+                "Stopping early: no new best in %d evaluations (train.patience).", self.state.evaluations_since_best
+            )
+        try:
+            update_manifest(self.run, status=status)
+        finally:
+            self._tell("finished", status=status)
+
+    def _tell(self, kind: EventKind, **fields: Any) -> None:
+        if self.is_main:
+            get_registry().tell(Event(kind, self.run, self.state.step, self.total, **fields), self._dropped_observers)

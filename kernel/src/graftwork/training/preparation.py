@@ -1,0 +1,130 @@
+"""From the user's data to prepared items: read, fit, prepare."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from graftwork.contracts.device import Device
+from graftwork.contracts.task import Task
+from graftwork.data import cache
+from graftwork.data.reading import Reading
+from graftwork.data.shards import find_shards
+from graftwork.errors import Problem, UserError, report
+from graftwork.model.job import Job
+from graftwork.registry import component, get_registry
+from graftwork.run import files
+from graftwork.seeds import derive_seed
+
+log = logging.getLogger("graftwork")
+
+_INPUTS = "inputs.json"
+
+
+def read(job: Job, data: Path, val: Path | None, scratch: Path) -> Reading:
+    reading = Reading(job.task(), data, val, scratch)
+    reading.hold_out(job.config.train.holdout)
+    log.info("%s", reading.summary())
+    if leaked := reading.leaked():
+        log.warning("%d validation examples are in the training data too, so its figures will flatter.", leaked)
+    return reading
+
+
+def fit(job: Job, reading: Reading, inherited: Path, device: Device) -> None:
+    """Make the assets: what the base gave, with what the task learns from the data."""
+    if "train" not in reading.tables:
+        raise UserError(f"--data {reading.path}: it has no training examples, only {', '.join(reading.counts)}.")
+    with files.atomic(job.assets) as partial:
+        partial.mkdir()
+        (partial / ".keep").touch()  # git and object stores drop an empty folder
+        if inherited.exists():
+            shutil.copytree(inherited, partial, dirs_exist_ok=True)
+        device.seed(derive_seed(job.config.train.seed, "fit"))
+        Job(job.config, job.base, partial).task(device.torch_device(0)).fit(reading.tables["train"])
+
+
+def prepare(job: Job, task: Task, reading: Reading, root: Path | None = None) -> tuple[Path, list[Problem]]:
+    """The prepared folder, and all rows that reading or preparing left out."""
+    context = [files.hash_path(job.assets), job.base, _versions(job)]
+    folder, problems = cache.prepare(task, reading, context, job.config.train.cache, root)
+    return folder, sorted([*reading.problems, *problems], key=_position)
+
+
+def prepare_for_training(
+    job: Job, reading: Reading, skip_bad: bool, device: Device, root: Path | None = None
+) -> tuple[Path, list[Problem]]:
+    task = job.task(device.torch_device(0))
+    folder, problems = prepare(job, task, reading, root)
+    tables = cache.open_prepared(folder)
+    if "train" not in tables:
+        raise UserError(f"{report(problems)} No training example is left.", problems=problems)
+    report_bad_rows(problems, skip_bad)
+    task.validate(tables["train"], job.config.train.batch_size)
+    for fact in task.describe(tables["train"]):
+        log.info("%s", fact)
+    if "val" not in tables and job.config.train.evaluate_every != 0:
+        log.warning("There is no validation example, so the last checkpoint counts as the best.")
+    return folder, problems
+
+
+def report_bad_rows(problems: Sequence[Problem], skip_bad: bool) -> None:
+    """They stop the job, unless the user has allowed them."""
+    if problems and not skip_bad:
+        raise UserError(report(problems, skippable=True), problems=problems)
+    if problems:
+        log.warning("Leaving out:\n%s", report(problems))
+
+
+@contextmanager
+def listing_bad_rows(reading: Reading, skip_bad: bool) -> Iterator[None]:
+    """They may be why a later stage fails, so they are not lost behind its error."""
+    try:
+        yield
+    except UserError as error:
+        if skip_bad or not reading.problems or error.problems:
+            raise
+        raise UserError(f"{report(reading.problems, skippable=True)}\n{error}", problems=reading.problems) from error
+
+
+def remember(run: Path, job: Job, reading: Reading, roots: Sequence[Path | None], prepared: Path) -> None:
+    """Note what was read, so that resuming can see that nothing has changed without reading it again."""
+    inputs = sorted(map(os.path.abspath, reading.inputs))
+    files.write_json(
+        run / _INPUTS, {"prepared": str(prepared), "stamp": _stamp(run, job, roots, inputs), "files": inputs}
+    )
+
+
+def recall(run: Path, job: Job, roots: Sequence[Path | None]) -> Path | None:
+    """The run's prepared folder, if it is intact and neither the files nor the task's code have changed."""
+    try:
+        noted = json.loads((run / _INPUTS).read_text(encoding="utf-8"))
+        is_unchanged = job.config.train.cache and noted["stamp"] == _stamp(run, job, roots, noted["files"])
+        return Path(noted["prepared"]) if is_unchanged and cache.is_intact(Path(noted["prepared"])) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _stamp(run: Path, job: Job, roots: Sequence[Path | None], inputs: Sequence[str]) -> str:
+    paths = set(inputs)
+    for root in (Path(os.path.abspath(root)) for root in roots if root):
+        paths.update(map(str, root.rglob("*") if root.is_dir() else find_shards(root) or [root]))
+    own = os.path.abspath(run) + os.sep  # the run may lie inside the data's folder
+    found = {path: os.stat(path) for path in paths if not path.startswith(own) and os.path.isfile(path)}
+    times = {path: [each.st_size, each.st_mtime_ns, each.st_ctime_ns] for path, each in found.items()}
+    code = cache.source_of(component("task", job.config.names["task"]))
+    return files.hash_json([times, job.config.to_json()["task"], _versions(job), code])
+
+
+def _versions(job: Job) -> Any:
+    return get_registry().versions({"task": job.config.names["task"]})
+
+
+def _position(problem: Problem) -> tuple[str, int]:
+    file, _, line = problem.place.rpartition(":")
+    return (file, int(line)) if line.isdecimal() else (problem.place, 0)

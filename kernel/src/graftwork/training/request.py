@@ -1,0 +1,117 @@
+"""What `train` and `check` are asked for, and the job that it becomes."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graftwork.contracts.device import Device
+from graftwork.contracts.strategy import Strategy
+from graftwork.contracts.task import Task
+from graftwork.data.reading import require_path
+from graftwork.errors import UserError
+from graftwork.model import frozen
+from graftwork.model.assembly import BASE_WEIGHTS
+from graftwork.model.base import BaseRecord, pin
+from graftwork.model.job import Job
+from graftwork.model.stored import StoredModel
+from graftwork.registry import component
+from graftwork.run.assets import Assets
+from graftwork.run.files import writing
+from graftwork.run.folder import RunFolder
+from graftwork.settings.compose import Config, compose
+from graftwork.settings.layers import Layer
+from graftwork.settings.schema import TrainSettings, marked
+
+
+@dataclass(frozen=True)
+class Request:
+    task: str
+    data: Path
+    val: Path | None
+    base: str | None
+    preset: str | None
+    layers: list[Layer]
+    skip_bad: bool
+
+    def config(self, inherited: dict[str, Any] | None = None) -> Config:
+        return compose(self.task, self.preset, self.layers, inherited)
+
+    def require_paths(self) -> None:
+        require_path("--data", self.data)
+        if self.val:
+            require_path("--val", self.val)
+
+    def job(self, assets: Path) -> Job:
+        """Resolve the base, leaving what it holds in the new folder `assets`."""
+        assets.mkdir()
+        task = component("task", self.task)
+        if self.base is None:
+            if task.needs_base:
+                raise UserError(
+                    f'--base is missing: "{self.task}" starts from a pretrained model. Give its hub name or folder.'
+                )
+            return Job(self.config(), None, assets)
+        is_run = os.path.exists(Path(self.base, "run.json"))
+        record, inherited = (self._from_run if is_run else self._from_model)(self.base, task, Assets(assets))
+        return Job(self.config(inherited), record, assets)
+
+    def _from_model(self, given: str, task: type[Task], assets: Assets) -> tuple[BaseRecord, dict[str, Any]]:
+        """The base's record, and the task settings that it fixes."""
+        imported = task.import_base(Path(given), assets) if os.path.exists(given) else None
+        if imported is None:
+            return {"given": given, **pin(given, task)}, {}
+        with writing(assets.folder):
+            assets.save_tensors(BASE_WEIGHTS, dict(imported.weights))
+        settings = task.Settings.model_validate(dict(imported.settings))
+        record = {"given": given, **(pin(imported.base, task) if imported.base else {})}
+        return record, settings.model_dump(mode="json", include=set(imported.settings))
+
+    def _from_run(self, given: str, task: type[Task], assets: Assets) -> tuple[BaseRecord, dict[str, Any]]:
+        path = Path(given)
+        if (name := RunFolder(path).manifest()["settings"]["task"]["name"]) != self.task:
+            raise UserError(f'--base {path}: that is a run of "{name}". Give one of "{self.task}".')
+        stored = StoredModel(path)
+        weights = stored.merged().state_dict()
+        with writing(assets.folder):
+            shutil.copytree(path / "assets", assets.folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+            assets.folder.chmod(0o755)  # the run may be read-only
+            assets.save_tensors(BASE_WEIGHTS, weights)
+        fixed = marked(task.Settings, "architecture")
+        record = (stored.job.base or {}) | {"given": str(path), "step": stored.checkpoint.step}
+        return record, stored.job.config.settings["task"].model_dump(mode="json", include=fixed)
+
+
+def resolve(config: Config, device: Device) -> Config:
+    """Decide each `auto` that depends on the machine, and refuse what cannot run on it. No data is read for this."""
+    settings, offered = config.train, device.precisions()
+    precision = offered[0] if settings.precision == "auto" else settings.precision
+    if precision not in offered:
+        cause = f"the device {config.names['device']} cannot run it. Choose from: {', '.join(offered)}."
+        raise UserError(cause, place=f"train.precision={precision}")
+    form = settings.frozen
+    if form == "auto":
+        form = "bf16" if precision == "bf16" and "adapter" in config.names else "fp32"
+    elif form != "fp32" and "adapter" not in config.names:
+        raise UserError(
+            f"train.frozen={form}: without an adapter, all weights train. Add adapter=lora, or leave it out."
+        )
+    frozen.require_library(form)
+    config = config.with_train(precision=precision, frozen=form)
+
+    if settings.processes * settings.nodes > 1 and device.backend is None:
+        raise UserError("train.processes: this device runs one process only. Set it to 1, or choose another device.")
+    device.torch_device(settings.processes - 1)  # refuses more processes than accelerators
+    if settings.strategy != "auto" and (cause := component("strategy", settings.strategy).unsuited(config.train)):
+        raise UserError(f"{cause}.", place=f"train.strategy={settings.strategy}")
+    return config
+
+
+def strategy_of(settings: TrainSettings) -> type[Strategy]:
+    if settings.processes * settings.nodes == 1:
+        return Strategy
+    chosen: type[Strategy] = component("strategy", "ddp" if settings.strategy == "auto" else settings.strategy)
+    return chosen

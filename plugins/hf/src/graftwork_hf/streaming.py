@@ -1,0 +1,65 @@
+"""A model whose linear layers stay in its safetensors files, until the kernel loads each into its final form."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import nn
+
+from graftwork import LazyWeight
+
+
+def skeleton(auto_class: Any, config: Any) -> Any:
+    """Parameters without values; what buffers the model computes are real."""
+    from accelerate import init_empty_weights
+
+    with init_empty_weights(include_buffers=False):
+        model = getattr(auto_class, "from_config", None) or auto_class._from_config
+        model = model(config, dtype=torch.float32)
+    model.tie_weights()
+    return model.eval()
+
+
+def stream(model: Any, files: Iterable[Path]) -> set[str] | None:
+    """Fill a skeleton, and return the keys that it has no use for.
+
+    `None` where the files do not hold each weight as it is, and only transformers' own loading can convert them.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+    from transformers.pytorch_utils import Conv1D
+
+    if any(isinstance(rule, WeightConverter) for rule in get_model_conversion_mapping(model)):
+        return None
+    opened = (safetensors.safe_open(file, "pt", backend="pread") for file in files)
+    stored: dict[str, Any] = {key: file for file in opened for key in file.keys()}  # noqa: SIM118
+    names: dict[torch.Tensor, list[str]] = {}  # several, where a weight is tied
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, []).append(name)
+
+    prefix, head, used = f"{model.base_model_prefix}.", model.get_output_embeddings(), set()
+    for tensor, (name, *ties) in names.items():
+        keys = {
+            key for each in (name, *ties) for key in (each, prefix + each, each.removeprefix(prefix))
+        } & stored.keys()
+        if not keys and "pooler" in name:  # never used
+            value = torch.zeros(tensor.shape)
+        elif len(keys) != 1 or stored[key := min(keys)].get_slice(key).get_shape() != list(tensor.shape):
+            return None
+        else:
+            used.add(key)
+            layer, read = model.get_submodule(name.rpartition(".")[0]), functools.partial(stored[key].get_tensor, key)
+            is_inner_matrix = (
+                isinstance(layer, nn.Linear | Conv1D) and tensor.ndim == 2 and not ties and layer is not head
+            )
+            value = LazyWeight(tensor, read, streamed=True) if is_inner_matrix else read().to(tensor.dtype, copy=True)
+        if isinstance(tensor, nn.Parameter) and not isinstance(value, LazyWeight):
+            value = nn.Parameter(value, tensor.requires_grad)
+        for owner, _, attribute in (each.rpartition(".") for each in (name, *ties)):
+            setattr(model.get_submodule(owner), attribute, value)
+    return stored.keys() - used
