@@ -123,11 +123,38 @@ def test_hifigan_from_either_layout(tmp_path):
         hifigan(tmp_path / "g_0250", Mel(mean=1))
 
 
+def test_hifigan_saved_with_torch_s_newer_weight_norm(tmp_path):
+    weights, mel, expected = original_generator()
+    stored = {key: value for key, value in weights.items() if key.endswith(".bias")}
+    for name in [key.removesuffix(".bias") for key in stored]:
+        layer = torch.nn.Module()
+        layer.weight = torch.nn.Parameter(torch._weight_norm(weights[f"{name}.weight_v"], weights[f"{name}.weight_g"]))
+        torch.nn.utils.parametrizations.weight_norm(layer)
+        layer.parametrizations.weight.original1.data *= 3  # only its direction counts
+        stored |= layer.state_dict(prefix=f"{name}.")
+    torch.save({"generator": stored}, tmp_path / "g")
+    torch.testing.assert_close(hifigan(tmp_path / "g")(mel), expected)
+    (tmp_path / "config.json").write_text(json.dumps({"n_fft": 2048, "win_size": 1024}))
+    with pytest.raises(UserError, match="fft 2048 against 1024"):
+        hifigan(tmp_path / "g", Mel(mean=1))
+
+
+def test_griffin_lim_can_be_stopped_between_its_rounds():
+    def stop(module, inputs):
+        raise KeyboardInterrupt
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(stop), pytest.raises(KeyboardInterrupt):
+        load_vocoder(Mel())(torch.zeros(4, 80))
+
+
 def test_what_is_no_vocoder_is_refused(tmp_path):
     (tmp_path / "page").write_text("<html>")
     torch.save({"mpd": {}}, tmp_path / "discriminator")
     torch.save({"generator": {"resblocks.0.convs.0.bias": torch.zeros(1)}}, tmp_path / "v3")
     causes = {"gone": "no such file", "page": "no PyTorch checkpoint", "discriminator": "no HiFi-GAN", "v3": "type 2"}
+    (tmp_path / "bare").mkdir()
+    (tmp_path / "bare" / "config.json").write_text('{"model_in_dim": 80, "normalize_before": false}')
+    causes["bare"] = "no model.safetensors"
     for name, cause in causes.items():
         with pytest.raises(UserError, match=cause):
             hifigan(tmp_path / name)
@@ -141,7 +168,11 @@ def test_what_is_no_vocoder_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"vocoder": "hifi-gan"}, 'mean "hifigan"'), ({"vocoder_path": "~no-such-user/g"}, "no such file")],
+    [
+        ({"vocoder": "hifi-gan"}, 'mean "hifigan"'),
+        ({"vocoder_path": "~no-such-user/g"}, "no such file"),
+        ({"vocoder": "hifigan"}, "needs weights"),
+    ],
 )
 def test_a_wrong_vocoder_is_told_with_the_options_before_any_model_runs(options, cause):
     with pytest.raises(UserError, match=cause):

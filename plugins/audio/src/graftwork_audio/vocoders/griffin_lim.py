@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from graftwork import UserError
 from graftwork_audio.mels import Mel
@@ -15,6 +15,18 @@ from graftwork_audio.vocoders import Vocoder
 
 _UNMIXING_ROUNDS, _PHASE_ROUNDS, _MOMENTUM = 30, 48, 0.95
 _LOUDEST = 6.0  # above any log-mel of sound in [-1, 1]; an untrained model's may overflow
+
+
+class _Spectrum(nn.Module):
+    """A module, because a server can pause or drop long work only where one is called."""
+
+    def __init__(self, window: Tensor, hop: int) -> None:
+        super().__init__()
+        self.window, self.hop = window, hop
+
+    def forward(self, samples: Tensor) -> Tensor:
+        spectrum: Tensor = torch.fft.rfft(samples.unfold(0, len(self.window), self.hop) * self.window)
+        return spectrum
 
 
 class GriffinLim(Vocoder):
@@ -62,9 +74,9 @@ class GriffinLim(Vocoder):
 
         generator = torch.Generator().manual_seed(0)
         phases = torch.randn(magnitudes.shape, dtype=torch.complex64, generator=generator).to(magnitudes.device)
-        previous = torch.zeros_like(phases)
+        previous, analyse = torch.zeros_like(phases), _Spectrum(window, hop)
         for _ in range(_PHASE_ROUNDS):
-            spectrum = torch.fft.rfft(to_samples(phases).unfold(0, fft, hop) * window)
+            spectrum = analyse(to_samples(phases))
             phases, previous = spectrum + _MOMENTUM * (spectrum - previous), spectrum
         start = (fft - hop) // 2
         return to_samples(phases)[start : start + count * hop]

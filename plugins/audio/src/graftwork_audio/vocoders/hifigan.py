@@ -18,14 +18,16 @@ from graftwork_audio.vocoders import Vocoder
 _SHAPE = {"upsample_rates": [8, 8, 2, 2], "upsample_kernel_sizes": [16, 16, 4, 4]}
 """The original V1, where it differs from transformers' defaults."""
 _SHARED_KEYS = ("sampling_rate", "resblock_kernel_sizes", "resblock_dilation_sizes", *_SHAPE)
+_WEIGHT_NORM = [("weight_v", "weight_g"), ("parametrizations.weight.original1", "parametrizations.weight.original0")]
+"""The names that torch's older and newer weight_norm give a direction and its length."""
 
 
 class HifiGan(Vocoder):
     """What its config.json does not say about mels is taken to be as in the original release."""
 
-    def __init__(self, mel: Mel, path: Path | None) -> None:
-        if path is None:
-            raise UserError("vocoder=hifigan needs weights. Add vocoder_path=PATH: a generator checkpoint or a folder.")
+    needs_weights = True
+
+    def __init__(self, mel: Mel, path: Path) -> None:
         super().__init__(mel, path)
         try:
             from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
@@ -53,6 +55,7 @@ class HifiGan(Vocoder):
                 f_min=stated.get("fmin", 0),
                 f_max=stated.get("fmax", 8000) or config.sampling_rate / 2,
             )
+            self.require(fft=stated.get("n_fft", mel.fft))  # a window may be shorter than its FFT, unlike ours
             self.generator = SpeechT5HifiGan(config).eval()
             self.generator.load_state_dict({"mean": self.generator.mean, "scale": self.generator.scale} | weights)
         except (AttributeError, KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
@@ -85,9 +88,11 @@ def _folder_weights(folder: Path, stated: dict[str, Any]) -> dict[str, Tensor]:
             "another scale than this run's. Use one made from an original HiFi-GAN, or vocoder=griffin-lim."
         )
     if not (file := folder / "model.safetensors").exists():
-        return load_checkpoint(folder / "pytorch_model.bin")
+        if not (pickled := folder / "pytorch_model.bin").exists():
+            raise UserError(f"vocoder_path={folder}: it holds no {file.name} and no {pickled.name}. Copy one there.")
+        return _folded(load_checkpoint(pickled))
     try:
-        return safetensors.torch.load_file(file)
+        return _folded(safetensors.torch.load_file(file))
     except safetensors.SafetensorError as error:
         raise UserError(f"{file}: the file is damaged. Copy it again.") from error
 
@@ -97,10 +102,14 @@ def _original_weights(path: Path) -> dict[str, Tensor]:
     original = content.get("generator", content)
     if any(".convs." in key for key in original):
         raise UserError(f"vocoder_path={path}: its residual blocks are of type 2, as in V3. Use a V1 or V2 generator.")
-    weights = {}
-    for key, tensor in original.items():
-        if key.endswith("weight_v"):  # weight normalisation: a direction, and a length per row
-            key, tensor = key[:-2], original[f"{key[:-1]}g"] * tensor / tensor.norm(dim=(1, 2), keepdim=True)
-        if not key.endswith("weight_g"):
-            weights[key.replace("ups.", "upsampler.")] = tensor
+    return {key.replace("ups.", "upsampler."): tensor for key, tensor in _folded(original).items()}
+
+
+def _folded(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Weight normalisation keeps a direction, and a length per row. Make one weight of each such pair."""
+    weights = dict(stored)
+    for direction_name, length_name in _WEIGHT_NORM:
+        for layer in [key.removesuffix(direction_name) for key in stored if key.endswith(direction_name)]:
+            direction, length = weights.pop(layer + direction_name), weights.pop(layer + length_name)
+            weights[f"{layer}weight"] = length * direction / direction.norm(dim=(1, 2), keepdim=True)
     return weights
