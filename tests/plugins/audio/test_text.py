@@ -26,6 +26,46 @@ def test_characters_of_any_script_are_fitted_and_appended(tmp_path):
     assert FrontEnd.fit(Assets(tmp_path), "characters", examples("text", "語a")).symbols == [*first.symbols, "語"]
 
 
+def test_turkish_capitals_keep_their_dots(tmp_path):
+    FrontEnd.fit(Assets(tmp_path), "characters", examples("text", "İyi akşamlar", "IRMAK", "kapı"))
+    assert FrontEnd.load(Assets(tmp_path)).spell("ILIK I\u0307yi") == "ılık iyi"
+    assert FrontEnd.fit(Assets(tmp_path), "characters", examples("text", "ok")).spell("I") == "ı"  # as its base
+    (tmp_path / "english").mkdir()
+    english = FrontEnd.fit(Assets(tmp_path / "english"), "characters", examples("text", "I went to İzmir", "It is"))
+    assert english.spell("It") == "it"
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["ɡˈʊd mˈɔːɹnɪŋ.", "jˈɛs"],
+        ["{HH AH0 L OW1}", "{Y EH1 S}"],
+        ["Доброе утро.", "Good morning."],
+        ["おはよう"],
+        ["Die Tür ist grün.", "Wir gehen nach Hause."],
+        ["Où est la gare ?", "Il a déjà mangé."],
+    ],
+)
+def test_english_phonemes_are_refused_for_what_is_no_english_spelling(tmp_path, texts):
+    with pytest.raises(UserError, match=r"task\.front_end=characters"):
+        FrontEnd.fit(Assets(tmp_path), "phonemes", examples("text", *texts))
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
+@pytest.mark.parametrize(
+    ("texts", "warning"),
+    [
+        (["Zoë is at the café.", "Play an MP3, or B12."], None),
+        (["zero", "one"] * 30, None),
+        (["It is late."] * 20 + ["Ελλάδα"], "1 of 21"),
+        (["Wij gaan morgen naar huis."] * 8, "do not look English"),
+    ],
+)
+def test_doubts_about_the_language_are_warnings(tmp_path, caplog, texts, warning):
+    FrontEnd.fit(Assets(tmp_path), "phonemes", examples("text", *texts))
+    assert warning in caplog.text if warning else not caplog.text
+
+
 def test_the_original_s_symbol_table():
     assert len(MATCHA_SYMBOLS) == 178
     assert FrontEnd("phonemes", MATCHA_SYMBOLS).encode("; Aaɑ↘\u0329'ᵻ")[1::2] == [
@@ -73,6 +113,9 @@ def test_speakers_are_labels_and_new_ones_follow_the_old(tmp_path):
     assert [speakers.index(name) for name in ("374", "p225", "1")] == [0, 1, 2]
     with pytest.raises(UserError, match=r'"0" is not .* 374, p225, 1'):
         speakers.index("0")
+    assert speakers.of_example(*examples("speaker", "1")) == 2
+    with pytest.raises(UserError, match=r'"0" is not .* 374, p225, 1.*task\.ignore_speakers=true'):
+        speakers.of_example(*examples("speaker", "0"))
     with pytest.raises(UserError, match=r"names no speaker, and the base has 3\. Give the voice a name, new or known"):
         Speakers.fit(Assets(tmp_path), examples("speaker", "", ""))
 

@@ -10,6 +10,8 @@ from graftwork import Assets, Dataset, Example, UserError
 
 __all__ = ["Speakers"]
 
+_LISTED = 120
+
 
 class Speakers:
     """The run's speakers, in the order of their rows in the model. Empty where the corpus names none."""
@@ -51,9 +53,24 @@ class Speakers:
             return 0
         if not self.names:
             raise UserError(f'the speaker "{name}" is unknown: the training data named no speakers. Leave it out.')
-        known = ", ".join(self.names[:120]) + f", and {len(self) - 120:,} more" * (len(self) > 120)
+        known = ", ".join(self.names[:_LISTED])
+        if len(self) > _LISTED:
+            known += f", and {len(self) - _LISTED:,} more"
         cause = f'the speaker "{name}" is not in the training data' if name else "no speaker is given"
         raise UserError(f"{cause}. Name one of: {known}.")
+
+    def of_example(self, example: Example) -> int:
+        """For `Task.prepare`: `index`, with the fixes that suit a corpus whose held-out speakers are others."""
+        name = example.values["speaker"]
+        if name and name not in self._rows:
+            known = ", ".join(self.names[:10]) or "no names"
+            if len(self) > 10:
+                known += ", …"
+            raise UserError(
+                f'the speaker "{name}" is not in the training data, which has {known}. Correct the name, '
+                "train on some clips of that voice, or set task.ignore_speakers=true."
+            )
+        return self.index(name)
 
     def describe(self, dataset: Dataset) -> list[str]:
         """For `Task.describe`: time per speaker, from the items' numbers `speaker` (a row here) and `seconds`."""
@@ -64,8 +81,9 @@ class Speakers:
             for row, length in zip(dataset.column("speaker").tolist(), seconds.tolist(), strict=True):
                 totals[self.names[row]] += length
             shown = ", ".join(f"{name} {_time(total)}" for name, total in totals.most_common(12))
-            rest = f", and {len(totals) - 12:,} more, down to {_time(min(totals.values()))}" * (len(totals) > 12)
-            lines.append(f"Speakers: {shown}{rest}")
+            if len(totals) > 12:
+                shown += f", and {len(totals) - 12:,} more, down to {_time(min(totals.values()))}"
+            lines.append(f"Speakers: {shown}")
         return lines
 
 

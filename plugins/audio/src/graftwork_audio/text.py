@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from graftwork import Assets, Example, UserError, first_line
 from graftwork_audio.demo import INSTALL_ESPEAK
+from graftwork_audio.languages import has_dotless_i, require_english
 from graftwork_audio.prompts import ABBREVIATIONS
 
 __all__ = ["MATCHA_SYMBOLS", "FrontEnd", "FrontEndKind"]
@@ -33,8 +34,9 @@ _ABBREVIATION = re.compile(rf"\b({'|'.join(ABBREVIATIONS)})\.")
 class FrontEnd:
     """A way to spell text, and a table of symbols whose row 0 is the blank."""
 
-    def __init__(self, kind: FrontEndKind, symbols: Sequence[str]) -> None:
-        self.kind, self.symbols = kind, list(symbols)
+    def __init__(self, kind: FrontEndKind, symbols: Sequence[str], *, dotless_i: bool = False) -> None:
+        """`dotless_i`: as in Turkish, the small letter of I is ı, and that of İ is i."""
+        self.kind, self.symbols, self._dotless_i = kind, list(symbols), dotless_i
         self._ids = {symbol: row for row, symbol in enumerate(self.symbols) if row}
 
     @classmethod
@@ -42,23 +44,37 @@ class FrontEnd:
         return cls(**assets.load("text"))
 
     def store(self, assets: Assets) -> None:
-        assets.save("text", {"kind": self.kind, "symbols": self.symbols})
+        stored: dict[str, Any] = {"kind": self.kind, "symbols": self.symbols}
+        if self._dotless_i:
+            stored["dotless_i"] = True
+        assets.save("text", stored)
 
     @classmethod
     def fit(cls, assets: Assets, kind: FrontEndKind, examples: Iterable[Example]) -> FrontEnd:
         """For `Task.fit`. Characters are those of the corpus, after a base's; phonemes have a fixed table."""
-        front_end = cls.load(assets) if "text" in assets else cls(kind, MATCHA_SYMBOLS if kind == "phonemes" else [""])
-        if front_end.kind == "characters":
-            found = {symbol for example in examples for symbol in characters(example.values["text"])}
-            front_end = cls("characters", front_end.symbols + sorted(front_end.unknown(found)))
+        if "text" in assets:
+            front_end = cls.load(assets)
+        elif kind == "phonemes":
+            front_end = cls(kind, MATCHA_SYMBOLS)
         else:
+            front_end = cls(kind, [""], dotless_i=has_dotless_i(examples))
+        if front_end.kind == "characters":
+            found = {symbol for example in examples for symbol in front_end.spell(example.values["text"])}
+            symbols = front_end.symbols + sorted(front_end.unknown(found))
+            front_end = cls("characters", symbols, dotless_i=front_end._dotless_i)
+        else:
+            require_english(examples, has_base="text" in assets)
             _espeak()  # its absence is one error, not one for each row
         front_end.store(assets)
         return front_end
 
     def spell(self, text: str) -> str:
         """The symbols for `text`, one per code point. Not for several threads at once."""
-        return characters(text) if self.kind == "characters" else _english_phonemes(text)
+        if self.kind == "phonemes":
+            return _english_phonemes(text)
+        if self._dotless_i:
+            text = unicodedata.normalize("NFC", text).replace("I", "ı").replace("İ", "i")
+        return characters(text)
 
     def unknown(self, spelling: Iterable[str]) -> list[str]:
         return [symbol for symbol in dict.fromkeys(spelling) if symbol not in self._ids]
@@ -69,7 +85,9 @@ class FrontEnd:
             named = ", ".join(f'"{symbol}" (U+{ord(symbol):04X})' for symbol in unknown[:10])
             if self.kind == "phonemes":
                 raise UserError(f"the text is pronounced with {named}, unknown among the phonemes. Respell the word.")
-            known = "".join(self.symbols[1:121]) + "…" * (len(self.symbols) > 121)
+            known = "".join(self.symbols[1:121])
+            if len(self.symbols) > 121:
+                known += "…"
             raise UserError(f'the text has {named}, unknown from the training data. Write it with "{known}".')
         if not any(map(str.isalnum, spelling)):
             raise UserError("the text has nothing that can be pronounced. Write words.")
