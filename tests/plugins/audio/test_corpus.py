@@ -131,21 +131,6 @@ def test_the_real_corpora(shared_data):
     assert rows(shared_data("digits") / "test.txt")[0] == ("0_george_0", "george", "zero")
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        "a|Guten Morgen, wie geht es dir?|Good morning\nb|Bis bald.|See you\n",
-        "a|1|one\nb|2|two\nc|3|three\nd|1|one\n",
-        "wavs/a.wav|Good morning to all of you.|ann\nwavs/b.wav|See you.|ann\n",
-        "wavs/a.wav|Good morning.|ann\nwavs/b.wav|Good morning.|bob\nwavs/c.wav|See you.|ann\n",
-        "wavs/a.wav|ann|en|Hello\nwavs/b.wav|ann|en|Bye\n",
-    ],
-)
-def test_ambiguous_columns_name_the_setting(folder, content):
-    with pytest.raises(UserError, match=r"l:1: .*task\.layout=speakers"):
-        read(folder / "l", content)
-
-
 def test_the_layout_setting_decides(folder):
     found = [rows(folder / "l", "a|1|one\n", layout=layout)[0][1:] for layout in ("plain", "speakers", "ljspeech")]
     assert found == [("", "1|one"), ("1", "one"), ("", "one")]

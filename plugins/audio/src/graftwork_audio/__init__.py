@@ -38,3 +38,25 @@ def graftwork_codecs() -> list[Component]:
         Component("dac", "The Descript audio codec from transformers", f"{neural}:Dac"),
         Component("xcodec2", "Xcodec2 from transformers: one codebook; needs torchaudio", f"{neural}:Xcodec2"),
     ]
+
+
+@hookimpl
+def graftwork_speech_layouts() -> list[Component]:
+    in_order = [
+        ("kaldi", "A Kaldi data folder: wav.scp, text, utt2spk, segments", "kaldi:Kaldi"),
+        ("inworld", "Inworld's train_samples.jsonl, with train_codes.npy", "inworld:Inworld"),
+        ("common-voice", "A language's folder in Common Voice", "common_voice:CommonVoice"),
+        ("list-folder", "A folder with metadata.csv, or with train, val and test lists", "list_folders:ListFolder"),
+        ("clip-folder", "Clips or .npy codes, each with a .txt or .lab beside it", "clip_folders:ClipFolder"),
+        ("shards", "A Hugging Face data set on disk, with paths or audio bytes", "records:Shards"),
+        ("list", "Lines such as path|speaker|text, without a header", "lists:HeaderlessList"),
+        ("records", "A table with a header, JSON or Parquet; NeMo's manifests", "records:RecordFile"),
+        ("vctk", "A tree of audio, and txt/ as a tree of transcripts", "clip_folders:Vctk"),
+        ("librispeech", "Clips with a .trans.txt in each chapter's folder", "clip_folders:LibriSpeech"),
+        ("split-folders", "A subfolder for each split, in any of these layouts", "list_folders:SplitFolders"),
+        ("outer-folder", "A folder whose only subfolder is in any of these layouts", "list_folders:OuterFolder"),
+    ]
+    return [
+        Component(name, summary, f"graftwork_audio.layouts.{target}", rank=-position)
+        for position, (name, summary, target) in enumerate(in_order, start=1)
+    ]

@@ -5,60 +5,98 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import threading
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
+import pydantic
 
 from graftwork import Example, Problem, Settings, Source, UserError, setting
-from graftwork_audio.layouts import Row, read_rows
+from graftwork_audio.columns import stated_columns
+from graftwork_audio.files import Finder
+from graftwork_audio.layouts import Row, Wanted, read_rows
 from graftwork_audio.prompts import MAX_TEXT, require_speech
 from graftwork_audio.text import characters
-from graftwork_audio.waves import SUFFIXES, decode, in_parallel
+from graftwork_audio.waves import Recording, cut, decode, in_parallel
 
 __all__ = ["FORMATS", "CorpusSettings", "read_corpus"]
 
 FORMATS = """\
-A list with lines of path|text or path|speaker|text; paths are relative to the list.
+A list with lines such as path|text or path|speaker|text; task.layout states other columns.
 An LJSpeech folder: metadata.csv with id|text or id|raw|normalised, and wavs/ID.wav.
 A folder of audio with a .txt or .lab beside each clip; subfolders name the speakers.
 A CSV, TSV, JSON lines or Parquet file with the columns audio, text and (optionally) speaker.
+A Hugging Face data set on disk, a NeMo manifest, or a folder of Kaldi, Common Voice, LibriTTS or VCTK.
 Audio is WAV, FLAC, MP3 or Ogg, at any sample rate."""
 
 
 class CorpusSettings(Settings):
     """A base for a speech task's settings."""
 
-    layout: Literal["auto", "plain", "speakers", "ljspeech"] = setting(
-        "auto", "A list without a header. plain: path|text. speakers: path|speaker|text. ljspeech: id|raw|normalised."
+    layout: str = setting(
+        "auto",
+        "The columns of a list without a header, in order, such as path,text,speaker; skip for one that is not used. "
+        "plain: path,text. speakers: path,speaker,text. ljspeech: path,raw,text.",
     )
     columns: dict[str, str] = setting({}, "A record file's column for each role, such as task.columns.text=sentence.")
+    ignore_speakers: bool = setting(False, "Read the corpus as if it named no speakers.")
+
+    @pydantic.field_validator("layout", mode="before")
+    @classmethod
+    def _names_columns(cls, layout: Any) -> Any:
+        if isinstance(layout, list):  # as a config file may have it
+            layout = ",".join(map(str, layout))
+        if isinstance(layout, str) and layout != "auto":
+            stated_columns(layout)
+        return layout
 
 
-def read_corpus(source: Source, settings: CorpusSettings, *, codes: bool = False) -> Iterator[Example]:
+def read_corpus(
+    source: Source,
+    settings: CorpusSettings,
+    *,
+    codes: bool = False,
+    prefer_codes: bool = False,
+    descriptions: bool = False,
+) -> Iterator[Example]:
     """For `Task.read`. Bad rows are rejected. An example's values are:
 
     text, speaker          as typed; the speaker is "" where the corpus names none
-    audio, rate, seconds   the clip's absolute path, own sample rate and length
+    audio, rate, seconds   the clip's absolute path, own sample rate and length. Audio that the corpus holds as
+                           bytes, or as part of a longer recording, is a file in the cache
 
-    With `codes`, a record may have a field `codes` in place of audio. Its values then have `codes` and none of
-    the last three: a list as it was given (ranges and shapes are for the caller to check), or the absolute path
-    of a .npy file that holds integers.
+    With `codes`, a row may have codes in place of audio. Its values then have `codes` and none of the last
+    three: a list as it was given (ranges and shapes are for the caller to check), or the absolute path of a .npy
+    file that holds integers. With `prefer_codes` too, files of codes beside a corpus's audio are taken for it.
+
+    With `descriptions`, voices are described and not named: values have `voice_description`, and no speaker.
     """
+    wanted = Wanted(not (settings.ignore_speakers or descriptions), codes, codes and prefer_codes, descriptions)
     rates: Counter[int] = Counter()
     mixed_down = 0
-    rows = read_rows(source, settings.layout, settings.columns, codes)
-    for example, channels in in_parallel(_checked, rows):
+    text_of_sound: dict[int, int] = {}  # as hashes, for a corpus may be large
+    retold: list[str] = []
+    rows = read_rows(source.path, source, settings, wanted)
+    for example, channels in in_parallel(_Checker(source, descriptions).check, rows):
         if isinstance(example, Problem):
             source.reject(example.place, example.cause)
             continue
         if channels:
             rates[example.values["rate"]] += 1
-        mixed_down += channels > 1
+            text = hash(example.values["text"])
+            if text_of_sound.setdefault(hash(example.group), text) != text:
+                retold.append(example.place)
+        if channels > 1:
+            mixed_down += 1
         yield example
+    if retold:
+        source.warn(
+            f"{retold[0]}: an earlier row has the same sound with another text (such rows: {len(retold):,}). If these "
+            "are parts of one recording, name the columns of their start and end, with task.columns or task.layout."
+        )
     if mixed_down:
         source.note(f"{source.path}: clips with several channels ({mixed_down:,}) are mixed down to mono")
     if len(rates) > 1:
@@ -66,33 +104,57 @@ def read_corpus(source: Source, settings: CorpusSettings, *, codes: bool = False
         source.note(f"{source.path}: clips differ in sample rate ({counts}); all are resampled to the model's")
 
 
-def _checked(row: Row) -> tuple[Example | Problem, int]:
-    """Also the number of channels; 0 without audio."""
-    try:
-        require_speech(row.text)
-        if len(row.text) > MAX_TEXT:
-            raise UserError(f"the text is longer than {MAX_TEXT:,} characters. Cut the clip into sentences.")
-        if row.codes is not None:
-            values, digest, channels = *_ready_codes(row), 0
+class _Checker:
+    """Makes an example of a row. Several threads call it at once."""
+
+    def __init__(self, source: Source, descriptions: bool) -> None:
+        self._source, self._descriptions = source, descriptions
+        self._audio_finder, self._codes_finder = Finder(), Finder((".npy",))
+        self._writing = threading.Lock()
+
+    def check(self, row: Row) -> tuple[Example | Problem, int]:
+        """Also the number of channels; 0 without audio."""
+        try:
+            require_speech(row.text)
+            if len(row.text) > MAX_TEXT:
+                raise UserError(f"the text is longer than {MAX_TEXT:,} characters. Cut the clip into sentences.")
+            if row.codes is not None:
+                values, digest, channels = *_ready_codes(row, self._codes_finder), 0
+            else:
+                path, clip = self._clip(row)
+                values = {"audio": path, "rate": clip.rate, "seconds": len(clip.samples) / clip.rate}
+                digest, channels = _digest(clip.rate, clip.samples.tobytes()), clip.channels
+        except UserError as error:
+            return Problem(row.place, str(error)), 0
+        speaker = unicodedata.normalize("NFC", row.speaker)  # macOS writes an accent apart from its letter
+        values |= {"text": row.text, "speaker": speaker}
+        content = [digest, row.text, speaker]
+        if self._descriptions:
+            values["voice_description"] = row.voice_description
+            if row.voice_description:
+                content.append(row.voice_description)
+        # The only clip with a letter or a speaker must not be held out, or training would not know it.
+        labels = [f"speaker {speaker}", *sorted(set(characters(row.text)))]
+        return Example(values, row.place, row.split, group=digest, content=content, labels=labels), channels
+
+    def _clip(self, row: Row) -> tuple[str, Recording]:
+        if isinstance(row.audio, bytes):
+            path, name = self._as_file(row.audio), "the audio in this row"
         else:
-            path = _find(row.audio, row.folder, SUFFIXES)
-            clip = decode(path)
-            values = {"audio": path, "rate": clip.rate, "seconds": len(clip.samples) / clip.rate}
-            digest, channels = _digest(clip.rate, clip.samples.tobytes()), clip.channels
-    except UserError as error:
-        return Problem(row.place, str(error)), 0
-    speaker = unicodedata.normalize("NFC", row.speaker)  # macOS writes an accent apart from its letter
-    values |= {"text": row.text, "speaker": speaker}
-    # The only clip with a letter or a speaker must not be held out, or training would not know it.
-    labels = [f"speaker {speaker}", *sorted(set(characters(row.text)))]
-    content = [digest, row.text, speaker]
-    return Example(values, row.place, row.split, group=digest, content=content, labels=labels), channels
+            path = name = self._audio_finder.find(row.audio, row.folder, row.speaker)
+        if (row.start or row.end is not None) and (part := cut(path, row.start, row.end, name)):
+            path, name = self._as_file(part), f"the part of {name} from {row.start:g} seconds"
+        return path, decode(path, name)
+
+    def _as_file(self, content: bytes) -> str:
+        with self._writing:
+            return os.fspath(self._source.as_file(content, ".audio"))
 
 
-def _ready_codes(row: Row) -> tuple[dict[str, Any], str]:
+def _ready_codes(row: Row, finder: Finder) -> tuple[dict[str, Any], str]:
     codes = stored = row.codes
     if isinstance(codes, str) and codes.lower().endswith(".npy"):
-        stored = _find(codes, row.folder, (".npy",))
+        stored = finder.find(codes, row.folder)
         try:
             array = np.load(stored, mmap_mode="r", allow_pickle=False)
         except (OSError, ValueError, EOFError):
@@ -112,21 +174,3 @@ def _ready_codes(row: Row) -> tuple[dict[str, Any], str]:
 
 def _digest(kind: object, content: bytes) -> str:
     return hashlib.sha256(f"{kind}:".encode() + content).hexdigest()
-
-
-def _find(name: str, folder: Path, suffixes: tuple[str, ...]) -> str:
-    """The file that a list in `folder` means by `name`; failing that, where it was expected."""
-    if not name:
-        raise UserError("the row names no audio file. Fill in the path, or remove the row.")
-    names = list(dict.fromkeys([name, name.replace("\\", "/")]))
-    expected = folder / names[-1]
-    if not name.lower().endswith(suffixes):  # an id
-        names = [f"{each}{suffix}" for suffix in ("", *suffixes) for each in names]
-        if (folder / "wavs").is_dir() and not Path(name).suffix:
-            expected = folder / "wavs" / f"{name}{suffixes[0]}"
-    # Lists kept in a folder of their own name clips from the one above it, or from where the trainer is started.
-    for root in (folder, folder / "wavs", folder / "clips", folder.absolute().parent, Path()):
-        for each in names:
-            if os.path.isfile(path := os.path.join(root, each)):
-                return os.path.realpath(path)
-    return str(expected)

@@ -1,4 +1,4 @@
-"""The hooks by which other plugins add vocoders and codecs."""
+"""The hooks by which other plugins add vocoders, codecs and layouts of corpora."""
 
 from __future__ import annotations
 
@@ -20,5 +20,15 @@ def graftwork_codecs() -> list[Component]:
 
     A hub name or a folder goes to the codec that is named as the `model_type` in its config.json.
     Called once per process, also for `--help`: import nothing heavy.
+    """
+    return []
+
+
+@hookspec
+def graftwork_speech_layouts() -> list[Component]:
+    """Offer subclasses of `graftwork_audio.layouts.Layout`, each a reader of one way to arrange a corpus.
+
+    They are asked in order of `Component.rank`, highest first, whether they recognise `--data`. The built-in
+    ones rank below 0, the default. Called once per process, also for `--help`: import nothing heavy.
     """
     return []

@@ -8,6 +8,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
@@ -28,7 +29,8 @@ SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 MIN_SECONDS, MAX_SECONDS = 0.05, 300
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 4000, 384_000, 8
 _SILENCE = 2e-4  # from peak to peak: the dither of a 16-bit file
-_UNKNOWN_SIZE = 0x7FFF0000  # a program that writes to a pipe declares at least this many bytes
+_OPEN_SIZE, _OPEN_SECONDS = 10**9, 3600
+_ROUNDING = 0.05  # of times that are written to a tenth of a second
 
 
 @dataclass(frozen=True)
@@ -38,35 +40,78 @@ class Recording:
     channels: int
 
 
-def decode(path: str | os.PathLike[str]) -> Recording:
-    """A usable clip at its own rate, mixed down; or a `UserError` that names the file and says why not."""
+@contextmanager
+def _opened(path: str | os.PathLike[str], name: str) -> Iterator[soundfile.SoundFile]:
     if not os.path.isfile(path):
         raise UserError(f"there is no audio file {path}. Check the path.")
     try:
         with soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path) as file:
-            rate, channels, log = file.samplerate, file.channels, file.extra_info
-            if not MIN_RATE <= rate <= MAX_RATE or channels > MAX_CHANNELS:
+            if not MIN_RATE <= file.samplerate <= MAX_RATE or file.channels > MAX_CHANNELS:
                 raise UserError(
-                    f"{path} has {channels} channels at {rate} Hz. "
+                    f"{name} has {file.channels} channels at {file.samplerate} Hz. "
                     f"Convert it to at most {MAX_CHANNELS} channels at {MIN_RATE} to {MAX_RATE} Hz."
                 )
-            if file.frames > MAX_SECONDS * rate:
-                raise UserError(f"{path} is longer than {MAX_SECONDS} seconds. Cut it into sentences.")
-            samples = file.read(dtype="float32", always_2d=True).mean(1)
+            if file.frames or file.format != "WAV":
+                yield file
+                return
+        with soundfile.SoundFile(_with_open_size(path)) as file:
+            yield file
     except (soundfile.SoundFileError, TypeError, ValueError) as error:
         cause = getattr(error, "error_string", str(error)).rstrip(".")
-        raise UserError(f"{path} cannot be decoded ({cause}). Convert it to WAV, FLAC, MP3 or Ogg.") from error
+        raise UserError(f"{name} cannot be decoded ({cause}). Convert it to WAV, FLAC, MP3 or Ogg.") from error
 
-    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", log, re.MULTILINE)
-    if sizes and int(sizes[2]) * 1.01 < int(sizes[1]) < _UNKNOWN_SIZE:
-        raise UserError(f"{path} is cut short: it holds {sizes[2]} of {sizes[1]} bytes. Copy it again.")
+
+def _with_open_size(path: str | os.PathLike[str]) -> io.BytesIO:
+    """Some programs that write a WAV to a pipe declare a size of 0, which libsndfile believes."""
+    with open(path, "rb") as file:
+        return io.BytesIO(file.read(_OPEN_SIZE).replace(b"data\0\0\0\0", b"data\xff\xff\xff\x7f", 1))
+
+
+def decode(path: str | os.PathLike[str], name: str = "") -> Recording:
+    """A usable clip at its own rate, mixed down; or a `UserError` that says why not, calling it `name`."""
+    name = name or os.fspath(path)
+    with _opened(path, name) as file:
+        rate, channels, log = file.samplerate, file.channels, file.extra_info
+        if file.frames > MAX_SECONDS * rate:
+            raise UserError(f"{name} is longer than {MAX_SECONDS} seconds. Cut it into sentences.")
+        samples = file.read(dtype="float32", always_2d=True).mean(1)
+
+    if sizes := re.search(r"^data : (\d+) \(should be (\d+)\)", log, re.MULTILINE):
+        declared, held = int(sizes[1]), int(sizes[2])
+        # A program that streams cannot know the size, and declares one that no clip has: each its own.
+        is_open = declared >= _OPEN_SIZE or declared * len(samples) > held * _OPEN_SECONDS * rate
+        if declared > 1.01 * held and not is_open:
+            raise UserError(f"{name} is cut short: it holds {held} of {declared} bytes. Copy it again.")
     if len(samples) < MIN_SECONDS * rate:
-        raise UserError(f"{path} is too short for speech ({len(samples) / rate:.3f} seconds). Remove it.")
+        raise UserError(f"{name} is too short for speech ({len(samples) / rate:.3f} seconds). Remove it.")
     if not np.abs(samples).max() < 16:  # also NaN. Float files may overshoot 1, but not by this much.
-        raise UserError(f"{path} has samples far outside -1 to 1, or not finite. Export it again.")
+        raise UserError(f"{name} has samples far outside -1 to 1, or not finite. Export it again.")
     if np.ptp(samples) < _SILENCE:
-        raise UserError(f"{path} is silent{' once its channels are mixed' * (channels > 1)}. Replace or remove it.")
+        when = " once its channels are mixed" if channels > 1 else ""
+        raise UserError(f"{name} is silent{when}. Replace or remove it.")
     return Recording(samples, rate, channels)
+
+
+def cut(path: str, start: float, end: float | None, name: str) -> bytes | None:
+    """An audio file with exactly the samples from `start` to `end` seconds; `None` where that is all of them."""
+    with _opened(path, name) as file:
+        rate, length = file.samplerate, file.frames / file.samplerate
+        end = length if end is None else end
+        if start >= length or end > length + _ROUNDING:
+            raise UserError(
+                f"{name} ends at {length:g} seconds, so it has no part from {start:g} to {end:g}. "
+                "Check the times, which are in seconds."
+            )
+        if start == 0 and end >= length - _ROUNDING:
+            return None
+        if not 0 < end - start <= MAX_SECONDS:
+            raise UserError(f"the clip is from {start:g} to {end:g} seconds. Give it 0.05 to {MAX_SECONDS} seconds.")
+        file.seek(round(start * rate))
+        dtype, subtype = ("int16", "PCM_16") if file.subtype == "PCM_16" else ("float32", "FLOAT")
+        samples = file.read(round(end * rate) - round(start * rate), dtype, always_2d=True)
+    part = io.BytesIO()
+    soundfile.write(part, samples, rate, subtype, format="AU")  # a WAV of floats would hold the time of writing
+    return part.getvalue()
 
 
 def load_audio(path: str | os.PathLike[str], rate: int) -> np.ndarray:

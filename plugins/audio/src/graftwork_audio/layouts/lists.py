@@ -1,0 +1,177 @@
+"""A list without a header, such as lines of path|speaker|text."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from graftwork import UserError
+from graftwork_audio.columns import ROLES, SKIP, as_setting, guess_columns, stated_columns
+from graftwork_audio.files import Finder
+from graftwork_audio.layouts import Layout, Row
+from graftwork_audio.layouts.fields import USUAL_NAMES, span, split_of
+from graftwork_audio.waves import SUFFIXES
+
+_SAMPLE = 2000
+
+
+class HeaderlessList(Layout):
+    def recognises(self, path: Path) -> bool:
+        return path.is_file() and not self.settings.columns and self._separator(path) is not None
+
+    def rows(self, path: Path) -> Iterator[Row]:
+        separator = self._separator(path)
+        assert separator is not None
+        is_stated = self.settings.layout != "auto"
+        roles = stated_columns(self.settings.layout) if is_stated else self._guess(path, separator)
+        form = separator.join(roles)
+        may_join = roles[-1] == "text" and "raw" not in roles
+        described = False
+        for place, cells in self._table(path, separator):
+            if is_stated and may_join and len(cells) > len(roles):
+                cells[len(roles) - 1 :] = [separator.join(cells[len(roles) - 1 :])]
+            if len(cells) > len(roles):
+                fix = "Remove one."
+                if may_join:
+                    fix = f"If {separator} belongs to the text, set {as_setting(roles)}."
+                self.source.reject(place, f"the line has {len(cells)} fields, not {form}. {fix}")
+            elif len(cells) < 2:
+                self.source.reject(place, f"the line is not {form}. Complete or remove it.")
+            else:
+                cells = [cell.strip() for cell in cells] + [""] * (len(roles) - len(cells))
+                if not described:
+                    self._describe(path, form, roles, cells)
+                    described = True
+                try:
+                    yield self._row(place, path.parent, dict(zip(roles, cells, strict=True)))
+                except UserError as error:
+                    self.source.reject(place, str(error))
+
+    def _row(self, place: str, folder: Path, fields: dict[str, str]) -> Row:
+        if fields.get("speaker") == "" and self._wanted.speakers:
+            raise UserError("the speaker is empty. Fill it in.")
+        # Without a start, a duration only tells how long the file is.
+        duration = fields.get("duration", "") if "start" in fields else ""
+        start, end = span(fields.get("start", ""), fields.get("end", ""), duration)
+        return Row(
+            place,
+            folder,
+            audio=fields.get("path", ""),
+            text=fields["text"] or fields.get("raw", ""),
+            speaker=fields.get("speaker", ""),
+            split=split_of(fields.get("split", "")),
+            start=start,
+            end=end,
+            codes=(fields.get("codes") or None) if self._wanted.codes else None,
+            voice_description=fields.get("voice_description", ""),
+        )
+
+    def _describe(self, path: Path, form: str, roles: list[str], cells: list[str]) -> None:
+        """Show what the first row's cells are taken for, so that a wrong reading is seen."""
+        columns = list(enumerate(zip(roles, cells, strict=True), start=1))
+        shown = [f'{role} "{cell[:40]}"' for _, (role, cell) in columns if role in ("speaker", "text") and cell]
+        self.source.note(f"{path}: a list of {form}, beginning with {', '.join(shown) or 'no text'}")
+        used = set(ROLES)
+        if self.settings.layout != "auto":
+            used.add(SKIP)  # the user knows
+        if not self._wanted.descriptions:
+            used.remove("voice_description")
+        if not self._wanted.codes:
+            used.remove("codes")
+        if unused := [f'{number} ("{cell[:40]}")' for number, (role, cell) in columns if role not in used and cell]:
+            self.source.warn(f"{path}: unused columns: {', '.join(unused)}. task.layout states what each column is.")
+
+    def _guess(self, path: Path, separator: str) -> list[str]:
+        sample = list(itertools.islice(self._table(path, separator), _SAMPLE))
+        rows = [cells for _, cells in sample]
+        # Prose has a space after its commas; the program that wrote the list put none after the first.
+        wide = [cells for cells in rows if len(cells) > 2]
+        in_text = separator in ",;:" and any(cells[2][:1] == " " and cells[1][:1] != " " for cells in wide)
+        place = sample[0][0] if sample else f"{path}:1"
+        return guess_columns(place, [[cell.strip() for cell in cells] for cells in rows], in_text)
+
+    def _table(self, path: Path, separator: str) -> Iterator[tuple[str, list[str]]]:
+        rows = ((place, _cells(line, separator)) for place, line in self.source.lines(path))
+        filled = ((place, cells) for place, cells in rows if "".join(cells).strip())
+        return itertools.dropwhile(lambda row: self._is_title(*row), filled)
+
+    def _is_title(self, place: str, cells: list[str]) -> bool:
+        first, *rest = cells
+        names_clip = any(suffix in first.lower() for suffix in SUFFIXES)
+        # Words, unlike an id. Excel writes the line sep=.
+        if names_clip or "".join(rest).strip() or not (" " in first.strip() or first.startswith("sep=")):
+            return False
+        self.source.warn(f'{place}: "{first[:40]}" is taken for a title, and passed over.')
+        return True
+
+    def _separator(self, path: Path) -> str | None:
+        """`None` for a record file: JSON, Parquet, or a table with a header."""
+        lines = [line.strip() for line in self.source.head(path)]
+        if not lines or any(map(_has_usual_names, lines[:20])):
+            return None
+        # Paths with an ending are the surest sign; then bars and tabs, which prose lacks; then ids, of real
+        # files or before sentences.
+        finder = Finder()
+        tests = [
+            *((separator, _names_file) for separator in "|\t;,"),
+            *((separator, _any_cells) for separator in "|\t"),
+            *((separator, lambda cells: finder.finds(cells[0], path.parent)) for separator in ";,:"),
+            *((separator, _id_and_sentence) for separator in ";,"),
+        ]
+        for separator, test in tests:
+            rows = [[cell.strip(' "') for cell in line.split(separator)] for line in lines]
+            passed = [len(cells) > 1 and test(cells) for cells in rows]
+            if 2 * sum(passed) >= len(rows) or (passed[0] and test is _names_file):
+                # Clips from the second line on: the first is a header with names of its own.
+                is_header = not passed[0] and len(rows[0]) > 1 and all(map(_could_be_name, rows[0]))
+                return None if is_header and self.settings.layout == "auto" else separator
+        if self.settings.layout != "auto":
+            return next((separator for separator in ";," if all(separator in line for line in lines)), None)
+        return None
+
+
+def _has_usual_names(line: str) -> bool:
+    cells = {re.sub(r"[\s\-]+", "_", cell.strip(' "').casefold()) for cell in re.split(r"[|\t,;]", line)}
+    return all(cells.intersection(itertools.chain(*USUAL_NAMES[role])) for role in ("text", "audio")) or (
+        "codes" in cells and any(cells.intersection(names) for names in USUAL_NAMES["text"])
+    )
+
+
+def _names_file(cells: list[str]) -> bool:
+    """A bar or a tab in or before the cell shows that the separator is another."""
+    for cell in cells:
+        if "|" in cell or "\t" in cell:
+            return False
+        if cell.lower().endswith(SUFFIXES):
+            return True
+    return False
+
+
+def _id_and_sentence(cells: list[str]) -> bool:
+    return bool(re.fullmatch(r"[\w/.-]+", cells[0])) and cells[-1].endswith(tuple(".!?。！？"))
+
+
+def _any_cells(cells: list[str]) -> bool:
+    return True
+
+
+def _could_be_name(cell: str) -> bool:
+    return bool(re.fullmatch(r"[^\W\d]+( \w+)?", cell))
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    """Between bars and tabs a quote is text, unless it plainly follows a spreadsheet's rules."""
+    cells = line.split(separator)
+    if '"' in line:
+        quoted = rf'"(?:[^"]|"")*"|[^"{re.escape(separator)}]*'
+        regular = re.fullmatch(rf"(?:(?:{quoted}){re.escape(separator)})*(?:{quoted})", line)
+        if regular and len(line) < csv.field_size_limit():
+            parsed = next(csv.reader([line], delimiter=separator))
+            if separator in ",;" or line.startswith('"') or '""' in line or len(parsed) < len(cells):
+                cells = parsed
+    while len(cells) > 2 and not cells[-1].strip():
+        cells.pop()
+    return cells
