@@ -84,7 +84,7 @@ def test_losses_and_accuracy_are_upstreams(codebooks, old_names, write_codes, tr
     ("change", "message"),
     [
         ({"vocab_size": 7}, "do not fit"),
-        ({"model_type": "dual_ar"}, "Only the single stack"),
+        ({"model_type": "dual_ar"}, r"dual-AR .* Only the single stack of fish-speech 0\.2"),
         ({"n_head": None}, "n_head"),
     ],
 )
@@ -94,3 +94,31 @@ def test_another_checkpoint_is_refused(change, message, write_codes, train, tmp_
     (folder / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(UserError, match=message):
         train("text2semantic", write_codes()[0], {}, base=folder / "step_1.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("key", "has_config", "message"),
+    [
+        ("codebook_output.weight", False, r"single stack of fish-speech 1\.0"),
+        ("codebook_embeddings.weight", True, r"single stack of fish-speech 1\.0"),
+        ("fast_norm.weight", False, "dual-AR"),
+        ("layers.0.attention.wqkv.bias", True, r"another layout, such as layers\.0\.attention\.wqkv\.bias"),
+        ("causal_mask", False, r"no config\.json .* vocab_size, n_head, num_codebooks.* write one"),
+    ],
+)
+def test_the_layout_is_told_by_the_weights(key, has_config, message, write_codes, train, tmp_path):
+    write_checkpoint(folder := tmp_path / "fish", 2)
+    stored = torch.load(folder / "step_1.ckpt")["state_dict"]
+    torch.save(stored | {f"model.{key}": torch.ones(2)}, folder / "step_1.ckpt")
+    if not has_config:
+        (folder / "config.json").unlink()
+    with pytest.raises(UserError, match=message):
+        train("text2semantic", write_codes()[0], {}, base=folder)
+
+
+def test_an_unused_key_of_the_config_is_named(write_codes, train, tmp_path, caplog):
+    write_checkpoint(folder := tmp_path / "fish", 2)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"dim": D, "neft_alpha": 5}))
+    train("text2semantic", write_codes()[0], {"train.steps": 0}, base=folder)
+    assert "these keys are not used: neft_alpha\n" in caplog.text

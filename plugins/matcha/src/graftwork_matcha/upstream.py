@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from graftwork_audio.speakers import Speakers
 from graftwork_audio.text import MATCHA_SYMBOLS, FrontEnd
 from graftwork_matcha.model import MatchaModel
 from graftwork_matcha.settings import MatchaSettings
+
+log = logging.getLogger("graftwork")
 
 _RENAMES = {
     r"^spk_emb": "voices",
@@ -101,11 +104,32 @@ def import_checkpoint(path: Path, assets: Assets) -> Imported:
             f"--base {path}: this checkpoint is of a variant of Matcha-TTS that cannot be taken ({cause}). "
             "Its sizes may differ from the original's; its kinds of layer, symbols and cleaners may not."
         ) from error
+    for difference in _not_taken(content.get("hyper_parameters"), data):
+        log.warning("--base %s: %s", path, difference)
     mel.store(assets)
     FrontEnd(settings.front_end, MATCHA_SYMBOLS).store(assets)
     Speakers([str(number) for number in range(speakers)]).store(assets)
     assets.save("model", {"appends_voices": speakers > 0})
     return Imported(weights, values)
+
+
+def _stated(hyper_parameters: Any, name: str, default: Any) -> Any:
+    value = hyper_parameters
+    for key in name.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return default if value is None else value
+
+
+def _not_taken(hyper_parameters: Any, data: Mapping[str, Any]) -> Iterator[str]:
+    """How the checkpoint was trained otherwise than this task does by default, where its weights do not show it."""
+    for theirs, ours in (("cfm.sigma_min", "sigma_min"), ("prior_loss", "prior_loss"), ("out_size", "out_size")):
+        default = MatchaSettings.model_fields[ours].default
+        if (value := _stated(hyper_parameters, theirs, default)) != default:
+            yield f"it was trained with {theirs}={value}, which is not taken over. task.{ours} sets it."
+    if _stated(hyper_parameters, "use_precomputed_durations", False):
+        yield "it was trained on given durations (use_precomputed_durations). Here they come from the alignment search."
+    if "transliteration_cleaners" in (data.get("cleaners") or ()):
+        yield "its texts were transliterated (transliteration_cleaners), and ours are not. Write texts in ASCII."
 
 
 def _sizes(weights: Mapping[str, Tensor], hyper_parameters: Any) -> dict[str, Any]:
@@ -114,13 +138,8 @@ def _sizes(weights: Mapping[str, Tensor], hyper_parameters: Any) -> dict[str, An
     def count(prefix: str) -> int:
         return len({name.removeprefix(prefix).partition(".")[0] for name in weights if name.startswith(prefix)})
 
-    def stated(*keys: str) -> int:
-        value = hyper_parameters
-        for key in keys:
-            value = value.get(key) if isinstance(value, dict) else None
-        return 2 if value is None else int(value)
-
-    encoder_heads, decoder_heads = stated("encoder", "encoder_params", "n_heads"), stated("decoder", "num_heads")
+    encoder_heads = int(_stated(hyper_parameters, "encoder.encoder_params.n_heads", 2))
+    decoder_heads = int(_stated(hyper_parameters, "decoder.num_heads", 2))
     return {
         "encoder_width": weights["encoder.embedding.weight"].shape[1],
         "encoder_feed_forward": len(weights["encoder.layers.0.expand.weight"]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,18 @@ from graftwork_text2semantic.foreign import count_tokens, read_weights
 from graftwork_text2semantic.llama.model import FIRST_CODE
 from graftwork_text2semantic.speaking import TOKENIZER
 
+log = logging.getLogger("graftwork")
+
 _SUFFIXES = (".ckpt", ".pth", ".pt", ".safetensors")
 _LAYOUT = "A fish-speech base is a folder with one checkpoint, config.json and the tokenizer's files."
+_SUPPORTED = "Only the single stack of fish-speech 0.2 (December 2023) can be imported."
+_EXAMPLE = '{"vocab_size": 36408, "n_head": 16, "num_codebooks": 4, "codebook_size": 168}'
+_NEEDED = {"vocab_size": 1, "n_head": 1, "num_codebooks": 0}
+"""What the weights do not show, each with its least value."""
+_UNDERSTOOD = {*_NEEDED, "codebook_size", "n_local_heads", "rope_base", "norm_eps", "model_type"}
+_SHOWN_BY_WEIGHTS = {"dim", "n_layer", "head_dim", "intermediate_size"}
+_TRAINING_ONLY = {"max_seq_len", "dropout", "use_flash_attention", "use_gradient_checkpointing", "_target_"}
+_BUFFERS = ("freqs_cis", "causal_mask", "k_cache", "v_cache")
 
 
 def import_fish(path: Path, assets: Assets) -> Imported:
@@ -27,11 +38,15 @@ def import_fish(path: Path, assets: Assets) -> Imported:
     if len(files) != 1:
         raise UserError(f"--base {path}: it holds {len(files)} checkpoints. Name one, or give a run. {_LAYOUT}")
     config = read_json(Base(str(folder)), "config.json")
-    if not isinstance(config, dict) or not isinstance(config.get("n_head"), int) or config["n_head"] < 1:
-        raise UserError(f"--base {path}: there is no config.json with n_head beside the checkpoint. {_LAYOUT}")
+    config = config if isinstance(config, dict) else {}
     weights = {key.removeprefix("model."): value for key, value in read_weights(files[0], "state_dict").items()}
-    if config.get("model_type") == "dual_ar" or any(key.startswith("fast_") for key in weights):
-        raise UserError(f"--base {path}: this is a dual-AR fish-speech model. Only the single stack can be imported.")
+    if later := _later_layout(weights, config):
+        raise UserError(f"--base {path}: this is {later}. {_SUPPORTED} Train a new model, without --base.")
+    if missing := [key for key in _NEEDED if not isinstance(config.get(key), int) or config[key] < _NEEDED[key]]:
+        raise UserError(
+            f"--base {path}: no config.json beside the checkpoint gives {', '.join(missing)}. fish-speech 0.2 saves "
+            f"none, so write one from the model's training config. Its fine-tuning defaults are {_EXAMPLE}"
+        )
     if any("lora_" in key for key in weights):
         raise UserError(f"--base {path}: it holds LoRA weights that are not merged. Merge them with fish-speech first.")
     tokenizer = load_tokenizer(Base(str(folder)))
@@ -40,6 +55,10 @@ def import_fish(path: Path, assets: Assets) -> Imported:
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else "its weights do not fit its config.json"
         raise UserError(f"--base {path}: this is no single-stack fish-speech model: {cause}. {_LAYOUT}") from error
+    if unused := [key for key in weights if not key.endswith(_BUFFERS)]:
+        raise UserError(f"--base {path}: it has weights of another layout, such as {unused[0]}. {_SUPPORTED}")
+    if unread := sorted(config.keys() - _UNDERSTOOD - _SHOWN_BY_WEIGHTS - _TRAINING_ONLY):
+        log.warning("%s: these keys are not used: %s", folder / "config.json", ", ".join(unread))
     tokens = len(converted["embeddings.weight"])
     if not settings["codebooks"]:
         settings["codebook_size"] = count_tokens(tokenizer, "<s:{}>", path)
@@ -51,12 +70,21 @@ def import_fish(path: Path, assets: Assets) -> Imported:
     return Imported(converted, settings)
 
 
+def _later_layout(weights: dict[str, Tensor], config: dict[str, Any]) -> str | None:
+    if config.get("model_type") == "dual_ar" or any(key.startswith("fast_") for key in weights):
+        return "a dual-AR model of fish-speech 1.0 or later"
+    if config.get("model_type") == "naive" or any(key.startswith("codebook_") for key in weights):
+        return "the single stack of fish-speech 1.0 or later (naive), whose codebooks have a head of their own"
+    return None
+
+
 def _convert(weights: dict[str, Tensor], config: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The weights and the settings in this task's terms. What is used is taken out of `weights`."""
     layers = len({match[1] for key in weights if (match := re.match(r"layers\.(\d+)\.", key))})
-    converted = {"slow.norm.weight": weights["norm.weight"]}
+    converted = {"slow.norm.weight": weights.pop("norm.weight")}
     for layer in (f"layers.{number}" for number in range(layers)):
         if f"{layer}.attention.wq.weight" in weights:
-            parts = [weights[f"{layer}.attention.w{part}.weight"] for part in "qkv"]
+            parts = [weights.pop(f"{layer}.attention.w{part}.weight") for part in "qkv"]
             weights[f"{layer}.attention.wqkv.weight"] = torch.cat(parts)
         for name in (
             "attention.wqkv",
@@ -65,19 +93,20 @@ def _convert(weights: dict[str, Tensor], config: dict[str, Any]) -> tuple[dict[s
             "ffn_norm",
             *(f"feed_forward.w{n}" for n in "123"),
         ):
-            converted[f"slow.{layer}.{name}.weight"] = weights[f"{layer}.{name}.weight"]
+            converted[f"slow.{layer}.{name}.weight"] = weights.pop(f"{layer}.{name}.weight")
 
     count = config["num_codebooks"]
     values = config["codebook_size"] if count else 0
     sizes = [config["vocab_size"], *[values] * count]
-    converted["embeddings.weight"], *tables = weights["embeddings.weight"].split_with_sizes(sizes)
-    converted["output.weight"], *heads = weights["output.weight"].split_with_sizes(sizes)
+    converted["embeddings.weight"], *tables = weights.pop("embeddings.weight").split_with_sizes(sizes)
+    converted["output.weight"], *heads = weights.pop("output.weight").split_with_sizes(sizes)
     converted |= {f"codebook_outputs.{number}.weight": head for number, head in enumerate(heads)}
     if tables:
         converted["codebook_embeddings.weight"] = torch.cat(tables)
 
-    width, query_heads = len(weights["norm.weight"]), config["n_head"]
-    kv_heads, rest = divmod((len(weights["layers.0.attention.wqkv.weight"]) - width) * query_heads, 2 * width)
+    width, query_heads = len(converted["slow.norm.weight"]), config["n_head"]
+    key_and_value_rows = len(converted["slow.layers.0.attention.wqkv.weight"]) - width
+    kv_heads, rest = divmod(key_and_value_rows * query_heads, 2 * width)
     if rest or config.get("n_local_heads", -1) not in (-1, None, kv_heads):
         raise ValueError
     return converted, {
@@ -88,7 +117,7 @@ def _convert(weights: dict[str, Tensor], config: dict[str, Any]) -> tuple[dict[s
         "fast_layers": 0,
         "heads": query_heads,
         "kv_heads": kv_heads,
-        "feed_forward": len(weights["layers.0.feed_forward.w1.weight"]),
+        "feed_forward": len(converted["slow.layers.0.feed_forward.w1.weight"]),
         "rope_base": config.get("rope_base", 10_000),
         "norm_eps": config.get("norm_eps", 1e-5),
         "codebooks": count,

@@ -78,7 +78,11 @@ def _latest(path: Path) -> Path:
 
 def _merge(weights: dict[str, Tensor], lora: Any, skeleton: nn.Module, path: Path) -> dict[str, Tensor]:
     """Fold PEFT's updates into the weights."""
-    merged = {key: value for key, value in weights.items() if ".lora_" not in key}
+    # Any other weight of an adapter, such as DoRA's, stays, and is then refused as one that the model lacks.
+    merged = {key: value for key, value in weights.items() if not re.search(r"\.lora_(embedding_)?[AB]\.", key)}
+    for key in ("use_rslora", "alpha_pattern"):
+        if isinstance(lora, dict) and lora.get(key):
+            raise UserError(f"--base {path}: lora.{key} changes its LoRA's scale. Merge the adapter with peft first.")
     for key, down in weights.items():
         if not (match := re.fullmatch(r"(.+)\.lora_(embedding_)?A\..+", key)):
             continue
