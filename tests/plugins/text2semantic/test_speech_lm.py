@@ -181,7 +181,7 @@ def test_an_inworld_folder_keeps_its_tokens_and_its_lora(name, targets, write_co
     config = {"modeling": {"parameters": {"model_name": str(origin)}}, "lora": lora}
     (folder / "training_config.json").write_text(json.dumps(config))
 
-    data, codes = write_codes(1, speaker="calm")
+    data, codes = write_codes(1, speaker_id="ann", voice_description="calm")
     run = train("speech-lm", data, {"train.steps": 0}, base=folder)
     origin.rename(tmp_path / "gone")
     voice = "<|voice_description_start|>calm<|voice_description_end|>"

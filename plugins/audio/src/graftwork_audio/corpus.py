@@ -80,6 +80,11 @@ def read_corpus(
     text_of_sound: dict[int, int] = {}  # as hashes, for a corpus may be large
     retold: list[str] = []
     rows = read_rows(source.path, source, settings, wanted)
+    if descriptions:
+        source.note(
+            f"{source.path}: the prompt takes each row's voice_description, and no speaker. To use the speakers' names "
+            "as descriptions, give their column that role with task.columns or task.layout."
+        )
     for example, channels in in_parallel(_Checker(source, descriptions).check, rows):
         if isinstance(example, Problem):
             source.reject(example.place, example.cause)

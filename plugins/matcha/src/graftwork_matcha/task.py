@@ -99,7 +99,7 @@ class Matcha(graftwork.Task):
             text, seconds = example.values["text"], example.values["seconds"]
             spelling = self.front_end.spell(text)
             try:
-                tokens, speaker = self.front_end.encode(spelling), self.speakers.index(example.values["speaker"])
+                tokens, speaker = self.front_end.encode(spelling), self.speakers.of_example(example)
             except UserError as error:
                 yield Problem(example.place, str(error))
                 continue

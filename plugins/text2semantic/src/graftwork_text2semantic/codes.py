@@ -49,8 +49,9 @@ def ready_codes(given: Any, count: int | None, size: int | None) -> np.ndarray:
         raise UserError("the codes are empty. Fill them in, or remove the row.")
     if len(books) != (count or min(len(books), MOST_CODEBOOKS)):
         expected = f"this run has {count}" if count else f"at most {MOST_CODEBOOKS} are possible"
+        found = "1 codebook" if len(books) == 1 else f"{len(books)} codebooks"
         raise UserError(
-            f"the codes have {len(books)} codebook{'s' * (len(books) > 1)}, but {expected}. "
+            f"the codes have {found}, but {expected}. "
             "Give a list per codebook, [codebooks, frames], from the run's codec."
         )
     low, high = min(map(min, books)), max(map(max, books))

@@ -105,7 +105,7 @@ class SpeakingTask(graftwork.Task):
 
     @abstractmethod
     def prompt(self, text: str, speaker: str) -> np.ndarray:
-        """The tokens before the speech, or a `UserError` without a place."""
+        """The tokens before the speech, or a `UserError` without a place. `speaker` is a name or a description."""
 
     @abstractmethod
     def room(self, prompt: np.ndarray) -> int:
@@ -118,6 +118,11 @@ class SpeakingTask(graftwork.Task):
     def speakable(self, text: str) -> str:
         """A text to predict as the model should read it, or a `UserError` without a place."""
         return text
+
+    @property
+    def describes_voices(self) -> bool:
+        """Whether prompts take each row's `voice_description`, in place of a speaker's name."""
+        return False
 
     @functools.cached_property
     def codebooks(self) -> Codebooks:
@@ -140,7 +145,12 @@ class SpeakingTask(graftwork.Task):
 
     def read(self, source: graftwork.Source) -> Iterator[Example]:
         count = None if self.settings.codebooks is None else max(1, self.settings.codebooks)
-        for example in read_corpus(source, self.settings, codes=True):
+        # Nothing says which codec made the codes beside a clip. A run that has a codec encodes the clip itself.
+        prefer_codes = self.settings.codec is None and stored_codec(self.assets) is None
+        examples = read_corpus(
+            source, self.settings, codes=True, prefer_codes=prefer_codes, descriptions=self.describes_voices
+        )
+        for example in examples:
             values = dict(example.values)
             try:
                 if "codes" in values:
@@ -161,7 +171,7 @@ class SpeakingTask(graftwork.Task):
             # A fault of the codec is no fault of the row.
             codes = self._encode(values["audio"]) if "audio" in values and self.codec else None
             try:
-                yield self._item(values, codes)
+                yield self._item(example, codes)
             except UserError as error:
                 yield Problem(example.place, str(error))
 
@@ -169,7 +179,8 @@ class SpeakingTask(graftwork.Task):
         assert self.codec is not None
         return encode_takes(self.codec, load_audio(path, self.codec.sample_rate), self.settings.takes)
 
-    def _item(self, values: Mapping[str, Any], codes: np.ndarray | None) -> dict[str, Any]:
+    def _item(self, example: Example, codes: np.ndarray | None) -> dict[str, Any]:
+        values = example.values
         if "codes" in values:
             codes = ready_codes(values["codes"], self.codebooks.count, self.codebooks.size)
             codes = codes[:, None].repeat(self.settings.takes, 1)
@@ -177,8 +188,8 @@ class SpeakingTask(graftwork.Task):
             raise UserError("the row has audio, but the run has no codec. Give its codes, or train with task.codec.")
         if not len(codes):
             raise UserError("the clip is shorter than one of the codec's frames. Remove it.")
-        speaker = self.speakers.index(values["speaker"])
-        prompt = self.prompt(values["text"], self._name(speaker))
+        speaker = self.speakers.of_example(example)
+        prompt = self.prompt(values["text"], values.get("voice_description") or self._name(speaker))
         if len(codes) > self.room(prompt):
             raise UserError(
                 f"too long for the context: its {len(prompt):,} prompt tokens leave room for "
@@ -238,17 +249,22 @@ class SpeakingTask(graftwork.Task):
     def predict(self, model: Any, rows: Sequence[Record], options: Any) -> Iterator[Output]:
         codec = self._codec_for(options.codec)
         reference = functools.cache(lambda path: self._reference(path, codec))
+        # Loaded before any row is looked at, so that a server without a vocoder's weights does not start.
+        if codec:
+            codec.decode(self._no_codes(), options)
+        if options.reference:
+            reference(str(options.reference))
         requests = [self._request(row, options, reference) for row in rows]  # every row is checked before any is said
         for start in range(0, len(rows), options.batch_size):
             batch = requests[start : start + options.batch_size]
             for row, request, speech in zip(rows[start:], batch, self.generate(model, batch, options), strict=False):
                 if not speech.stopped:
-                    mend = "Raise max_frames" if request.limit == options.max_frames else "Shorten the text"
+                    fix = "Raise max_frames" if request.limit == options.max_frames else "Shorten the text"
                     log.warning(
                         "%s: the model had not stopped after %d frames, so the speech is cut there. %s, or train on.",
                         row.place,
                         request.limit,
-                        mend,
+                        fix,
                     )
                 yield self._output(request, speech, codec, options)
 
@@ -263,7 +279,8 @@ class SpeakingTask(graftwork.Task):
             if bool(path) != bool(transcript):
                 raise UserError("a reference needs both reference=CLIP and reference_text=WHAT_IT_SAYS. Give both.")
             codes = reference(path) if path else self._no_codes()
-            prompt = self.prompt(self.speakable(f"{transcript} {text}" if path else text), self._name(speaker))
+            voice = self._description(row, options) or self._name(speaker)
+            prompt = self.prompt(self.speakable(f"{transcript} {text}" if path else text), voice)
             if (room := self.room(prompt) - len(codes)) < 1:
                 beside = f" and the reference's {len(codes):,} frames" if path else ""
                 raise UserError(
@@ -271,6 +288,14 @@ class SpeakingTask(graftwork.Task):
                     "Shorten it, or use several rows."
                 )
         return Request(prompt, speaker, codes, min(room, options.max_frames or room))
+
+    def _description(self, row: Record, options: Any) -> str:
+        given: str | None = getattr(options, "voice_description", None)
+        if self.describes_voices:
+            return row.text("voice_description") or given or ""
+        if given:
+            raise UserError("voice_description: this run has learned no descriptions of voices. Leave it out.")
+        return ""
 
     def _no_codes(self) -> np.ndarray:
         return np.zeros((0, self.codebooks.count), np.int64)

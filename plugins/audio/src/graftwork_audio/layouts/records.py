@@ -101,7 +101,7 @@ class RecordFile(Layout):
 
     def _known_unused(self, records: Records) -> list[str]:
         """Columns that need no warning, as the user has been told or has asked for it."""
-        if self._wanted.speakers:
+        if self._wanted.speakers or self._wanted.descriptions:
             return []
         return [name for name in records.columns if name in USUAL_NAMES["speaker"][0]]
 

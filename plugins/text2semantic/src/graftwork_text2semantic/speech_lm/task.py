@@ -59,13 +59,16 @@ _SPREAD = 0.5
 
 class SpeechLMSettings(SpeakingSettings):
     prompt: Literal["plain", "inworld"] = setting(
-        "plain", "plain: speaker and text between control tokens. inworld: with its instruction.", architecture=True
+        "plain",
+        "plain: speaker and text between control tokens. inworld: its instruction, with a row's voice_description.",
+        architecture=True,
     )
     max_length: int | None = setting(None, "The context, in tokens. null: the model's.", ge=4)
     dropout: float | None = setting(None, "Replaces every dropout rate of the model. null: its own.", ge=0, lt=1)
 
 
 class SpeechLMOptions(SpeakingOptions):
+    voice_description: str | None = setting(None, "With Inworld's prompt: the voice, for rows that describe none.")
     # A pretrained model's logits are further apart, so the same factor takes more from them.
     repetition_penalty: float = setting(1.1, "Above 1, a codebook's last 16 codes become less likely.", ge=0.1, le=10)
 
@@ -107,6 +110,11 @@ class SpeechLM(SpeakingTask):
         }
     }
 
+    @property
+    def describes_voices(self) -> bool:
+        # A run that was fitted without the asset "voices" has learned its speakers' names as descriptions.
+        return self.settings.prompt == "inworld" and ("voices" in self.assets or "speakers" not in self.assets)
+
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer, self.codebooks, self.settings.prompt)
@@ -131,6 +139,8 @@ class SpeechLM(SpeakingTask):
         if type(config := self._config()) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
             raise UserError(f"--base: a {config.model_type} model is no causal language model. Give one like Llama.")
         _ = self.context  # a wrong setting is told before the codec is fitted
+        if self.describes_voices:
+            self.assets.save("voices", {"described": True})
         Speakers.fit(self.assets, examples)
         if self.base is None or self.tokenizer is not None:  # an imported model's or an earlier run's, and complete
             fit_codes(self.assets, self.settings, examples)

@@ -31,7 +31,7 @@ class Vocabulary:
         self.start, self.end = table["<|speech_start|>"], table["<|speech_end|>"]
 
     def prompt(self, text: str, speaker: str) -> np.ndarray:
-        """Up to and with `<|speech_start|>`. The speaker's name is the voice's description."""
+        """Up to and with `<|speech_start|>`. `speaker` is a name, or a voice's description."""
         text_ids(self.tokenizer, f"{speaker} {text}", self._reserved)
         voice = speaker and f"<|voice_description_start|>{speaker}<|voice_description_end|>"
         words = f"<|text_prompt_start|>{text}<|text_prompt_end|>"
