@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import pydantic
 import pytest
 import soundfile
 from jobs.speech import say
@@ -112,6 +111,7 @@ LENGTHS = [f"{'very ' * count}good." for count in range(1, 11)] * 2
         (CHINESE, PINYIN),
         (CHINESE * 5, PINYIN * 5),
         (PINYIN, CHINESE),
+        (["我想喝水", "早上好", "谢谢你"] * 3, ["wǒ xiǎng hē shuǐ", "zǎo shang hǎo", "xiè xie nǐ"] * 3),
         (CHINESE, ENGLISH),
         (["猫", "犬", "山", "今日"], ["ねこ", "いぬ", "やま", "きょう"]),
         (JAPANESE, ["ありがとう ございます", "えきわどこですか", "あめがふっています", "すこしまってください"]),
@@ -174,5 +174,5 @@ def test_a_stated_list_refuses_a_line_that_would_shift_its_columns(read):
     ],
 )
 def test_a_wrong_layout_is_told_with_the_settings(layout, cause):
-    with pytest.raises(pydantic.ValidationError, match=cause):
+    with pytest.raises(UserError, match=cause):
         CorpusSettings(layout=layout)

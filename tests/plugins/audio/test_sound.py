@@ -168,11 +168,7 @@ def test_what_is_no_vocoder_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [
-        ({"vocoder": "hifi-gan"}, 'mean "hifigan"'),
-        ({"vocoder_path": "~no-such-user/g"}, "no such file"),
-        ({"vocoder": "hifigan"}, "needs weights"),
-    ],
+    [({"vocoder": "hifi-gan"}, 'mean "hifigan"'), ({"vocoder_path": "~no-such-user/g"}, "no such file")],
 )
 def test_a_wrong_vocoder_is_told_with_the_options_before_any_model_runs(options, cause):
     with pytest.raises(UserError, match=cause):

@@ -81,6 +81,7 @@ def test_fish_speech_s_codes_are_used_unless_the_run_has_a_codec(fish, train):
 def test_what_every_row_needs_is_loaded_without_a_row(fish, train, option, cause):
     run = train("text2semantic", fish, READY | {"task.codec": "kmeans"})
     given = {option: str(fish / "ann" / "c.lab"), "vocoder": "hifigan" if option == "vocoder_path" else "griffin-lim"}
+    given["reference_text"] = "c"
     assert not list(run.task.predict(run.model, [], run.options({})))
     with pytest.raises(UserError, match=cause):
         list(run.task.predict(run.model, [], run.options(given)))

@@ -252,7 +252,7 @@ class SpeakingTask(graftwork.Task):
         # Loaded before any row is looked at, so that a server without a vocoder's weights does not start.
         if codec:
             codec.decode(self._no_codes(), options)
-        if options.reference:
+        if options.reference and options.reference_text:
             reference(str(options.reference))
         requests = [self._request(row, options, reference) for row in rows]  # every row is checked before any is said
         for start in range(0, len(rows), options.batch_size):

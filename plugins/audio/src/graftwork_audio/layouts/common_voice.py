@@ -19,7 +19,8 @@ class CommonVoice(Layout):
     def rows(self, path: Path) -> Iterator[Row]:
         lists, wanted = self._lists(path), self._wanted
         self.source.note(f"{path}: Common Voice, from {', '.join(file.name for file in lists)}")
-        if unused := [file.name for file in entries(path) if file.suffix == ".tsv" and file not in lists]:
+        others = [file for file in entries(path) if file.suffix == ".tsv" and file not in lists]
+        if unused := [file.name for file in others if self._has_rows(file)]:
             self.source.warn(f"{path}: unused lists: {', '.join(unused)}. To use one, give it as --data.")
         if wanted.speakers and "speaker" not in self.settings.columns and (unseen := self._unseen_speakers(lists)):
             wanted = replace(wanted, speakers=False)

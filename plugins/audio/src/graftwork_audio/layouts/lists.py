@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graftwork import UserError
-from graftwork_audio.columns import ROLES, SKIP, as_setting, guess_columns, stated_columns
+from graftwork_audio.column_guess import guess_columns
+from graftwork_audio.columns import ROLES, SKIP, as_setting, stated_columns
 from graftwork_audio.files import Finder
 from graftwork_audio.layouts import Layout, Row
 from graftwork_audio.layouts.fields import USUAL_NAMES, span, split_of

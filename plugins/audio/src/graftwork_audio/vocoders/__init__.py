@@ -6,7 +6,6 @@ import functools
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import ClassVar, Self
 
 import pydantic
 from torch import Tensor
@@ -37,18 +36,9 @@ class VocoderOptions(Settings):
             _modified(path)
         return path
 
-    @pydantic.model_validator(mode="after")
-    def _has_its_weights(self) -> Self:
-        if self.vocoder_path is None and component("vocoder", self.vocoder).needs_weights:
-            raise UserError(f"vocoder={self.vocoder} needs weights. Add vocoder_path=PATH: a checkpoint or a folder.")
-        return self
-
 
 class Vocoder(ABC):
     """Made for one run's `mel`. A subclass with weights loads `path`, and calls `require` with what they expect."""
-
-    needs_weights: ClassVar[bool] = False
-    """If so, options without `vocoder_path` are refused before any model is loaded."""
 
     def __init__(self, mel: Mel, path: Path | None) -> None:
         self.mel, self.path = mel, path

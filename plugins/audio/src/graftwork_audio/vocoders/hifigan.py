@@ -25,9 +25,9 @@ _WEIGHT_NORM = [("weight_v", "weight_g"), ("parametrizations.weight.original1", 
 class HifiGan(Vocoder):
     """What its config.json does not say about mels is taken to be as in the original release."""
 
-    needs_weights = True
-
-    def __init__(self, mel: Mel, path: Path) -> None:
+    def __init__(self, mel: Mel, path: Path | None) -> None:
+        if path is None:
+            raise UserError("vocoder=hifigan needs weights. Add vocoder_path=PATH: a generator checkpoint or a folder.")
         super().__init__(mel, path)
         try:
             from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
