@@ -195,3 +195,10 @@ def test_an_inworld_folder_keeps_its_tokens_and_its_lora(name, targets, write_co
     (tmp_path / "gone").rename(origin)
     with pytest.raises(UserError, match="does not fit"):
         train("speech-lm", data, {}, base=folder / "checkpoint_9.pt")
+    dora = {"model.norm.lora_magnitude_vector.default.weight": torch.ones(2)}
+    torch.save({"model": model.state_dict() | dora}, folder / "checkpoint_9.pt")
+    with pytest.raises(UserError, match="lora_magnitude_vector"):
+        train("speech-lm", data, {}, base=folder / "checkpoint_9.pt")
+    (folder / "training_config.json").write_text(json.dumps(config | {"lora": {"lora_alpha": 6, "use_rslora": True}}))
+    with pytest.raises(UserError, match="use_rslora"):
+        train("speech-lm", data, {}, base=folder)
