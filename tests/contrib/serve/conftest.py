@@ -11,7 +11,7 @@ import graftwork
 from graftwork_serve.app import build_app
 from graftwork_serve.limits import Limits
 from graftwork_serve.listening import listen, resolve, url_of
-from graftwork_serve.server import make_server
+from graftwork_serve.server import Server
 from graftwork_serve.service import Service
 
 
@@ -35,11 +35,11 @@ def serving(served_run):
     """Starts a real server on loopback, in a thread: of a kind of served_tasks.py, or of any run's path."""
     with ExitStack() as stack:
 
-        def start(kind="echo", options=(), key=None, **limits):
+        def start(kind="echo", options=(), key=None, grace=60, **limits):
             run = graftwork.load(kind if isinstance(kind, Path) else served_run(kind))
             service = stack.enter_context(Service(run, options, Limits.of(run.task.output, **limits)))
             listener = stack.enter_context(listen(resolve("127.0.0.1", 0)))
-            url, server = url_of(listener), make_server(build_app(service, key, local_only=not key))
+            url, server = url_of(listener), Server(build_app(service, key, local_only=not key), service, grace)
             thread = threading.Thread(target=server.run, args=[[listener]])
             thread.start()
             stack.callback(thread.join)
@@ -48,6 +48,7 @@ def serving(served_run):
                 stack.callback(run.task.gate.set)
             # verify=False only spares loading certificates, which plain HTTP has no use for.
             client = stack.enter_context(httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60))
-            return SimpleNamespace(url=url, http=client, run=run, task=run.task, address=listener.getsockname())
+            address = listener.getsockname()
+            return SimpleNamespace(url=url, http=client, run=run, task=run.task, address=address, uvicorn=server)
 
         yield start

@@ -46,6 +46,7 @@ class ServedEcho(ServedSilent):
         super().__init__(*arguments)
         self.batches, self.gate = [], threading.Event()
         self.gate.set()
+        self.looping, self.released = [], set()
 
     def predict(self, model, rows, options):
         self.batches.append([row.text("text") for row in rows])
@@ -60,7 +61,19 @@ class ServedEcho(ServedSilent):
                 options.weights.with_suffix(".began").touch()
                 while not options.weights.exists():
                     time.sleep(0.01)
+            if text.startswith("long"):
+                self.loop(model, text)
             yield self.answer(row, text, options)
+
+    def loop(self, model, text):
+        """As a solver does, until the test releases this text."""
+        self.looping.append(text)
+        try:
+            while text not in self.released:
+                model(torch.zeros(1))
+                time.sleep(0.001)
+        finally:
+            self.looping.remove(text)
 
     def answer(self, row, text, options):
         length = math.nan if text == "nan" else np.float32(len(text) * options.scale)
@@ -71,11 +84,25 @@ class ServedEmbedding(ServedEcho):
     output = "embedding"
 
     def answer(self, row, text, options):
-        return Output({"embedding": [len(text) / 4, text.count("a"), -1.5 if options.side == "query" else 1.5]})
+        vector = [len(text) / 4, text.count("a"), -1.5 if options.side == "query" else 1.5]
+        return Output({"embedding": vector, "tokens": len(text.split())})
+
+
+class ServedNoise(ServedEcho):
+    """Draws from torch's global generator, before and after its long work."""
+
+    def predict(self, model, rows, options):
+        for row in rows:
+            torch.manual_seed(options.seed)
+            draws = [torch.rand(()).item()]
+            if row.text("text") == "long":
+                self.loop(model, "long")
+            yield Output({"draws": [*draws, torch.rand(()).item()]})
 
 
 class SpeechOptions(graftwork.Settings):
     speaker: str | None = setting(None, "Who speaks.")
+    batch_size: int = setting(16, "Sentences at once.", ge=1)
     length_scale: float = setting(1.0, "Slower above 1.", gt=0)
 
 
@@ -91,4 +118,4 @@ class ServedSpeech(ServedEcho):
             raise UserError(f'{row.place}: the speaker "{speaker}" is unknown.')
         seconds, wav = np.arange(round(RATE * len(text) * options.length_scale / 10)) / RATE, io.BytesIO()
         soundfile.write(wav, 0.5 * np.sin(2 * np.pi * PITCHES[speaker] * seconds), RATE, format="WAV")
-        return Output(files={".wav": wav.getvalue()})
+        return Output({"batch_size": options.batch_size}, {".wav": wav.getvalue()})

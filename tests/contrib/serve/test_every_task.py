@@ -4,10 +4,12 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openai
 import pytest
 import soundfile
 
 import graftwork
+from graftwork_serve import calls
 
 
 def assert_same(served, output):
@@ -19,12 +21,42 @@ def assert_same(served, output):
         np.testing.assert_allclose(*(soundfile.read(io.BytesIO(sound))[0] for sound in sounds), atol=1e-2)
 
 
-@pytest.mark.parametrize("task", ["retrieval", "tabular", "matcha", "text2semantic", "speech-lm"])
-def test_served_together_as_predicted_alone(task, serving, tmp_path):
-    job = importlib.import_module(f"jobs.{task.replace('-', '_')}").job(tmp_path)
+def trained(task, folder, **more):
+    job = importlib.import_module(f"jobs.{task.replace('-', '_')}").job(folder)
     settings = {key: value for key, value in job.settings.items() if key != "train.epochs"}
-    settings |= {"train.steps": 1, "train.evaluate_every": 0}
-    run = graftwork.train(task, job.data, out=tmp_path / "run", base=job.base, preset=job.preset, settings=settings)
+    settings |= {"train.steps": 1, "train.evaluate_every": 0} | {f"task.{key}": value for key, value in more.items()}
+    return job, graftwork.train(task, job.data, out=folder / "run", base=job.base, preset=job.preset, settings=settings)
+
+
+def test_documents_and_queries_get_the_vectors_of_predict(serving, tmp_path):
+    job, run = trained("retrieval", tmp_path, query_prefix="query: ", document_prefix="passage: ")
+    http = openai.DefaultHttpxClient(trust_env=False, verify=False)
+    client = openai.OpenAI(base_url=f"{serving(run.path).url}/v1", api_key="unused", max_retries=0, http_client=http)
+    text = job.rows[0]["text"]
+    query, document = (output.values["embedding"] for output in run.predict([{"query": text}, {"document": text}]))
+    assert query != pytest.approx(document, abs=1e-3)
+    for model, given, fields, expected in [
+        ("run:query", text, {}, query),
+        ("run:document", text, {}, document),
+        ("run:document", f"passage: {text}", {}, document),
+        ("run", text, {}, query),
+        ("run", text, {"input_type": "document"}, document),
+    ]:
+        (entry,) = client.embeddings.create(model=model, input=given, extra_body=fields).data
+        assert entry.embedding == pytest.approx(expected, abs=1e-5), (model, given)
+
+
+def test_the_server_does_not_start_without_its_vocoder(cli, tmp_path):
+    _, run = trained("matcha", tmp_path)
+    (tmp_path / "empty").mkdir()
+    for weights in ([], [f"vocoder_path={tmp_path / 'empty'}"]):
+        result = cli("serve", run.path, "--port", 0, "vocoder=hifigan", *weights)
+        assert (result.code, result.out) == (2, "") and "vocoder_path" in result.err
+
+
+@pytest.mark.parametrize("task", ["retrieval", "tabular", "matcha", "text2semantic", "speech-lm"])
+def test_served_together_as_predicted_alone(task, serving, tmp_path, monkeypatch):
+    job, run = trained(task, tmp_path)
     server, rows = serving(run.path), [dict(row) for row in job.rows[:2]] * 2
     alone = [run.predict([row])[0] for row in rows[:2]] * 2
 
@@ -36,6 +68,13 @@ def test_served_together_as_predicted_alone(task, serving, tmp_path):
     assert bad.status_code == 422
     for answer, output in zip(answers, alone, strict=True):
         assert_same(answer.json()["outputs"][0], output)
+
+    monkeypatch.setattr(calls, "TURN_SECONDS", 0)  # calls of one row each, which pause each other at every module
+    server = serving(run.path, batch=1)
+    with ThreadPoolExecutor(4) as pool:
+        for answer, output in zip(pool.map(ask, rows), alone, strict=True):
+            assert_same(answer.json()["outputs"][0], output)
+    monkeypatch.undo()
 
     if run.task.output == "embedding":
         asked = {"input": rows[0]["text"], "dimensions": 4}

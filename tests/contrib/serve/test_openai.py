@@ -21,13 +21,44 @@ def test_embeddings(serving):
         assert [(entry.index, entry.embedding) for entry in answer.data] == list(enumerate(expected))
     raw = client.embeddings.with_raw_response.create(model="any", input="b", extra_body={"options": {"side": "query"}})
     assert base64.b64decode(raw.http_response.json()["data"][0]["embedding"]) == struct.pack("<3f", 0.25, 0, -1.5)
-    assert [model.id for model in client.models.list()] == [answer.model] == ["<b>&run"]
+    assert answer.model == "<b>&run"
+    assert client.embeddings.create(model="any", input=["a b c", "d e"]).usage.total_tokens == 5
+    unset = dict.fromkeys(["model", "encoding_format", "dimensions", "user", "input_type", "options"])
+    answer = server.http.post("/v1/embeddings", json={"input": "b", **unset}, headers=client.auth_headers)
+    assert answer.json()["data"][0]["embedding"] == expected[1]
+    for tokens in ([1, 2], [[1, 2]]):
+        with pytest.raises(openai.UnprocessableEntityError, match="check_embedding_ctx_length=False"):
+            client.embeddings.create(model="any", input=tokens)
 
     for bad in ({"input": ""}, {"input": []}, {"input": [[1, 2]]}, {"input": "a", "dimensions": 2}):
         with pytest.raises(openai.UnprocessableEntityError):
             client.embeddings.create(model="any", **bad)
     with pytest.raises(openai.AuthenticationError):
         client_of(server, "wrong").embeddings.create(model="any", input="a")
+
+
+def test_the_model_or_the_input_type_chooses_the_side(serving):
+    client = client_of(serving("embedding"))
+
+    def side(model, **fields):
+        (entry,) = client.embeddings.create(model=model, input="a", extra_body=fields).data
+        return {-1.5: "query", 1.5: "document"}[entry.embedding[2]]
+
+    names = [model.id for model in client.models.list()]
+    assert names == ["<b>&run", "<b>&run:query", "<b>&run:document"]
+    assert [client.models.retrieve(name).id for name in names] == names
+    assert [side(name) for name in names] == ["document", "query", "document"]  # this task's default is document
+    assert side("any:query") == side("any", input_type="search_query") == side("x:query", input_type="query") == "query"
+    assert side("some-model:latest") == side("any", input_type="passage") == "document"
+    for fields in ({"input_type": "document"}, {"options": {"side": "document"}}):
+        with pytest.raises(openai.UnprocessableEntityError, match="says document, but model says query"):
+            side("any:query", **fields)
+    with pytest.raises(openai.UnprocessableEntityError, match='no side "doc"'):
+        side("<b>&run:doc")
+    with pytest.raises(openai.UnprocessableEntityError, match="input_type"):
+        side("any", input_type="clustering")
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("some/other")
 
 
 def pitch_and_seconds(content, format):

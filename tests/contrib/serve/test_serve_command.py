@@ -1,3 +1,4 @@
+import contextlib
 import signal
 import socket
 import subprocess
@@ -46,9 +47,11 @@ def test_an_open_address_needs_a_key_or_the_flag(cli, served_run, monkeypatch):
     assert bound == ["127.0.0.1", "0.0.0.0", "0.0.0.0"]
 
 
-def test_sigterm_finishes_the_requests_in_flight(served_run, tmp_path):
-    go_on, plugin = tmp_path / "go.on", Path(__file__).with_name("served_tasks.py")
-    arguments = ["serve", served_run("echo"), "--port", "0", f"weights={go_on}", "--plugin", plugin]
+@contextlib.contextmanager
+def busy_server(run, go_on, grace):
+    """A server in a process of its own, in the middle of a request that lasts until the file `go_on` exists."""
+    plugin = Path(__file__).with_name("served_tasks.py")
+    arguments = ["serve", run, "--port", "0", f"weights={go_on}", "--plugin", plugin, "--grace", str(grace)]
     with (
         subprocess.Popen([sys.executable, "-m", "graftwork", *arguments], stdout=-1, stderr=-1, text=True) as server,
         ThreadPoolExecutor() as pool,
@@ -59,17 +62,29 @@ def test_sigterm_finishes_the_requests_in_flight(served_run, tmp_path):
             while not go_on.with_suffix(".began").exists():
                 assert not running.done()
                 time.sleep(0.01)
-            queued = pool.submit(http.post, "/predict", json={"text": "queued"})
-            while not http.get("/health").json()["waiting"]:
-                assert not queued.done()
-                time.sleep(0.01)
-            server.send_signal(signal.SIGTERM)
-            with pytest.raises(httpx.TransportError):
-                while True:
-                    http.get("/health")
-                    time.sleep(0.02)
-            go_on.touch()
-            assert [r.result().json()["outputs"][0]["values"]["said"] for r in (running, queued)] == ["slow", "queued"]
+            yield server, http, pool, running
             assert server.wait(60) == 143 and "Traceback" not in server.stderr.read()
         finally:
             server.kill()
+
+
+def test_sigterm_finishes_the_requests_in_flight(served_run, tmp_path):
+    go_on = tmp_path / "go.on"
+    with busy_server(served_run("echo"), go_on, grace=120) as (server, http, pool, running):
+        queued = pool.submit(http.post, "/predict", json={"text": "queued"})
+        while not http.get("/health").json()["waiting"]:
+            assert not queued.done()
+            time.sleep(0.01)
+        server.send_signal(signal.SIGTERM)
+        with pytest.raises(httpx.TransportError):
+            while True:
+                http.get("/health")
+                time.sleep(0.02)
+        go_on.touch()
+        assert [r.result().json()["outputs"][0]["values"]["said"] for r in (running, queued)] == ["slow", "queued"]
+
+
+def test_sigterm_ends_a_server_whose_task_never_returns(served_run, tmp_path):
+    with busy_server(served_run("echo"), tmp_path / "never.made", grace=3) as (server, _, _, running):
+        server.send_signal(signal.SIGTERM)
+        assert running.result().status_code == 503

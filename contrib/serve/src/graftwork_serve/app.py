@@ -2,7 +2,6 @@
 
 import base64
 import importlib.metadata
-import re
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -10,15 +9,18 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
+from graftwork import Output
 from graftwork_serve import compatible
 from graftwork_serve.guard import Guard
 from graftwork_serve.limits import Refusal
-from graftwork_serve.responses import error_response, json_response
+from graftwork_serve.responses import error_response, json_response, response_of, to_json
 from graftwork_serve.schemas import Error, Predictions, PredictRequest
 from graftwork_serve.service import Service
 
 _REFUSALS = {413: "The body is too large.", 422: "The input cannot be used.", 429: "The queue is full."}
 _MOST_PROBLEMS = 5
+STALLED_SECONDS = 30.0
+"""A task that calls no module for so long cannot be paused, and keeps every request waiting."""
 
 
 def build_app(service: Service, api_key: str | None, local_only: bool) -> FastAPI:
@@ -35,9 +37,13 @@ def build_app(service: Service, api_key: str | None, local_only: bool) -> FastAP
 
     @app.get("/health")
     async def health() -> Response:
-        """Answers once the model is loaded, and while it works. `waiting` counts the rows in the queue."""
-        about = {"task": service.task_name, "output": service.run.task.output, "step": service.run.step}
-        return json_response({"status": "ok", **about, "waiting": service.batcher.waiting})
+        """Answers once the model is loaded, and while it works. Counts the rows `waiting` and `running`."""
+        batcher, run = service.batcher, service.run
+        about = {"task": service.task_name, "output": run.task.output, "step": run.step}
+        about |= {"waiting": batcher.waiting, "running": batcher.running}
+        if batcher.seconds_of_this_turn > STALLED_SECONDS:
+            return json_response({"status": "stalled", **about}, 503)
+        return json_response({"status": "ok", **about})
 
     @router.post("/predict", response_model=Predictions)
     async def predict(asked: PredictRequest, request: Request) -> Response:
@@ -45,18 +51,23 @@ def build_app(service: Service, api_key: str | None, local_only: bool) -> FastAP
         if (asked.text is None) == (asked.rows is None):
             raise Refusal('Give either "text" or "rows".')
         rows: list[Any] = [asked.text] if asked.rows is None else asked.rows
-        outputs = [
-            {
-                "values": dict(output.values),
-                "files": {suffix: base64.b64encode(c) for suffix, c in output.files.items()},
-            }
-            for output in await service.predict(request, rows, asked.options)
-        ]
-        return json_response({"outputs": outputs})
+        outputs = await service.predict(request, rows, asked.options)
+        return response_of(_as_json(outputs), "application/json")
 
     compatible.add_routes(router, service)
     app.include_router(router)
     return app
+
+
+def _as_json(outputs: list[Output]) -> list[bytes]:
+    """Empties `outputs` as it goes, so that long speech is not held twice."""
+    parts = [b'{"outputs":[']
+    while outputs:
+        output = outputs.pop(0)
+        files = {suffix: base64.b64encode(content) for suffix, content in output.files.items()}
+        parts.append(to_json({"values": dict(output.values), "files": files}))
+        parts.append(b"," if outputs else b"]}")
+    return parts
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -72,13 +83,15 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 def _explain(error: RequestValidationError) -> str:
     """A line for each field. pydantic reports every member of a union apart, under the member's name."""
-    causes: dict[str, dict[str, None]] = {}
-    for problem in error.errors()[:100]:
-        path = [str(part) for part in problem["loc"][1:]]
-        where = ".".join(path[:2] if path[:1] in (["options"], ["rows"]) else path[:1]) or "the body"
-        unknown = 'there is no such field; options of predict go in "options"'
-        cause = unknown if problem["type"] == "extra_forbidden" else problem["msg"]
-        causes.setdefault(where, {})[re.sub("^Input should be ", "it should be ", cause)] = None
+    causes: dict[str, list[str]] = {}
+    for problem in error.errors():
+        path = [str(part) for part in problem["loc"][1:]] or ["the body"]
+        where = ".".join(path[:2]) if path[0] in ("options", "rows") else path[0]
+        cause = problem["msg"].replace("Input should be ", "it should be ")
+        if problem["type"] == "extra_forbidden":
+            cause = 'there is no such field; options of predict go in "options"'
+        if cause not in causes.setdefault(where, []):
+            causes[where].append(cause)
     return "\n".join(f"{where}: {', or '.join(each)}." for where, each in list(causes.items())[:_MOST_PROBLEMS])
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import logging
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import graftwork
-from graftwork import RunFolder, UserError
+from graftwork import Interrupted, RunFolder, UserError
 from graftwork_serve.limits import Limits
 from graftwork_serve.listening import is_loopback, listen, resolve, url_of
 
@@ -29,13 +31,22 @@ def serve(
     no_auth: Annotated[bool, typer.Option("--no-auth", help="Answer anyone, on any address, without a key.")] = False,
     checkpoint: Annotated[str, typer.Option(help="best, last, or a step.")] = "best",
     device: Annotated[str, typer.Option(help="See `graftwork list devices`.")] = "auto",
-    precision: Annotated[str, typer.Option(help="fp32, bf16 or fp16.")] = "fp32",
+    precision: Annotated[
+        str, typer.Option(help="fp32, bf16 or fp16. auto: the fast path on a GPU, else fp32.")
+    ] = "auto",
     max_batch: Annotated[int | None, typer.Option(min=1, help="Rows predicted at once. Default: 64; speech 8.")] = None,
     max_queue: Annotated[int | None, typer.Option(min=1, help="Rows that may wait. Default: 2048; speech 64.")] = None,
     max_chars: Annotated[
         int | None, typer.Option(min=1, help="Characters in one text. Default: 32768; speech 4096.")
     ] = None,
     max_body: Annotated[int | None, typer.Option(min=1, help="Bytes in one request. Default: 2097152.")] = None,
+    max_answer: Annotated[
+        int | None, typer.Option(min=1, help="Bytes in the files of one answer. Default: 134217728.")
+    ] = None,
+    max_seconds: Annotated[
+        float | None, typer.Option(min=0.001, help="The model's time for one request. Default: 600.")
+    ] = None,
+    grace: Annotated[float, typer.Option(min=1, max=86400, help="Seconds from SIGTERM or Ctrl-C to the exit.")] = 8,
 ) -> None:
     """Offer a run's predictions over HTTP, and print the address once it answers."""
     RunFolder(run).manifest()
@@ -52,13 +63,34 @@ def serve(
 
     with listen(address) as listener:  # first, so that a port in use is told before a model is loaded
         from graftwork_serve.app import build_app
-        from graftwork_serve.server import run_server
+        from graftwork_serve.server import Server
         from graftwork_serve.service import Service
 
         loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision)
-        limits = Limits.of(loaded.task.output, batch=max_batch, queue=max_queue, chars=max_chars, body=max_body)
+        limits = Limits.of(
+            loaded.task.output,
+            batch=max_batch,
+            queue=max_queue,
+            chars=max_chars,
+            body=max_body,
+            answer=max_answer,
+            seconds=max_seconds,
+        )
         with Service(loaded, options or [], limits) as service:
-            app, url = build_app(service, api_key, local_only=not (api_key or no_auth)), url_of(listener)
+            server = Server(build_app(service, api_key, local_only=not (api_key or no_auth)), service, grace)
+            url = url_of(listener)
             log.info("Serving %s at step %d. The routes are described at %s/docs.", run, loaded.step, url)
+            if service.has_sides:
+                log.info('Ask for the model "%s:document" or "%s:query".', service.name, service.name)
+            _tune_interpreter()
             print(url, flush=True)
-            run_server(app, listener)
+            server.run([listener])
+        server.confirm_stopped()
+    if server.signal:
+        raise Interrupted(server.signal)
+
+
+def _tune_interpreter() -> None:
+    """For the rest of this process, which is the command's own."""
+    gc.freeze()  # or parsing a large body sets off collections that each walk through all of torch
+    sys.setswitchinterval(0.0002)  # while the event loop is busy, the model waits this long after every operation

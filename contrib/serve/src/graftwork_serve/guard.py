@@ -15,29 +15,32 @@ from graftwork_serve.listening import is_loopback
 from graftwork_serve.responses import error_response
 
 BODY_SECONDS = 30.0
+_SMALL_BODY = 8192
+"""Bytes. The queue bounds how many of these there are, so large bodies cannot crowd them out."""
 _WITHOUT_KEY = ("/health", "/docs", "/openapi.json")
 
 
 class Guard:
     def __init__(self, app: ASGIApp, limits: Limits, api_key: str | None, local_only: bool) -> None:
         self._app, self._limits, self._key, self._local_only = app, limits, api_key, local_only
-        self._in_flight = 0
+        self._bytes_in_flight = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, posting = Headers(scope=scope), scope["method"] == "POST"
-        self._in_flight += posting
+        headers, body = Headers(scope=scope), b""
         try:
             self._authorise(scope["path"], headers)
-            if posting:
-                receive = await self._checked_body(headers, receive)
+            if scope["method"] == "POST":
+                body = await self._checked_body(headers, receive)
+                receive = _giving_again(body, receive)
         except Refusal as refusal:
-            await error_response(str(refusal), refusal.status)(scope, receive, send)
-        else:
+            return await error_response(str(refusal), refusal.status)(scope, receive, send)
+        self._bytes_in_flight += len(body)
+        try:
             await self._app(scope, receive, send)
         finally:
-            self._in_flight -= posting
+            self._bytes_in_flight -= len(body)
 
     def _authorise(self, path: str, headers: Headers) -> None:
         # A web page can point a name of its own at 127.0.0.1, and then read a server that trusts loopback.
@@ -49,11 +52,10 @@ class Guard:
             if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), self._key.encode()):
                 raise Refusal("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.", 401)
 
-    async def _checked_body(self, headers: Headers, receive: Receive) -> Receive:
-        """Reads the body, and returns a `receive` that gives it again."""
-        if self._in_flight > self._limits.queue + self._limits.batch:  # bodies that are still arriving take memory too
-            raise Refusal("Too many requests are in flight. Try again shortly.", 429)
+    async def _checked_body(self, headers: Headers, receive: Receive) -> bytes:
         body = await self._read(int(headers.get("content-length", 0)), receive)
+        if len(body) > _SMALL_BODY and self._bytes_in_flight + len(body) > self._limits.all_bodies:
+            raise Refusal("Too many large requests are in flight. Try again shortly.", 429)
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise Refusal("The body must be JSON, sent with `Content-Type: application/json`.")
         body = body.removeprefix(b"\xef\xbb\xbf")
@@ -62,12 +64,7 @@ class Guard:
             pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
             raise Refusal(f"The body is not valid JSON in UTF-8: {error}.") from error
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-
-        async def receive_again() -> Message:
-            return unread.pop() if unread else await receive()
-
-        return receive_again
+        return body
 
     async def _read(self, declared: int, receive: Receive) -> bytes:
         body = bytearray()
@@ -83,3 +80,12 @@ class Guard:
         except TimeoutError:
             raise Refusal(f"The body did not arrive in {BODY_SECONDS:g} seconds.", 408) from None
         raise Refusal(f"The body is over the limit of {self._limits.body:,} bytes. Send less at a time.", 413)
+
+
+def _giving_again(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def receive_again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return receive_again

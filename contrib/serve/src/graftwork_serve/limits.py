@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -11,15 +13,41 @@ class Limits:
     queue: int = 2048
     chars: int = 32_768
     body: int = 2 * 2**20
+    answer: int = 128 * 2**20
+    seconds: float = 600.0
+    usual_chars: int = 256
+    """In an ordinary row. A batch of longer rows has fewer, which bounds its memory."""
 
     @classmethod
-    def of(cls, output: str, **chosen: int | None) -> Limits:
+    def of(cls, output: str, **chosen: Any) -> Limits:
         """A row of speech costs seconds, and its answer megabytes."""
-        usual = cls(batch=8, queue=64, chars=4096) if output == "audio" else cls()
+        usual = cls(batch=8, queue=64, chars=4096, usual_chars=64) if output == "audio" else cls()
         return replace(usual, **{name: value for name, value in chosen.items() if value is not None})
+
+    @property
+    def batch_characters(self) -> int:
+        return self.batch * self.usual_chars
+
+    @property
+    def values(self) -> int:
+        """Fields and elements of lists, in all the rows of a request."""
+        return max(self.queue, self.body // 8)
+
+    @property
+    def all_bodies(self) -> int:
+        """Bytes, for the bodies that are arriving, and again for those that wait for their answer."""
+        return 24 * self.body
+
+    def size_class(self, characters: int) -> int:
+        """0 up to half an ordinary row, and one more for each factor of four."""
+        return math.ceil(math.log(max(1, 2 * characters / self.usual_chars), 4))
 
 
 class Refusal(Exception):
     def __init__(self, message: str, status: int = 422) -> None:
         super().__init__(message)
         self.status = status
+
+
+class TaskRefusal(Refusal):
+    """The task, not the server, refused a row."""

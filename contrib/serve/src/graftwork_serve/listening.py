@@ -40,19 +40,17 @@ def is_loopback(ip: str) -> bool:
 
 
 def listen(address: Address) -> socket.socket:
-    # asyncio turns Nagle's algorithm off only where the protocol is named. With it on, each answer takes 40 ms more.
-    listener = socket.socket(address.family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    both_families = address.ip == "::" and socket.has_dualstack_ipv6()
     try:
-        if os.name != "nt":  # there it would allow taking a port that is in use
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address.where)
-        listener.listen()
+        listener = socket.create_server(address.where, family=address.family, dualstack_ipv6=both_families)
     except OSError as error:
-        listener.close()
         port = address.where[1]
         if error.errno == errno.EADDRINUSE:
             raise UserError(f"--port {port}: it is in use. Choose another, or 0 for any that is free.") from None
-        raise UserError(f"Cannot listen on {address.ip}:{port} ({error.strerror}). Check --host and --port.") from error
+        cause = os.strerror(error.errno or 0)
+        raise UserError(f"Cannot listen on {address.ip}:{port} ({cause}). Check --host and --port.") from error
+    # Connections inherit this. With Nagle's algorithm on, each answer takes 40 ms more.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from graftwork import Run
 
 _HEADROOM = 10
+_SENTENCES_AT_ONCE = 2
 _LARGEST_WITHOUT_DEFAULT = 10_000
 
 
@@ -29,6 +30,13 @@ class Options:
             if all(_is_harmless(kind, name) for kind in _alternatives(field.annotation))
         }
         """Their descriptions by name."""
+
+    def accepts(self, name: str, *values: str) -> bool:
+        """Whether a request may set the option `name` to each of these words."""
+        if name not in self.open:
+            return False
+        words = [word for kind in _alternatives(self._fields[name].annotation) for word in typing.get_args(kind)]
+        return all(value in words for value in values)
 
     def merge(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         if not asked:
@@ -48,27 +56,37 @@ class Options:
                 raise Refusal(f"options.{name}: a request may set this to at most {largest:g}.")
         return self._given | values
 
+    def for_long_rows(self, merged: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A task may split a long row, and work on `batch_size` of its sentences at once. That takes much memory."""
+        if "batch_size" not in self.open:
+            return merged
+        most = self._defaults.batch_size if "batch_size" in self._given else _SENTENCES_AT_ONCE
+        return {**merged, "batch_size": most}
+
     def _largest(self, name: str) -> float | None:
         """Where the task sets no upper limit, one request for a billion solver steps would hold the server for good."""
-        limits = self._fields[name].metadata
+        limits, usual = self._fields[name].metadata, getattr(self._defaults, name)
         if name in ("seed", "speaker") or any(hasattr(limit, "le") or hasattr(limit, "lt") for limit in limits):
             return None
-        usual = getattr(self._defaults, name)
-        literal = any(typing.get_origin(kind) is Literal for kind in _alternatives(self._fields[name].annotation))
+        kinds = list(_alternatives(self._fields[name].annotation))
+        literal = any(typing.get_origin(kind) is Literal for kind in kinds)
         if usual and isinstance(usual, int | float) and not literal:
             return _HEADROOM * max(1, abs(usual))
-        return _LARGEST_WITHOUT_DEFAULT if {int, float} & set(_alternatives(self._fields[name].annotation)) else None
+        return _LARGEST_WITHOUT_DEFAULT if int in kinds or float in kinds else None
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin in (typing.Union, types.UnionType, Annotated):
-        for argument in arguments[:1] if origin is Annotated else arguments:
+    if origin is Annotated:
+        yield from _alternatives(arguments[0])
+    elif origin in (typing.Union, types.UnionType):
+        for argument in arguments:
             yield from _alternatives(argument)
     else:
         yield annotation
 
 
 def _is_harmless(kind: Any, name: str) -> bool:
-    plain = (bool, int, float, type(None), *([str] if name == "speaker" else []))
-    return kind in plain or typing.get_origin(kind) is Literal
+    if kind is str:
+        return name == "speaker"
+    return kind in (bool, int, float, type(None)) or typing.get_origin(kind) is Literal

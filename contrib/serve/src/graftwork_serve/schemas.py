@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 _OPTIONS = "Options of predict; the server's description lists those that a request may set."
+_MOST_KEYS = 100
 
 
 class _Request(BaseModel):
+    """pydantic reports each bad element, on the event loop. So objects are small, and lists fail at the first."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     options: dict[str, bool | int | float | str | None] = Field({}, description=_OPTIONS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        """Many clients send null for a field that was not set."""
+        if not isinstance(body, dict):
+            return body
+        for part in (body, *body.values()):
+            if isinstance(part, dict) and len(part) > _MOST_KEYS:
+                raise PydanticCustomError("too_many_keys", f"an object in it has over {_MOST_KEYS} keys")
+        return {name: value for name, value in body.items() if value is not None}
 
 
 class PredictRequest(_Request):
@@ -21,7 +36,9 @@ class PredictRequest(_Request):
     model_config = ConfigDict(json_schema_extra={"examples": [{"rows": ["one", {"text": "two"}]}]})
 
     text: str | None = Field(None, description="One text.")
-    rows: list[str | dict[str, Any]] | None = Field(None, description="Texts, or objects with the task's fields.")
+    rows: Annotated[list[str | dict[str, Any]], Field(fail_fast=True)] | None = Field(
+        None, description="Texts, or objects with the task's fields."
+    )
 
 
 class Prediction(BaseModel):
@@ -36,11 +53,25 @@ class Predictions(BaseModel):
 class EmbeddingsRequest(_Request):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["one", "two"]}]})
 
-    input: str | list[str] = Field(description="Texts. Token ids are not taken.")
-    model: str | None = Field(None, description="Ignored: a server has one model.")
+    input: str | Annotated[list[str], Field(fail_fast=True)] = Field(description="Texts. Token ids are not taken.")
+    model: str = Field("", description="NAME:query or NAME:document chooses the side, where the task has two.")
+    input_type: Literal["query", "document", "passage", "search_query", "search_document"] | None = Field(
+        None, description="Another way to choose the side."
+    )
     encoding_format: Literal["float", "base64"] = Field("float", description="base64 is little-endian float32.")
     dimensions: int | None = Field(None, description="Fewer, where the task has an option of this name.")
     user: str | None = Field(None, description="Ignored.")
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _is_not_tokens(cls, texts: Any) -> Any:
+        if isinstance(texts, list) and texts and isinstance(texts[0], int | list):
+            raise PydanticCustomError(
+                "token_ids",
+                "these are token ids, which mean other words to this model's tokenizer. Send texts. "
+                "In LangChain, that is OpenAIEmbeddings(check_embedding_ctx_length=False)",
+            )
+        return texts
 
 
 class Voice(BaseModel):

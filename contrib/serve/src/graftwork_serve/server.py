@@ -1,37 +1,60 @@
-"""uvicorn, ending as other graftwork commands do."""
+"""uvicorn, ending in time and as other graftwork commands do."""
 
 from __future__ import annotations
 
-import signal
+import asyncio
+import functools
+import os
 import socket
+import threading
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
-from graftwork import Interrupted
+from graftwork_serve.connections import Arrivals, Connection
+from graftwork_serve.service import Service
+
+# Shares of the grace time. What is left after the last is for Python to exit in.
+_REFUSE_AT, _DISCONNECT_AT, _KILL_AT = 0.5, 0.55, 0.9
 
 
-def make_server(app: FastAPI) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app, lifespan="off", ws="none", log_config=None, access_log=False, proxy_headers=False, server_header=False
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    """`run` returns after a signal, whose number is then `signal`."""
 
+    def __init__(self, app: FastAPI, service: Service, grace: float) -> None:
+        protocol: Any = functools.partial(Connection, arrivals=Arrivals(service.limits))
+        quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
+        super().__init__(uvicorn.Config(app, http=protocol, lifespan="off", ws="none", proxy_headers=False, **quiet))
+        self._service, self._grace = service, grace
+        self._killer = threading.Timer(_KILL_AT * grace, self._kill)
+        self.signal = 0
 
-def run_server(app: FastAPI, listener: socket.socket) -> None:
-    """Until a signal; the requests in flight are answered first."""
-    server, received = make_server(app), []
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.signal:
+            self._kill()
+        self.signal, self.should_exit = sig, True
 
-    def stop(number: int, _: FrameType | None) -> None:  # uvicorn passes the signal on when it has finished
-        received.append(number)
-        server.should_exit = True
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn closes the port and waits for the requests in flight. This bounds the wait."""
+        if self.signal:
+            self._killer.start()
+        loop = asyncio.get_running_loop()
+        message = "The server is shutting down. Try again when it is back."
+        loop.call_later(_REFUSE_AT * self._grace, self._service.batcher.refuse_all, message, 503)
+        loop.call_later(_DISCONNECT_AT * self._grace, self._disconnect_all)
+        await super().shutdown(sockets)
 
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        server.run([listener])
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-    if received:
-        raise Interrupted(received[0])
+    def confirm_stopped(self) -> None:
+        """To be called once the model's threads have ended too. Otherwise the process is ended by force."""
+        self._killer.cancel()
+
+    def _disconnect_all(self) -> None:
+        for connection in list(self.server_state.connections):
+            assert isinstance(connection, Connection)
+            connection.close()
+
+    def _kill(self) -> None:
+        """A thread that is inside one long operation cannot be stopped, and Python would wait for it."""
+        os._exit(128 + self.signal)

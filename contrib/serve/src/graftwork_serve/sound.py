@@ -27,12 +27,15 @@ def encode(wav: bytes, format: str) -> bytes:
     if format == "wav":
         return wav
     channels, own_rate = soundfile.read(io.BytesIO(wav), dtype="float32", always_2d=True)
-    samples, rates = channels.mean(1), _RATES.get(format, (own_rate,))
+    samples = channels.mean(1)
+    rates = _RATES.get(format, (own_rate,))
     rate = next((rate for rate in rates if rate >= own_rate), rates[-1])
     if rate != own_rate:
         samples = soxr.resample(samples, own_rate, rate)
-    out, (container, subtype) = io.BytesIO(), _ENCODINGS[format]
-    with soundfile.SoundFile(out, "w", rate, 1, subtype, "LITTLE" if format == "pcm" else "FILE", container) as file:
+    out = io.BytesIO()
+    container, subtype = _ENCODINGS[format]
+    endian = "LITTLE" if format == "pcm" else "FILE"
+    with soundfile.SoundFile(out, "w", rate, 1, subtype, endian, container) as file:
         for start in range(0, len(samples), _FRAMES_AT_ONCE):
             file.write(np.clip(samples[start : start + _FRAMES_AT_ONCE], -1, 1))
     return out.getvalue()
