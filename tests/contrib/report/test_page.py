@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graftwork_report import page as pages
-from graftwork_report.chart import HEIGHT, WIDTH, Line, chart
+from graftwork_report.chart import HEIGHT, WIDTH, Chart, Line
 from graftwork_report.curves import Curve
+from graftwork_report.rendering import templates
 
 
 class Tree(HTMLParser):
@@ -143,7 +144,9 @@ def test_thinning_equals_numpy_over_equal_stretches(chunks):
 def test_any_values_are_drawn_inside_the_chart(values):
     curve = Curve(4)
     curve.extend(range(len(values)), values)
-    drawing = parse(chart("x", [Line("x", curve, 0)], len(values), alone=True))
+    draw = templates().get_template("parts.html").module.chart
+    drawing = parse(draw(Chart("x", [Line("x", curve, 0)], len(values), alone=True)))
+    assert (drawing.find(".//polyline") is not None) == bool(curve.stretches)
     for shape in [*drawing.iter("polyline"), *drawing.iter("polygon")]:
         for x, y in (map(float, point.split(",")) for point in shape.get("points").split()):
             assert 0 <= x <= WIDTH and 0 <= y <= HEIGHT

@@ -33,13 +33,14 @@ def observe(event: Event) -> None:
         return
     for forwarder in _forwarders.get(event.run, ()):
         forwarder.send(event)
-    for forwarder in _forwarders.pop(event.run, ()) if event.kind == "finished" else ():
-        forwarder.wait()
+    if event.kind == "finished":
+        for forwarder in _forwarders.pop(event.run, ()):
+            forwarder.wait()
 
 
 def _chosen(run: Path) -> list[str]:
     # A file in a run, which may be someone else's, never makes it talk to a service. TensorBoard only writes files.
-    given = os.environ.get(VARIABLE, "tensorboard" if _bookmark(run, "tensorboard").exists() else "")
+    given = os.environ.get(VARIABLE, "tensorboard" if _progress_file(run, "tensorboard").exists() else "")
     names = dict.fromkeys(given.replace(",", " ").lower().split())
     for name in names:
         if name not in TRACKERS:
@@ -47,7 +48,7 @@ def _chosen(run: Path) -> list[str]:
     return [name for name in names if name in TRACKERS]
 
 
-def _bookmark(run: Path, name: str) -> Path:
+def _progress_file(run: Path, name: str) -> Path:
     """The tracker's id for this run, and the step up to which it has everything."""
     return run / "loggers" / f"{name}.json"
 
@@ -80,11 +81,11 @@ class Forwarder:
 
     def _work(self, start_step: int) -> None:
         try:
-            known = self._read_bookmark()
+            known = self._read_progress()
             sent = min(known.get("step", -1), start_step)  # later steps were lost, and are taken again
             tracker, status = self._open(known.get("id"), sent), "failed"
             try:
-                self._write_bookmark(tracker, sent)
+                self._write_progress(tracker, sent)
                 behind = sent < start_step and bool(RunFolder(self._run).checkpoints())
                 self._opened.set()
                 if behind:
@@ -111,9 +112,8 @@ class Forwarder:
         for row in RunFolder(self._run).metrics():
             step, split = row.pop("step"), row.pop("split")
             if step in steps:
-                _log(
-                    tracker, step, split, row, media_files(folders[step]) if split == "val" and step in folders else []
-                )
+                files = media_files(folders[step]) if split == "val" and step in folders else []
+                _log(tracker, step, split, row, files)
 
     def _follow(self, tracker: Tracker) -> str:
         while not self._dropped:
@@ -122,13 +122,13 @@ class Forwarder:
                 return event.status
             if event.kind == "saved":
                 tracker.flush()
-                self._write_bookmark(tracker, event.step)
+                self._write_progress(tracker, event.step)
             else:
                 _log(tracker, event.step, "train" if event.kind == "stepped" else "val", event.values, event.files)
         return "failed"
 
-    def _read_bookmark(self) -> dict[str, Any]:
-        file = _bookmark(self._run, self._name)
+    def _read_progress(self) -> dict[str, Any]:
+        file = _progress_file(self._run, self._name)
         try:
             known: dict[str, Any] = json.loads(file.read_text(encoding="utf-8"))
             if known["format_version"] == _FORMAT_VERSION:
@@ -139,8 +139,8 @@ class Forwarder:
             pass
         raise UserError(f"{file} is damaged, or from a later release. Remove it to forward the run anew.")
 
-    def _write_bookmark(self, tracker: Tracker, step: int) -> None:
-        with atomic(_bookmark(self._run, self._name)) as partial:
+    def _write_progress(self, tracker: Tracker, step: int) -> None:
+        with atomic(_progress_file(self._run, self._name)) as partial:
             known = {"format_version": _FORMAT_VERSION, "id": tracker.id, "step": step}
             partial.write_text(json.dumps(known) + "\n", encoding="utf-8")
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +51,33 @@ class Summary:
         return str(self.manifest["settings"]["task"]["name"])
 
     @property
+    def status(self) -> str:
+        return str(self.manifest["status"])
+
+    @property
+    def steps(self) -> int:
+        return max([self.latest.get("step", 0), *self.checkpoints])
+
+    @property
+    def seconds(self) -> float:
+        return self.latest.get("seconds") or 0
+
+    @property
+    def examples(self) -> dict[str, int]:
+        """How many there are in each split."""
+        return (self.manifest["data"] or {}).get("examples", {})
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {name: str(version) for name, version in (self.manifest.get("versions") or {}).items()}
+
+    @property
     def results(self) -> Row:
         """The evaluation of the best checkpoint, or else the latest; the monitored figure first."""
         names = sorted(self._evaluation, key=lambda name: name != self.monitor)
         return {name: self._evaluation[name] for name in names if name not in _BOOKKEEPING}
 
-    @property
+    @functools.cached_property
     def settings(self) -> dict[str, str]:
         """As they would be typed."""
         base, data = self.manifest["base"] or {}, self.manifest["data"] or {}
@@ -75,18 +97,19 @@ class Summary:
                     if (split, name) not in self.curves:
                         self.curves[split, name] = Curve(self._points)
                     self.curves[split, name].extend(steps, [row[name] for row in group])
-            for row in group if split == "val" else ():
-                if self.best_step is None or row["step"] <= self.best_step:
-                    self._evaluation = row
+            if split == "val":
+                for row in group:
+                    if self.best_step is None or row["step"] <= self.best_step:
+                        self._evaluation = row
 
 
 def flat_settings(manifest: Mapping[str, Any]) -> dict[str, str]:
-    def entries() -> Iterator[tuple[str, Any]]:
-        for group, values in manifest["settings"].items():
-            for key, value in (values or {"name": "none"}).items():
-                yield group if key == "name" else f"{group}.{key}", value
-
-    return {key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for key, value in entries()}
+    flat = {}
+    for group, values in manifest["settings"].items():
+        for key, value in (values or {"name": "none"}).items():
+            name = group if key == "name" else f"{group}.{key}"
+            flat[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return flat
 
 
 def distinct_names(paths: Sequence[Path]) -> list[str]:
@@ -94,7 +117,9 @@ def distinct_names(paths: Sequence[Path]) -> list[str]:
     parts = [Path(os.path.abspath(path)).parts for path in paths]
 
     def shortest(own: tuple[str, ...]) -> tuple[str, ...]:
-        endings = (own[-length:] for length in range(1, len(own)))
-        return next((end for end in endings if sum(other[-len(end) :] == end for other in parts) == 1), own)
+        for length in range(1, len(own)):
+            if sum(other[-length:] == own[-length:] for other in parts) == 1:
+                return own[-length:]
+        return own
 
     return [str(Path(*shortest(own))) for own in parts]
