@@ -10,7 +10,7 @@ from graftwork import Record, Source, UserError
 from graftwork_tabular.dates import from_number
 from graftwork_tabular.layout import Layout, listed
 from graftwork_tabular.numerals import is_currency
-from graftwork_tabular.settings import Spelling
+from graftwork_tabular.settings import ReadingOptions
 from graftwork_tabular.survey import Cell, Survey, shortest
 
 LARGEST = 1e38
@@ -21,21 +21,20 @@ class Cells(dict[str, Any]):
 
 
 class CellReader:
-    """`spelling` comes from the task's settings, and `source.options` from `evaluate` or `predict`."""
+    """`settings` are the task's, and `source.options` those of `evaluate` or `predict`."""
 
-    def __init__(self, layout: Layout, names: Iterable[str], source: Source, spelling: Spelling) -> None:
+    def __init__(self, layout: Layout, names: Iterable[str], source: Source, settings: ReadingOptions) -> None:
         self._layout, self._names, self._source = layout, list(names), source
-        self._spelling, self._options = spelling, source.options
+        self._settings, self._options = settings, source.options
         self._prefix = "" if self._options else "task."
-        self._told: set[tuple[str, str]] = set()
+        self._warned: set[tuple[str, str]] = set()
 
     def study(self, survey: Survey, place: str, comma_separated: bool = False) -> None:
         """Take in what the rows that are read next show of their spelling."""
         if absent := [name for name in self._names if name not in survey.columns]:
-            found = f"Columns found: {listed(survey.columns)}.\nAdd or rename them; their cells may be empty."
             raise UserError(
                 f"{place}: the training data had columns that are not here: {listed(absent)}. "
-                + ("Give a table with --input." if place == "--text" else found)
+                f"Columns found: {listed(survey.columns)}.\nAdd or rename them; their cells may be empty."
             )
         self._columns, self._comma_separated = survey.columns, comma_separated
         kinds = self._layout.kinds
@@ -54,8 +53,8 @@ class CellReader:
             except ValueError as error:
                 causes.append(f'"{row.text(name)[:60]}" in {name} {error}')
             except UserError:
-                mend = "Give each a column" + ("" if self._options else f", or set task.kinds.{name}=ignore")
-                causes.append(f"{name} holds a list or an object, where one value belongs. {mend}.")
+                fix = self._advice("Give each a column", f"task.kinds.{name}=ignore")
+                causes.append(f"{name} holds a list or an object, where one value belongs. {fix}")
         if causes:
             raise ValueError(" ".join(causes[:3]))
         return values
@@ -71,17 +70,16 @@ class CellReader:
     def _number(self, name: str, cell: Cell, place: str) -> float:
         numeral = cell.numeral
         if numeral is None:
-            raise ValueError(f"is no number. {self._mend(name)}")
+            raise ValueError(f"is no number. {self._fix(name)}")
         unit, here, learned = numeral.unit, self._columns[name].unit, self._layout.units.get(name, "")
         if unit != here and any(numeral.readings.values()):
-            raise ValueError(f"has another unit than the column's other numbers ({here or 'none'}). {self._mend(name)}")
-        # Without its sign, 25 may be 25% or 2500%. And training's bare numbers may have been g, not kg.
-        if here != learned and not (is_currency(here) if not learned else not here and learned != "%"):
+            raise ValueError(f"has another unit than the column's other numbers ({here or 'none'}). {self._fix(name)}")
+        if not _may_stand_for(here, learned):
             raise ValueError(f"has another unit than in training ({learned or 'none'}). Write it as it was there.")
         usual = "point" if self._comma_separated and "." in cell.text else None
         value = self._choose("decimal", numeral.readings, usual, name, cell, place)
         if not abs(value) < LARGEST:
-            raise ValueError("is too large to learn from. Mend it, or leave the cell empty.")
+            raise ValueError("is too large to learn from. Fix it, or leave the cell empty.")
         return shortest(value)
 
     def _date(self, name: str, cell: Cell, place: str) -> float:
@@ -89,13 +87,17 @@ class CellReader:
             fitting = {seconds for value in numeral.readings.values() if (seconds := from_number(value)) is not None}
             if len(fitting) == 1 and not numeral.unit:
                 seconds = fitting.pop()
-                self._tell(name, "number", f'{place}: the number "{cell.text}" in {name} is read as {_day(seconds)}.')
+                self._warn_once(
+                    name, "number", f'{place}: the number "{cell.text}" in {name} is read as {_day(seconds)}.'
+                )
                 return seconds
         date = cell.date
         if date is None or not date.readings:
-            raise ValueError(f"cannot be read as a date, such as 2024-01-31. {self._mend(name)}")
+            raise ValueError(f"cannot be read as a date, such as 2024-01-31. {self._fix(name)}")
         if date.short_year:
-            self._tell(name, "year", f'{place}: years as short as in "{cell.text}" are taken to lie in 1969 to 2068.')
+            self._warn_once(
+                name, "year", f'{place}: years as short as in "{cell.text}" are taken to lie in 1969 to 2068.'
+            )
         return self._choose("dates", date.readings, "day-first" if date.dotted else None, name, cell, place)
 
     def _choose(
@@ -104,35 +106,54 @@ class CellReader:
         """By the column's other cells, the command's option, the file's other columns, the setting, or custom."""
         if len(set(readings.values())) == 1:
             return next(iter(readings.values()))
-        option, setting = getattr(self._options, key, "auto"), getattr(self._spelling, key)
+        option, setting = getattr(self._options, key, "auto"), getattr(self._settings, key)
         asked = setting if option == "auto" else option
         own = self._columns[name].shows[key]
         shown = own or (self._shown[key] if option == "auto" else set())
         show = _day if key == "dates" else "{:.15g}".format
-        way = next(iter(shown)) if len(shown) == 1 else asked if asked != "auto" else None if shown else usual
-        if way is None:
+        if len(shown) == 1:
+            (way,) = shown
+        elif asked != "auto":
+            way = asked
+        elif usual and not shown:
+            way = usual
+        else:
             choices = [f"{show(value)} ({self._prefix}{key}={each})" for each, value in readings.items()]
             raise ValueError(f"may be {' or '.join(choices)}. Add the setting that is meant.")
         said = f'{place}: "{cell.text}" in {name} is read as {show(readings[way])}'
         if len(shown) == 1:
             if asked not in ("auto", way):
-                self._tell(name, key, f"{said}, as the file's other cells demand, despite {key}={asked}.")
+                self._warn_once(name, key, f"{said}, as the file's other cells demand, despite {key}={asked}.")
         elif asked == "auto":
             other = next(each for each in readings if each != way)
-            self._tell(name, key, f"{said}. If {show(readings[other])} is meant, set {self._prefix}{key}={other}.")
+            self._warn_once(name, key, f"{said}. If {show(readings[other])} is meant, set {self._prefix}{key}={other}.")
         elif self._options and option == "auto":
-            self._tell(name, key, f"{said}, since the run was trained with task.{key}={way}. {key}= overrides that.")
+            self._warn_once(
+                name, key, f"{said}, since the run was trained with task.{key}={way}. {key}= overrides that."
+            )
         return readings[way]
 
-    def _mend(self, name: str) -> str:
+    def _fix(self, name: str) -> str:
         if name == self._layout.target:
-            return "Mend it." if self._options else "Mend it, or set task.objective=classification."
-        return "Mend it, or leave the cell empty" + ("." if self._options else f", or set task.kinds.{name}=category.")
+            return self._advice("Fix it", "task.objective=classification")
+        return self._advice("Fix it, or leave the cell empty", f"task.kinds.{name}=category")
 
-    def _tell(self, name: str, topic: str, text: str) -> None:
-        if (name, topic) not in self._told:
-            self._told.add((name, topic))
+    def _advice(self, in_the_file: str, setting: str) -> str:
+        """A trained run's settings can no longer be changed."""
+        return f"{in_the_file}." if self._options else f"{in_the_file}, or set {setting}."
+
+    def _warn_once(self, name: str, topic: str, text: str) -> None:
+        if (name, topic) not in self._warned:
+            self._warned.add((name, topic))
             self._source.warn(text)
+
+
+def _may_stand_for(unit: str, learned: str) -> bool:
+    if unit == learned:
+        return True
+    if not learned:
+        return is_currency(unit)  # any other might be kg, where training's bare numbers were g
+    return not unit and learned != "%"  # without its sign, 25 may be 25% or 2500%
 
 
 def _day(seconds: float) -> str:

@@ -1,4 +1,7 @@
-"""Dates and times as people write them, in seconds since 1970. Nothing depends on the locale or the time zone."""
+"""Dates and times as people write them, in seconds since 1970. Nothing depends on the locale or the time zone.
+
+dateutil is no substitute: it swaps day and month, and fills in missing parts, without telling.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ _MONTH_NUMBERS = {name[:size]: n for n, name in enumerate(_MONTHS.split(), start
 
 _TIME = (
     r"(?P<hour>\d{1,2}):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?"
-    r" ?(?:z|utc|gmt)?(?:(?P<east>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?"
+    r" ?(?:z|utc|gmt)?(?:(?P<zone_sign>[-+])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?"
 )
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _NAME, _YEAR = r"(?P<name>[^\W\d_]{3,10})\.?", r"(?P<year>\d{4}|\d\d)"
@@ -76,9 +79,14 @@ def _time_of_day(parts: dict[str, str]) -> float:
     if hour > (12 if "half" in parts else 23):
         raise ValueError(hour)
     if "half" in parts:
-        hour = hour % 12 + 12 * (parts["half"] == "pm")
-    zone = (60 * int(parts.get("hours", 0)) + int(parts.get("minutes", 0))) * (-1 if parts.get("east") == "-" else 1)
-    return 60 * (60 * hour + int(parts.get("minute", 0)) - zone) + float(parts.get("second", "0").replace(",", "."))
+        hour %= 12
+        if parts["half"] == "pm":
+            hour += 12
+    zone = 60 * int(parts.get("zone_hours", 0)) + int(parts.get("zone_minutes", 0))
+    if parts.get("zone_sign") == "-":
+        zone = -zone
+    minutes = 60 * hour + int(parts.get("minute", 0)) - zone
+    return 60 * minutes + float(parts.get("second", "0").replace(",", "."))
 
 
 def from_number(value: float) -> float | None:

@@ -156,7 +156,9 @@ class _Index:
         self._caseless = {(name, label.casefold()): index for (name, label), index in reversed(self._exact.items())}
 
     def find(self, name: str, label: str, exactly: bool = False) -> int | None:
-        return self._exact.get((name, label), None if exactly else self._caseless.get((name, label.casefold())))
+        if exactly or (name, label) in self._exact:
+            return self._exact.get((name, label))
+        return self._caseless.get((name, label.casefold()))
 
 
 def _commonest(keys: list[Any], counts: Mapping[Any, int], settings: TabularSettings, taken: int) -> list[Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,12 +45,19 @@ class Layout:
 
 def listed(names: Iterable[str], most: int = 30) -> str:
     every = list(names)
-    return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
+    if len(every) <= most:
+        return ", ".join(every)
+    return f"{', '.join(every[:most])} and {len(every) - most:,} more"
+
+
+def column_name(name: str) -> str:
+    """As a record spells it: `Sale Price` is `sale_price`."""
+    (spelt,) = Record({name: None})
+    return spelt
 
 
 def by_column(settings: dict[str, Any]) -> dict[str, Any]:
-    """The same with its keys spelt as a record's are: `Sale Price` is `sale_price`."""
-    return dict(Record(settings))
+    return {column_name(name): value for name, value in settings.items()}
 
 
 def holds_splits(survey: Survey) -> bool:
@@ -57,18 +65,18 @@ def holds_splits(survey: Survey) -> bool:
     return bool(labels) and all(map(Source.split_named, labels))
 
 
-def find_layout(survey: Survey, settings: TabularSettings, source: Source) -> Layout:
+def find_layout(survey: Survey, settings: TabularSettings, source: Source, class_labels: Collection[str]) -> Layout:
+    """`class_labels` are the columns that the data itself declares to be categories."""
     columns, where = survey.columns, f"{source.path}:1"
     found = f"Columns found: {listed(columns)}."
     given, periods = by_column(settings.kinds), by_column(settings.periods)
-    features = by_column(dict.fromkeys(settings.features or ()))
-    targets = list(by_column({settings.target: None})) if settings.target else []
+    features = [column_name(name) for name in settings.features or ()]
+    targets = [column_name(settings.target)] if settings.target else []
     for key, names in {"target": targets, "features": features, "kinds": given, "periods": periods}.items():
         for name in names:
             if name not in columns:
-                nearest = suggest(name, columns)
-                mend = f"{nearest} {found}" if nearest.endswith("?") else found
-                raise UserError(f'{where}: task.{key} names "{name}", which is no column. {mend}')
+                advice = f"{suggest(name, columns)} {found}" if difflib.get_close_matches(name, columns) else found
+                raise UserError(f'{where}: task.{key} names "{name}", which is no column. {advice}')
     targets = targets or [name for name in TARGET_NAMES if name in columns]
     if len(targets) != 1:
         cause = f"{' and '.join(targets)} could each be" if targets else f"no column ({listed(TARGET_NAMES)}) holds"
@@ -78,21 +86,34 @@ def find_layout(survey: Survey, settings: TabularSettings, source: Source) -> La
         if name == target or given.setdefault(name, "number") != "number":
             raise UserError(f"task.periods.{name}: only a feature that is a number can be periodic. Remove it.")
 
+    if target in class_labels and settings.objective == "auto":
+        given.setdefault(target, "category")
     kinds = {target: _target_kind(target, columns[target], given.get(target), settings.objective)}
-    unused = {}
     for name, column in columns.items():
-        if name == target or given.get(name) == "ignore" or (settings.features is not None and name not in features):
+        if name == target or why_unused(name, survey, settings):
             continue
-        if name not in given and name not in features and (why := _useless(name, survey)):
-            unused[name] = why
+        if name in given:
+            kinds[name] = given[name]
+        elif name in class_labels:
+            kinds[name] = "category"
         else:
-            kinds[name] = given.get(name) or _feature_kind(name, column, where)
-    if unused:
-        source.note(f"{source.path}: not used: {listed(f'{name} ({why})' for name, why in unused.items())}")
+            kinds[name] = _feature_kind(name, column, where)
     if len(kinds) < 2:
         raise UserError(f"{where}: no column besides {target} has values to learn from. {found}\nAdd rows or columns.")
     units = {name: columns[name].unit for name, kind in kinds.items() if kind == "number" and columns[name].unit}
     return Layout(target, dict(sorted(kinds.items())), units)
+
+
+def why_unused(name: str, survey: Survey, settings: TabularSettings) -> str | None:
+    """Why a column other than the target is no feature; None if it is one."""
+    given = by_column(settings.kinds)
+    if given.get(name) == "ignore":
+        return "task.kinds"
+    if settings.features is not None:
+        return None if name in map(column_name, settings.features) else "not in task.features"
+    if name in given or name in by_column(settings.periods):
+        return None
+    return _useless(name, survey)
 
 
 def _target_kind(name: str, column: Column, given: str | None, objective: str) -> str:
@@ -128,9 +149,9 @@ def _feature_kind(name: str, column: Column, where: str) -> str:
                 f"Say which with task.kinds.{name}=date or task.kinds.{name}=number."
             )
         return "number"
-    if 2 * column.dates >= column.present > 0:
+    if column.dated:
         return "date"
     varied = 2 * len(column.values) > min(column.present, MAX_DISTINCT)
-    return (
-        "text" if column.words > 4 * column.present or (varied and 2 * column.phrases > column.present) else "category"
-    )
+    if column.wordy or (varied and 2 * column.phrases > column.present):
+        return "text"
+    return "category"

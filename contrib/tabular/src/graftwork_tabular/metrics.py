@@ -9,10 +9,11 @@ from graftwork_tabular.encoding import NO_CLASS
 
 def classification(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
     """A class that training never saw is always missed. F1 is averaged over the classes that occur or are predicted."""
-    predicted, true = predicted - NO_CLASS, true - NO_CLASS
-    both = np.bincount(np.concatenate([predicted, true]))
-    hits = np.bincount(true[predicted == true], minlength=len(both))
-    return {"accuracy": float(hits.sum() / len(true)), "macro_f1": float((2 * hits[both > 0] / both[both > 0]).mean())}
+    predicted, true = predicted - NO_CLASS, true - NO_CLASS  # bincount takes nothing below zero
+    mentions = np.bincount(np.concatenate([predicted, true]))
+    hits = np.bincount(true[predicted == true], minlength=len(mentions))
+    f1 = 2 * hits[mentions > 0] / mentions[mentions > 0]
+    return {"accuracy": float(hits.sum() / len(true)), "macro_f1": float(f1.mean())}
 
 
 def regression(predicted: np.ndarray, true: np.ndarray, deviation: float) -> dict[str, float]:
@@ -20,4 +21,6 @@ def regression(predicted: np.ndarray, true: np.ndarray, deviation: float) -> dic
     errors = predicted.astype(np.float64) - true
     squared = float(np.square(errors).mean())
     figures = {"rmse": deviation * squared**0.5, "mae": deviation * float(np.abs(errors).mean())}
-    return figures | ({"r2": 1 - squared / float(true.var())} if np.ptp(true) else {})
+    if true.min() < true.max():
+        figures["r2"] = 1 - squared / float(true.var())
+    return figures

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
+# Full-width signs, and typographers' minus, apostrophe and spaces. NFKC would also turn 10² into 102.
 _PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans("−–’\xa0\u202f\u2009", "--'   ")
 _PARTS = re.compile(
     r"(?P<sign>[-+]?) ?(?P<before>(?:[A-Z]{0,2}[^\w\s.,+()-]|[A-Z]{3}(?= ))?) ?(?P<late_sign>[-+]?)"
@@ -42,19 +43,23 @@ def is_currency(unit: str) -> bool:
 def read_numeral(text: str) -> Numeral | None:
     """`1 234,5`, `(12.50)`, `$1,200`, `7-`, `25%`, `3 kg`; None for what is no number."""
     text = text.translate(_PLAIN)
-    bracketed = text[:1] + text[-1:] == "()"
+    bracketed = text.startswith("(") and text.endswith(")")
     parts = _PARTS.fullmatch(text[1:-1] if bracketed else text) if len(text) < _LONGEST else None
     if parts is None:
         return None
-    signs = parts["sign"] + parts["late_sign"] + parts["minus"] + "-" * bracketed
+    signs = parts["sign"] + parts["late_sign"] + parts["minus"]
+    if bracketed:  # an accountant's minus
+        signs += "-"
     before, after = parts["before"], parts["after"] or ""
     if len(signs) > 1 or (before and (after or not (is_currency(before) or before in _CURRENCY_CODES))):
         return None
+    power = int(parts["exponent"][1:]) if parts["exponent"] else 0
+    if after == "%":
+        power -= 2
     readings = {}
     for mark, pattern in _DIGITS.items():
         if digits := pattern.fullmatch(parts["digits"]):
             whole = digits["whole"].replace(digits["by"] or " ", "")
-            power = int((parts["exponent"] or "e0")[1:]) - 2 * (after == "%")
             if not (digits["by"] and parts["exponent"]):  # nobody groups the digits of 1.234e5
                 readings[mark] = float(f"{signs}{whole or 0}.{digits['fraction'] or 0}e{power}")
     return Numeral(readings, before or after) if readings else None

@@ -4,38 +4,68 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from graftwork import Example, Record, Source, UserError
 from graftwork_tabular.cells import CellReader, Cells
-from graftwork_tabular.layout import TARGET_NAMES, Layout, find_layout, holds_splits
-from graftwork_tabular.settings import Spelling, TabularSettings
+from graftwork_tabular.class_labels import NO_LABEL, class_label_columns
+from graftwork_tabular.header import open_table
+from graftwork_tabular.labels import describe_twins
+from graftwork_tabular.layout import TARGET_NAMES, Layout, column_name, find_layout, holds_splits, listed, why_unused
+from graftwork_tabular.settings import ReadingOptions, TabularSettings
 from graftwork_tabular.survey import MISSING, Column, Survey
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 
 
-class Table:
-    """One file, surveyed. Its columns take the kinds of `layout` where there is one already."""
+@dataclasses.dataclass(frozen=True)
+class Learned:
+    """What a run, or else the first file that was read for it, has settled."""
 
-    def __init__(self, source: Source, settings: TabularSettings, layout: Layout | None) -> None:
-        named = [settings.target] if settings.target else TARGET_NAMES
-        self._records = source.records(known=layout.kinds if layout else [*named, *settings.kinds])
-        self._source, self._settings = source, settings
+    layout: Layout
+    labels: Mapping[str, Collection[str]]
+    """Of each category, and of the target."""
+
+
+class Table:
+    """One file, surveyed. Its columns take the kinds that were `learned`, if any were."""
+
+    def __init__(self, source: Source, settings: TabularSettings, learned: Learned | None) -> None:
+        self._source, self._settings, self._learned = source, settings, learned
+        if learned:
+            known = list(learned.layout.kinds)
+        else:
+            targets = [settings.target] if settings.target else TARGET_NAMES
+            known = [column_name(name) for name in (*targets, *settings.kinds)]
+        self._own_header = getattr(source.options, "header", None)
+        opened = open_table(source, self._own_header or settings.header, known, is_learned=learned is not None)
+        self._records, self._stated, self._unnamed = opened.records, opened.stated, opened.unnamed
         self._survey = Survey.of(self._records)
         if not self._survey.rows:
             first = source.problems[0] if source.problems else None
             raise UserError(str(first or f"{source.path}:1: there is a header, but no row. Add the rows."))
-        self.layout = layout or find_layout(self._survey, settings, source)
+        self._require_stated_columns(may_lack=learned.layout.target if learned else None)
+        self._class_labels = class_label_columns(source.path, self._records.format)
+        self.layout = learned.layout if learned else find_layout(self._survey, settings, source, self._class_labels)
         source.note(f"{source.path}: {self._records.format}; {self.layout}")
+        self._name_unused()
+
+    @property
+    def labels(self) -> dict[str, Collection[str]]:
+        categories = [name for name, kind in self.layout.kinds.items() if kind == "category"]
+        return {name: self._survey.columns[name].labels for name in categories if name in self._survey.columns}
 
     def examples(self) -> Iterator[Example]:
         layout, target = self.layout, self.layout.target
         numeric = self._survey.columns.get(target, Column()).numeric
         has_splits = holds_splits(self._survey) and "split" not in layout.kinds
-        described, caseless = dataclasses.asdict(layout), self._caseless()
+        described, caseless, unlabelled = dataclasses.asdict(layout), self._caseless(), 0
+        self._warn_of_twins()
         for row, cells in self._rows(list(layout.kinds)):
+            if target in self._class_labels and row.text(target) == NO_LABEL:
+                unlabelled += 1
+                continue
             if cells[target] in (None, "") or (numeric and row.text(target).lower() in MISSING):
                 self._source.reject(row.place, f"the target {target} is missing. Fill it in, or remove the row.")
                 continue
@@ -46,6 +76,10 @@ class Table:
                 Source.split_named(row.text("split")) if has_splits else None,
                 content=[content, target, list(layout.kinds.values())],
                 labels=[cells[target]] if layout.classifies else (),
+            )
+        if unlabelled:
+            self._source.warn(
+                f"{self._source.path}: rows without a label ({target} is -1) are left out: {unlabelled:,}"
             )
 
     def inputs(self) -> Iterator[Record]:
@@ -59,7 +93,7 @@ class Table:
         reader.study(survey, f"{source.path}:1", self._records.format == "comma-separated")
         for number, row in enumerate(self._records, start=1):
             try:
-                if number == survey.rows > 2:
+                if number == survey.rows and number > 2:
                     self._refuse_totals(row)
                 yield row, reader.read(row)
             except ValueError as error:
@@ -72,31 +106,65 @@ class Table:
                     f'"{value}" makes this look like a row of totals. Remove it; or if it is data, move it up.'
                 )
 
+    def _require_stated_columns(self, may_lack: str | None) -> None:
+        """A table that is narrower than its stated header lacks some column, and those after it would be shifted."""
+        needed = [name for name in self._stated if name]
+        if needed and needed[-1] == may_lack:  # rows to predict have no target
+            needed.pop()
+        if needed and not self._own_header and not self._survey.columns[needed[-1]].filled:
+            setting = "task.header" if self._source.options is None else "header"
+            raise UserError(
+                f"{self._source.path}:1: the table has fewer columns than task.header, so {needed[-1]} is empty in "
+                f"every row. Name the columns that it has with {setting}=NAME,NAME,…"
+            )
+
+    def _name_unused(self) -> None:
+        unused = [f"column {number} (no name)" for number in self._unnamed]
+        for name in self._survey.columns:
+            if name not in self.layout.kinds:
+                why = why_unused(name, self._survey, self._settings) or "not in training"
+                unused.append(f"{name} ({why})")
+        if unused:
+            self._source.note(f"{self._source.path}: not used: {listed(unused)}")
+
+    def _warn_of_twins(self) -> None:
+        for name, labels in self.labels.items():
+            if twins := describe_twins(labels, self._learned.labels.get(name, ()) if self._learned else ()):
+                self._source.warn(
+                    f"{self._source.path}: {name} has both {twins}, which are kept apart. "
+                    "If they mean the same, write them alike."
+                )
+
     def _caseless(self) -> set[str]:
         """The columns in which letter case tells nothing apart, and so stays out of the fingerprint."""
         caseless = set(self.layout.of_kind("text"))
-        for name, kind in self.layout.kinds.items():
-            if kind == "category" and name in self._survey.columns:
-                first: dict[str, str] = {}
-                labels = self._survey.columns[name].labels
-                if twin := next((each for each in labels if first.setdefault(each.casefold(), each) != each), None):
-                    pair = f'"{first[twin.casefold()]}" and "{twin}"'
-                    self._source.warn(f"{self._source.path}: {name} has both {pair}, which are kept apart.")
-                else:
-                    caseless.add(name)
+        for name, labels in self.labels.items():
+            if len({label.casefold() for label in labels}) == len(labels):
+                caseless.add(name)
         return caseless
 
 
-def read_features(rows: Iterable[Record], layout: Layout, settings: Spelling, options: Spelling) -> Iterator[Cells]:
+def read_features(
+    rows: Iterable[Record], layout: Layout, settings: ReadingOptions, options: ReadingOptions
+) -> Iterator[Cells]:
     """Rows that come from no file are each read alone, so that a result cannot depend on the other rows."""
     reader = CellReader(layout, layout.features, Source(Path(), options), settings)
     for row in rows:
         if not isinstance(cells := row.get("cells"), Cells):
-            if len(layout.features) == 1 and row.keys() == {"id", "text"}:  # --text, whatever the column's name
-                row = Record({layout.features[0]: row["text"]}, row.place)
+            if row.keys() == {"id", "text"} and not row.keys() >= set(layout.features):
+                row = _lone_text_as_feature(row, layout)
             reader.study(Survey.of([row]), row.place)
             try:
                 cells = reader.read(row)
             except ValueError as error:
                 raise UserError(f"{row.place}: {error}") from error
         yield cells
+
+
+def _lone_text_as_feature(row: Record, layout: Layout) -> Record:
+    if len(layout.features) > 1:
+        raise UserError(
+            f"{row.place}: a text alone is not enough, since this run learned from {listed(layout.features)}. "
+            "Give a table with --input, or a row with these fields."
+        )
+    return Record({layout.features[0]: row["text"]}, row.place)

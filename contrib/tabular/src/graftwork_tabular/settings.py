@@ -11,16 +11,19 @@ from graftwork import Settings, UserError, component, setting
 Kind = Literal["number", "category", "text", "date", "ignore"]
 
 
-class Spelling(Settings):
-    """What settles a cell that can be read in two ways, where its file does not."""
+class ReadingOptions(Settings):
+    """What a file may not say itself: its columns' names, and how to take a cell that can be read in two ways."""
 
+    header: list[str] | None = setting(
+        None, "The columns of a table that has no header, in order; - leaves one out: sex,length,-,rings.", min_length=1
+    )
     decimal: Literal["auto", "point", "comma"] = setting("auto", "The decimal mark, where the file does not show it.")
     dates: Literal["auto", "day-first", "month-first"] = setting(
         "auto", "How to read 01/02/2024, where the file does not show it."
     )
 
 
-class TabularSettings(Spelling):
+class TabularSettings(ReadingOptions):
     target: str | None = setting(
         None, "The column to predict. null: the one named target, label, class or y.", architecture=True
     )

@@ -13,8 +13,15 @@ _NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
 
 
 def csv_line(cells: Iterable[str | float]) -> str:
-    """Text that could start a formula gets an apostrophe before it; the label -1 needs none."""
-    safe = [_FORMULA_START.sub("'", c) if isinstance(c, str) and not _NUMBER.fullmatch(c) else c for c in cells]
     line = io.StringIO()
-    csv.writer(line).writerow(safe)  # with its own line end, \r\n, it quotes cells that hold either sign
+    csv.writer(line).writerow(
+        map(_harmless, cells)
+    )  # with its own line end, \r\n, it quotes cells that hold either sign
     return line.getvalue().removesuffix("\r\n") + "\n"
+
+
+def _harmless(cell: str | float) -> str | float:
+    """Text that could start a formula gets an apostrophe before it; the label -1 needs none."""
+    if isinstance(cell, str) and not _NUMBER.fullmatch(cell):
+        return _FORMULA_START.sub("'", cell)
+    return cell

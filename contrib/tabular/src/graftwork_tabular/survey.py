@@ -60,7 +60,9 @@ class Cell:
 def shortest(value: float) -> float:
     """0.1, whether it was stored in 64 bits or in 32."""
     narrow = np.float32(value)
-    return float(str(narrow)) if float(narrow) == value and not value.is_integer() else value + 0.0  # no -0.0
+    if float(narrow) == value and not value.is_integer():
+        return float(str(narrow))
+    return value + 0.0  # no -0.0
 
 
 @dataclass
@@ -105,7 +107,9 @@ class Column:
             words = len(cell.text.split())
             if not cell.text.isascii():  # Chinese and Japanese have no spaces, and about two signs to a word
                 words = max(words, sum(unicodedata.east_asian_width(sign) == "W" for sign in cell.text) // 2)
-            self.words, self.phrases = self.words + words, self.phrases + (words > 1)
+            self.words += words
+            if words > 1:
+                self.phrases += 1
             readings = {"": hash(label)}
         if len(self.values) < MAX_DISTINCT:
             self.values.add(next(iter(readings.values()), label))
@@ -115,13 +119,24 @@ class Column:
         if len(numeral.readings) == 1:
             self.shows["decimal"].update(numeral.readings)
         value = next(iter(numeral.readings.values()))
-        self.fractions += not value.is_integer()
-        self.datelike_numbers += from_number(value) is not None
-        self.leading_zeros |= cell.text[0] == "0" and len(cell.text) > 1 and cell.text.isdecimal()
+        if not value.is_integer():
+            self.fractions += 1
+        if from_number(value) is not None:
+            self.datelike_numbers += 1
+        if cell.text[0] == "0" and len(cell.text) > 1 and cell.text.isdecimal():
+            self.leading_zeros = True
 
     @property
     def unit(self) -> str:
         return self.units.most_common(1)[0][0] if self.units else ""
+
+    @property
+    def dated(self) -> bool:
+        return self.present > 0 and self.dates >= self.present / 2
+
+    @property
+    def wordy(self) -> bool:
+        return self.words > 4 * self.present
 
     @property
     def numeric(self) -> bool:

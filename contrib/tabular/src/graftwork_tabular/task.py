@@ -30,15 +30,16 @@ from graftwork import (
     Sum,
     Task,
     UserError,
+    to_device,
 )
 from graftwork_layers import Layer, collect_losses, penalty
 from graftwork_tabular import metrics
 from graftwork_tabular.encoding import ASSET, NO_CLASS, UNKNOWN, Encoding
 from graftwork_tabular.layout import Layout, listed
 from graftwork_tabular.model import TableModel
-from graftwork_tabular.reading import Table, read_features
+from graftwork_tabular.reading import Learned, Table, read_features
 from graftwork_tabular.sample import write_sample
-from graftwork_tabular.settings import Spelling, TabularSettings
+from graftwork_tabular.settings import ReadingOptions, TabularSettings
 from graftwork_tabular.spreadsheet import csv_line
 
 log = logging.getLogger("graftwork")
@@ -48,7 +49,7 @@ _ROWS_AT_ONCE = 1024
 
 class Tabular(Task):
     Settings = TabularSettings
-    PredictOptions = EvaluateOptions = Spelling
+    PredictOptions = EvaluateOptions = ReadingOptions
     settings: TabularSettings
     defaults = {
         "train.epochs": 50,
@@ -60,14 +61,15 @@ class Tabular(Task):
     }
     prepared_by = ("max_length",)  # the other settings reach `prepare` through the examples and the assets
     formats = """
-        One table with a header: CSV, TSV, JSON, JSON lines or Parquet.
+        One table: CSV, TSV, JSON, JSON lines, Parquet, or a Hugging Face data set on disk.
+        task.header names the columns of a table that has no header.
         task.target names the column to predict. The others are numbers, categories, texts or dates,
         as their cells show or task.kinds says. A column `split` may hold train, val or test.
     """
 
     def __init__(self, settings: Any, assets: Assets, base: Base | None) -> None:
         super().__init__(settings, assets, base)
-        self._first_layout: Layout | None = None
+        self._first_file: Learned | None = None
         self._warned: set[str] = set()
 
     @cached_property
@@ -78,8 +80,8 @@ class Tabular(Task):
 
     def read(self, source: Source) -> Iterator[Example]:
         # A file of validation rows may be too small to show the columns' kinds, so it takes those of --data.
-        table = Table(source, self.settings, self.encoding.layout if ASSET in self.assets else self._first_layout)
-        self._first_layout = table.layout
+        table = Table(source, self.settings, self._learned() if ASSET in self.assets else self._first_file)
+        self._first_file = self._first_file or Learned(table.layout, table.labels)
         for example in table.examples():
             if source.options is not None:
                 self._warn_of_unknown(example.values["cells"], example.place)
@@ -93,13 +95,14 @@ class Tabular(Task):
             encoding.fit_numbers((example.values["cells"] for example in examples), self.settings)
         encoding.grow_vocabularies((example.values["cells"] for example in examples), self.settings)
         target = encoding.layout.target
-        if len(encoding.classes) < 2 if encoding.layout.classifies else not encoding.scales[target][1]:
+        varies = len(encoding.classes) > 1 if encoding.layout.classifies else encoding.scales[target][1] > 0
+        if not varies:
             raise UserError(
                 f"The target {target} is the same in every training row, so there is nothing to learn. "
                 "Add other rows, or name another column with task.target."
             )
         encoding.save(self.assets)
-        vars(self).pop("encoding", None)
+        vars(self).pop("encoding", None)  # what the cached property holds is out of date
 
     def prepare(self, examples: Sequence[Example]) -> Iterator[Mapping[str, Any]]:
         for example in examples:
@@ -180,12 +183,12 @@ class Tabular(Task):
     # Use
 
     def read_input(self, source: Source) -> Iterable[Record]:
-        table = Table(source, self.settings, self.encoding.layout)
+        table = Table(source, self.settings, self._learned())
         for _ in table.inputs():  # so that every bad row is named before any is predicted
             pass
         return table.inputs()
 
-    def predict(self, model: TableModel, rows: Sequence[Record], options: Spelling) -> list[Output]:
+    def predict(self, model: TableModel, rows: Sequence[Record], options: ReadingOptions) -> list[Output]:
         encoding, items = self.encoding, []
         for row, cells in zip(rows, read_features(rows, encoding.layout, self.settings, options), strict=True):
             self._warn_of_unknown(cells, row.place)
@@ -218,6 +221,13 @@ class Tabular(Task):
     def sample(cls, folder: Path) -> Sample:
         return write_sample(folder)
 
+    def _learned(self) -> Learned:
+        encoding = self.encoding
+        labels = {encoding.layout.target: list(encoding.classes)}
+        for name, label in encoding.categories:
+            labels.setdefault(name, []).append(label)
+        return Learned(encoding.layout, labels)
+
     def _warn_of_unknown(self, cells: Mapping[str, Any], place: str) -> None:
         """Once for each column: a label spelt otherwise than in training would quietly carry no meaning."""
         encoding, layout = self.encoding, self.encoding.layout
@@ -238,10 +248,12 @@ class Tabular(Task):
 
 
 def _batch(items: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Tensor]:
-    joins = dict.fromkeys(("numbers", "phases", "categories", "word_counts"), np.stack) | {"words": np.concatenate}
-    return {name: torch.from_numpy(join([item[name] for item in items])) for name, join in joins.items()}
+    names = ("numbers", "phases", "categories", "word_counts")
+    arrays = {name: np.stack([item[name] for item in items]) for name in names}
+    arrays["words"] = np.concatenate([item["words"] for item in items])
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def _scores(model: TableModel, items: Sequence[Mapping[str, np.ndarray]]) -> Tensor:
-    scores: Tensor = model({name: tensor.to(model.device) for name, tensor in _batch(items).items()})
+    scores: Tensor = model(to_device(_batch(items), model.device))
     return scores.cpu()
