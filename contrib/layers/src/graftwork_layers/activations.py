@@ -41,10 +41,10 @@ class Sparsemax(nn.Module):
     """max(z - τ, 0), with the τ that makes the sum 1."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        scores = _from_the_top(inputs)
-        ordered, sizes = _ordered(scores)
+        scores = _shifted_scores(inputs)
+        ordered, sizes = _sorted_with_ranks(scores)
         thresholds = (ordered.cumsum(-1) - 1) / sizes  # τ, if only the k largest were above it
-        threshold = thresholds.gather(-1, _last_above(ordered, thresholds))
+        threshold = thresholds.gather(-1, _last_in_support(ordered, thresholds))
         return F.relu(scores - threshold).to(inputs.dtype)
 
 
@@ -52,12 +52,12 @@ class Entmax15(nn.Module):
     """max(z / 2 - τ, 0)², with the τ that makes the sum 1."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        scores = _from_the_top(inputs) / 2
-        ordered, sizes = _ordered(scores)
+        scores = _shifted_scores(inputs) / 2
+        ordered, sizes = _sorted_with_ranks(scores)
         # Over the k largest, Σ(z - τ)² = 1 gives τ = mean - sqrt(1 / k - variance).
         means = ordered.cumsum(-1) / sizes
         squares = (1 - ordered.square().cumsum(-1)) / sizes + means.square()
-        last = _last_above(ordered, means - squares.clamp(min=0).sqrt())
+        last = _last_in_support(ordered, means - squares.clamp(min=0).sqrt())
         # The root is taken again of the chosen k alone: where it is 0 for another k, its gradient is NaN.
         threshold = means.gather(-1, last) - squares.gather(-1, last).sqrt()
         return F.relu(scores - threshold).square().to(inputs.dtype)
@@ -69,16 +69,16 @@ def _halves(inputs: Tensor) -> tuple[Tensor, ...]:
     return inputs.chunk(2, dim=-1)
 
 
-def _from_the_top(inputs: Tensor) -> Tensor:
+def _shifted_scores(inputs: Tensor) -> Tensor:
     """Scores in at least fp32, the largest at 0. Any below -2 gets no weight, so a mask's -inf can be made finite."""
     scores = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
     return (scores - scores.detach().amax(-1, keepdim=True)).clamp(min=-4)
 
 
-def _ordered(scores: Tensor) -> tuple[Tensor, Tensor]:
+def _sorted_with_ranks(scores: Tensor) -> tuple[Tensor, Tensor]:
     sizes = torch.arange(1, scores.shape[-1] + 1, dtype=scores.dtype, device=scores.device)
     return scores.sort(-1, descending=True).values, sizes
 
 
-def _last_above(ordered: Tensor, thresholds: Tensor) -> Tensor:
+def _last_in_support(ordered: Tensor, thresholds: Tensor) -> Tensor:
     return ((ordered > thresholds).sum(-1, keepdim=True) - 1).clamp(min=0)  # NaN scores give NaN, not a bad index

@@ -1,0 +1,13 @@
+from .activations import activation as activation
+from .dense import Dense as Dense
+from .features import feature_lengths as feature_lengths
+from .features import periodic as periodic
+from .features import sequence_mask as sequence_mask
+from .features import token_lengths as token_lengths
+from .freezing import Frozen as Frozen
+from .freezing import freeze as freeze
+from .initializers import initialize as initialize
+from .layer import Layer as Layer
+from .layer import collect_losses as collect_losses
+from .layer import output_shape as output_shape
+from .penalties import penalty as penalty
