@@ -160,6 +160,7 @@ def test_the_search_for_a_micro_batch_halves_until_it_fits(train, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_auto_records_a_micro_batch_that_fits_on_cuda(train):
     run = train("run", "device=cuda", "train.micro_batch_size=auto", task=Greedy)
     assert run.manifest()["settings"]["train"]["micro_batch_size"] == 2

@@ -143,6 +143,7 @@ def test_the_stage_of_deepspeed_that_cannot_work_is_refused_by_name(train, tmp_p
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("layout", ["ddp 2", "fsdp 2", "deepspeed 1", "deepspeed 2"])
 def test_two_gpus_give_the_figures_of_one(layout, train):
     strategy, stage = layout.split()

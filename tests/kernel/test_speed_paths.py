@@ -110,7 +110,7 @@ def test_auto_divides_a_batch_for_the_cpus_cache_unless_that_costs_or_changes_so
     assert_same_curve(runs[0], train("whole", *settings), 1e-4)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_gpu])])
 def test_compiled_blocks_train_as_plain_ones(train, device, capsys):
     from torch._dynamo.utils import counters
 

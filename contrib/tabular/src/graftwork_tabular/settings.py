@@ -15,11 +15,16 @@ class ReadingOptions(Settings):
     """What a file may not say itself: its columns' names, and how to take a cell that can be read in two ways."""
 
     header: list[str] | None = setting(
-        None, "The columns of a table that has no header, in order; - leaves one out: sex,length,-,rings.", min_length=1
+        None,
+        "The columns of a table that has no header, in order; - leaves one out: sex,length,-,rings.",
+        min_length=1,
+        reading=True,
     )
-    decimal: Literal["auto", "point", "comma"] = setting("auto", "The decimal mark, where the file does not show it.")
+    decimal: Literal["auto", "point", "comma"] = setting(
+        "auto", "The decimal mark, where the file does not show it.", reading=True
+    )
     dates: Literal["auto", "day-first", "month-first"] = setting(
-        "auto", "How to read 01/02/2024, where the file does not show it."
+        "auto", "How to read 01/02/2024, where the file does not show it.", reading=True
     )
 
 

@@ -37,8 +37,11 @@ class Step:
         seeds = (derive_seed(self._seed, "example", self.number, int(index)) for index in self._indices)
         return [torch.Generator().manual_seed(seed) for seed in seeds]
 
-    def chunked(self, function: Callable[[Any], Tensor], inputs: Sequence[Any] | Tensor) -> Tensor:
-        """`function(inputs)`, a micro-batch at a time, holding the activations of only one."""
+    def chunked(self, function: Callable[[Any], Tensor], inputs: Any) -> Tensor:
+        """`function(inputs)`, a micro-batch at a time, holding the activations of only one.
+
+        `inputs` is anything that has a length and can be sliced.
+        """
         size = self._chunk_size or max(1, len(inputs))
         chunks = [inputs[start : start + size] for start in range(0, len(inputs), size)]
         if len(chunks) < 2:

@@ -40,9 +40,12 @@ class CorpusSettings(Settings):
         "auto",
         "The columns of a list without a header, in order, such as path,text,speaker; skip for one that is not used. "
         "plain: path,text. speakers: path,speaker,text. ljspeech: path,raw,text.",
+        reading=True,
     )
-    columns: dict[str, str] = setting({}, "A record file's column for each role, such as task.columns.text=sentence.")
-    ignore_speakers: bool = setting(False, "Read the corpus as if it named no speakers.")
+    columns: dict[str, str] = setting(
+        {}, "A record file's column for each role, such as task.columns.text=sentence.", reading=True
+    )
+    ignore_speakers: bool = setting(False, "Read the corpus as if it named no speakers.", reading=True)
 
     @pydantic.field_validator("layout", mode="before")
     @classmethod

@@ -134,7 +134,7 @@ class SpeakingTask(graftwork.Task):
 
     @functools.cached_property
     def codec(self) -> Codec | None:
-        return load_codec(self.assets) if stored_codec(self.assets) else None
+        return load_codec(self.assets).to(self.device) if stored_codec(self.assets) else None
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -318,7 +318,7 @@ class SpeakingTask(graftwork.Task):
     def _open_codec(self) -> Any:
         count, size = self.codebooks.count, self.codebooks.size
         return functools.lru_cache(1)(
-            lambda name: make_codec(CodecRequest(name, count, size), (), self.assets, "codec")
+            lambda name: make_codec(CodecRequest(name, count, size), (), self.assets, "codec").to(self.device)
         )
 
     def _output(self, request: Request, speech: Speech, codec: Codec | None, options: Any) -> Output:

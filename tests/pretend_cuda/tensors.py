@@ -1,0 +1,158 @@
+"""A tensor "on the GPU" wraps one on the CPU. Every operator passes through `dispatch`, which applies CUDA's rules."""
+
+import contextlib
+import types
+import warnings
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+GPU = torch.device("cuda", 0)
+state = types.SimpleNamespace(generator=torch.Generator(), warns_of_waits=False)
+
+INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+SIZED_BY_VALUES = {aten.nonzero, aten.masked_select, aten._unique2, aten.unique_consecutive, aten.bincount}
+PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward}
+SOFTMAX = {aten._softmax, aten._log_softmax}
+SOFTMAX_BACKWARD = {aten._softmax_backward_data, aten._log_softmax_backward_data}
+
+
+class GpuTensor(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, device=GPU, **layout)
+        torch._C._set_conj(tensor, values.is_conj())
+        torch._C._set_neg(tensor, values.is_neg())
+        tensor.held = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, _, args=(), kwargs=None):
+        return dispatch(operator, args, kwargs or {})
+
+    def __tensor_flatten__(self):
+        return ["held"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return GpuTensor(inner["held"])
+
+    @property
+    def data(self):
+        return torch._C.TensorBase.data.__get__(self)
+
+    @data.setter
+    def data(self, other):
+        torch._C.TensorBase.data.__set__(self, other)
+        self.held = other.held
+
+    def data_ptr(self):
+        return self.held.data_ptr()
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def numpy(self, force=False):
+        if not force:
+            raise TypeError("a tensor on cuda:0 cannot become a NumPy array: call .cpu() first")
+        return self.detach().cpu().numpy()
+
+    def __repr__(self):
+        return f"GpuTensor({self.held})"
+
+
+class EveryOperator(TorchDispatchMode):
+    """Also sees those that have no tensor on the GPU yet, such as `torch.ones(1, device="cuda")`."""
+
+    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+        return dispatch(operator, args, kwargs or {})
+
+
+def on_gpu(value):
+    return isinstance(value, GpuTensor)
+
+
+def dispatch(operator, args, kwargs):
+    kind, tensors = operator.overloadpacket, [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+    if kwargs.get("pin_memory"):
+        kwargs = kwargs | {"pin_memory": False}
+    from_gpu = to_gpu = any(map(on_gpu, tensors))
+    if kind is aten.copy_:
+        from_gpu, to_gpu = on_gpu(args[1]), on_gpu(args[0])
+    elif kwargs.get("device") is not None:
+        to_gpu = torch.device(kwargs["device"]).type == "cuda"
+        kwargs = kwargs | {"device": torch.device("cpu")} if to_gpu else kwargs
+    if not from_gpu and not to_gpu:
+        return operator(*args, **kwargs)
+
+    if from_gpu:
+        require_one_device(operator, args, tensors)
+    if kwargs.get("generator") is not None:
+        raise RuntimeError(f"{operator}: a generator of the CPU cannot fill a tensor on cuda:0")
+    if state.warns_of_waits and waits(kind, args, kwargs, from_gpu, to_gpu):
+        warnings.warn(f"called a synchronizing CUDA operation ({operator})", stacklevel=1)
+
+    plain_args, plain_kwargs = tree_map_only(GpuTensor, lambda tensor: tensor.held, (args, kwargs))
+    with gpu_generator() if torch.Tag.nondeterministic_seeded in operator.tags else contextlib.nullcontext():
+        result = compute(operator, plain_args, plain_kwargs)
+    if not to_gpu:
+        return result
+    changed = {id(t.held): t for t in tensors if on_gpu(t)} if operator._schema.is_mutable else {}
+    result = tree_map_only(torch.Tensor, lambda t: changed[id(t)] if id(t) in changed else GpuTensor(t), result)
+    if torch.Tag.inplace_view in operator.tags:
+        return return_and_correct_aliasing(operator, args, kwargs, result)
+    return result
+
+
+def require_one_device(operator, args, tensors):
+    """Scalars and indices may stay on the CPU."""
+    kind = operator.overloadpacket
+    if kind in (aten.copy_, aten._has_compatible_shallow_copy_type):
+        return
+    indices = {id(index) for index in args[1]} if kind in INDEXING and on_gpu(args[0]) else ()
+    if any(not on_gpu(tensor) and tensor.ndim and id(tensor) not in indices for tensor in tensors):
+        raise RuntimeError(f"{operator}: expected all tensors to be on the same device, but found cuda:0 and cpu")
+
+
+def waits(kind, args, kwargs, from_gpu, to_gpu):
+    """Whether the host must wait until the device has done all that is queued."""
+    if kind is aten._to_copy:
+        return from_gpu != to_gpu and not (to_gpu and kwargs.get("non_blocking"))
+    if kind is aten.copy_:
+        is_queued = to_gpu and (any(args[2:]) or not args[1].ndim)
+        return from_gpu != to_gpu and not is_queued
+    if kind in INDEXING:
+        return any(index is not None and (not on_gpu(index) or index.dtype == torch.bool) for index in args[1])
+    if kind is aten.repeat_interleave:
+        return kwargs.get("output_size") is None
+    return kind in SIZED_BY_VALUES or kind in (aten._local_scalar_dense, aten.equal)
+
+
+def compute(operator, args, kwargs):
+    """On the CPU, whose softmax cannot change the type on its way, and whose 16-bit products may be very slow."""
+    if operator.overloadpacket in PRODUCTS and (dtype := args[0].dtype).itemsize == 2 and "out" not in kwargs:
+        assert all(tensor.dtype == dtype for tensor in args if isinstance(tensor, torch.Tensor))
+        widened = operator(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), widened)
+    if operator.overloadpacket in SOFTMAX and args[2]:
+        return operator(args[0].float(), args[1], False)
+    if operator.overloadpacket in SOFTMAX_BACKWARD:
+        return operator(*args[:3], args[0].dtype).to(args[3])
+    return operator(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def gpu_generator():
+    """Draws on the device leave the CPU's generator alone, so code that restores only that one goes wrong."""
+    of_cpu = torch.get_rng_state()
+    torch.set_rng_state(state.generator.get_state())
+    try:
+        yield
+    finally:
+        state.generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(of_cpu)
