@@ -5,6 +5,7 @@ import tiny
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from transformers import AutoTokenizer
 
 TEXTS = ["abc def", "Ghi, jkl mno pqr stu", "a " * 200]
 
@@ -69,3 +70,4 @@ def test_onnx_holds_each_tower_and_what_feeds_it(train, beir, tmp_path):
 
 def test_the_adapter_alone_goes_to_peft(train, beir, tmp_path):
     assert train(beir, "adapter=lora", "optimizer.lr=1e-2").export("peft", tmp_path / "out") < 1e-4
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")(TEXTS) == tiny.tokenizer()(TEXTS)

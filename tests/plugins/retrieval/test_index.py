@@ -125,3 +125,27 @@ def test_each_mistake_gets_one_clear_error(run, beir, cli, write, tmp_path):
         file.write_bytes(content)
     (index / "index.json").write_text('{"format_version": 99}')
     assert "Upgrade" in error("search", index, "abc")
+
+
+def test_cut_documents_are_counted_and_the_length_can_be_raised(train, beir, write, cli, tmp_path):
+    run, whole = (train(beir, "train.steps=0", f"task.max_length={n}", name=str(n)) for n in (10, 40))
+    corpus = write("documents.tsv", f"1\tnone\t{'a ' * 38}\n2\tnone\t{'b ' * 8}\n")
+    building = ["index", run.path, "--data", corpus, "--header", "id,-,text", "--out"]
+    said = cli(*building, tmp_path / "short").err
+    assert "1 of 2 documents are cut at 10 tokens, so 40% of all tokens are embedded" in said
+    assert "--max-length 40" in said
+    assert "are cut" not in cli(*building, tmp_path / "long", "--max-length", 40).err
+    query, document = (np.array(o.values["embedding"]) for o in whole.predict(["c", {"document": "a " * 38}]))
+    scores = {hit.id: hit.score for hit in Index(tmp_path / "long").search("c")}
+    assert scores["1"] == pytest.approx(query @ document, abs=1e-5)
+    assert "only 96 positions" in cli(*building, tmp_path / "longer", "--max-length", 97).err
+
+
+def test_what_training_appended_to_documents_is_appended_in_the_index(train, write, tmp_path):
+    documents = [{"id": text, "text": text, "metadata": {"definition": "def"}} for text in "ab"]
+    data = write("a.jsonl", [{"question": each["text"], "positive_ctxs": [each]} for each in documents])
+    run = train(data, "train.holdout=0", "task.columns.document_extra=metadata.definition")
+    index = build_index(run.path, write("documents.jsonl", documents), tmp_path / "index")
+    assert sorted(hit.text for hit in index.search("a")) == ["a def", "b def"]
+    by_field, joined = run.predict([documents[0], "a def"], {"side": "document"})
+    assert by_field.values["embedding"] == pytest.approx(joined.values["embedding"], abs=1e-6)

@@ -254,3 +254,48 @@ def test_the_demos_test_modules_are_unseen(tmp_path):
     modules = [{row["positive"]["id"].partition(".")[0] for row in rows} for rows in (train, test)]
     assert (len(train) > 1000, len(test) > 200, modules[0] & modules[1]) == (True, True, set())
     assert sum(row["query"] in row["positive"]["text"] for row in train) < 5
+
+
+def test_prefixes_never_stack(train, beir):
+    run = train(beir, "train.steps=0", "task.query_prefix=query: ", "task.document_prefix=passage: ")
+    as_query, as_document = (embed(run, ["x"], side) for side in ("query", "document"))
+    assert not torch.allclose(as_query, as_document, atol=1e-3)
+    for text in ("query: x", "passage: x"):
+        torch.testing.assert_close(embed(run, [text], "query"), as_query)
+        torch.testing.assert_close(embed(run, [text], "document"), as_document)
+    torch.testing.assert_close(embed(run, ["query: x", "passage: x"], None), torch.cat([as_query, as_document]))
+    assert run.predict("x")[0].values["tokens"] == len("query:x") + 2
+
+
+def test_a_prompt_that_all_rows_have_becomes_the_runs_prefix(train, write, capsys):
+    rows = [{"query": query, "pos": [query * 2], "prompt": "find: "} for query in "abc"]
+    plain = train(write("a.jsonl", pairs()), "train.steps=0", name="plain")
+    run = train(write("b.jsonl", rows), "train.steps=0")
+    torch.testing.assert_close(embed(run, ["x"], "query"), embed(plain, ["find: x"], "query"))
+    assert '"prompt"' not in capsys.readouterr().err
+    run = train(write("c.jsonl", [*rows, rows[0] | {"prompt": "seek: "}]), "train.steps=0", "train.holdout=0")
+    torch.testing.assert_close(embed(run, ["x"], "query"), embed(plain, ["x"], "query"))
+    assert '"prompt" of their own' in capsys.readouterr().err
+
+
+def test_a_document_that_is_the_query_itself_is_neither_a_hit_nor_a_negative(train, write, cli):
+    texts = {"a": "abc def", "b": "abc def g", "c": "xyz"}
+    write("set/corpus.jsonl", [{"_id": name, "text": text} for name, text in texts.items()])
+    write("set/queries.jsonl", [{"_id": "a", "text": texts["a"]}, {"_id": "c", "text": "c is another text"}])
+    data = write("set/qrels/train.tsv", "a\tb\t1\nc\tc\t1\n").parents[1]
+    write("set/qrels/test.tsv", "a\tb\t1\n")
+    run = train(data, "train.steps=0", "train.holdout=0")
+    figures = run.evaluate(data, "test", ["depths=1,3"])
+    assert (figures["recall@1"], figures["base/recall@1"], figures["bm25/recall@1"]) == (1, 1, 1)
+    mined = [json.loads(line) for line in cli("mine", run.path).out.splitlines()]
+    assert [sorted(p["docid"] for p in row["negative_passages"]) for row in mined] == [["c"], ["a", "b"]]
+
+
+def test_every_positive_of_a_query_meets_its_listed_negatives(train, write):
+    shared = write("a.jsonl", [{"query": "a", "pos": ["p", "r"], "neg": ["x", "y"]}, {"query": "b", "pos": ["s"]}])
+    rows = [{"query": "a", "pos": [text], "neg": ["x", "y"]} for text in "pr"]
+    repeated = write("b.jsonl", [*rows, {"query": "b", "pos": ["s"]}])
+    settings = [*STILL, "train.batch_size=1", "train.steps=3"]
+    losses = [[line["loss"] for line in lines(train(data, *settings))] for data in (shared, repeated)]
+    assert losses[0] == losses[1]
+    assert sum(loss > 0 for loss in losses[0]) == 2

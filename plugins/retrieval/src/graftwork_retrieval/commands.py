@@ -20,7 +20,8 @@ Checkpoint = Annotated[str, typer.Option(help="best, last, or a step.")]
 Device = Annotated[str, typer.Option(help="See `graftwork list devices`.")]
 Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16. auto: fp32 on a CPU, else as the run trained.")]
 Columns = Annotated[
-    list[str] | None, typer.Argument(metavar="[columns.ROLE=NAME]...", help="Other names for id, title and text.")
+    list[str] | None,
+    typer.Argument(metavar="[columns.ROLE=NAME]...", help="Other names for id, title and text; extra is appended."),
 ]
 
 
@@ -35,6 +36,10 @@ def index(
     val: Annotated[Path | None, typer.Option(help="Labelled queries for that. Default: the run's own.")] = None,
     faiss: Annotated[bool, typer.Option("--faiss", help="Add approximate search, for a large corpus.")] = False,
     dimensions: Annotated[int | None, typer.Option(min=1, help="Keep only the leading dimensions.")] = None,
+    max_length: Annotated[
+        int | None, typer.Option(min=4, help="Tokens kept of a document. Default: as in training.")
+    ] = None,
+    header: Annotated[str, typer.Option(help="The columns of a list without a header: id,-,title,text.")] = "",
     checkpoint: Checkpoint = "best",
     device: Device = "auto",
     precision: Precision = "auto",
@@ -56,6 +61,8 @@ def index(
         hybrid=hybrid,
         val=val,
         faiss=faiss,
+        max_length=max_length,
+        header=[name.strip() for name in header.split(",") if name.strip()],
         columns=roles,
         checkpoint=checkpoint,
         device=device,

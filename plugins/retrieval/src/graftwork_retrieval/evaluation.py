@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from graftwork_retrieval.data.prepared import links_of
 from graftwork_retrieval.data.reading import UNMATCHED
 from graftwork_retrieval.metrics import in_trec_order, paired_interval, per_query
 from graftwork_retrieval.model import BiEncoder
-from graftwork_retrieval.ranking import FUSION_DEPTH, Bm25, Ranking
+from graftwork_retrieval.ranking import FUSION_DEPTH, Bm25, Ranking, is_itself
 from graftwork_retrieval.settings import MEASURES, RetrievalSettings
 
 log = logging.getLogger("graftwork")
@@ -67,15 +68,22 @@ class Trial:
 
     def dense(self, model: BiEncoder, queries: Sequence[Query], depth: int) -> list[Ranking]:
         vectors = ranking.encode_queries(model, [query.tokens for query in queries], self.context, self.width)
-        return ranking.as_rankings(*ranking.search(model, vectors, self.links, self.rows, depth, self.context))
+        found = ranking.as_rankings(*ranking.search(model, vectors, self.links, self.rows, depth + 1, self.context))
+        return [self._without_itself(query, each, depth) for query, each in zip(queries, found, strict=True)]
 
     @functools.cached_property
     def _bm25(self) -> Bm25:
         return Bm25.of(self.links.corpus.get("text", row) for row in self.rows)
 
     def lexical(self, queries: Sequence[Query], depth: int) -> list[Ranking]:
-        found = self._bm25.search([query.text for query in queries], depth)
-        return [{int(self.rows[place]): score for place, score in each.items()} for each in found]
+        found = self._bm25.search([query.text for query in queries], depth + 1)
+        found = [{int(self.rows[place]): score for place, score in each.items()} for each in found]
+        return [self._without_itself(query, each, depth) for query, each in zip(queries, found, strict=True)]
+
+    def _without_itself(self, query: Query, found: Ranking, depth: int) -> Ranking:
+        if query.judged.get(query.id, 0) <= 0:
+            found = {row: found[row] for row in found if not is_itself(self.links.corpus, row, query.id, query.text)}
+        return dict(itertools.islice(found.items(), depth))
 
     def named(self, found: Ranking) -> dict[str, float]:
         """By id. Copies of a document tie, although their blocks may have rounded differently."""

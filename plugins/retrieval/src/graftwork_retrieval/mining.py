@@ -53,7 +53,9 @@ def mine(model: BiEncoder, dataset: Dataset, context: Context, settings: Retriev
                     (model.encode(links.tokens(links.known(query)), "document") * vectors[number]).sum(1).max().item()
                 )
             usable &= scores[number] <= best - settings.mine_margin
-        chosen = keys[found[number][usable][: settings.mine]]
+        name, text = dataset.get("query_id", first[number]), dataset.get("text", first[number])
+        hardest = found[number][usable][: settings.mine + 1]
+        chosen = keys[[row for row in hardest if not ranking.is_itself(links.corpus, row, name, text)][: settings.mine]]
         mined[number, : len(chosen)] = chosen
     mined[(torch.rand(len(queries)) >= settings.mine_probability).numpy()] = 0
     return torch.from_numpy(mined[query_of])

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork import Base, UserError, to_device, track
-from graftwork_hf import Packed, find_file, load_model
+from graftwork_hf import Packed, find_file
 from graftwork_retrieval.data.prepared import Texts
+from graftwork_retrieval.encoders import load_encoder
 from graftwork_retrieval.recipe import SIDES, Recipe, Side, Stage, TowerRecipe
 from graftwork_retrieval.settings import RetrievalSettings
 
@@ -51,6 +52,15 @@ class Normalize(nn.Module):
         return F.normalize(vectors, dim=-1)
 
 
+class Truncate(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.inputs, self.outputs = inputs, min(inputs, outputs)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return vectors[:, : self.outputs]
+
+
 def pool(
     states: Tensor,
     modes: Sequence[str],
@@ -78,29 +88,32 @@ def pool(
 
 
 class Tower(nn.Module):
-    def __init__(self, base: Base, recipe: TowerRecipe, settings: RetrievalSettings) -> None:
-        from transformers import AutoModel
-
+    def __init__(
+        self, base: Base, recipe: TowerRecipe, settings: RetrievalSettings, packed: Packed | None = None
+    ) -> None:
+        """`packed` is another tower's, whose encoder this one shares."""
         super().__init__()
-        self.encoder = load_model(AutoModel, base, settings.dropout, recipe.folder)
-        if self.encoder.config.is_encoder_decoder:
-            raise UserError(f"--base {base.name}: this is an encoder-decoder model. Use an encoder, such as BERT.")
-        if isinstance(getattr(self.encoder, "pooler", None), nn.Module):
-            self.encoder.pooler = None  # never used, so it would be trained and saved for nothing
-        self.packed, self.pooling = Packed(self.encoder), recipe.pooling
+        self.encoder = packed.model if packed else load_encoder(base, recipe, settings.dropout)
+        self.packed, self.pooling = packed or Packed(self.encoder), recipe.pooling
         width = self.encoder.config.hidden_size * len(recipe.pooling)
         self.stages = nn.Sequential()
         """The base's own."""
         for stage in recipe.stages:
             self.stages.append(_load_stage(base, stage, width))
-            width = stage.config.get("out_features", width)
-        self.head = nn.Sequential(*[LayerNorm(width)] * settings.layer_norm)
+            if stage.kind == "Truncate":
+                width = min(width, stage.config["width"])
+            elif stage.kind == "Dense":
+                width = stage.config["out_features"]
+        self.head = nn.Sequential()
         """What the settings add."""
+        if settings.layer_norm:
+            self.head.append(LayerNorm(width))
         if settings.projection:
             self.head.append(projection := Dense(width, width := settings.projection))
             nn.init.orthogonal_(projection.linear.weight)  # so that the base's similarities survive at first
             nn.init.zeros_(projection.linear.bias)
-            self.head.extend([LayerNorm(width)] * settings.layer_norm)
+            if settings.layer_norm:
+                self.head.append(LayerNorm(width))
         self.width: int = width
 
     def forward(self, texts: Texts, first: int) -> Tensor:
@@ -137,10 +150,15 @@ class BiEncoder(nn.Module):
         super().__init__()
         self.cosine, self.unpooled = recipe.cosine, unpooled
         query = Tower(base, recipe.towers["query"], settings)
-        self.towers = nn.ModuleDict({"query": query, "document": query} if recipe.separate else {"shared": query})
+        self.towers = nn.ModuleDict({"query" if recipe.separate else "shared": query})
         if recipe.separate:
-            same = recipe.towers["query"].folder == recipe.towers["document"].folder
-            self.towers["document"] = copy.deepcopy(query) if same else Tower(base, recipe.towers["document"], settings)
+            own, other = recipe.towers["document"], recipe.towers["query"]
+            if recipe.shares_encoder:
+                self.towers["document"] = Tower(base, own, settings, query.packed)
+            elif (own.folder, own.pooling, own.stages) == (other.folder, other.pooling, other.stages):
+                self.towers["document"] = copy.deepcopy(query)  # with the same new layers, so that the sides agree
+            else:
+                self.towers["document"] = Tower(base, own, settings)
         self.width = query.width
         if too_wide := [width for width in settings.matryoshka if width > self.width]:
             raise UserError(
@@ -182,6 +200,8 @@ def _load_stage(base: Base, stage: Stage, width: int) -> nn.Module:
     config = stage.config
     if stage.kind == "Normalize":
         return Normalize()
+    if stage.kind == "Truncate":
+        return Truncate(width, config["width"])
     module: nn.Module = LayerNorm(width)
     if stage.kind == "Dense":
         activation = config.get("activation_function", "Tanh").rpartition(".")[2]
@@ -193,10 +213,18 @@ def _load_stage(base: Base, stage: Stage, width: int) -> nn.Module:
         module = Dense(
             width, config["out_features"], config.get("bias", True), activation, bool(config.get("use_residual"))
         )
-    if weights := find_file(base, f"{stage.folder}/model.safetensors"):
-        module.load_state_dict(safetensors.torch.load_file(weights))
-    elif weights := find_file(base, f"{stage.folder}/pytorch_model.bin"):
-        module.load_state_dict(torch.load(weights, "cpu", weights_only=True))
+    if path := find_file(base, f"{stage.folder}/model.safetensors"):
+        weights = safetensors.torch.load_file(path)
+    elif path := find_file(base, f"{stage.folder}/pytorch_model.bin"):
+        weights = torch.load(path, "cpu", weights_only=True)
     else:
         raise UserError(f"--base {base.name}: {stage.folder} holds no weights. Copy the whole model again.")
+    try:
+        # Assigned, since the module may have been built without storage.
+        module.load_state_dict({name: tensor.float().clone() for name, tensor in weights.items()}, assign=True)
+    except RuntimeError as error:
+        raise UserError(
+            f"--base {base.name}: the weights in {stage.folder} do not fit its {width} inputs and its config.json. "
+            "Leave task.pooling as the base has it, or copy the model again."
+        ) from error
     return module

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork import Context, UserError, to_device, track
+from graftwork import Context, Dataset, UserError, to_device, track
 from graftwork_retrieval.data.prepared import Links
 from graftwork_retrieval.model import BiEncoder
 
@@ -63,6 +63,11 @@ def search(
 
 def as_rankings(scores: Tensor, rows: Tensor) -> list[Ranking]:
     return [dict(zip(*pair, strict=True)) for pair in zip(rows.tolist(), scores.tolist(), strict=True)]
+
+
+def is_itself(corpus: Dataset, row: int, query_id: str, query: str) -> bool:
+    """Whether a document is the query, by its id and its text, as in ArguAna. BEIR leaves such a hit out."""
+    return bool(corpus.get("id", row) == query_id and corpus.get("text", row).endswith(query))  # after any title
 
 
 class Bm25:

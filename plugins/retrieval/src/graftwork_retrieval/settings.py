@@ -16,11 +16,18 @@ Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", 
 
 
 class RetrievalSettings(Settings):
-    columns: dict[str, str] = setting({}, "Other column names: task.columns.query=…, .positive, .negative, .grade.")
+    columns: dict[str, str] = setting(
+        {},
+        "Other column names: task.columns.query=…, .positive, .negative, .grade, .split. "
+        "The fields that .query_extra and .document_extra name are appended to the text.",
+    )
+    header: list[str] = setting([], "The columns of a list without a header: query,positive,negative. - skips one.")
     corpus: Path | None = setting(None, "A file of documents, for data that has none or names them by id.")
-    queries: Path | None = setting(None, "A file of queries, where --data is a file of judgments.")
-    max_length: int | None = setting(None, "Tokens kept of a document. null: the base's own, at most 512.", ge=4)
-    query_length: int | None = setting(None, "Tokens kept of a query. null: as of a document.", ge=4)
+    queries: Path | None = setting(None, "A file of queries, for data that names them by id.")
+    max_length: int | None = setting(None, "Tokens kept of a document. null: the base's own.", ge=4)
+    query_length: int | None = setting(
+        None, "Tokens kept of a query. null: the base's own, else as of a document.", ge=4
+    )
 
     query_prefix: str | None = setting(None, "Put before each query. null: the base's own.", architecture=True)
     document_prefix: str | None = setting(None, "Put before each document. null: the base's own.", architecture=True)
@@ -63,7 +70,7 @@ class RetrievalSettings(Settings):
 
 class PredictOptions(Settings):
     side: Literal["query", "document"] | None = setting(
-        None, "Which tower and prefix. null: query for a field `text` or `query`, document for `document`."
+        None, "Which tower and prefix. null: by the text's own prefix, else by its field: `text`, `query`, `document`."
     )
     dimensions: int | None = setting(None, "Keep only the leading dimensions.", ge=1)
 
@@ -73,6 +80,7 @@ class EvaluateOptions(Settings):
     baselines: bool = setting(True, "Also measure the untrained base, BM25 and, given validation data, their hybrid.")
     dimensions: int | None = setting(None, "Keep only the leading dimensions.", ge=1)
     columns: dict[str, str] | None = setting(None, "As task.columns, for this data. null: the run's, where they fit.")
+    header: list[str] = setting([], "As task.header. Empty: the run's, where this data has no header.")
     corpus: Path | None = setting(None, "As task.corpus. null: the run's, else the data's own.")
     queries: Path | None = setting(None, "As task.queries. null: the run's, else the data's own.")
     trec_run: Path | None = setting(None, "Write the rankings to this new file, in TREC's format.")

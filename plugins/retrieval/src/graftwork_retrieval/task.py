@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,23 +17,17 @@ from graftwork import Context, Dataset, Example, Item, Record, Step, UserError
 from graftwork_hf import pin_revision
 from graftwork_retrieval import demo, evaluation, mining
 from graftwork_retrieval.data import prepared, reading
-from graftwork_retrieval.data.collections import key
-from graftwork_retrieval.data.rows import join_title
+from graftwork_retrieval.data.collections import CORPUS, key
 from graftwork_retrieval.loss import first_occurrences, is_among, multi_label_nce
 from graftwork_retrieval.model import BiEncoder, LayerNorm
-from graftwork_retrieval.recipe import SIDES, Recipe, Side, read_recipe
+from graftwork_retrieval.recipe import ASSET, SIDES, Recipe, Side
+from graftwork_retrieval.recipe.reading import read_recipe
+from graftwork_retrieval.recipe.unstored import read_as_trained
 from graftwork_retrieval.settings import EvaluateOptions, PredictOptions, RetrievalSettings
+from graftwork_retrieval.sides import side_and_text
 from graftwork_retrieval.tokens import Tokens
 
 log = logging.getLogger("graftwork")
-
-_TEXT_FIELDS: dict[str, Side] = {
-    "text": "query",
-    "query": "query",
-    "question": "query",
-    "document": "document",
-    "passage": "document",
-}
 
 
 class Retrieval(graftwork.Task):
@@ -70,10 +63,11 @@ class Retrieval(graftwork.Task):
     }
     formats = """
         A table (CSV, TSV, JSON lines, Parquet) with query, positive and, if you have them, negative_1, negative_2, …
-        A BEIR folder: corpus.jsonl, queries.jsonl, qrels/{train,dev,test}.tsv
-        A folder of files named train, dev and test, perhaps with a corpus
-        DPR or ReLiK, Tevatron (inline, or by id with task.corpus), FlagEmbedding
-        TREC qrels, with task.queries and task.corpus
+        A BEIR, MTEB or MS MARCO folder: corpus, queries and qrels
+        A folder of files named train, dev and test, perhaps with a corpus; a Hugging Face data set on disk
+        DPR or ReLiK, Tevatron, FlagEmbedding, SQuAD, LlamaIndex
+        TREC qrels, or pairs and triples of ids, with task.queries and task.corpus
+        Any list without a header, with task.header=query,positive,negative
     """
     needs_base = True
     coupled = True
@@ -86,18 +80,45 @@ class Retrieval(graftwork.Task):
 
     @functools.cached_property
     def recipe(self) -> Recipe:
+        return self._base_recipe().with_settings(self.settings.model_copy(update=self._lengths()))
+
+    def _base_recipe(self) -> Recipe:
         assert self.base is not None
-        return read_recipe(self.base, self.settings.model_copy(update=self._lengths()))
+        return Recipe.load(self.assets) if ASSET in self.assets else read_as_trained(self.base)
 
     @functools.cached_property
     def tokens(self) -> dict[Side, Tokens]:
         assert self.base is not None
-        return {side: Tokens(self.base, self.recipe.towers[side]) for side in SIDES}
+        return {side: Tokens(self.base, self.recipe.towers[side], side) for side in SIDES}
+
+    @property
+    def tokenizer(self) -> Any:
+        """What an adapter's export saves beside it."""
+        return self.tokens["document"].for_export()
+
+    @functools.cached_property
+    def temperature(self) -> float:
+        return self.settings.temperature or (self.recipe.cosine_temperature if self.recipe.cosine else 1.0)
 
     def read(self, source: graftwork.Source) -> Iterable[Example]:
         return reading.read(source, self.settings)
 
     def fit(self, examples: Iterable[Example]) -> None:
+        assert self.base is not None
+        from_run = "base" in self.assets
+        recipe = self._base_recipe() if from_run else read_recipe(self.base, self.settings)
+        prompts = {example.values["prefix"] for example in examples}
+        if len(prompts) == 1 and None not in prompts and self.settings.query_prefix is None:
+            recipe = recipe.with_prefix("query", *prompts)
+        prefix = recipe.with_settings(self.settings).towers["query"].prefix
+        if others := prompts - {None, prefix}:
+            log.warning(
+                'Rows are trained with a "prompt" of their own, such as "%s". predict, index and exports know only '
+                'the run\'s query prefix, "%s"; task.query_prefix sets it.',
+                min(others),
+                prefix,
+            )
+        recipe.save(self.assets)
         self.assets["lengths"] = self._lengths()
 
     def _lengths(self) -> dict[str, int | None]:
@@ -107,7 +128,7 @@ class Retrieval(graftwork.Task):
 
     def prepare(self, examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
         rows = [example.values for example in examples]
-        if examples[0].split == reading.CORPUS:
+        if examples[0].split == CORPUS:
             tokens, cut = self.tokens["document"]([row["text"] for row in rows])
         else:
             tokens, cut = self.tokens["query"]([row["query"] for row in rows])
@@ -123,25 +144,24 @@ class Retrieval(graftwork.Task):
 
     def lengths(self, dataset: Dataset) -> np.ndarray:
         links = prepared.links_of(dataset)
-        listed = np.minimum(
-            dataset.lengths("negatives"), math.inf if self.settings.negatives is None else self.settings.negatives
-        )
-        return dataset.lengths("tokens") + links.corpus.lengths("tokens")[links.positives] * (
-            1 + listed.astype(np.int64)
-        )
+        listed = links.listed if self.settings.negatives is None else np.minimum(links.listed, self.settings.negatives)
+        return dataset.lengths("tokens") + links.corpus.lengths("tokens")[links.positives] * (1 + listed)
 
     def describe(self, dataset: Dataset) -> Iterator[str]:
         recipe = self.recipe
-        for side, table in zip(SIDES, (dataset, dataset.tables[reading.CORPUS]), strict=True):
+        for side, table in zip(SIDES, (dataset, dataset.tables[CORPUS]), strict=True):
             tower, median = recipe.towers[side], np.median(table.lengths("tokens"))
             prefix = f', after the prefix "{tower.prefix}"' if tower.prefix else ""
             name, cut = "Queries" if side == "query" else "Documents", table.column("cut").mean()
             yield f"{name}: {median:.0f} tokens (median), {cut:.0%} cut at {tower.max_length}{prefix}"
-        if listed := dataset.lengths("negatives").mean():
-            hint = "; task.negatives bounds them, and the time of a step" * bool(
-                listed > 8 and self.settings.negatives is None
-            )
-            yield f"Listed negatives: {listed:.1f} per example{hint}"
+        poolings = dict.fromkeys(" and ".join(tower.pooling) for tower in recipe.towers.values())
+        template = ", through the chat template" if any(tower.chat for tower in recipe.towers.values()) else ""
+        yield f"Vectors: {' / '.join(poolings)} pooling{template}; {'cosine' if recipe.cosine else 'dot product'}"
+        if listed := prepared.links_of(dataset).listed.mean():
+            fact = f"Listed negatives: {listed:.1f} per example"
+            if listed > 8 and self.settings.negatives is None:
+                fact += "; task.negatives bounds them, and the time of a step"
+            yield fact
 
     def render(self, item: Item, dataset: Dataset) -> str:
         links = prepared.links_of(dataset)
@@ -212,7 +232,7 @@ class Retrieval(graftwork.Task):
         losses = []
         with torch.autocast(queries.device.type, enabled=False):
             for width in sorted({*self.settings.matryoshka, model.width}):
-                asked = model.narrow(queries, width) / self.recipe.temperature
+                asked = model.narrow(queries, width) / self.temperature
                 positive = (asked * model.narrow(own, width)[batch.positives]).sum(1)
                 losses.append(multi_label_nce(positive, asked @ model.narrow(passages, width).T, is_negative))
         return torch.stack(losses).mean(0)
@@ -229,24 +249,24 @@ class Retrieval(graftwork.Task):
             return graftwork.Evaluation(evaluation.in_full(model, dataset, context))
         return graftwork.Evaluation(evaluation.during_training(model, dataset, context, self.settings))
 
-    def embed(self, model: BiEncoder, texts: Sequence[str], side: Side, width: int | None = None) -> Tensor:
-        return model.encode(self.tokens[side](texts)[0], side, width)
+    def embed(
+        self, model: BiEncoder, texts: Sequence[str], side: Side, width: int | None = None, tokens: Tokens | None = None
+    ) -> Tensor:
+        rows, _ = (tokens or self.tokens[side])(texts)
+        return model.encode(rows, side, width)
 
     def predict(self, model: BiEncoder, rows: Sequence[Record], options: Any) -> list[graftwork.Output]:
         texts: dict[Side, dict[int, str]] = {side: {} for side in SIDES}
         for number, row in enumerate(rows):
-            fields = [name for name, side in _TEXT_FIELDS.items() if name in row]
-            fields.sort(key=lambda name: _TEXT_FIELDS[name] != options.side)
-            if not fields or not (text := row.text(fields[0])):
-                raise UserError(f'{row.place}: there is no text to embed. Give a field "text", "query" or "document".')
-            side = options.side or _TEXT_FIELDS[fields[0]]
-            texts[side][number] = join_title(row.text("title"), text) if side == "document" else text
-        vectors: dict[int, list[float]] = {}
+            side, text = side_and_text(row, options.side, self.recipe, self.settings)
+            texts[side][number] = text
+        outputs: dict[int, graftwork.Output] = {}
         for side, chosen in texts.items():
-            vectors.update(
-                zip(chosen, self.embed(model, list(chosen.values()), side, options.dimensions).tolist(), strict=True)
-            )
-        return [graftwork.Output({"embedding": vectors[number]}) for number in range(len(rows))]
+            tokens, _ = self.tokens[side](list(chosen.values()))
+            vectors = model.encode(tokens, side, options.dimensions).tolist()
+            for number, vector, ids in zip(chosen, vectors, tokens, strict=True):
+                outputs[number] = graftwork.Output({"embedding": vector, "tokens": len(ids)})
+        return [outputs[number] for number in range(len(rows))]
 
     def exporters(self) -> Mapping[str, graftwork.Exporter]:
         from graftwork_retrieval.export.onnx import OnnxExporter

@@ -1,4 +1,4 @@
-"""Data in several files that refer to each other by id: a corpus, queries, and BEIR or TREC judgments."""
+"""A corpus, or a file of queries: finding it in a folder, and reading its texts with their ids."""
 
 from __future__ import annotations
 
@@ -9,12 +9,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from graftwork import Source, UserError
-from graftwork_retrieval.data.rows import KNOWN, Judged, Passage, join_title, parse_grade
+from graftwork import Records, Source, UserError
+from graftwork_retrieval.data.cells import NO_EXTRA, Extra, Fields, join_texts
+from graftwork_retrieval.data.names import SKIPPED
 
+CORPUS = "corpus"
+"""The side table of documents."""
+NUL_IN_ID = "an id holds a NUL character, at which the metrics would cut it off. Remove that character."
 CORPUS_NAMES = ("corpus", "collection", "documents", "docs", "passages")
 QUERY_NAMES = ("queries", "topics", "questions")
-_SUFFIXES = (".jsonl", ".json", ".ndjson", ".tsv", ".csv", ".parquet", ".txt", ".qrels", ".trec", ".gz")
+_SUFFIXES = (".jsonl", ".json", ".ndjson", ".tsv", ".csv", ".parquet", ".arrow", ".txt", ".qrels", ".trec", ".gz")
 
 _COLUMNS = {
     "documents": {
@@ -23,11 +27,6 @@ _COLUMNS = {
         "text": ["text", "contents", "document_text", "content", "body", "passage", "document"],
     },
     "queries": {"id": ["_id", "query_id", "qid", "id"], "text": ["query", "question", "query_text", "text", "anchor"]},
-}
-_JUDGMENTS = {
-    "query": ["query_id", "qid", "queryid"],
-    "document": ["corpus_id", "doc_id", "docid", "document_id", "pid", "passage_id"],
-    "grade": ["score", "relevance", "grade", "label", "rel"],
 }
 
 
@@ -49,11 +48,39 @@ def data_files(folder: Path) -> list[Path]:
     return [path for path in visible if path.suffix.lower() in _SUFFIXES or not path.suffix]
 
 
-def find_named(folder: Path, names: Sequence[str]) -> Path | None:
-    found = [path for path in data_files(folder) if path.name.lower().partition(".")[0] in names]
+def words_of(path: Path) -> list[str]:
+    return re.findall(r"[a-z]+", path.name.lower())
+
+
+def split_of(path: Path) -> str | None:
+    return next(filter(None, map(Source.split_named, words_of(path))), None)
+
+
+def find_named(source: Source, folder: Path, names: Sequence[str], belongs_to: Path | None = None) -> Path | None:
+    """The file, or the folder of shards, with one of these names. Of several, the one named as `belongs_to` is."""
+    if not folder.is_dir():
+        return None
+    files = data_files(folder)
+    found = [path for path in files if path.name.lower().partition(".")[0] in names]
+    if names is QUERY_NAMES and (not found or split_of(found[0])):
+        found += [path for path in files if path not in found and {"queries", "topics"} & {*words_of(path)}]
+    found = found or [folder / name for name in names if source.is_sharded(folder / name)]
+    if len(found) > 1 and belongs_to and names is QUERY_NAMES:
+        likeness = {path: _likeness(path, belongs_to) for path in found}
+        found = [path for path in found if likeness[path] == max(likeness.values())]
     if len(found) > 1:
-        raise UserError(f"{folder}: {found[0].name} and {found[1].name} could each be the {names[0]}. Move one away.")
+        raise UserError(
+            f"{folder}: {found[0].name} and {found[1].name} could each be the {names[0]}. "
+            f"Move one away, or name the right one with task.{names[0]}=FILE."
+        )
     return found[0] if found else None
+
+
+def _likeness(queries: Path, other: Path) -> tuple[bool, bool, int]:
+    """`qrels.dev.small.tsv` goes with `queries.dev.small.tsv`, before `queries.dev.tsv` and `queries.tsv`."""
+    if split_of(queries) is None or split_of(queries) != split_of(other):
+        return False, split_of(queries) is None, 0
+    return True, False, -len({*words_of(queries)} ^ {*words_of(other)})
 
 
 def read_texts(
@@ -63,13 +90,26 @@ def read_texts(
     columns: Mapping[str, str] | None = None,
     *,
     by_id: bool = False,
+    extra: Extra = NO_EXTRA,
+    header: Sequence[str] = (),
 ) -> Iterator[Text]:
-    """Documents or queries, each id once. Without ids they are numbered from 1, unless others refer to them `by_id`."""
+    """Documents or queries, each id once. Without ids they are numbered from 1, unless others refer to them `by_id`.
+
+    `header` states the columns of a list that has none.
+    """
+    known = {*itertools.chain(*_COLUMNS[kind].values()), *(name.lower() for name in (columns or {}).values())}
+    texts = None if header else _plain_lines(source, path, known, by_id)
+    if texts is None:
+        stated = [f"{SKIPPED}{number}" if name == "-" else name for number, name in enumerate(header)]
+        records = source.records(path, known=known, headerless=("id", "text"), columns=stated)
+        texts = _from_records(source, records, kind, columns, by_id, extra)
     seen: dict[int, int] = {}
-    for text in _texts(source, path, _COLUMNS[kind], columns, by_id):
+    for text in texts:
         name, content = key(text.id), key(text.text)
         if not text.id:
             source.reject(text.place, "the id is empty. Fill it in, or remove the row.")
+        elif "\0" in text.id:
+            source.reject(text.place, NUL_IN_ID)
         elif name not in seen:
             seen[name] = content
             yield text
@@ -81,28 +121,42 @@ def read_texts(
             source.warn(f"{path}: some rows repeat an earlier one's id and text (a duplicate), and are read once.")
 
 
-def _texts(
-    source: Source, path: Path, roles: Mapping[str, list[str]], columns: Mapping[str, str] | None, by_id: bool
-) -> Iterator[Text]:
-    known = {*itertools.chain(*roles.values()), *(name.lower() for name in (columns or {}).values())}
+def _plain_lines(source: Source, path: Path, known: set[str], by_id: bool) -> Iterator[Text] | None:
+    """A text on each line, perhaps after an id and a tab. `None` for any other file."""
     start = source.head(path)[:20] if {".txt", ".tsv"} & set(path.suffixes) else []
-    if start and not any(_is_header(line, known, first=line is start[0]) for line in start):
-        with_ids = all(re.match(r"\S+\t", line) for line in start)  # as MS MARCO has them
-        if with_ids or (".txt" in path.suffixes and not by_id):
-            for number, (place, line) in enumerate(source.lines(path), start=1):
-                name, _, text = line.partition("\t") if with_ids else (str(number), "", line)
-                yield Text(name.strip(), text.strip(), place)
-            return
-    records = source.records(path, known=known, headerless=("id", "text"))
-    first = {role: [name for name in names if name in records.columns][:1] or names for role, names in roles.items()}
-    required, setting = ["text", *["id"] * by_id], None if columns is None else "columns"
-    found = records.match(first, required=required, chosen=columns, setting=setting)
+    if not start or any(_is_header(line, known, first=line is start[0]) for line in start):
+        return None
+    if all(re.match(r"\S+\t", line) for line in start):  # as MS MARCO has them
+        if all("\t" in line.strip().partition("\t")[2] for line in start):
+            source.note(f"{path}: no header; the first column is the id, and all others together are the text")
+        parts = ((place, line.partition("\t")) for place, line in source.lines(path))
+        return (Text(name.strip(), text.strip(), place) for place, (name, _, text) in parts)
+    if ".txt" in path.suffixes and not by_id:
+        lines = enumerate(source.lines(path), start=1)
+        return (Text(str(number), line.strip(), place) for number, (place, line) in lines)
+    return None
+
+
+def _from_records(
+    source: Source, records: Records, kind: str, columns: Mapping[str, str] | None, by_id: bool, extra: Extra
+) -> Iterator[Text]:
+    roles = {
+        role: [name for name in names if name in records.columns][:1] or names for role, names in _COLUMNS[kind].items()
+    }
+    required = ["text", "id"] if by_id else ["text"]
+    found = records.match(roles, required=required, chosen=columns, setting=None if columns is None else "columns")
+    skipped = [name for name in records.columns if name.startswith(SKIPPED)]
+    fields = Fields({*found.values(), *skipped, "split"}, extra)
     for number, record in enumerate(records, start=1):
         try:
             name = record.text(found["id"]) if "id" in found else str(number)
-            yield Text(name, join_title(record.text(found.get("title")), record.text(found["text"])), record.place)
+            text = join_texts(record.text(found.get("title")), record.text(found["text"]), fields.extra_of(record))
         except UserError as error:
             source.reject(record.place, str(error).removeprefix(f"{record.place}: "))
+            continue
+        fields.remember_unused(record)
+        yield Text(name, text, record.place)
+    fields.report(source, records.path, kind)
 
 
 def _is_header(line: str, known: set[str], first: bool) -> bool:
@@ -110,72 +164,3 @@ def _is_header(line: str, known: set[str], first: bool) -> bool:
     names = known.intersection(re.sub(r"[ -]", "_", cell) for cell in cells)
     plain = all(re.fullmatch(r"([^\W\d][\w-]*( \w+)?)?", cell) for cell in cells)
     return len(names) > 1 or (bool(names) and plain and (first or "\t" in line))
-
-
-def is_judgments(source: Source, path: Path) -> bool:
-    """Whether a file holds ids and grades alone."""
-    if _is_headerless(source, path):
-        return True
-    records = source.records(path, known=itertools.chain(*_JUDGMENTS.values()))
-    columns = set(next(iter(records), ()) if records.format == "JSON" else records.columns)  # without a whole pass
-    return all(columns.intersection(_JUDGMENTS[role]) for role in ("query", "document")) and not columns & {*KNOWN}
-
-
-def _is_headerless(source: Source, path: Path) -> bool:
-    pattern = r"\s*[^\s,;]+\s+(Q?\d+(\.\d)?\s+)?[^\s,;]+\s+-?\d+\s*"
-    fits = [bool(re.fullmatch(pattern, line)) for line in source.head(path)[:20]]
-    return 2 * sum(fits) > len(fits) and fits[0]
-
-
-def _judgments(source: Source, path: Path) -> Iterator[tuple[str, list[str]]]:
-    if _is_headerless(source, path):
-        source.note(f"{path}: judgments without a header; query, document and grade are taken by position")
-        for place, line in source.lines(path):
-            cells = line.split()
-            if len(cells) in (3, 4):
-                yield place, [cells[0], *cells[-2:]]
-            else:
-                source.reject(place, "a judgment reads QUERY 0 DOCUMENT GRADE. Mend or remove the line.")
-        return
-    records = source.records(path, known=itertools.chain(*_JUDGMENTS.values()))
-    missing = [
-        names[0] for role, names in _JUDGMENTS.items() if role != "grade" and not set(names) & set(records.columns)
-    ]
-    if missing:
-        raise UserError(f"{path}:1: no column {missing[0]}. Columns found: {', '.join(records.columns)}. Rename one.")
-    found = records.match(_JUDGMENTS)
-    for record in records:
-        grade = record.text(found["grade"]) if "grade" in found else "1"
-        yield record.place, [record.text(found["query"]), record.text(found["document"]), grade]
-
-
-def read_judgments(source: Source, files: Mapping[Path, str | None], queries: Path) -> list[Judged]:
-    """Grade 0 means judged irrelevant, and makes a listed negative."""
-    grades: dict[tuple[str | None, str], dict[str, int]] = {}
-    places: dict[tuple[str | None, str], str] = {}
-    for path, split in files.items():
-        for place, (query, document, written) in _judgments(source, path):
-            grade = parse_grade(written)
-            if grade is None or not query or not document:
-                source.reject(
-                    place, f'a judgment needs two ids and a whole number, not "{query} {document} {written}".'
-                )
-                continue
-            places.setdefault((split, query), place)
-            if grades.setdefault((split, query), {}).setdefault(document, grade) != grade:
-                source.reject(place, f'"{query}" and "{document}" were judged before, with another grade. Keep one.')
-
-    wanted = {query for _, query in grades}
-    texts = {text.id: text for text in read_texts(source, queries, "queries", by_id=True) if text.id in wanted}
-    rows = []
-    for (split, query), judged in grades.items():
-        if query not in texts:
-            source.reject(places[split, query], f'the query "{query}" is not in {queries.name}. Add it there.')
-        elif not texts[query].text:
-            source.reject(texts[query].place, f'the query "{query}" is empty. Fill it in, or remove its judgments.')
-        else:
-            row = Judged(texts[query].text, places[split, query], split, query)
-            for document, grade in judged.items():
-                (row.positives if grade > 0 else row.negatives).append(Passage(None, document, grade))
-            rows.append(row)
-    return rows

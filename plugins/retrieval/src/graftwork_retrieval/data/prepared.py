@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from graftwork import Dataset, Item, Packing, pack
-from graftwork_retrieval.data.reading import CORPUS
+from graftwork_retrieval.data.collections import CORPUS
 
 
 class Links:
@@ -30,6 +30,12 @@ class Links:
         """The corpus row of each example's positive."""
         order = np.argsort(dataset.column("same"), kind="stable")
         self._queries, self._answers = dataset.column("same")[order], self.positives[order]
+        listings, lengths = dataset.column("listing"), dataset.lengths("negatives")
+        longest_first = np.lexsort((-lengths, listings))
+        self.holders = longest_first[np.searchsorted(listings[longest_first], listings)]
+        """For each example, the one whose field `negatives` has its list."""
+        self.listed = lengths[self.holders]
+        """How many negatives each example lists."""
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         return self._rows[np.searchsorted(self._keys, keys)]
@@ -84,7 +90,7 @@ def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -
     positives = links.positives[[item.index for item in items]]
     rows = [positives]
     for item in items:
-        listed = item["negatives"]
+        listed = dataset.get("negatives", links.holders[item.index])
         if listed_limit is not None and len(listed) > listed_limit:
             listed = np.roll(listed, -int(shared.get("epoch", 0)) * listed_limit)[:listed_limit]
         rows.append(links.find(listed))

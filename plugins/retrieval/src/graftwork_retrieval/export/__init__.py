@@ -14,9 +14,10 @@ TEXTS = [
     "Who bakes?",
     "Ana bakes bread every morning, for the Café on the square.",
     "x",
+    " spaced  out \n",
     "a long text, 12 words " * 200,
 ]
-"""Of uneven length, with capitals and an accent, and one beyond the usual length limits."""
+"""Of uneven length, with capitals, an accent and white space, and one beyond the usual length limits."""
 
 
 def require(format: str, *modules: str) -> None:

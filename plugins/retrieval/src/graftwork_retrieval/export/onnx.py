@@ -45,6 +45,11 @@ class OnnxExporter(Exporter):
                 raise UserError("--out: this run needs a graph for queries and one for documents. Name a folder.")
             _write_graph(_Graph(model, "query"), path)
             return
+        if any(tower.chat for tower in task.recipe.towers.values()):
+            raise UserError(
+                "--format onnx: this run's texts go through a chat template, which the folder cannot state. Use "
+                "--format sentence-transformers; or write the graph alone with --out NAME.onnx."
+            )
         path.mkdir()
         sides: dict[str, dict[str, Any]] = {}
         for side in SIDES:
@@ -56,7 +61,9 @@ class OnnxExporter(Exporter):
                 task.tokens[side].tokenizer.backend_tokenizer.save(str(path / tokenizer))
             tower = task.recipe.towers[side]
             sides[side] = {"graph": graph, "tokenizer": tokenizer}
-            sides[side] |= {"prefix": tower.prefix, "max_length": tower.max_length, "lower_case": tower.lower_case}
+            sides[side] |= {"prefix": tower.prefix, "max_length": tower.max_length}
+            sides[side]["lower_case"] = False  # where the base asks for it, the tokenizer does it
+            sides[side]["truncation_side"] = task.tokens[side].tokenizer.truncation_side
         about = {"format_version": FORMAT_VERSION, "dimensions": model.width, "similarity": "dot", **sides}
         (path / "retrieval.json").write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
 
@@ -82,9 +89,8 @@ def _as_a_user_would(folder: Path, side: Side) -> tuple[Path, list[Any]]:
     about = json.loads((folder / "retrieval.json").read_text(encoding="utf-8"))[side]
     tokenizer = Tokenizer.from_file(str(folder / about["tokenizer"]))
     tokenizer.no_padding()
-    tokenizer.enable_truncation(about["max_length"])
-    texts = [about["prefix"] + text.strip() for text in export.TEXTS]
-    return folder / about["graph"], [tokenizer.encode(t.lower() if about["lower_case"] else t).ids for t in texts]
+    tokenizer.enable_truncation(about["max_length"], direction=about["truncation_side"])
+    return folder / about["graph"], [tokenizer.encode(about["prefix"] + text).ids for text in export.TEXTS]
 
 
 def _write_graph(graph: _Graph, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""A sentence-transformers folder, in the older spelling that every release reads."""
+"""A sentence-transformers folder, in the older spelling that every release reads where that can state the model."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import nn
 
 from graftwork import Exporter, Run
 from graftwork_hf import quiet
 from graftwork_retrieval import export
-from graftwork_retrieval.model import Dense, LayerNorm, Normalize, Tower
-from graftwork_retrieval.recipe import POOLING_FLAGS, SIDES
+from graftwork_retrieval.model import Dense, LayerNorm, Normalize, Tower, Truncate
+from graftwork_retrieval.recipe import POOLING_FLAGS, SIDES, TowerRecipe
 from graftwork_retrieval.tokens import Tokens
 
 
@@ -84,15 +85,15 @@ def _write_tower(root: Path, route: str, tower: Tower, tokens: Tokens, cosine: b
         pooling |= {flag: mode in tower.pooling for mode, flag in POOLING_FLAGS.items()}
     with quiet():
         tower.encoder.save_pretrained(root / first)
-        tokens.tokenizer.save_pretrained(root / first)
-    _write_json(
-        root / first / "sentence_bert_config.json",
-        {"max_seq_length": recipe.max_length, "do_lower_case": recipe.lower_case},
-    )
+        tokens.for_export().save_pretrained(root / first)
+    _write_json(root / first / "sentence_bert_config.json", _transformer_config(recipe))
     _write_json(root / f"{route}1_Pooling" / "config.json", pooling | {"include_prompt": recipe.pools_prefix})
 
     modules = {first: _type("Transformer"), f"{route}1_Pooling": _type("Pooling")}
-    for stage in [*tower.stages, *tower.head, *[Normalize()] * cosine]:
+    stages = [_as_dense(stage) if isinstance(stage, Truncate) else stage for stage in (*tower.stages, *tower.head)]
+    if cosine:
+        stages.append(Normalize())
+    for stage in stages:
         folder = root / f"{route}{len(modules)}_{type(stage).__name__}"
         modules[folder.name] = _type(type(stage).__name__)
         folder.mkdir()
@@ -100,6 +101,25 @@ def _write_tower(root: Path, route: str, tower: Tower, tokens: Tokens, cosine: b
             _write_json(folder / "config.json", _stage_config(stage))
             safetensors.torch.save_file(stage.state_dict(), folder / "model.safetensors")
     return modules
+
+
+def _transformer_config(recipe: TowerRecipe) -> dict[str, Any]:
+    config: dict[str, Any] = {"max_seq_length": recipe.max_length, "do_lower_case": recipe.lower_case}
+    if chat := recipe.chat:  # which only the newer spelling can state
+        text = {"method": "forward", "method_output_name": "last_hidden_state"}
+        message = text | {"format": "structured" if chat.structured else "flat"}
+        config["modality_config"] = {"text": text, "message": message}
+        config["module_output_name"] = "token_embeddings"
+        config["processing_kwargs"] = {"chat_template": chat.options | {"restore_suffix": chat.keeps_ending}}
+    return config
+
+
+def _as_dense(stage: Truncate) -> Dense:
+    """`truncate_dim` would cut the vector last of all, after the added layers and the normalising."""
+    with torch.random.fork_rng([]):
+        dense = Dense(stage.inputs, stage.outputs, bias=False)
+    nn.init.eye_(dense.linear.weight)
+    return dense
 
 
 def _stage_config(stage: nn.Module) -> dict[str, Any]:

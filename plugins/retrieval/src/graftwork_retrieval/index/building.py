@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import itertools
 import json
@@ -9,7 +10,7 @@ import logging
 import os
 import shutil
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,14 @@ import numpy as np
 
 from graftwork import Run, Source, UserError, atomic, track, writing
 from graftwork_retrieval import index
-from graftwork_retrieval.data.collections import CORPUS_NAMES, find_named, read_texts
+from graftwork_retrieval.data.cells import Extra
+from graftwork_retrieval.data.collections import CORPUS_NAMES, Text, find_named, read_texts
 from graftwork_retrieval.evaluation import Trial, queries_of
 from graftwork_retrieval.index import vectors as neighbours
 from graftwork_retrieval.index.searching import Index
 from graftwork_retrieval.ranking import FUSION_DEPTH, Bm25
 from graftwork_retrieval.task import Retrieval, open_run
+from graftwork_retrieval.tokens import Tokens
 
 log = logging.getLogger("graftwork")
 
@@ -41,6 +44,8 @@ def build_index(
     hybrid: bool = False,
     val: PathLike | None = None,
     faiss: bool = False,
+    max_length: int | None = None,
+    header: Sequence[str] = (),
     columns: Mapping[str, str] | None = None,
     checkpoint: str | int = "best",
     device: str = "auto",
@@ -49,15 +54,26 @@ def build_index(
     """Index the documents of `data`: a file of them, or a folder with a corpus.
 
     With `hybrid`, BM25 is stored too, at the weight that is best on `val`: by default the run's own validation data.
+    Documents are cut at `max_length` tokens, by default as in training. `header` states a bare list's columns.
     """
     out, corpus = Path(os.path.abspath(out)), Path(data)
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise UserError(f"--out {out}: it exists, and nothing is overwritten. Name a new folder.")
     if faiss:
         neighbours.import_faiss()
-    if corpus.is_dir() and not (corpus := find_named(corpus, CORPUS_NAMES) or corpus).is_file():
-        raise UserError(f"--data {data}: the folder holds no corpus.jsonl. Name the file of documents.")
+    source = Source(corpus)
+    if corpus.is_dir():
+        corpus = find_named(source, corpus, CORPUS_NAMES) or corpus
+        if corpus.is_dir() and not source.is_sharded(corpus):
+            raise UserError(f"--data {data}: the folder holds no corpus.jsonl. Name the file of documents.")
     loaded, task = open_run(Path(run), checkpoint, device, precision)
+    tokens = copy.copy(task.tokens["document"])
+    if max_length:
+        tokens.recipe = tokens.recipe.with_length(max_length, "--max-length")
+    length = tokens.recipe.max_length
+    roles = dict(columns or {})
+    extra = Extra(roles.pop("extra", task.settings.columns.get("document_extra")), "columns.extra")
+    documents = read_texts(source, corpus, columns=roles, extra=extra, header=header)
     model: Any = loaded.model
     width = task.embed(model, [], "document", dimensions).shape[1]
     if dimensions and width not in (model.width, *task.settings.matryoshka):
@@ -69,7 +85,8 @@ def build_index(
         try:
             with filelock.FileLock(work / "lock", timeout=0):
                 try:
-                    count, digest = _copy_documents(corpus, columns, work)
+                    count, digest = _copy_documents(source, documents, work)
+                    _say_what_is_cut(tokens, work / "index", count)
                     weight, queries = (
                         _validate(loaded, task, val, width, hybrid) if hybrid or val or faiss else (None, None)
                     )
@@ -77,13 +94,14 @@ def build_index(
                     if not (work / "key").exists():
                         shutil.rmtree(work, ignore_errors=True)
                     raise
-                _encode(loaded, task, work, [loaded.identity, digest, width], count, width)
+                _encode(loaded, task, tokens, work, [loaded.identity, digest, width, length], count, width)
                 manifest = {
                     "format_version": index.FORMAT_VERSION,
                     "run": {"path": os.path.abspath(run), "relative": os.path.relpath(run, out), "step": loaded.step},
                     "model": loaded.identity,
                     "documents": count,
                     "dimensions": width,
+                    "max_length": length,
                     "hybrid_weight": weight,
                 }
                 finish(work / "index", manifest, faiss, queries)
@@ -95,10 +113,10 @@ def build_index(
     return Index(out, run=run, device=device)
 
 
-def _copy_documents(corpus: Path, columns: Mapping[str, str] | None, work: Path) -> tuple[int, str]:
-    source, offsets, digest, empty = Source(corpus), array("q"), hashlib.sha256(), 0
+def _copy_documents(source: Source, documents: Iterator[Text], work: Path) -> tuple[int, str]:
+    corpus, offsets, digest, empty = source.path, array("q"), hashlib.sha256(), 0
     with (work / "index" / index.DOCUMENTS).open("wb") as file:
-        for document in track(read_texts(source, corpus, columns=columns or {}), "Reading"):
+        for document in track(documents, "Reading"):
             empty += not document.text
             if document.text:
                 offsets.append(file.tell())
@@ -118,6 +136,26 @@ def _texts(folder: Path, start: int = 0) -> Iterator[str]:
     with (folder / index.DOCUMENTS).open("rb") as file:
         for line in itertools.islice(file, start, None):
             yield json.loads(line)["text"]
+
+
+def _say_what_is_cut(tokens: Tokens, folder: Path, count: int) -> None:
+    """Before the encoding, which takes far longer."""
+    texts, starts = _texts(folder), range(0, count, _CHUNK)
+    chunks = (list(itertools.islice(texts, _CHUNK)) for _ in track(starts, "Counting tokens", len(starts)))
+    lengths = np.concatenate([tokens.count(chunk) for chunk in chunks])
+    limit, most = tokens.recipe.max_length, tokens.recipe.positions
+    if cut := int((lengths > limit).sum()):
+        fix = "Split them into passages"
+        if limit < most:
+            fix += f", or give --max-length {min(most, lengths.max())}"
+        log.warning(
+            "%s of %s documents are cut at %d tokens, so %.0f%% of all tokens are embedded. %s.",
+            f"{cut:,}",
+            f"{count:,}",
+            limit,
+            np.floor(100 * np.minimum(lengths, limit).sum() / lengths.sum()),
+            fix,
+        )
 
 
 def _validate(run: Run, task: Retrieval, val: PathLike | None, width: int, hybrid: bool) -> tuple[float | None, Any]:
@@ -145,7 +183,7 @@ def _validate(run: Run, task: Retrieval, val: PathLike | None, width: int, hybri
     return weight, vectors if len(queries) >= 50 else None
 
 
-def _encode(run: Run, task: Retrieval, work: Path, key: list[Any], count: int, width: int) -> None:
+def _encode(run: Run, task: Retrieval, tokens: Tokens, work: Path, key: list[Any], count: int, width: int) -> None:
     """`key` holds what the vectors depend on; the file `key` adds how many of them are safely on disk."""
     try:
         *known, done = json.loads((work / "key").read_text())
@@ -162,7 +200,7 @@ def _encode(run: Run, task: Retrieval, work: Path, key: list[Any], count: int, w
         file.truncate(4 * width * done)
         for start in track(starts, "Encoding", len(starts)):
             chunk = list(itertools.islice(texts, _CHUNK))
-            file.write(task.embed(model, chunk, "document", width).cpu().numpy().astype("<f4").tobytes())
+            file.write(task.embed(model, chunk, "document", width, tokens).cpu().numpy().astype("<f4").tobytes())
             file.flush()
             os.fsync(file.fileno())
             with atomic(work / "key") as partial:

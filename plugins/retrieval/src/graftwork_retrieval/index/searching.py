@@ -53,9 +53,9 @@ class Index:
             raise UserError(f"--mode {mode} --top {top}: choose a mode of {', '.join(_MODES)}, and at least one hit.")
         if mode in ("bm25", "hybrid") and weight is None:
             raise UserError(f"--mode {mode}: {self.path} holds no BM25. Build it again with --hybrid.")
-        queries = [query.strip() for query in queries]
-        if not all(queries):
-            raise UserError(f"Query {queries.index('') + 1} is empty. Give the words to search for.")
+        for number, query in enumerate(queries, start=1):
+            if not query.strip():
+                raise UserError(f"Query {number} is empty. Give the words to search for.")
         if mode == "hybrid":
             depth = max(top, FUSION_DEPTH)
             pairs = zip(self._dense(queries, depth, exact=False), self._bm25.search(queries, depth), strict=True)

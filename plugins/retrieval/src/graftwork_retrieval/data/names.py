@@ -1,0 +1,42 @@
+"""What people call the columns."""
+
+from __future__ import annotations
+
+import re
+
+QUERY = ["query", "question", "anchor", "query_text"]
+POSITIVE = ["positive", "pos", "passage", "document", "answer", "context", "positives", "positive_passage"]
+POSITIVE_LISTS = ["positive_ctxs", "positive_passages", "positive_document_ids"]
+TEXTS = [*QUERY, *POSITIVE, *POSITIVE_LISTS, "negative", "neg"]
+
+QUERY_ID = ["query_id", "qid", "queryid"]
+DOCUMENT_ID = ["corpus_id", "doc_id", "docid", "document_id", "pid", "passage_id"]
+POSITIVE_ID = [f"{word}_{ending}" for word in ("positive", "pos") for ending in ("id", "ids", "pid", "pids", "doc_id")]
+IDS = [*QUERY_ID, *DOCUMENT_ID, *POSITIVE_ID]
+GRADE = ["score", "relevance", "grade", "label", "rel"]
+
+EXTRAS = ("query_extra", "document_extra")
+"""Roles of `task.columns` that name a field to append to the text."""
+SKIPPED = "skipped_"
+"""Starts the name of a column that `task.header` passes over."""
+HEADER_HINT = (
+    "If the file has no header, state its columns in their order with task.header=…, "
+    "from query, positive, negative, grade, query_id, and - for one to skip."
+)
+
+
+def normalise(name: str) -> str:
+    """As a `Record` does."""
+    return re.sub(r"[\s\-]+", "_", name.strip().casefold())
+
+
+def is_negative(name: str) -> bool:
+    return bool(re.fullmatch(r"(hard_?)?(neg|negatives?)(_?(ctxs|passages?|document_ids|\d+))?", name))
+
+
+def is_negative_id(name: str) -> bool:
+    return bool(re.fullmatch(r"(hard_?)?(neg|negative)(_?\d+)?_(doc_id|p?ids?)(_?\d+)?", name))
+
+
+def says_id(name: str) -> bool:
+    return name in IDS or is_negative_id(name) or name.endswith("_ids")

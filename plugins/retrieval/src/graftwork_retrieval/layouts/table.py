@@ -1,0 +1,211 @@
+"""Each row holds a query with its passages: tables, DPR, ReLiK, Tevatron and FlagEmbedding. Texts may be ids."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from graftwork import Record, Records, Source, UserError
+from graftwork_retrieval.data import names
+from graftwork_retrieval.data.cells import Fields, Passages, entries, join_texts
+from graftwork_retrieval.data.files import DataFile, is_word
+from graftwork_retrieval.data.grades import find_grade, parse_grade
+from graftwork_retrieval.data.layout import Judged, Layout, SharedNegatives
+from graftwork_retrieval.data.made_records import MadeRecords
+
+_SAMPLE = 50
+_MEANINGLESS = ("id", "_id", "idx", "index", "__index_level_0__", *names.QUERY_ID)
+# A spreadsheet may have saved whole numbers as 300.0 or 3.00E+02.
+_SURELY_ID = re.compile(r"\d+(\.0+)?|\d\.\d+[eE]\+\d+|[\da-f-]{32,36}")
+_PERHAPS_ID = re.compile(r"[A-Za-z_:#-]{0,12}\d[\w:#.-]*")
+
+
+class Table(Layout):
+    @classmethod
+    def recognises(cls, data: DataFile) -> bool:
+        return True
+
+    def open(self) -> Records | MadeRecords:
+        data = self.data
+        lists = [value for row in data.arrays for value in row if isinstance(value, list)]
+        if any(isinstance(entry, float) for value in lists for entry in value):
+            raise UserError(
+                f"{data.path}:1: its passages come with a teacher's scores, which do not say which are relevant. "
+                "Write each row as [QUERY, POSITIVE, NEGATIVE, …]."
+            )
+        if data.arrays and not data.header:
+            if max(map(len, data.arrays)) > 3:
+                raise UserError(f"{data.path}:1: its rows are lists of more than three values. {names.HEADER_HINT}")
+            data.source.warn(f"{data.path}:1: rows without names, so they are taken as query, positive, negative")
+        return data.records
+
+    def __init__(self, data: DataFile) -> None:
+        super().__init__(data)
+        self.records = self.open()
+        self.query_fields = Fields((), data.extra("query_extra"))
+        self.passages = Passages(data.extra("document_extra"))
+        self.columns = self._match()
+        self.queries_by_id, self.uses_corpus = self._find_ids()
+        self._queries = data.queries() if self.queries_by_id else None
+        self.negatives = self._find_negatives()
+        if len(self.negatives) > 1:
+            data.source.note(f"{data.path}: negatives = {', '.join(self.negatives)}")
+
+        extras = [names.normalise(extra.field) for extra in map(data.extra, names.EXTRAS) if extra.field]
+        used = {*self.columns.values(), *self.negatives, *_MEANINGLESS, *extras}
+        used |= {name.partition(".")[0] for name in extras}
+        used |= {name for name in self.records.columns if name.startswith(names.SKIPPED)}
+        if self.columns["positive"] == "pos":
+            used.add("prompt")
+        if "grade" not in data.columns | self.columns and not any(map(names.is_negative, self.records.columns)):
+            others = [name for name in self.records.columns if name not in used]
+            if grade := find_grade(data.source, data.path, self.records, others, self.columns["query"]):
+                self.columns["grade"] = grade
+                data.source.note(f"{data.path}: grade = {grade}")
+        self.records.report_unused({*used, *self.columns.values()})
+        if "doc_topic" in self.records.columns and not self.query_fields.extra.field:
+            data.source.note("To append doc_topic to each query, as ReLiK can, set task.columns.query_extra=doc_topic.")
+
+    def rows(self) -> Iterator[Judged]:
+        irrelevant = self._irrelevant if "grade" in self.columns else {}
+        for row in self._rows():
+            if all(passage.grade > 0 for passage in row.positives):
+                if shared := irrelevant.get((row.query, row.split)):
+                    row.negatives = [*row.negatives, *shared] if row.negatives else shared
+                yield row
+        if not self.queries_by_id:
+            self.query_fields.report(self.data.source, self.data.path, "queries")
+        if not self.uses_corpus:
+            self.passages.report(self.data.source, self.data.path, "passages")
+
+    def _match(self) -> dict[str, str]:
+        data, present = self.data, self.records.columns
+        # DPR has `answers` beside its passages, and a list of passages leaves no doubt. Ids count only without texts.
+        lists = [name for name in names.POSITIVE_LISTS if name in present][:1]
+        positives = (lists, names.POSITIVE, names.POSITIVE_ID, names.DOCUMENT_ID)
+        roles = {
+            "query": next((each for each in (names.QUERY, names.QUERY_ID) if {*each} & {*present}), names.QUERY),
+            "positive": next((each for each in positives if {*each} & {*present}), names.POSITIVE),
+            "negative": sorted(filter(names.is_negative, present), key=_negative_order)[:1],
+            "grade": [],
+            "split": [],
+        }
+        chosen = {role: name for role, name in data.columns.items() if name}
+        for name in names.GRADE:
+            if name in data.header and name in present:
+                chosen.setdefault("grade", name)
+        if "split" not in data.columns and data.split is None and has_splits(self.records):
+            chosen["split"] = "split"
+        try:
+            return dict(self.records.match(roles, required=["query", "positive"], chosen=chosen))
+        except UserError as error:
+            if data.header or chosen or not self.records.format.endswith("separated") or {*present} & {*names.TEXTS}:
+                raise
+            raise UserError(f"{error}\n{names.HEADER_HINT}") from error
+
+    def _find_ids(self) -> tuple[bool, bool]:
+        """Whether the queries, and whether the passages, are ids: by the column's name, or by looking them up."""
+        data, query, positive = self.data, self.columns["query"], self.columns["positive"]
+        first = list(itertools.islice(self.records, _SAMPLE))
+        queries, positives = (
+            [str(entry).strip() for row in first for entry in entries(row, name, True) if entry not in (None, "")]
+            for name in (query, positive)
+        )
+        if names.says_id(query) or data.are_ids(queries, "queries"):
+            return True, names.says_id(positive) or _most(is_word, positives)
+        by_id = names.says_id(positive) or data.are_ids(positives[:_SAMPLE], "corpus")
+        if data.settings.queries and data.source.options is None:
+            data.source.warn(f'task.queries is not used for {data.path}, whose "{query}" holds none of its ids.')
+        suspects = queries if by_id else positives
+        if _most(_SURELY_ID.fullmatch, queries) and _most(_SURELY_ID.fullmatch, suspects):
+            raise UserError(
+                f'{data.path}:1: "{query}" and "{positive}" hold ids and no texts, and no file of queries with those '
+                "ids lies beside it. Give task.queries=FILE and task.corpus=FILE."
+            )
+        if _most(_PERHAPS_ID.fullmatch, suspects):
+            data.source.warn(
+                f'{data.path}: "{query if by_id else positive}" looks like ids ("{suspects[0]}"), and is read as text. '
+                "If they are ids, give the files that have them as task.queries and task.corpus."
+            )
+        return False, by_id
+
+    def _find_negatives(self) -> list[str]:
+        found = [name for name in self.records.columns if names.is_negative(name)]
+        if "negative" in self.data.columns:
+            found = [self.columns["negative"]] if "negative" in self.columns else []
+        elif self.uses_corpus and not found:
+            found = [name for name in self.records.columns if names.is_negative_id(name)]
+        taken = (self.columns["query"], self.columns["positive"])
+        return sorted((name for name in found if name not in taken), key=_negative_order)
+
+    @functools.cached_property
+    def _irrelevant(self) -> dict[tuple[str, str | None], SharedNegatives]:
+        """In labelled pairs, each query's passages of grade 0."""
+        found: dict[tuple[str, str | None], SharedNegatives] = {}
+        for row in self._rows():
+            shared = found.setdefault((row.query, row.split), SharedNegatives())
+            shared.extend(passage for passage in row.positives if passage.grade <= 0)
+            shared.positives += sum(passage.grade > 0 for passage in row.positives)
+        if alone := sum(bool(shared) and not shared.positives for shared in found.values()):
+            self.data.source.warn(f"{self.data.path}: {alone:,} queries have only irrelevant pairs, and are left out.")
+        return found
+
+    def _rows(self) -> Iterator[Judged]:
+        for record in self.records:
+            try:
+                yield self._read(record)
+            except UserError as error:
+                self.data.source.reject(record.place, str(error).removeprefix(f"{record.place}: "))
+
+    def _read(self, record: Record) -> Judged:
+        columns = self.columns
+        split = split_in(record, columns["split"]) if "split" in columns else self.data.split
+        row = Judged(record.text(columns["query"]), record.place, split, record.text("query_id") or record.text("qid"))
+        if row.query and self._queries:
+            file, texts = self._queries
+            if row.query not in texts:
+                raise UserError(f'the query "{row.query}" is not in {file.name}. Add it there.')
+            row.id, row.query = row.query, texts[row.query].text
+        if not row.query:
+            raise UserError(f'the query ("{columns["query"]}") is empty or absent. Fill it in, or remove the row.')
+        row.query = join_texts(row.query, self.query_fields.extra_of(record))
+
+        row.positives = self.passages.read(
+            record, columns["positive"], self.uses_corpus, self.passages.extra_of(record)
+        )
+        if not row.positives and record.get(columns["positive"]) not in ([], "[]"):
+            raise UserError(
+                f'the positive ("{columns["positive"]}") is empty or absent. Fill it in, or remove the row.'
+            )
+        if "grade" in columns:
+            written = record.text(columns["grade"])
+            if (grade := parse_grade(written)) is None:
+                raise UserError(f'the grade "{written}" is no whole number. Write 0 for irrelevant.')
+            row.positives = [replace(passage, grade=grade) for passage in row.positives]
+        for name in self.negatives:
+            row.negatives += self.passages.read(record, name, self.uses_corpus or name.endswith("_ids"))
+        if columns["positive"] == "pos" and isinstance(prompt := record.get("prompt"), str) and prompt:
+            row.prefix = prompt  # FlagEmbedding's own, with its trailing space
+        return row
+
+
+def has_splits(records: Records | MadeRecords) -> bool:
+    """One such value is enough: passing the column over would train on the test."""
+    return "split" in records.columns and any(Source.split_named(str(record.get("split"))) for record in records)
+
+
+def split_in(record: Record, column: str) -> str:
+    if split := Source.split_named(record.text(column)):
+        return split
+    raise UserError(f'"{record.text(column)}" is no split. Write train, val or test.')
+
+
+def _most(test: Callable[[str], object], values: Sequence[str]) -> bool:
+    return 2 * sum(bool(test(value)) for value in values) > len(values)
+
+
+def _negative_order(name: str) -> tuple[bool, int]:
+    return not name.startswith("hard"), int(re.sub(r"\D", "", name) or 0)

@@ -1,0 +1,48 @@
+"""Look-ups in a model's folder."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from typing import Any
+
+from graftwork import Base, UserError
+from graftwork_hf import read_json
+from graftwork_retrieval.recipe import POOLING_FLAGS
+
+NO_LIMIT = 2**20
+
+
+def refusal(base: Base, cause: str) -> UserError:
+    return UserError(f"--base {base.name}: {cause}")
+
+
+def config_of(base: Base, folder: str, name: str = "config.json") -> dict[str, Any]:
+    """Empty where there is no such file."""
+    return read_json(base, posixpath.join(folder, name)) or {}
+
+
+def kind_of(type_name: str) -> str:
+    """Only ever compared, never imported. Releases differ in all but the last part."""
+    return type_name.rpartition(".")[2]
+
+
+def is_e5(base: Base) -> bool:
+    pattern = r"(^|[/\\]|--)(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?($|[/\\])"
+    origin = config_of(base, "").get("_name_or_path") or ""
+    return any(re.search(pattern, name.lower()) for name in (base.name, origin))
+
+
+def pooling_modes(config: dict[str, Any]) -> tuple[str, ...]:
+    modes = config.get("pooling_mode") or [mode for mode, flag in POOLING_FLAGS.items() if config.get(flag)]
+    return (modes,) if isinstance(modes, str) else tuple(modes or ["mean"])
+
+
+def positions_of(config: Any) -> int:
+    """The most tokens that a transformers model with this configuration can take."""
+    positions = getattr(config, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return NO_LIMIT
+    if re.search(r"roberta|camembert|mpnet", config.model_type):  # these count positions from their padding id
+        return int(positions - 2)
+    return int(positions)
