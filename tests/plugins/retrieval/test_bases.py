@@ -178,6 +178,8 @@ def test_one_backbone_stays_one_in_training(adapter, base, train, beir, tmp_path
     assert run.model.tower("document").packed.is_packed
     assert run.model.tower("query").encoder is run.model.tower("document").encoder
     assert run.export("sentence-transformers", tmp_path / "out") < 1e-4
+    with pytest.raises(UserError, match="only a part of its base"):
+        run.export("peft", tmp_path / "adapter")
     again = train(beir, "train.steps=0", base=run.path, name="again")
     torch.testing.assert_close(embed(again, "document"), embed(run, "document"), atol=1e-5, rtol=0)
 

@@ -270,9 +270,15 @@ class Retrieval(graftwork.Task):
 
     def exporters(self) -> Mapping[str, graftwork.Exporter]:
         from graftwork_retrieval.export.onnx import OnnxExporter
+        from graftwork_retrieval.export.peft import NoPeftExporter, peft_finds_encoder
         from graftwork_retrieval.export.sentence_transformers import SentenceTransformersExporter
 
-        return {"sentence-transformers": SentenceTransformersExporter(), "onnx": OnnxExporter()}
+        assert self.base is not None
+        exporters = {"sentence-transformers": SentenceTransformersExporter(), "onnx": OnnxExporter()}
+        # Of a run as base, the adapter's export saves the encoder itself.
+        if "base" not in self.assets and not peft_finds_encoder(self.base, self.recipe.towers["query"]):
+            exporters["peft"] = NoPeftExporter()
+        return exporters
 
     @classmethod
     def sample(cls, folder: Path) -> graftwork.Sample:
