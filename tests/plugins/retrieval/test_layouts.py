@@ -145,7 +145,7 @@ def test_grades_that_could_be_ids_are_refused_with_settings_that_work(put):
 
 
 @pytest.mark.parametrize("judgments", ["data/train-00000-of-00001.parquet", "qrels/train/0000.parquet"])
-def test_mteb_has_a_folder_for_each_table(judgments, clean, tmp_path):
+def test_mteb_has_a_folder_for_each_table(judgments, clean, tmp_path, capsys):
     for name, texts in (("corpus", DOCUMENTS), ("queries", QUERIES)):
         rows = [{"_id": key, "text": text} for key, text in texts.items()]
         parquet(tmp_path / f"set/{name}/{name}-00000-of-00001.parquet", rows)
@@ -153,7 +153,9 @@ def test_mteb_has_a_folder_for_each_table(judgments, clean, tmp_path):
     parquet(tmp_path / "set" / judgments, rows)
     assert check(tmp_path / "set")["fingerprint"] == clean(3)
     parquet(tmp_path / "set" / judgments.replace("train", "test"), rows[:2])
+    parquet(tmp_path / "set/instruction/test-00000-of-00001.parquet", [{"instruction": "Find it."}])
     assert check(tmp_path / "set")["examples"] == {"train": 3, "test": 1, "total": 4}
+    assert "these tables are not used: instruction" in capsys.readouterr().err
 
 
 def test_a_data_set_on_disk_keeps_its_splits(write, tmp_path):
@@ -194,6 +196,8 @@ def test_an_unanswerable_question_is_no_pair(put):
         ({"data": "query,positive\n30.0,10.0\n31.0,12.0\n", **BESIDE}, "hold ids and no texts"),
         ({"data": "query,positive\n30,10\n31,12\nabout 32,14\n", **BESIDE}, 'data:4: the query "about 32" is not in'),
         ({"data": "query,positive,similar\na,b,1\na,c,0\nd,e,n/a\n"}, 'data:4: the grade "n/a"'),
+        ({"data": LABELLED}, "value 3 of its rows is no text"),
+        ({"data": [("q7", q, p) for q, p, _ in ROWS]}, "value 1 of its rows is no text"),
         ({"data": table(IDS)}, "Give task.queries=FILE"),
         ({"data": table((q, p, "x7") for q, p, _ in IDS), **BESIDE}, 'column 3 ("x7") holds no ids'),
         ({"data": table((7, *row) for row in ROWS)}, "task.header="),

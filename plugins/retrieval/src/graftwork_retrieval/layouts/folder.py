@@ -27,7 +27,12 @@ class Folder(Layout):
 
     def __init__(self, data: DataFile) -> None:
         super().__init__(data)
-        layouts = [replace(data, path=path, split=split).layout() for path, split in _find_files(data).items()]
+        files = _find_files(data)
+        read = {*CORPUS_NAMES, *QUERY_NAMES, *(path.relative_to(data.path).parts[0] for path in files)}
+        folders = (entry for entry in sorted(data.path.iterdir()) if entry.is_dir() and entry.name not in read)
+        if unread := [entry.name for entry in folders if data.source.is_sharded(entry)]:
+            data.source.warn(f"{data.path}: these tables are not used: {', '.join(unread)}")
+        layouts = [replace(data, path=path, split=split).layout() for path, split in files.items()]
         judgments = [layout for layout in layouts if isinstance(layout, Judgments)]
         self.parts = [layout for layout in layouts if not isinstance(layout, Judgments)]
         if judgments:

@@ -39,6 +39,9 @@ class Table(Layout):
         if data.arrays and not data.header:
             if max(map(len, data.arrays)) > 3:
                 raise UserError(f"{data.path}:1: its rows are lists of more than three values. {names.HEADER_HINT}")
+            for number, values in enumerate(zip(*data.arrays, strict=False), start=1):
+                if _most(_is_id_or_label, [str(value) for value in values]):
+                    raise UserError(f"{data.path}:1: value {number} of its rows is no text. {names.HEADER_HINT}")
             data.source.warn(f"{data.path}:1: rows without names, so they are taken as query, positive, negative")
         return data.records
 
@@ -201,6 +204,10 @@ def split_in(record: Record, column: str) -> str:
     if split := Source.split_named(record.text(column)):
         return split
     raise UserError(f'"{record.text(column)}" is no split. Write train, val or test.')
+
+
+def _is_id_or_label(value: str) -> bool:
+    return bool(_PERHAPS_ID.fullmatch(value) or _SURELY_ID.fullmatch(value)) or parse_grade(value) is not None
 
 
 def _most(test: Callable[[str], object], values: Sequence[str]) -> bool:
