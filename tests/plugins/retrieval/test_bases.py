@@ -6,6 +6,7 @@ import string
 
 import peft
 import pytest
+import safetensors.torch
 import tiny
 import tokenizers
 import torch
@@ -34,6 +35,13 @@ def causal_folder(folder, template=None, **options):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(vocab_size=len(vocabulary), max_position_embeddings=600, **tiny.WIDTHS)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+def dpr_folder(folder, architecture):
+    config = transformers.DPRConfig(vocab_size=120, max_position_embeddings=96, **tiny.WIDTHS)
+    getattr(transformers, architecture)(config).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -194,11 +202,8 @@ def test_an_encoder_that_pads_on_the_left_is_exported_to_pad_on_the_right(base, 
 
 @pytest.mark.parametrize("architecture", ["DPRQuestionEncoder", "DPRContextEncoder"])
 def test_dpr_gives_its_own_vectors(architecture, start, tmp_path):
-    config = transformers.DPRConfig(vocab_size=120, max_position_embeddings=96, **tiny.WIDTHS)
-    model = getattr(transformers, architecture)(config).eval()
-    model.save_pretrained(tmp_path / "dpr")
-    tiny.tokenizer().save_pretrained(tmp_path / "dpr")
-    run = start(tmp_path / "dpr")
+    run = start(dpr_folder(tmp_path / "dpr", architecture))
+    model = getattr(transformers, architecture).from_pretrained(tmp_path / "dpr")
     expected = model(**tiny.tokenizer()(TEXTS[:3], padding=True, return_tensors="pt")).pooler_output
     torch.testing.assert_close(embed(run, "document", TEXTS[:3]), expected, atol=1e-4, rtol=0)
     assert run.export("sentence-transformers", tmp_path / "out") < 1e-4
@@ -216,6 +221,29 @@ def test_an_adapter_of_a_language_model_is_merged_and_what_lies_beneath_must_not
     edit(beneath / "config.json", rms_norm_eps=0.1)
     with pytest.raises(UserError, match="beneath its adapter has changed"):
         graftwork.load(run.path).predict("a")
+
+
+@pytest.mark.parametrize("name", ["one backbone, a Dense per side", "T5", "a PEFT adapter", "DPR"])
+def test_a_base_can_be_built_without_its_weights_or_with_them_streamed(name, base, start, tmp_path):
+    if name == "DPR":
+        folder = dpr_folder(tmp_path / "dpr", "DPRContextEncoder")
+    else:
+        folder = save(tmp_path / "theirs", **FOLDERS[name](base, tmp_path))
+    run = start(folder)
+    expected = {key: tensor.shape for key, tensor in run.model.named_parameters()}
+    for weights in ("never", "streamed"):
+        task = type(run.task)(run.task.settings, run.task.assets, graftwork.Base(str(folder), weights=weights))
+        assert {key: tensor.shape for key, tensor in task.build().named_parameters()} == expected
+
+
+def test_the_weights_that_a_golden_retriever_adds_are_named(base, start, tmp_path, capsys):
+    folder = shutil.copytree(base, tmp_path / "golden")
+    weights = safetensors.torch.load_file(base / "model.safetensors") | {"layer_norm_layer.weight": torch.ones(32)}
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    edit(folder / "config.json", auto_map={"AutoModel": "hf.GoldenRetrieverModel"})
+    start(folder)
+    said = capsys.readouterr().err
+    assert (said.count("layer_norm_layer"), said.count("GoldenRetrieverModel")) == (1, 1)
 
 
 def test_a_cross_encoder_is_refused_unless_its_backbone_is_asked_for(base, start, tmp_path):

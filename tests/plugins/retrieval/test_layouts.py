@@ -11,6 +11,7 @@ import pytest
 
 import graftwork
 from graftwork import Source, UserError
+from graftwork.registry import get_registry
 from graftwork_retrieval.data.reading import read
 from graftwork_retrieval.settings import RetrievalSettings
 
@@ -255,10 +256,9 @@ def test_many_positives_and_negatives_of_one_query_cost_their_sum(put):
     assert check(paths[0])["fingerprint"] != check(paths[1])["fingerprint"]
 
 
-def test_a_plugin_brings_its_own_layout(put, write, clean, monkeypatch):
+def test_a_plugin_brings_its_own_layout(put, write, clean, request):
     """The one in the manual."""
-    registry = graftwork.registry.Registry()
-    monkeypatch.setattr("graftwork.registry.get_registry", lambda: registry)
+    request.addfinalizer(get_registry.cache_clear)
     page = (Path(__file__).parents[3] / "docs/retrieval-data.md").read_text()
     graftwork.register(write("faq_layout.py", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]))
     folder = put({"data/train.faq.txt": "".join(f"Q: {query}\nA: {answer}\n\n" for query, answer, _ in ROWS)})

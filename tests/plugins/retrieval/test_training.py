@@ -299,3 +299,20 @@ def test_every_positive_of_a_query_meets_its_listed_negatives(train, write):
     losses = [[line["loss"] for line in lines(train(data, *settings))] for data in (shared, repeated)]
     assert losses[0] == losses[1]
     assert sum(loss > 0 for loss in losses[0]) == 2
+
+
+def test_a_verdict_needs_queries_that_training_never_saw(train, write, cli):
+    rows = [{"Frage": f"{row['query']} {number}", "Antwort": row["pos"]} for number, row in enumerate(pairs(30))]
+    columns = ["task.columns.query=Frage", "task.columns.positive=Antwort"]
+    own = write("own.jsonl", rows[:20])
+    run = train(own, *columns, "train.holdout=0.25")
+
+    def said(data, *more):
+        return cli("evaluate", run.path, "--data", data, *columns, *more).err
+
+    held_out = said(own)
+    assert "5 examples of val" in held_out
+    assert "On the queries that chose its checkpoint, the run is" in held_out
+    for overlapping in (said(own, "--split", "train"), said(write("both.jsonl", rows[10:]))):
+        assert ("There is no verdict" in overlapping, "run is" in overlapping) == (True, False)
+    assert said(write("new.jsonl", rows[20:])).count("The run is") == 2

@@ -1,36 +1,19 @@
-"""Dense retrieval: the task `retrieval`, and the commands `index`, `search` and `mine`."""
+"""Dense retrieval: the task `retrieval`, and the commands `index`, `search` and `mine`.
+
+The names in `__init__.pyi` are the public ones. Each is imported on first use, so that finding this plugin
+loads no torch.
+"""
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import lazy_loader
+import pluggy
 
 from graftwork import Component, hookimpl
 from graftwork_retrieval import hookspecs
 
-if TYPE_CHECKING:
-    import pluggy
-
-    from graftwork_retrieval.data.layout import Judged, Layout, Passage
-    from graftwork_retrieval.index.building import build_index
-    from graftwork_retrieval.index.searching import Hit, Index
-
-__all__ = ["Hit", "Index", "Judged", "Layout", "Passage", "build_index"]
-
-_MODULES = {
-    "Hit": "index.searching",
-    "Index": "index.searching",
-    "Judged": "data.layout",
-    "Layout": "data.layout",
-    "Passage": "data.layout",
-    "build_index": "index.building",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+# Without its `__dir__`: pluggy finds the hooks below through `dir`, and would import every name listed there.
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 @hookimpl

@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import os
 import posixpath
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ def load_encoder(base: Base, recipe: TowerRecipe, dropout: float | None) -> Any:
         if adapted.sha256 and adapted.sha256 != _hash_weights(adapted.name):
             raise refusal(base, f"the model beneath its adapter has changed or is gone. Put it back at {adapted.name}.")
     config = load_config(holder, folder)
+    if adapted or config.model_type == "dpr":  # their weights are worked on here, so they cannot come later
+        holder = replace(holder, weights="never" if base.weights == "never" else "now")
     if config.model_type == "dpr":
         encoder = _load_dpr(holder, folder, config, dropout)
     elif config.model_type in _ENCODER_HALVES:
@@ -44,7 +47,7 @@ def load_encoder(base: Base, recipe: TowerRecipe, dropout: float | None) -> Any:
         raise refusal(base, f"this is an encoder-decoder model ({config.model_type}). Use an encoder, or a T5.")
     else:
         encoder = load_model(transformers.AutoModel, holder, dropout, folder)
-    if adapted and encoder.device.type != "meta":  # merging changes no shape
+    if adapted and base.weights != "never":  # merging changes no shape
         encoder = _merge_adapter(encoder, base, recipe.folder)
     if isinstance(getattr(encoder, "pooler", None), torch.nn.Module):
         encoder.pooler = None  # never used, so it would be trained and saved for nothing

@@ -152,17 +152,22 @@ def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> dict[str, f
         gain = own[HEADLINE] - theirs[HEADLINE]
         low, high = paired_interval(gain)
         figures |= {f"{system}/gain": gain.mean(), f"{system}/gain_low": low, f"{system}/gain_high": high}
-        verdict = "better than" if low > 0 else "worse than" if high < 0 else "not surely different from"
-        log.info(
-            "The run is %s %s: %s %+.3f (95%% interval %+.3f to %+.3f).",
-            verdict,
-            system,
-            HEADLINE,
-            gain.mean(),
-            low,
-            high,
-        )
+        if not context.seen_in_training:
+            log.info("%s", _verdict(system, gain.mean(), low, high, context.chose_checkpoint))
+    if context.seen_in_training:
+        log.info("There is no verdict against the baselines. For one, evaluate on queries that training never saw.")
     return figures
+
+
+def _verdict(system: str, gain: float, low: float, high: float, chose_checkpoint: bool) -> str:
+    if low > 0:
+        comparison = "better than"
+    elif high < 0:
+        comparison = "worse than"
+    else:
+        comparison = "not surely different from"
+    opening = "On the queries that chose its checkpoint, the run" if chose_checkpoint else "The run"
+    return f"{opening} is {comparison} {system}: {HEADLINE} {gain:+.3f} (95% interval {low:+.3f} to {high:+.3f})."
 
 
 def _depth(names: Sequence[str]) -> int:

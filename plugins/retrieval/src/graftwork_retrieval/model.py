@@ -220,8 +220,7 @@ def _load_stage(base: Base, stage: Stage, width: int) -> nn.Module:
     else:
         raise UserError(f"--base {base.name}: {stage.folder} holds no weights. Copy the whole model again.")
     try:
-        # Assigned, since the module may have been built without storage.
-        module.load_state_dict({name: tensor.float().clone() for name, tensor in weights.items()}, assign=True)
+        module.load_state_dict(weights)
     except RuntimeError as error:
         raise UserError(
             f"--base {base.name}: the weights in {stage.folder} do not fit its {width} inputs and its config.json. "

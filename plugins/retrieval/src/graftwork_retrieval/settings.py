@@ -20,10 +20,15 @@ class RetrievalSettings(Settings):
         {},
         "Other column names: task.columns.query=…, .positive, .negative, .grade, .split. "
         "The fields that .query_extra and .document_extra name are appended to the text.",
+        reading=True,
     )
-    header: list[str] = setting([], "The columns of a list without a header: query,positive,negative. - skips one.")
-    corpus: Path | None = setting(None, "A file of documents, for data that has none or names them by id.")
-    queries: Path | None = setting(None, "A file of queries, for data that names them by id.")
+    header: list[str] = setting(
+        [], "The columns of a list without a header: query,positive,negative. - skips one.", reading=True
+    )
+    corpus: Path | None = setting(
+        None, "A file of documents, for data that has none or names them by id.", reading=True
+    )
+    queries: Path | None = setting(None, "A file of queries, for data that names them by id.", reading=True)
     max_length: int | None = setting(None, "Tokens kept of a document. null: the base's own.", ge=4)
     query_length: int | None = setting(
         None, "Tokens kept of a query. null: the base's own, else as of a document.", ge=4

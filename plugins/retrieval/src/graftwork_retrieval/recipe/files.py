@@ -14,7 +14,7 @@ NO_LIMIT = 2**20
 
 
 def refusal(base: Base, cause: str) -> UserError:
-    return UserError(f"--base {base.name}: {cause}")
+    return UserError(cause, place=f"--base {base.name}")
 
 
 def config_of(base: Base, folder: str, name: str = "config.json") -> dict[str, Any]:
