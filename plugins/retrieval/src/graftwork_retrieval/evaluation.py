@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from graftwork_retrieval.data.prepared import links_of
 from graftwork_retrieval.data.reading import UNMATCHED
 from graftwork_retrieval.metrics import in_trec_order, paired_interval, per_query
 from graftwork_retrieval.model import BiEncoder
-from graftwork_retrieval.ranking import FUSION_DEPTH, Bm25, Ranking
+from graftwork_retrieval.ranking import FUSION_DEPTH, Bm25, Ranking, is_itself
 from graftwork_retrieval.settings import MEASURES, RetrievalSettings
 
 log = logging.getLogger("graftwork")
@@ -67,15 +68,22 @@ class Trial:
 
     def dense(self, model: BiEncoder, queries: Sequence[Query], depth: int) -> list[Ranking]:
         vectors = ranking.encode_queries(model, [query.tokens for query in queries], self.context, self.width)
-        return ranking.as_rankings(*ranking.search(model, vectors, self.links, self.rows, depth, self.context))
+        found = ranking.as_rankings(*ranking.search(model, vectors, self.links, self.rows, depth + 1, self.context))
+        return [self._without_itself(query, each, depth) for query, each in zip(queries, found, strict=True)]
 
     @functools.cached_property
     def _bm25(self) -> Bm25:
         return Bm25.of(self.links.corpus.get("text", row) for row in self.rows)
 
     def lexical(self, queries: Sequence[Query], depth: int) -> list[Ranking]:
-        found = self._bm25.search([query.text for query in queries], depth)
-        return [{int(self.rows[place]): score for place, score in each.items()} for each in found]
+        found = self._bm25.search([query.text for query in queries], depth + 1)
+        found = [{int(self.rows[place]): score for place, score in each.items()} for each in found]
+        return [self._without_itself(query, each, depth) for query, each in zip(queries, found, strict=True)]
+
+    def _without_itself(self, query: Query, found: Ranking, depth: int) -> Ranking:
+        if query.judged.get(query.id, 0) <= 0:
+            found = {row: found[row] for row in found if not is_itself(self.links.corpus, row, query.id, query.text)}
+        return dict(itertools.islice(found.items(), depth))
 
     def named(self, found: Ranking) -> dict[str, float]:
         """By id. Copies of a document tie, although their blocks may have rounded differently."""
@@ -144,17 +152,22 @@ def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> dict[str, f
         gain = own[HEADLINE] - theirs[HEADLINE]
         low, high = paired_interval(gain)
         figures |= {f"{system}/gain": gain.mean(), f"{system}/gain_low": low, f"{system}/gain_high": high}
-        verdict = "better than" if low > 0 else "worse than" if high < 0 else "not surely different from"
-        log.info(
-            "The run is %s %s: %s %+.3f (95%% interval %+.3f to %+.3f).",
-            verdict,
-            system,
-            HEADLINE,
-            gain.mean(),
-            low,
-            high,
-        )
+        if not context.seen_in_training:
+            log.info("%s", _verdict(system, gain.mean(), low, high, context.chose_checkpoint))
+    if context.seen_in_training:
+        log.info("There is no verdict against the baselines. For one, evaluate on queries that training never saw.")
     return figures
+
+
+def _verdict(system: str, gain: float, low: float, high: float, chose_checkpoint: bool) -> str:
+    if low > 0:
+        comparison = "better than"
+    elif high < 0:
+        comparison = "worse than"
+    else:
+        comparison = "not surely different from"
+    opening = "On the queries that chose its checkpoint, the run" if chose_checkpoint else "The run"
+    return f"{opening} is {comparison} {system}: {HEADLINE} {gain:+.3f} (95% interval {low:+.3f} to {high:+.3f})."
 
 
 def _depth(names: Sequence[str]) -> int:
