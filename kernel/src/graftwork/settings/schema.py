@@ -12,13 +12,14 @@ from graftwork.errors import UserError
 from graftwork.settings.files import Unquoted, parse_yaml
 
 
-def setting(default: Any, description: str, *, architecture: bool = False, reading: bool = False, **limits: Any) -> Any:
+def setting(default: Any, description: str, *, architecture: bool = False, **limits: Any) -> Any:
     """Declare a field. `limits` are pydantic's: `gt`, `ge`, `lt`, `le`, `multiple_of`, ….
 
     An `architecture` setting is inherited from a base that is a run, and cannot be overridden then.
-    A `reading` setting only says how to read the data: `resume` may change it, if the examples stay the same.
+    With `reading=True`, a setting only says how to read the data: `resume` may change it, if the examples stay the same.
     """
-    extra: dict[str, Any] = {name: True for name, on in (("architecture", architecture), ("reading", reading)) if on}
+    marks = {"architecture": architecture, "reading": limits.pop("reading", False)}
+    extra: dict[str, Any] = {name: True for name, on in marks.items() if on}
     return pydantic.Field(default, description=description, json_schema_extra=extra or None, **limits)
 
 

@@ -73,8 +73,8 @@ def workshop() -> Iterator[Path]:
     """A scratch folder with a cache of its own, and no messages."""
     log, cache = logging.getLogger("graftwork"), os.environ.get("GRAFTWORK_CACHE")
     level = log.level
-    log.setLevel(logging.ERROR)
     with as_guest(), keeping_generators(choose_device("cpu")), files.scratch_folder() as folder:
+        log.setLevel(logging.ERROR)
         os.environ["GRAFTWORK_CACHE"] = str(folder / "cache")
         try:
             yield folder
