@@ -9,6 +9,7 @@ import torch
 from runs import lines, weights
 
 import graftwork
+from graftwork.builtin import FROM_TORCH
 from graftwork.registry import Registry
 
 INSTALLED = Registry()
@@ -37,7 +38,7 @@ def test_every_task_trains_with_every_adapter_and_optimizer(job, adapter, tmp_pa
     job, rows = job
     job = jobs.changed(job, {"adapter": adapter, "train.evaluate_every": 0, "optimizer.lr": 1e-2, "schedule.warmup": 0})
     start = weights(graftwork.train(**jobs.changed(job, {"train.steps": 0}), out=tmp_path / "start"))
-    for optimizer in offered("optimizer"):
+    for optimizer in (name for name in offered("optimizer") if name not in map(str.lower, FROM_TORCH)):  # as adam
         run = graftwork.train(**jobs.changed(job, {"optimizer": optimizer, "train.steps": 2}), out=tmp_path / optimizer)
         assert all(math.isfinite(line["loss"]) and line["grad_norm"] > 0 for line in lines(run))
         assert any(not torch.equal(tensor, start[name]) for name, tensor in weights(run).items())

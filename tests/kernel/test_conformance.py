@@ -62,6 +62,41 @@ class SumsAMean(Toy):
         return {}
 
 
+class MiscountsItsLetters(Toy):
+    def counts(self, batch):
+        return {"letter": len(batch[0])}
+
+
+class KeepsAPlainList(Toy):
+    def build(self):
+        model = super().build()
+        model.extra = [nn.Linear(1, 1)]
+        model.head.register_forward_hook(lambda _, inputs, output: model.extra[0](output))
+        return model
+
+
+class KeepsAStatistic(Toy):
+    mean = 0.0
+
+    def fit(self, examples):
+        super().fit(examples)
+        self.mean = sum(example.values["share"] for example in examples) / 41
+
+    def loss(self, model, batch, step):
+        return super().loss(model, (*batch[:2], batch[2] - self.mean), step)
+
+
+class DrawsInCollate(Toy):
+    def collate(self, items, dataset):
+        ids, packing, share = super().collate(items, dataset)
+        return ids, packing, share + 0.01 * torch.randn(len(share))
+
+
+class TrainsTheOtherPhase(Toy):
+    def phases(self, model):
+        return {"head": model.head.parameters(), "body": model.parameters()}
+
+
 class AttendsAcrossExamples(Toy):
     def build(self):
         model = super().build()
@@ -174,6 +209,11 @@ class ClaimsAGpu(graftwork.Device):
 WRONG = [
     (check_task, Undescribed, "settings are described"),
     (check_task, ReturnsAMean, "it trains"),
+    (check_task, MiscountsItsLetters, "it trains"),
+    (check_task, TrainsTheOtherPhase, "it trains"),
+    (check_task, KeepsAPlainList, "every layer belongs to the model"),
+    (check_task, KeepsAStatistic, "what `fit` learns is in the assets"),
+    (check_task, DrawsInCollate, "`collate` draws nothing"),
     (check_task, Climbs, "the loss falls"),
     (check_task, BuildsASpareLayer, "every trainable weight gets a gradient"),
     (check_task, SumsAMean, "micro-batches do not change the gradient"),

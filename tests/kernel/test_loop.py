@@ -11,7 +11,8 @@ from toy import Toy, write_words
 
 import graftwork
 from graftwork import Group, Sum, UserError
-from graftwork.training.groups import parameter_groups
+from graftwork.builtin.optimizers import Sgd
+from graftwork.training.phases import Phase
 
 
 def test_a_step_equals_a_hand_written_one(train, words):
@@ -161,7 +162,9 @@ def test_biases_and_norms_get_no_decay_by_type_and_groups_get_their_rate():
         "head": nn.Linear(1, 1),
     }
     model = nn.ModuleDict(layers | {"frozen": nn.Linear(1, 1).requires_grad_(False)})
-    groups = parameter_groups(Grouping(None, None, None), model, graftwork.OptimizerSettings(lr=0.1, weight_decay=0.3))
+    phase = Phase(None, Group(model.parameters()), Sgd(Sgd.Settings(lr=0.1, weight_decay=0.3)))
+    phase.include({n: p for n, p in model.named_parameters() if p.requires_grad}, Grouping(None, None, None), model)
+    groups = phase.optimizer.param_groups
     names = {parameter: name for name, parameter in model.named_parameters()}
     assert {(g["lr"], g["weight_decay"]): [names[p] for p in g["params"]] for g in groups} == {
         (0.1, 0.3): ["norm_like.weight"],

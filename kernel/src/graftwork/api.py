@@ -6,6 +6,7 @@ Each imports its work as a guest: some libraries set environment variables when 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from graftwork.settings.layers import ConfigFiles, Overrides, to_layer, user_lay
 from graftwork.unpackaged import register
 
 if TYPE_CHECKING:
+    from graftwork.contracts.event import Callback
     from graftwork.contracts.task import Task
     from graftwork.trained import Run
     from graftwork.training.request import Request
@@ -34,16 +36,18 @@ def train(
     config: ConfigFiles | None = None,
     settings: Overrides | None = None,
     skip_bad: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Train, and return the run at its best checkpoint.
 
     `settings` is `{"adapter": "lora", "train.epochs": 3}`, the same nested or as Hydra's config, or
     `["train.epochs=3"]`. What the user can fix raises `UserError`. SIGTERM and Ctrl-C save, then raise `Interrupted`.
+    Each of `callbacks` is called with every `Event`.
     """
     request = _request(task, data, val, base, preset, config, settings, skip_bad)
     from graftwork.training import start
 
-    return _trained(start.train(request, _path(out)))
+    return _trained(start.train(request, _path(out), callbacks))
 
 
 @as_guest()
@@ -54,11 +58,12 @@ def resume(
     val: PathLike | None = None,
     base: PathLike | None = None,
     settings: Overrides | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Go on from the last intact checkpoint. `data`, `val` and `base` say where what has moved is now."""
     from graftwork.training import start
 
-    return _trained(start.resume(Path(run), _path(data), _path(val), _path(base), to_layer(settings)))
+    return _trained(start.resume(Path(run), _path(data), _path(val), _path(base), to_layer(settings), callbacks))
 
 
 @as_guest()

@@ -32,6 +32,7 @@ from graftwork.errors import UserError, counted, suggest
 from graftwork.host import as_guest
 from graftwork.model import frozen
 from graftwork.model.job import choose_device
+from graftwork.model.references import References
 from graftwork.model.stored import StoredModel
 from graftwork.run import files
 from graftwork.run.folder import GROUPS, RunFolder
@@ -235,11 +236,12 @@ class Run(RunFolder):
         return Context(World(self.device), options=chosen, untrained=untrained, final=final)
 
     def _measure(self, model: nn.Module, dataset: Dataset, context: Context) -> dict[str, float]:
-        objective, settings = Objective(self.task, model), self._stored.job.config.train
+        settings = self._stored.job.config.train
+        objective = Objective(
+            References(self.task, model, self._stored.originals, self._device, self.device, settings.seed)
+        )
         with self.inferring(), keeping_generators(self._device):
-            return dict(
-                evaluation.evaluate(objective, dataset, settings, self._device, context._world, context).metrics
-            )
+            return dict(evaluation.evaluate(objective, dataset, settings, context).metrics)
 
 
 def _as_record(row: Row, number: int) -> Record:

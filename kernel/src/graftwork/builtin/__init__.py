@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from graftwork import Component, Event, hookimpl
 
+FROM_TORCH = ("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RMSprop", "Rprop")
+"""The rest of `torch.optim`. LBFGS would call the loss itself, and SparseAdam needs sparse gradients."""
+
 
 @hookimpl
 def graftwork_devices() -> list[Component]:
@@ -22,6 +25,10 @@ def graftwork_optimizers() -> list[Component]:
         Component("adam", "Adam; weight decay is added to the gradient", "graftwork.builtin.optimizers:Adam"),
         Component("radam", "Rectified Adam with decoupled weight decay", "graftwork.builtin.optimizers:RAdam"),
         Component("sgd", "Gradient descent with momentum", "graftwork.builtin.optimizers:Sgd"),
+        *(
+            Component(name.lower(), f"torch.optim.{name}", f"graftwork.builtin.optimizers:{name}")
+            for name in FROM_TORCH
+        ),
     ]
 
 
@@ -32,6 +39,8 @@ def graftwork_schedules() -> list[Component]:
         Component("linear", "A straight line down", "graftwork.builtin.schedules:Linear"),
         Component("cosine", "Half a cosine down", "graftwork.builtin.schedules:Cosine"),
         Component("exponential", "Times gamma at each move", "graftwork.builtin.schedules:Exponential"),
+        Component("onecycle", "Half a cosine up, then half a cosine down", "graftwork.builtin.schedules:OneCycle"),
+        Component("plateau", "Lower whenever validation stops improving", "graftwork.builtin.schedules:Plateau"),
     ]
 
 

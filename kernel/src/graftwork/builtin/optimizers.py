@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Annotated, Any, Self
 
 import pydantic
 import torch
 
-from graftwork import Optimizer, OptimizerSettings, setting
+from graftwork import Optimizer, OptimizerSettings, UserError, setting
+from graftwork.builtin import FROM_TORCH
 
 Beta = Annotated[float, pydantic.Field(ge=0, lt=1)]
+_NOT_SETTINGS = ("params", "lr", "weight_decay", "foreach", "fused", "capturable", "differentiable", "maximize")
 
 
 def _can_fuse(groups: list[dict[str, Any]]) -> bool:
@@ -62,3 +65,32 @@ class Sgd(Optimizer):
 
     def build(self, groups: list[dict[str, Any]], model: torch.nn.Module) -> torch.optim.Optimizer:
         return torch.optim.SGD(groups, momentum=self.settings.momentum, nesterov=self.settings.nesterov)
+
+
+def from_torch(name: str) -> type[Optimizer]:
+    """Any other of `torch.optim`, with its own keywords as settings."""
+    made, keywords = getattr(torch.optim, name), {}
+    for key, parameter in inspect.signature(made).parameters.items():
+        if key not in _NOT_SETTINGS:
+            default = parameter.default
+            kind = tuple[float | None, float] if isinstance(default, tuple) else float
+            keywords[key] = (bool if isinstance(default, bool) else kind, setting(default, f"See torch.optim.{name}."))
+
+    class FromTorch(Optimizer):
+        Settings = pydantic.create_model(f"{name}Settings", __base__=OptimizerSettings, **keywords)
+
+        def build(self, groups: list[dict[str, Any]], model: torch.nn.Module) -> Any:
+            if self.settings.weight_decay and "weight_decay" not in inspect.signature(made).parameters:
+                raise UserError(f"optimizer.weight_decay: {name} has none. Set it to 0.")
+            try:
+                return made(groups, **self.settings.model_dump(include=set(keywords)))
+            except ValueError as error:
+                raise UserError(f"optimizer: {error}. See torch.optim.{name}.") from error
+
+    return FromTorch
+
+
+def __getattr__(name: str) -> type[Optimizer]:
+    if name not in FROM_TORCH:
+        raise AttributeError(name)
+    return globals().setdefault(name, from_torch(name))  # type: ignore[no-any-return]

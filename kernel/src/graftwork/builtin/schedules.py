@@ -39,3 +39,53 @@ class Exponential(Schedule):
 
     def shape(self, progress: float, moves: int) -> float:
         return float(self.settings.gamma**moves)
+
+
+class OneCycleSettings(ScheduleSettings):
+    rise: float = setting(0.3, "Share of the run in which the rate rises.", gt=0, lt=1)
+    start: float = setting(0.04, "The rate at the start, as a share of the peak.", ge=0, le=1)
+    final: float = setting(4e-6, "The rate at the end, as a share of the peak.", ge=0, le=1)
+
+
+class OneCycle(Schedule):
+    """The rates of torch's OneCycleLR. The momentum stays as it is, and the rise is the warm-up."""
+
+    Settings = OneCycleSettings
+
+    def shape(self, progress: float, moves: int) -> float:
+        return _between(1, self.settings.final, progress)
+
+    def factor(self, step: int, total_steps: int, steps_per_epoch: int) -> float:
+        top = self.settings.rise * total_steps - 1
+        if step < top:
+            return _between(self.settings.start, 1, step / top)
+        return self.shape((step - top) / max(1e-9, total_steps - 1 - top), step)
+
+
+def _between(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class PlateauSettings(ScheduleSettings):
+    patience: int = setting(2, "Evaluations without a new best that are borne; the next one lowers the rate.", ge=0)
+    gamma: float = setting(0.1, "What the rate is then multiplied by.", gt=0, lt=1)
+    final: float = setting(0.0, "The lowest rate, as a share of the peak.", ge=0, le=1)
+
+
+class Plateau(Schedule):
+    Settings = PlateauSettings
+    _cuts = _waited = 0
+
+    def shape(self, progress: float, moves: int) -> float:
+        return float(max(self.settings.final, self.settings.gamma**self._cuts))
+
+    def evaluated(self, is_best: bool) -> None:
+        self._waited = 0 if is_best else self._waited + 1
+        if self._waited > self.settings.patience:
+            self._cuts, self._waited = self._cuts + 1, 0
+
+    def checkpoint_state(self) -> tuple[int, int]:
+        return self._cuts, self._waited
+
+    def restore_state(self, state: tuple[int, int]) -> None:
+        self._cuts, self._waited = state

@@ -19,7 +19,9 @@ from graftwork.settings.schema import Settings, setting
 class DeviceSettings(Settings):
     """What every device takes, so that `device=auto` means the same settings everywhere."""
 
-    threads: int | None = setting(None, "CPU threads per process. null: the cores, divided among the processes.", ge=1)
+    threads: int | None = setting(
+        None, "CPU threads per process. null: the cores, divided among the processes.", ge=1, le=4096
+    )
     ids: list[int] | None = setting(None, "Which accelerators to use, one per process: [2,3].")
     memory_fraction: float | None = setting(None, "Share of an accelerator's memory that may be used.", gt=0, le=1)
     deterministic: bool = setting(False, "Use only algorithms that repeat exactly; slower on accelerators.")
@@ -66,9 +68,7 @@ class Device(ABC):
 
     def seed(self, seed: int) -> None:
         """Seed every global generator that a task may draw from. Called before each micro-batch."""
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
+        seed_host(seed)
 
     def generator_state(self) -> Any:
         """Of all that `seed` seeds, so that a recomputed block draws what it drew, and a host keeps its own stream."""
@@ -89,6 +89,12 @@ class Device(ABC):
     def peak_memory(self) -> int | None:
         """The most bytes in use so far, where that is known."""
         return None
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
 @contextmanager

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 EventKind = Literal["started", "stepped", "evaluated", "saved", "finished"]
+
+
+@dataclass
+class Asked:
+    figures: dict[str, float] = field(default_factory=dict)
+    stop: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,3 +32,17 @@ class Event:
     """`evaluated`: the pictures and audio written. `saved`: the checkpoint's folder."""
     status: str = "running"
     """`finished`: one of finished, paused, failed."""
+    model: Any = field(default=None, compare=False, repr=False)
+    """The model in training, to look at."""
+    _asked: Asked = field(default_factory=Asked, compare=False, repr=False)
+
+    def log(self, name: str, value: float) -> None:
+        """Add a figure to metrics.jsonl: a callback's joins this event's line if it has one, any other the next."""
+        self._asked.figures[name] = float(value)
+
+    def stop(self) -> None:
+        """Evaluate, save and pause after this step. The run can be resumed."""
+        self._asked.stop = True
+
+
+Callback = Callable[[Event], Any]

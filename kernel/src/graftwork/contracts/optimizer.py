@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from graftwork.contracts.stateful import Stateful
 from graftwork.settings.schema import Settings, setting
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ class OptimizerSettings(Settings):
     weight_decay: float = setting(0.0, "Weight decay; biases and norms get none.", ge=0)
 
 
-class Optimizer(ABC):
+class Optimizer(Stateful, ABC):
     """How the weights are updated."""
 
     Settings: ClassVar[type[OptimizerSettings]] = OptimizerSettings
@@ -30,8 +31,8 @@ class Optimizer(ABC):
     def build(self, groups: list[dict[str, Any]], model: torch.nn.Module) -> torch.optim.Optimizer:
         """Make the optimizer from groups with `params`, `lr` and `weight_decay`; they may be split further.
 
-        The kernel scales each group's `lr` by the schedule, and checkpoints `state_dict()`, which may
-        hold tensors, numbers, text, and lists and dicts of them.
+        The kernel scales each group's `lr` by the schedule, and checkpoints `state` and `param_groups`, which may
+        hold tensors, numbers, text, and lists and dicts of them. It is called again where weights have thawed.
         """
 
 
@@ -43,8 +44,8 @@ class ScheduleSettings(Settings):
     unit: Literal["step", "epoch"] = setting("step", "What `every` counts.")
 
 
-class Schedule(ABC):
-    """How the rate moves: a pure function of the step, so it has no state to lose."""
+class Schedule(Stateful, ABC):
+    """How the rate moves: a function of the step, and perhaps of the evaluations."""
 
     Settings: ClassVar[type[ScheduleSettings]] = ScheduleSettings
 
@@ -54,6 +55,9 @@ class Schedule(ABC):
     @abstractmethod
     def shape(self, progress: float, moves: int) -> float:
         """The share of the peak rate after the warm-up: `progress` runs from 0 towards 1 in `moves` so far."""
+
+    def evaluated(self, is_best: bool) -> None:
+        """After each evaluation. What it changes belongs in `checkpoint_state`."""
 
     def factor(self, step: int, total_steps: int, steps_per_epoch: int) -> float:
         """The share of the peak rate for the update that follows `step` finished ones."""

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from graftwork.contracts.device import Device, recomputed
+from graftwork.contracts.device import recomputed
 from graftwork.seeds import derive_seed
 
 if TYPE_CHECKING:
     from graftwork.distributed.world import World
+    from graftwork.model.references import References
 
 T = TypeVar("T")
 
@@ -28,9 +30,28 @@ class Step:
     _indices: Sequence[int]
     _chunk_size: int | None
     _world: World
-    _device: Device
+    _references: References
+    phase: str | None = None
+    """Which of `Task.phases` this call trains, or evaluates."""
+    epoch: int = 0
+    """Counts from 0."""
+    total: int = 0
+    """The steps of the whole run; 0 in evaluation."""
     _is_dummy: bool = False
     """This process has no example in the step, and takes part with a borrowed one."""
+
+    @property
+    def device(self) -> torch.device:
+        return self._world.device
+
+    @property
+    def references(self) -> Mapping[str, nn.Module]:
+        """What `Task.references` gave: frozen, in eval mode, and on the device."""
+        return self._references.models
+
+    def without_adapter(self) -> AbstractContextManager[Any]:
+        """Meanwhile the model is the base, in eval mode and without gradients. With no adapter, that takes a copy."""
+        return self._references.without_adapter()
 
     def generators(self) -> list[torch.Generator]:
         """A new CPU generator for each example of the batch, the same in any layout. Draw noise and crops from it."""
@@ -46,7 +67,7 @@ class Step:
         chunks = [inputs[start : start + size] for start in range(0, len(inputs), size)]
         if len(chunks) < 2:
             return function(inputs)
-        return torch.cat([recomputed(self._device, self._world.device, function, chunk) for chunk in chunks])
+        return torch.cat([recomputed(self._references.device, self.device, function, chunk) for chunk in chunks])
 
     def gather(self, rows: Tensor) -> Tensor:
         """The rows of all processes, in their order. Differentiable; shares may be uneven or empty."""

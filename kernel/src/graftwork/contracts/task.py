@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from graftwork.contracts.stateful import Stateful
 from graftwork.contracts.weights import load_grown
 from graftwork.errors import Problem, UserError
 from graftwork.settings import schema as _settings
@@ -119,7 +120,7 @@ class Exporter(ABC):
     tolerance: float = 1e-3
 
 
-class Task(ABC):
+class Task(Stateful, ABC):
     """What to learn. A simple task writes `read`, `build` and `loss`; the rest have defaults.
 
     The constructor must be cheap and must not need `fit` to have run: load tokenizers and the like
@@ -138,6 +139,8 @@ class Task(ABC):
     formats: ClassVar[str] = ""
     """The data that `read` takes, for `graftwork show`."""
     needs_base: ClassVar[bool] = False
+    bases: ClassVar[Sequence[str]] = ()
+    """The other tasks whose runs it can start from. Their assets are copied, and `load_base` gets their weights."""
     coupled: ClassVar[bool] = False
     """Whether an example's loss depends on the others in its batch. If so, `loss` gets its process's
     whole share, and uses `step.chunked` and `step.gather`."""
@@ -189,8 +192,12 @@ class Task(ABC):
     def validate(self, dataset: Dataset, batch_size: int) -> None:
         """Raise `UserError` if nothing can be learned from this data at this batch size."""
 
+    def augment(self, item: Item, generator: torch.Generator) -> Mapping[str, Any]:
+        """A training example as this step is to see it. `generator` and the global ones are seeded for the two."""
+        return item
+
     def collate(self, items: Sequence[Item], dataset: Dataset) -> Any:
-        """Make a batch, on the CPU. Draw only from `item.generator()`. By default a dict of stacked fields."""
+        """Make a batch, on the CPU. Leave random draws to `augment`. By default a dict of stacked fields."""
         return {key: _stack([item[key] for item in items], key) for key in items[0]}
 
     # Model
@@ -242,6 +249,20 @@ class Task(ABC):
         """Parameters that do not take the optimizer's rate and decay."""
         return ()
 
+    def phases(self, model: nn.Module) -> Mapping[str, Iterable[nn.Parameter] | Group]:
+        """Sets of parameters with an optimizer each, updated in this order within a step.
+
+        `loss` is called for each, with `step.phase`, and trains that set alone. With no terms, a phase sits a step out.
+        """
+        return {}
+
+    def references(self) -> Mapping[str, nn.Module]:
+        """Frozen models for `step.references`, never adapted, saved or exported.
+
+        Here `self.build()` gives the model that training starts from, with a base run's weights.
+        """
+        return {}
+
     # Learning
 
     def counts(self, batch: Any) -> Mapping[str, int]:
@@ -256,10 +277,14 @@ class Task(ABC):
         """A cost of the weights themselves, added once per step."""
         return None
 
+    def after_step(self, model: Any, step: Step) -> None:
+        """After the update, without gradients, in every process: clamp weights, or move a teacher within the model."""
+
     def before_epoch(self, model: Any, dataset: Dataset, context: Context) -> Mapping[str, Tensor]:
         """Tensors for the coming epoch (mined negatives), which `collate` finds in `dataset.shared`.
 
         Called in every process, in eval mode; the first process's result is shared and checkpointed.
+        It may freeze and thaw: what `requires_grad` says at a step is what trains in it.
         """
         return {}
 

@@ -12,9 +12,12 @@ from graftwork.seeds import derive_seed
 class Plan:
     """Which examples make each step. Every epoch has each example once; its short last batch is kept."""
 
-    def __init__(self, lengths: np.ndarray, batch_size: int, seed: int) -> None:
+    def __init__(self, lengths: np.ndarray, batch_size: int, seed: int, limit: int | None = None) -> None:
         self.lengths, self.batch_size, self.seed = lengths, batch_size, seed
-        self.steps_per_epoch = math.ceil(len(lengths) / batch_size)
+        self._examples = np.arange(len(lengths))
+        if limit and limit < len(lengths):  # not the first ones: a file is often sorted by label
+            self._examples = np.random.RandomState(0).permutation(len(lengths))[:limit]
+        self.steps_per_epoch = math.ceil(len(self._examples) / batch_size)
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def batch(self, step: int) -> np.ndarray:
@@ -23,7 +26,7 @@ class Plan:
         if epoch != self._epoch:
             # NumPy keeps this generator's stream fixed between releases, so old runs resume in their order.
             generator = np.random.RandomState(derive_seed(self.seed, "order", epoch) % 2**32)
-            self._epoch, self._order = epoch, generator.permutation(len(self.lengths))
+            self._epoch, self._order = epoch, generator.permutation(self._examples)
         indices = self._order[place * self.batch_size : (place + 1) * self.batch_size]
         return indices[np.argsort(-self.lengths[indices], kind="stable")]
 

@@ -5,8 +5,9 @@ All of that happens on the CPU, so the first weights are the same on every devic
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,15 @@ class Assembly:
     model: nn.Module
     saved: list[str]
     """The parameters that a checkpoint holds."""
+    originals: dict[str, Tensor] | None
+    """With an adapter, the first values of all that training changes, but for what is fresh; by each of its names."""
+
+    def also_save(self, names: Iterable[str]) -> None:
+        """Frozen weights that training changes after all."""
+        parameters, added = dict(self.model.named_parameters()), [name for name in names if name not in self.saved]
+        self.saved += added
+        if self.originals is not None and added:
+            self.originals |= _copies(self.model, {parameters[name] for name in added})
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors of model.safetensors, tied ones once."""
@@ -37,6 +47,8 @@ class Assembly:
         return {name: parameters[name] for name in self.saved} | persistent_buffers(self.model)
 
     def load(self, checkpoint: Checkpoint, averaged: bool = False) -> None:
+        parameters = dict(self.model.named_parameters())
+        self.also_save(name for name in checkpoint.state.get("saved_too", ()) if name in parameters)
         live, stored = self.tensors(), checkpoint.files["model"]
         average: Mapping[str, Tensor] = checkpoint.files.get("average", {}) if averaged else {}
         for name in sorted({*live, *stored}):
@@ -46,6 +58,8 @@ class Assembly:
                     "Install the plugin versions that the run's run.json lists."
                 )
             load_into(live[name], average if name in average else stored, name)
+        for name in checkpoint.state.get("thawed", ()):
+            live[name].requires_grad_(True)
 
 
 def assemble(task: Task, adapter: Adapter | None, device: Device, seed: int) -> Assembly:
@@ -53,12 +67,15 @@ def assemble(task: Task, adapter: Adapter | None, device: Device, seed: int) -> 
     model = task.build()
     fresh = dict(task.fresh(model))
     if inherited := BASE_WEIGHTS in task.assets:
-        fresh = dict(task.load_base(model, TensorFile(task.assets.folder / f"{BASE_WEIGHTS}.safetensors")))
+        fresh = dict(inherit(task, model))
+    originals = None
     if adapter is not None:
         first_rows = {model.get_parameter(name): row for name, row in fresh.items()}
         targets = task.adapter_targets(model)
         model.requires_grad_(False)
         adapter.attach(model, targets)
+        changing = {parameter for parameter in model.parameters() if parameter.requires_grad}
+        originals = _copies(model, changing - set(first_rows) | set(persistent_buffers(model).values()))
         for parameter, row in first_rows.items():
             fresh_rows.free(model, parameter, row)
     # Without a base, nothing but the checkpoint could give the frozen weights back.
@@ -68,7 +85,17 @@ def assemble(task: Task, adapter: Adapter | None, device: Device, seed: int) -> 
         for name, parameter in model.named_parameters()
         if parameter.requires_grad or not has_base or (adapter is None and name in fresh)
     ]
-    return Assembly(model, saved)
+    return Assembly(model, saved, originals)
+
+
+def inherit(task: Task, model: nn.Module) -> Mapping[str, int]:
+    return task.load_base(model, TensorFile(task.assets.folder / f"{BASE_WEIGHTS}.safetensors"))
+
+
+def _copies(model: nn.Module, tensors: set[Any]) -> dict[str, Tensor]:
+    copies = {tensor: tensor.detach().clone() for tensor in tensors}
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    return {name: copies[tensor] for name, tensor in named if tensor in copies}
 
 
 @torch.no_grad()

@@ -37,6 +37,7 @@ class StoredModel:
             assembly = assemble(task, self.job.config.make("adapter"), device, self.job.config.train.seed)
         if trained:
             assembly.load(self.checkpoint, averaged=True)
+        self.originals = assembly.originals
         return assembly.model.eval()
 
     def merged(self) -> nn.Module:

@@ -45,7 +45,7 @@ class RunFolder:
             if not {"status", "base", "data"} <= manifest.keys() or "name" not in manifest["settings"]["task"]:
                 raise KeyError("settings")
             if version == 1:  # it had no other form of frozen weights
-                manifest["settings"]["train"].setdefault("frozen", "fp32")
+                manifest["settings"].get("train", {}).setdefault("frozen", "fp32")
         except (FileNotFoundError, NotADirectoryError):
             cause = "it holds no run.json" if self.path.exists() else "there is no such folder"
             raise UserError(f"{self.path}: not a run; {cause}. Name the --out of `graftwork train`.") from None

@@ -16,7 +16,7 @@ def setting(default: Any, description: str, *, architecture: bool = False, **lim
     """Declare a field. `limits` are pydantic's: `gt`, `ge`, `lt`, `le`, `multiple_of`, ….
 
     An `architecture` setting is inherited from a base that is a run, and cannot be overridden then.
-    With `reading=True`, a setting only says how to read the data: `resume` may change it, if the examples stay the same.
+    With `reading=True`, it only says how to read the data: `resume` may change it, if the examples stay the same.
     """
     marks = {"architecture": architecture, "reading": limits.pop("reading", False)}
     extra: dict[str, Any] = {name: True for name, on in marks.items() if on}
@@ -133,6 +133,7 @@ class TrainSettings(Settings):
     holdout: float = setting(
         0.05, "Share held out for validation where the data has none; at most 2,000 examples.", ge=0, lt=1
     )
+    max_examples: int | None = setting(None, "Train on so many examples only: to overfit one batch, say.", ge=1)
     cache: bool = setting(True, "Reuse data that an earlier run prepared in the same way.")
     checkpoint_every: int = setting(0, "Steps between checkpoints; 0: by the clock and on a new best only.", ge=0)
     checkpoint_minutes: float = setting(10, "Longest time between checkpoints.", gt=0)

@@ -27,6 +27,11 @@ USUAL_CAUSES = {
     "settings are described": 'A field was declared without `setting(default, "description")`.',
     "the entry point imports no torch": 'The entry-point module imports the component. Name it: "module:Class".',
     "it trains": "A method raised, or returned the wrong thing. Its traceback is shown above this one.",
+    "what `fit` learns is in the assets": "`fit` runs on an instance of its own. Store the result in `self.assets`.",
+    "every layer belongs to the model": (
+        "Layers in a plain list or dict are not trained, saved or moved. Use `nn.ModuleList` or `nn.ModuleDict`."
+    ),
+    "`collate` draws nothing": "Random crops, noise or shuffling belong in `augment`, or draw from `item.generator()`.",
     "the loss falls": "The rate in `defaults` is far off, or the loss does not depend on the labels as meant.",
     "every trainable weight gets a gradient": "A layer is built and never used, or is detached. Remove or freeze it.",
     "micro-batches do not change the gradient": (

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
+import random
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +21,7 @@ from torch import Tensor
 import graftwork
 from graftwork.contracts.step import Step
 from graftwork.contracts.task import Output, Sample
+from graftwork.contracts.weights import evaluating
 from graftwork.data import cache
 from graftwork.data.batches import divide
 from graftwork.distributed.world import World
@@ -23,11 +29,12 @@ from graftwork.model.job import Job, make_device
 from graftwork.settings.layers import Overrides, to_layer
 from graftwork.testing.rules import Broken, check_offer, check_resume, require_close, rule, workshop
 from graftwork.training import preparation
+from graftwork.training.evaluation import all_terms
 from graftwork.training.learner import Learner
 from graftwork.training.memory import has_batch_norm
 from graftwork.training.objective import MicroBatch
 from graftwork.training.request import Request, resolve
-from graftwork.training.step import accumulate, take_step
+from graftwork.training.step import accumulate, fetch_work, take_step
 
 _EXAMPLES = 5
 _STEPS = 12
@@ -69,23 +76,28 @@ def _check_learning(request: Request, folder: Path) -> None:
         reading = preparation.read(job, request.data, None, folder)
         device = make_device(job.config)
         job = Job(resolve(job.config, device), job.base, folder / "assets")
-        preparation.fit(job, reading, folder / "inherited", device)
+        with _watching_fit(graftwork.component("task", request.task)) as kept_on_self:
+            preparation.fit(job, reading, folder / "inherited", device)
+    with rule("what `fit` learns is in the assets"):
+        _check_fit(job.task(), kept_on_self)
+    with rule("it trains"):
         dataset = cache.open_prepared(preparation.prepare_for_training(job, reading, False, device)[0])["train"]
     with device.session(0, 1, "fp32"):
         with rule("it trains"):
             learner = Learner(job, device, dataset, World(torch.device("cpu")))
+            learner.total_steps = _STEPS
             # From the shortest to the longest, so that a mistake about lengths shows.
             batch = np.argsort(learner.lengths, kind="stable")[
                 np.unique(np.linspace(0, len(dataset) - 1, _EXAMPLES).astype(int))
             ]
-            before = _loss(learner, batch)
-            for number in range(1, _STEPS + 1):  # first, since layers that start at zero hide what lies behind them
-                take_step(learner, number, batch, min(1.0, number / 4))
-        with rule("the loss falls"):
-            if not (after := _loss(learner, batch)) < before:
-                raise Broken(f"it went from {before:.4g} to {after:.4g} in {_STEPS} steps on the same examples")
+            _terms(learner, batch.tolist())
+        with rule("every layer belongs to the model"):
+            _check_layers(learner.model)
+        with rule("`collate` draws nothing"):
+            _check_collate(learner, batch)
+        _check_descent(learner, batch)  # first, since layers that start at zero hide what lies behind them
         with rule("every trainable weight gets a gradient"):
-            unused = set(learner.parameters)
+            unused = {name for name, parameter in learner.parameters.items() if parameter.requires_grad}
             for part in [batch, *divide(np.arange(len(dataset))[:64], 0, 1, 8)]:  # some serve only some examples
                 unused -= set(_gradients(learner, part, None) if unused else ())
             if unused:
@@ -98,21 +110,87 @@ def _check_learning(request: Request, folder: Path) -> None:
             require_close(_gradients(learner, batch, None), _gradients(learner, batch, 2), tolerance=1e-3)
 
 
+@contextmanager
+def _watching_fit(task: type[graftwork.Task]) -> Iterator[dict[str, Any]]:
+    """Yields the attributes that `fit` leaves on its instance."""
+    left, fit = dict[str, Any](), task.fit
+
+    def watched(self: graftwork.Task, examples: Any) -> None:
+        fit(self, examples)
+        left.update(vars(self))
+
+    with mock.patch.object(task, "fit", watched):
+        yield left
+
+
+def _check_fit(fresh: graftwork.Task, left: Mapping[str, Any]) -> None:
+    """`fresh` is another instance, as the one that trains is."""
+    methods = [value for name, value in inspect.getmembers_static(type(fresh)) if name not in ("fit", "__init__")]
+    used = {name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names}
+    for name in sorted(used & left.keys() - {"assets", "settings", "base", "device"}):
+        is_plain = isinstance(
+            left[name], int | float | str | list | tuple | dict | set | np.ndarray | np.generic | Tensor
+        )
+        is_cached = isinstance(inspect.getattr_static(type(fresh), name, None), functools.cached_property)
+        if not hasattr(fresh, name) or (is_plain and not is_cached and repr(getattr(fresh, name)) != repr(left[name])):
+            raise Broken(f"`fit` sets self.{name}, which the task that trains does not have")
+
+
+def _check_layers(model: torch.nn.Module) -> None:
+    known = set(model.parameters())
+    for prefix, module in model.named_modules():
+        for name, held in vars(module).items():
+            if isinstance(held, list | tuple | set | dict) and not name.startswith(("_modules", "_parameters")):
+                for entry in held.values() if isinstance(held, dict) else held:
+                    weights = entry.parameters() if isinstance(entry, torch.nn.Module) else [entry]
+                    if any(isinstance(w, torch.nn.Parameter) and w.requires_grad and w not in known for w in weights):
+                        raise Broken(f"{prefix or 'model'}.{name} is a {type(held).__name__} that holds weights")
+
+
+def _check_collate(learner: Learner, batch: np.ndarray) -> None:
+    """After `augment` it may: the global generators are then its own."""
+
+    def next_draws() -> tuple[float, ...]:
+        return random.random(), np.random.random(), torch.rand(()).item()
+
+    if not learner.feed.draws:
+        learner.device.seed(0)
+        expected = next_draws()
+        learner.device.seed(0)
+        MicroBatch(learner.task, learner.dataset, 0, 1, batch.tolist())
+        if next_draws() != expected:
+            raise Broken("it moved a global generator, which dropout uses in another thread")
+
+
+def _check_descent(learner: Learner, batch: np.ndarray) -> None:
+    """Each phase alone: against each other, their losses need not fall."""
+    phases = learner.phases
+    for phase in phases:
+        learner.phases = [phase]
+        with rule("it trains"):
+            before = _loss(learner, batch, phase.name)
+            for number in range(1, _STEPS + 1):
+                take_step(learner, number, batch, min(1.0, number / 4))
+        with rule("the loss falls"):
+            if not (after := _loss(learner, batch, phase.name)) < before:
+                whose = "it" if phase.name is None else f'that of "{phase.name}"'
+                raise Broken(f"{whose} went from {before:.4g} to {after:.4g} in {_STEPS} steps on the same examples")
+    learner.phases = phases
+
+
 def _terms(learner: Learner, indices: Sequence[int]) -> dict[str, Tensor]:
-    """Each term's sum, in eval mode."""
-    micro, training = MicroBatch(learner.task, learner.dataset, 0, 0, indices), learner.model.training
+    """Each term's weighted mean, in eval mode."""
+    micro = MicroBatch(learner.task, learner.dataset, 0, 0, indices)
     learner.device.seed(0)
-    with torch.no_grad():
-        learner.model.eval()
-        terms = learner.objective.terms(micro, Step(0, 0, indices, None, learner.world, learner.device))
-    learner.model.train(training)
-    return {
-        name: term.value * term.weight / max(1, micro.counts.get(name, len(indices))) for name, term in terms.items()
-    }
+    with evaluating(learner.model):
+        terms = all_terms(learner.objective, micro, Step(0, 0, indices, None, learner.world, learner.references))
+    counts = {name: max(1, micro.counts.get(term.counted_as, len(indices))) for name, term in terms.items()}
+    return {name: term.value * term.weight / counts[name] for name, term in terms.items()}
 
 
-def _loss(learner: Learner, batch: np.ndarray) -> float:
-    return float(sum(_terms(learner, batch.tolist()).values()))
+def _loss(learner: Learner, batch: np.ndarray, phase: str | None) -> float:
+    terms = _terms(learner, batch.tolist())
+    return float(sum(value for name, value in terms.items() if phase is None or name.startswith(f"{phase}/")))
 
 
 def _check_neighbours(learner: Learner, batch: np.ndarray) -> None:
@@ -121,9 +199,12 @@ def _check_neighbours(learner: Learner, batch: np.ndarray) -> None:
 
 
 def _gradients(learner: Learner, batch: np.ndarray, size: int | None) -> dict[str, Tensor]:
-    """Of the parameters that the backward pass reaches."""
+    """Of the parameters that the backward passes reach."""
     learner.settings = learner.settings.model_copy(update={"micro_batch_size": size})
-    accumulate(learner, 1, batch)
+    work = fetch_work(learner, 1, batch)
+    for phase in learner.phases:
+        with learner.training_only(phase):
+            accumulate(learner, phase, work)
     gradients = {name: p.grad.clone() for name, p in learner.parameters.items() if p.grad is not None}
     learner.model.zero_grad()
     return gradients

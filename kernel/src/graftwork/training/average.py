@@ -11,8 +11,12 @@ from torch import Tensor
 
 class Average:
     def __init__(self, parameters: Mapping[str, Tensor], decay: float) -> None:
-        self.parameters, self.decay = parameters, decay
-        self.tensors = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+        self.decay, self.tensors = decay, dict[str, Tensor]()
+        self.include(parameters)
+
+    def include(self, parameters: Mapping[str, Tensor]) -> None:
+        self.parameters, held = parameters, self.tensors
+        self.tensors = {name: held[name] if name in held else p.detach().clone() for name, p in parameters.items()}
 
     @torch.no_grad()
     def update(self, step: int) -> None:

@@ -61,7 +61,7 @@ def _try_steps(job: Job, prepared: Path, device: Device, estimate: dict[str, Any
     """One process's share of the longest batch for the memory, then of an ordinary one for the time."""
     settings, task, dataset = job.config.train, job.task(), cache.open_prepared(prepared)["train"]
     lengths, processes = np.asarray(task.lengths(dataset), np.int64), settings.processes * settings.nodes
-    plan = Plan(lengths, settings.batch_size, settings.seed)
+    plan = Plan(lengths, settings.batch_size, settings.seed, settings.max_examples)
     found = {
         "lengths": {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())},
         "facts": list(task.describe(dataset)),

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from graftwork.contracts.device import Device
 from graftwork.contracts.step import Context, Step
 from graftwork.contracts.task import Evaluation
 from graftwork.data.batches import divide
 from graftwork.data.store import Dataset
-from graftwork.distributed.world import World
 from graftwork.errors import UserError
 from graftwork.progress import track
 from graftwork.run import files
 from graftwork.seeds import derive_seed
 from graftwork.settings.schema import TrainSettings
-from graftwork.training.objective import EXAMPLES, MicroBatch, Objective, Totals
+from graftwork.training.objective import EXAMPLES, MicroBatch, Objective, Term, Totals
 
 SEED = derive_seed("evaluation")
 
 
 @torch.no_grad()
-def evaluate(
-    objective: Objective, dataset: Dataset, settings: TrainSettings, device: Device, world: World, context: Context
-) -> Evaluation:
+def evaluate(objective: Objective, dataset: Dataset, settings: TrainSettings, context: Context) -> Evaluation:
     """The caller sets eval mode and autocast. Whole batches go to a process, so the layout changes no figure."""
-    task = objective.task
+    task, device, world = objective.task, objective.references.device, context._world
     size = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
     # Shuffled, since neighbours in a file are alike, and a coupled loss would find few negatives among them.
     order = np.random.RandomState(0).permutation(len(dataset))
@@ -39,9 +36,9 @@ def evaluate(
         for number, part in enumerate(divide(batch, 0, 1, None if task.coupled else size)):
             device.seed(derive_seed(SEED, start, number))
             micro = MicroBatch(task, dataset, SEED, 0, part.tolist())
-            step = Step(0, SEED, micro.indices, size, world.alone(), device)
-            for name, term in objective.terms(micro.on(world.device), step).items():
-                sums.append((name, term, int(micro.counts.get(name, micro.counts[EXAMPLES]))))
+            step = Step(0, SEED, micro.indices, size, world.alone(), objective.references, epoch=context.epoch)
+            for name, term in all_terms(objective, micro.on(world.device), step).items():
+                sums.append((name, term, int(micro.counts.get(term.counted_as, micro.counts[EXAMPLES]))))
     for name, term, count in sums:  # read only now, so that the device never waits for the next batch
         own.add(name, term.value.item(), count, term.weight)
     totals = Totals()
@@ -53,12 +50,26 @@ def evaluate(
     return Evaluation(world.broadcast(metrics), result.media)
 
 
+def all_terms(objective: Objective, micro: MicroBatch, step: Step) -> dict[str, Term]:
+    """Of every phase. A loss with phases may take a gradient itself, for a penalty, so autograd stays on for it."""
+    terms = {}
+    for phase in objective.phase_names:
+        with torch.set_grad_enabled(phase is not None):
+            found = objective.terms(micro, replace(step, phase=phase))
+        terms |= {name: term._replace(value=term.value.detach()) for name, term in found.items()}
+    return terms
+
+
+def remove_media(run: Path, step: int) -> None:
+    if (folder := run / "media" / f"step-{step:08}").exists():
+        files.remove(folder)
+
+
 def write_media(run: Path, step: int, evaluation: Evaluation) -> tuple[Path, ...]:
     folder = run / "media" / f"step-{step:08}"
     if not evaluation.media:
         return ()
-    if folder.exists():  # from steps that were lost and are now taken again
-        files.remove(folder)
+    remove_media(run, step)  # of a step that was lost and is now taken again
     with files.atomic(folder) as partial:
         partial.mkdir()
         for name, content in evaluation.media.items():

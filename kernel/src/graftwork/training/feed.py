@@ -21,15 +21,18 @@ Collate = Callable[[np.ndarray], list[MicroBatch]]
 class Feed:
     """It is handed `collate` in each call: holding its owner would keep a finished run's model in memory."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._is_quick = device, False
+    def __init__(self, device: torch.device, draws: bool) -> None:
+        self._device, self._is_quick, self.draws = device, False, draws
+        """Whether the task augments."""
         self._thread = ThreadPoolExecutor(1, "graftwork-collate")  # it ends when this is collected
         self._ready: tuple[np.ndarray, Future[list[MicroBatch]]] | None = None
 
     def take(self, collate: Collate, batch: np.ndarray) -> list[MicroBatch]:
         """What went wrong in the thread is raised here, in the step that it belongs to."""
         ready, self._ready = self._ready, None
-        return ready[1].result() if ready and np.array_equal(ready[0], batch) else self._make(collate, batch)
+        if ready and np.array_equal(ready[0], batch):
+            return ready[1].result()
+        return self._thread.submit(collate, batch).result() if self.draws else self._make(collate, batch)
 
     @contextmanager
     def working_ahead(self, collate: Collate, batch: np.ndarray | None) -> Iterator[None]:

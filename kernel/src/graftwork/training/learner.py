@@ -1,35 +1,42 @@
-"""The model and its optimizer, set up on this process's device."""
+"""The model and its optimizers, set up on this process's device."""
 
 from __future__ import annotations
 
 import functools
+import gc
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from graftwork.contracts.device import Device, recomputed
+from graftwork.contracts.lazy import LazyWeight
+from graftwork.contracts.step import Step
 from graftwork.contracts.strategy import Strategy
-from graftwork.contracts.weights import persistent_buffers
+from graftwork.contracts.task import Group
+from graftwork.contracts.weights import evaluating, persistent_buffers
 from graftwork.data.store import Dataset
 from graftwork.distributed.fabric import make_fabric
 from graftwork.distributed.world import World
-from graftwork.errors import counted
+from graftwork.errors import UserError, counted
 from graftwork.model import frozen
 from graftwork.model.assembly import BASE_WEIGHTS, assemble
 from graftwork.model.job import Job
+from graftwork.model.references import References
 from graftwork.progress import size
 from graftwork.run.checkpoints import Checkpoint
+from graftwork.seeds import derive_seed
 from graftwork.training import memory
 from graftwork.training.average import Average
 from graftwork.training.compiling import compile_blocks
 from graftwork.training.feed import Feed
-from graftwork.training.groups import parameter_groups
-from graftwork.training.objective import Objective
+from graftwork.training.objective import Objective, overrides
+from graftwork.training.phases import Phase, require_one_phase_each
 from graftwork.training.request import strategy_of
 
 log = logging.getLogger("graftwork")
@@ -51,6 +58,8 @@ class Learner:
         with memory.explaining_a_large_model():
             self.assembly = assemble(task, job.config.make("adapter"), device, settings.seed)
             self.model = model = self.assembly.model.train()
+            self.saved_at_first = set(self.assembly.saved)
+            self.trainable_at_first = {name for name, p in model.named_parameters() if p.requires_grad}
             if start is not None:
                 self.assembly.load(start)
             blocks = list(task.blocks(model))
@@ -63,20 +72,83 @@ class Learner:
         for block in blocks if settings.recompute else ():
             block.forward = functools.partial(recomputed, device, world.device, block.forward)
 
-        self.objective = Objective(task, model)
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.references = References(task, model, self.assembly.originals, device, world.device, settings.seed)
+        with memory.explaining_a_large_model():
+            self.references.models  # noqa: B018  built now, so that their mistakes come before step 1
+        self.objective = Objective(self.references)
+        self.weights = dict(model.named_parameters())
+        self.parameters = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
+        """All that have ever been trainable."""
+        self.epoch = self.total_steps = 0
         self.buffers = list(persistent_buffers(model).values())
         if settings.micro_batch_size == "auto":
             chosen = min(world.gather(memory.choose_micro_batch_size(self)))
             self.settings = settings.model_copy(update={"micro_batch_size": chosen})
             if chosen * world.size < settings.batch_size:
                 log.info("Micro-batch size: %d", chosen)
-        optimizer = job.config.make("optimizer")
-        self.optimizer = optimizer.build(parameter_groups(task, model, optimizer.settings), model)
-        self.strategy.wrap(self.fabric, self.objective, [self.optimizer])
-        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.average = Average(self.parameters, settings.average) if settings.average else None
-        self.feed = Feed(world.device)
+        chosen_phases = task.phases(model) or {None: self.weights.values()}
+        self.phases = [
+            Phase(name, held if isinstance(held, Group) else Group(held), job.config.make("optimizer"))
+            for name, held in chosen_phases.items()
+        ]
+        self.average = Average({}, settings.average) if settings.average else None
+        self._set_up_optimizers()
+        self.feed = Feed(world.device, overrides(task, "augment"))
+        self._moves_weights = overrides(task, "after_step")
+        self._sums_at_start = self._checksums(self.weights.keys() - self.assembly.saved) if self._moves_weights else {}
+
+    def _set_up_optimizers(self) -> None:
+        require_one_phase_each(self.phases, self.parameters, self.task)
+        for phase in self.phases:
+            phase.include(self.parameters, self.task, self.model)
+        if self.average:
+            self.average.include(self.parameters)
+        with _requiring_grad(self.parameters.values(), True):  # as in a resumed run, whose buckets must be the same
+            self.strategy.wrap(self.fabric, self.objective, [phase.optimizer for phase in self.phases])
+
+    def include_thawed(self) -> None:
+        thawed = [name for name, weight in self.weights.items() if weight.requires_grad and name not in self.parameters]
+        if not thawed:
+            return
+        if packed := [name for name in thawed if isinstance(self.weights[name], LazyWeight)]:
+            raise UserError(f"{packed[0]} has thawed, but is kept in {self.settings.frozen}. Set train.frozen=fp32.")
+        self.assembly.also_save(thawed)
+        self.parameters = {name: w for name, w in self.weights.items() if w.requires_grad or name in self.parameters}
+        self._set_up_optimizers()
+        if self.world.size > 1:
+            gc.collect()  # the earlier wrapper's hooks go only with it
+
+    def training_only(self, phase: Phase) -> AbstractContextManager[None]:
+        others = () if phase.name is None else (p for p in self.parameters.values() if p not in phase.members)
+        return _requiring_grad(others, False)
+
+    def step(self, number: int, indices: Sequence[int], phase: Phase | None = None, is_dummy: bool = False) -> Step:
+        place = (phase.name if phase else None, self.epoch, self.total_steps)
+        seed, size = self.settings.seed, self.micro_batch_size
+        return Step(number, seed, indices, size, self.world, self.references, *place, is_dummy)
+
+    @torch.no_grad()
+    def after_step(self, number: int, indices: Sequence[int]) -> None:
+        if not self._moves_weights:
+            return
+        watched = [p for model in self.references.models.values() for p in model.parameters()] if number < 3 else []
+        before = list(map(_checksum, watched))
+        self.device.seed(derive_seed(self.settings.seed, "after", number))
+        self.task.after_step(self.model, self.step(number, indices))
+        if before != list(map(_checksum, watched)):
+            raise UserError(
+                f"{type(self.task).__name__}.after_step changes a reference, and references are never saved. "
+                "Make it a frozen part of the model instead."
+            )
+
+    def save_what_has_moved(self) -> None:
+        """`after_step` may write to frozen weights, which a checkpoint would otherwise leave to the base."""
+        now = self._checksums(self._sums_at_start.keys() - self.assembly.saved)
+        self.assembly.saved += [name for name, checksum in now.items() if checksum != self._sums_at_start[name]]
+
+    def _checksums(self, names: Iterable[str]) -> dict[str, int]:
+        plain = [name for name in sorted(names) if not isinstance(self.weights[name], LazyWeight)]
+        return {name: _checksum(self.strategy.whole(self.weights[name])) for name in plain}
 
     @property
     def micro_batch_size(self) -> int | None:
@@ -91,8 +163,8 @@ class Learner:
         """The model in eval mode and without gradients, the same in every process."""
         for buffer in self.buffers if self.world.size > 1 else ():
             dist.broadcast(buffer, src=0)
-        self.model.eval()
         with (
+            evaluating(self.model),
             memory.explaining_a_large_batch(self),
             self.average.applied() if averaged and self.average else nullcontext(),
             self.strategy.running(),
@@ -100,7 +172,6 @@ class Learner:
             self.fabric.autocast(),
         ):
             yield
-        self.model.train()
 
     def _announce(self, forms: dict[int, str], adapted: bool) -> None:
         world, settings, parameters = self.world, self.settings, list(self.model.parameters())
@@ -125,3 +196,17 @@ class Learner:
             log.warning("There is no --base, so the adapter trains on top of frozen random weights.")
         if (world.size > 1 or settings.micro_batch_size) and memory.has_batch_norm(self.model):
             log.warning("The model has BatchNorm, so its gradient depends on micro-batches and processes.")
+
+
+@contextmanager
+def _requiring_grad(parameters: Iterable[torch.Tensor], wanted: bool) -> Iterator[None]:
+    changed = [parameter.requires_grad_(wanted) for parameter in parameters if parameter.requires_grad != wanted]
+    try:
+        yield
+    finally:
+        for parameter in changed:
+            parameter.requires_grad_(not wanted)
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)

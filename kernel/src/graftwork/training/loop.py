@@ -6,14 +6,16 @@ import copy
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graftwork.contracts.event import Event, EventKind
+from graftwork.contracts.event import Asked, Callback, Event, EventKind
+from graftwork.contracts.optimizer import Schedule
 from graftwork.contracts.step import Context
 from graftwork.data.batches import Plan
 from graftwork.distributed.stopping import Stopper
@@ -26,7 +28,7 @@ from graftwork.seeds import derive_seed
 from graftwork.settings.compose import Config
 from graftwork.settings.schema import TrainSettings
 from graftwork.training import state as states
-from graftwork.training.evaluation import evaluate, write_media
+from graftwork.training.evaluation import evaluate, remove_media, write_media
 from graftwork.training.learner import Learner
 from graftwork.training.objective import Totals
 from graftwork.training.step import Outcome, take_step
@@ -46,18 +48,30 @@ class Loop:
     """One invocation of a run, in one of its processes. Only the first process writes and tells."""
 
     def __init__(
-        self, run: Path, config: Config, learner: Learner, start: checkpoints.Checkpoint | None, stopper: Stopper
+        self,
+        run: Path,
+        config: Config,
+        learner: Learner,
+        start: checkpoints.Checkpoint | None,
+        stopper: Stopper,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
-        self.run, self.learner, self.stopper = run, learner, stopper
+        self.run, self.learner, self.stopper, self.callbacks = run, learner, stopper, callbacks
         self.task, self.world, self.is_main = learner.task, learner.world, learner.world.rank == 0
         self.settings = settings = learner.settings
-        self.schedule, self.peak_rate = config.make("schedule"), config.settings["optimizer"].lr
-        self.plan = Plan(learner.lengths, settings.batch_size, settings.seed)
-        self.total = total_steps(settings, per_epoch := self.plan.steps_per_epoch)
+        self.schedule = config.make("schedule")
+        self.plan = Plan(learner.lengths, settings.batch_size, settings.seed, settings.max_examples)
+        self.total = learner.total_steps = total_steps(settings, per_epoch := self.plan.steps_per_epoch)
         self.validation = None if settings.evaluate_every == 0 else learner.dataset.tables.get("val")
+        if self.validation is None and type(self.schedule).evaluated is not Schedule.evaluated:
+            cause = "it follows the evaluations, and this run has none. Give --val, or choose another schedule."
+            raise UserError(cause, place=f"schedule={config.names['schedule']}")
         self.evaluate_every = settings.evaluate_every or min(1000, per_epoch * math.ceil(self.total / per_epoch / 20))
-        self.state = states.State() if start is None else states.restore(start, learner)
+        self.state = states.State() if start is None else states.restore(start, learner, self.schedule)
+        self._asked = Asked(self.state.figures)
         self.saved_step = None if start is None else self.state.step
+        if start and start.state.get("evaluated_at_pause") and self.is_main:
+            remove_media(run, start.step)
         self._upcoming: np.ndarray | None = None
         self._dropped_observers: list[Any] = []
 
@@ -66,12 +80,12 @@ class Loop:
         if self.is_main:
             self.metrics = MetricsLog(self.run, self.state.metrics_bytes)
         self.stopper.deferring = True
-        self._tell("started")
         try:
+            self._tell("started")
             signal = self._steps()
-        except Exception:
+        except (Exception, KeyboardInterrupt) as error:
             with suppress(UserError):  # on a full disk, the first error is the one to show
-                self._finish("failed")
+                self._finish("paused" if isinstance(error, KeyboardInterrupt) else "failed")
             raise
         self._finish("finished" if self._is_done() else "paused")
         return 0 if self._is_done() else signal
@@ -86,12 +100,14 @@ class Loop:
             outcome = self._step()
             last = state.step == self.total
             results = self._evaluate(state) if last or state.step % self.evaluate_every == 0 else ({}, ())
+            if results[0]:
+                self.schedule.evaluated(state.best_step == state.step)
             self._log_step(outcome, state.step % settings.log_every == 0 or self._is_done())
             self._log("val", *results)
 
             # Clocks and signals differ between processes, so they agree here.
             now = time.monotonic()
-            is_late = now - began >= 60 * (settings.minutes or math.inf)
+            is_late = self._asked.stop or now - began >= 60 * (settings.minutes or math.inf)
             is_overdue = now - saved_at >= 60 * settings.checkpoint_minutes
             signal, timed_out, overdue = self.world.max([self.stopper.signal, is_late, is_overdue])
             regular = settings.checkpoint_every and state.step % settings.checkpoint_every == 0
@@ -109,6 +125,7 @@ class Loop:
         state, trial = self.state, copy.deepcopy(self.state)
         results = self._evaluate(trial)
         state.best_at_pause = trial.best_value if trial.best_step == state.step else None
+        state.evaluated_at_pause = True
         self._save()
         self._log("val", *results)  # behind the checkpoint's length of metrics.jsonl, where resuming cuts it
 
@@ -118,15 +135,16 @@ class Loop:
 
     def _step(self) -> Outcome:
         state, learner, began = self.state, self.learner, time.perf_counter()
-        if (epoch := state.step // self.plan.steps_per_epoch) != state.shared_epoch:
-            self._begin_epoch(epoch)
+        learner.epoch = state.step // self.plan.steps_per_epoch
+        if learner.epoch != state.shared_epoch:
+            self._begin_epoch(learner.epoch)
             began = time.perf_counter()
         batch = self.plan.batch(state.step) if self._upcoming is None else self._upcoming
-        self.rate_factor = self.schedule.factor(state.step, self.total, self.plan.steps_per_epoch)
+        rate_factor = self.schedule.factor(state.step, self.total, self.plan.steps_per_epoch)
         # An epoch's first batch must wait for `before_epoch`.
         goes_on = (state.step + 1) % self.plan.steps_per_epoch and state.step + 1 < self.total
         self._upcoming = self.plan.batch(state.step + 1) if goes_on else None
-        outcome = take_step(learner, state.step + 1, batch, self.rate_factor, self._upcoming)
+        outcome = take_step(learner, state.step + 1, batch, rate_factor, self._upcoming)
         state.step += 1
         state.examples += len(batch)
         state.seconds += time.perf_counter() - began
@@ -168,7 +186,7 @@ class Loop:
             return {}, ()
         context = Context(self.world, epoch=max(0, state.shared_epoch), options=self.task.EvaluateOptions())
         with learner.inferring(averaged=True):
-            result = evaluate(learner.objective, self.validation, self.settings, learner.device, self.world, context)
+            result = evaluate(learner.objective, self.validation, self.settings, context)
         if monitor.name not in result.metrics:
             raise UserError(
                 f'The task monitors "{monitor.name}", but gives no such figure. {suggest(monitor.name, result.metrics)}'
@@ -189,20 +207,19 @@ class Loop:
             self._tell("stepped", values={"loss": outcome.totals.means()["loss"], **self._totals()})
             return
         values = Totals(state.unlogged or outcome.totals.terms).means()
-        values |= {"grad_norm": outcome.grad_norm, "lr": self.peak_rate * self.rate_factor}
+        values |= {"grad_norm": outcome.grad_norm, "lr": outcome.rate}
         if state.skipped:
             values["skipped"] = state.skipped
         if self.settings.log_grad_norms:
-            names = (f"grad_norm/{name}" for name in self.learner.parameters)
-            values |= dict(zip(names, outcome.norms.tolist(), strict=True))
+            for names, norms in outcome.norms:
+                values |= {f"grad_norm/{name}": norm for name, norm in zip(names, norms.tolist(), strict=True)}
         state.unlogged = {}
         self._log("train", values, ())
 
     def _log(self, split: str, values: Mapping[str, float], files: tuple[Path, ...]) -> None:
         if values and self.is_main:
-            values = {**values, **self._totals()}
-            self.metrics.append(self.state.step, split, values)
-            self._tell("stepped" if split == "train" else "evaluated", values=values, logged=True, files=files)
+            kind: EventKind = "stepped" if split == "train" else "evaluated"
+            self._tell(kind, values={**values, **self._totals()}, logged=True, files=files)
 
     def _totals(self) -> dict[str, float]:
         return {"examples": self.state.examples, "seconds": round(self.state.seconds, 4)}
@@ -210,7 +227,7 @@ class Loop:
     def _save(self) -> None:
         if self.is_main:
             self.state.metrics_bytes = self.metrics.sync()
-        if path := states.save(self.run, self.state, self.learner):
+        if path := states.save(self.run, self.state, self.learner, self.schedule):
             checkpoints.prune(self.run, self.settings.keep)
             self._tell("saved", files=(path,))
         self.saved_step = self.state.step
@@ -229,5 +246,18 @@ class Loop:
             self._tell("finished", status=status)
 
     def _tell(self, kind: EventKind, **fields: Any) -> None:
-        if self.is_main:
-            get_registry().tell(Event(kind, self.run, self.state.step, self.total, **fields), self._dropped_observers)
+        """Callbacks come first, so that their figures are in the line that is written and that observers get."""
+        if not self.is_main:
+            return
+        event = Event(
+            kind, self.run, self.state.step, self.total, model=self.learner.model, _asked=self._asked, **fields
+        )
+        for callback in self.callbacks:
+            callback(event)
+        if event.logged:
+            if taken := sorted(self._asked.figures.keys() & {*event.values, "step", "split"}):
+                raise UserError(f'event.log("{taken[0]}"): metrics.jsonl has that figure already. Choose another name.')
+            event = replace(event, values={**event.values, **self._asked.figures})
+            self._asked.figures.clear()
+            self.metrics.append(event.step, "train" if kind == "stepped" else "val", event.values)
+        get_registry().tell(event, self._dropped_observers)

@@ -4,19 +4,34 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from graftwork.contracts.device import seed_host
 from graftwork.contracts.step import Step
 from graftwork.contracts.task import Sum, Task
 from graftwork.data.store import Dataset
 from graftwork.errors import UserError, suggest
+from graftwork.model.references import References
 from graftwork.packing.sequences import to_device
+from graftwork.seeds import derive_seed
 
 RESERVED = ("step", "split", "lr", "grad_norm", "examples", "seconds", "penalty", "skipped")
 EXAMPLES = ""
 """The key under which examples are counted."""
+
+
+class Term(NamedTuple):
+    value: Tensor
+    weight: float
+    counted_as: str
+    """Its name in the task's `loss` and `counts`. In metrics.jsonl, the phase's comes first."""
+
+
+def overrides(task: Task, method: str) -> bool:
+    return getattr(type(task), method) is not getattr(Task, method)
 
 
 class MicroBatch:
@@ -26,9 +41,17 @@ class MicroBatch:
         self, task: Task, dataset: Dataset, seed: int, step: int, indices: Sequence[int], is_dummy: bool = False
     ) -> None:
         self.indices, self.is_dummy = indices, is_dummy
-        self.batch = task.collate(dataset._take(indices, seed, step), dataset)
+        items = dataset._take(indices, seed, step)
+        for item in items if step and overrides(task, "augment") else ():
+            seed_host(derive_seed(seed, "global", step, int(item.index)))
+            generator = torch.Generator().manual_seed(derive_seed(seed, "augment", step, int(item.index)))
+            fields = dict(task.augment(item, generator))
+            item.clear()
+            item.update(fields)
+        self.batch = task.collate(items, dataset)
         self.counts = {**task.counts(self.batch), EXAMPLES: len(indices)}
-        self.terms: dict[str, Sum] = {}
+        self.terms: dict[str, Term] = {}
+        self.unmatched_counts = self.counts.keys() - {EXAMPLES}
         self.penalty: Tensor | None = None
 
     def on(self, device: torch.device) -> MicroBatch:
@@ -61,11 +84,12 @@ class Totals:
 
 
 class Objective(nn.Module):
-    def __init__(self, task: Task, model: nn.Module) -> None:
+    def __init__(self, references: References) -> None:
         super().__init__()
-        self.task, self.model = task, model
+        self.task, self.model, self.references = references.task, references.model, references
+        self.phase_names: list[str | None] = [*self.task.phases(self.model)] or [None]
 
-    def terms(self, micro: MicroBatch, step: Step) -> dict[str, Sum]:
+    def terms(self, micro: MicroBatch, step: Step) -> dict[str, Term]:
         losses = self.task.loss(self.model, micro.batch, step)
         named = losses if isinstance(losses, Mapping) else {"loss": losses}
         terms = {}
@@ -83,20 +107,26 @@ class Objective(nn.Module):
                     )
                 term = Sum(term)
             value = term.value
-            terms[name] = Sum(value.to(torch.promote_types(value.dtype, torch.float32)).sum(), term.weight)
-        if unknown := sorted(micro.counts.keys() - {EXAMPLES, *terms}):
+            total = value.to(torch.promote_types(value.dtype, torch.float32)).sum()
+            if step.phase is None:
+                terms[name] = Term(total, term.weight, name)
+            else:
+                terms[f"{step.phase}/{name}"] = Term(total, term.weight, name)
+        micro.unmatched_counts -= named.keys()
+        if step.phase == self.phase_names[-1] and (step.phase is None or not step.number) and micro.unmatched_counts:
+            unknown = sorted(micro.unmatched_counts)
             raise UserError(
                 f'{type(self.task).__name__}.counts: "{unknown[0]}" names no term of the loss, so a term would be '
-                f"divided by the wrong count. {suggest(unknown[0], terms)}"
+                f"divided by the wrong count. {suggest(unknown[0], named)}"
             )
         return terms
 
     def forward(self, micro: MicroBatch, step: Step, counts: Mapping[str, float], is_last: bool) -> Tensor:
         """This micro-batch's part of the step's loss, scaled for a strategy that averages over the processes."""
         terms, parts = self.terms(micro, step), []
-        micro.terms = {name: Sum(term.value.detach(), term.weight) for name, term in terms.items()}
-        for name, term in terms.items():
-            count = counts.get(name, counts[EXAMPLES])
+        micro.terms = {name: term._replace(value=term.value.detach()) for name, term in terms.items()}
+        for term in terms.values():
+            count = counts.get(term.counted_as, counts[EXAMPLES])
             if term.weight:
                 parts.append(
                     term.value * (0.0 if micro.is_dummy or not count else term.weight * step._world.size / count)

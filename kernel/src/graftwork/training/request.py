@@ -72,8 +72,9 @@ class Request:
 
     def _from_run(self, given: str, task: type[Task], assets: Assets) -> tuple[BaseRecord, dict[str, Any]]:
         path = Path(given)
-        if (name := RunFolder(path).manifest()["settings"]["task"]["name"]) != self.task:
-            raise UserError(f'--base {path}: that is a run of "{name}". Give one of "{self.task}".')
+        if (name := RunFolder(path).manifest()["settings"]["task"]["name"]) not in (self.task, *task.bases):
+            taken = " or ".join(f'"{other}"' for other in (self.task, *task.bases))
+            raise UserError(f'--base {path}: that is a run of "{name}". Give one of {taken}.')
         stored = StoredModel(path)
         weights = stored.merged().state_dict()
         with writing(assets.folder):

@@ -7,7 +7,7 @@ import logging
 import os
 import shlex
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import datetime
@@ -19,6 +19,7 @@ import safetensors.numpy
 
 from graftwork import host
 from graftwork.contracts.device import Device, keeping_generators
+from graftwork.contracts.event import Callback
 from graftwork.data import cache
 from graftwork.data.reading import Reading
 from graftwork.data.shards import find_shards
@@ -64,13 +65,20 @@ class WorkerSpec:
 OpenRun = Callable[[Config, Device], AbstractContextManager[WorkerSpec]]
 
 
-def train(request: Request, out: Path | None) -> Path:
+def train(request: Request, out: Path | None, callbacks: Sequence[Callback] = ()) -> Path:
     config = request.config()
     stated = {key for key in ("processes", "nodes") if getattr(config.train, key) > 1}
-    return _open_and_train(config, stated, functools.partial(_new_run, request, out))
+    return _open_and_train(config, stated, functools.partial(_new_run, request, out), callbacks)
 
 
-def resume(run: Path, data: Path | None, val: Path | None, base: Path | None, changes: Layer) -> Path:
+def resume(
+    run: Path,
+    data: Path | None,
+    val: Path | None,
+    base: Path | None,
+    changes: Layer,
+    callbacks: Sequence[Callback] = (),
+) -> Path:
     stored = RunFolder(run).manifest()["settings"]
     stored["train"] |= {"minutes": None, "nodes": 1}  # these belong to one invocation
     before, config = restore(stored).to_json(), restore(stored, changes)
@@ -85,10 +93,10 @@ def resume(run: Path, data: Path | None, val: Path | None, base: Path | None, ch
                     place=group if key == "name" else f"{group}.{key}",
                 )
     stated = {entry.key[-1] for entry in changes if entry.key[0] == "train"}
-    return _open_and_train(config, stated, functools.partial(_old_run, run, data, val, base))
+    return _open_and_train(config, stated, functools.partial(_old_run, run, data, val, base), callbacks)
 
 
-def _open_and_train(config: Config, stated: set[str], open_run: OpenRun) -> Path:
+def _open_and_train(config: Config, stated: set[str], open_run: OpenRun, callbacks: Sequence[Callback]) -> Path:
     """`open_run` locks and prepares. Under torchrun or srun, process 0 does that for all."""
     if process := launchers.outside_launcher():
         layout = {"processes": process.size // process.nodes, "nodes": process.nodes}
@@ -115,20 +123,20 @@ def _open_and_train(config: Config, stated: set[str], open_run: OpenRun) -> Path
         if spec.prepared is None:
             return spec.run
         if process is None and config.train.processes > 1:
-            signal = _spawn_workers(spec, config.train.processes)
+            signal = _spawn_workers(spec, config.train.processes, callbacks)
         else:
-            signal = _work(spec, world, device, stopper)
+            signal = _work(spec, world, device, stopper, callbacks)
         if signal:
             raise Interrupted(signal)
     return spec.run
 
 
-def _spawn_workers(spec: WorkerSpec, count: int) -> int:
+def _spawn_workers(spec: WorkerSpec, count: int, callbacks: Sequence[Callback]) -> int:
     """Fabric's launcher would run the command line again, and kill the others when one exits on a signal."""
     with files.scratch_folder() as scratch:
         processes = [launchers.ProcessInfo(rank, count, rank, 1, (scratch / "store").as_uri()) for rank in range(count)]
         try:
-            return max(spawn(*(functools.partial(_worker, spec, process) for process in processes)))
+            return max(spawn(*(functools.partial(_worker, spec, process, callbacks) for process in processes)))
         except (UserError, WorkerError) as error:
             with suppress(UserError):
                 folder.update_manifest(spec.run, status="failed")
@@ -137,13 +145,13 @@ def _spawn_workers(spec: WorkerSpec, count: int) -> int:
             raise
 
 
-def _worker(spec: WorkerSpec, process: launchers.ProcessInfo) -> int:
+def _worker(spec: WorkerSpec, process: launchers.ProcessInfo, callbacks: Sequence[Callback]) -> int:
     config, stopper = restore(RunFolder(spec.run).manifest()["settings"]), Stopper(quiet=True)
     with stopper.listening(), launchers.join(process, device := make_device(config), config.train.precision) as world:
-        return _work(spec, world, device, stopper)
+        return _work(spec, world, device, stopper, callbacks)
 
 
-def _work(spec: WorkerSpec, world: World, device: Device, stopper: Stopper) -> int:
+def _work(spec: WorkerSpec, world: World, device: Device, stopper: Stopper, callbacks: Sequence[Callback]) -> int:
     """This process's part of the training. Returns the signal that paused the run, or 0."""
     assert spec.prepared is not None
     manifest, start = RunFolder(spec.run).manifest(), spec.checkpoint and checkpoints.Checkpoint(spec.checkpoint)
@@ -151,7 +159,7 @@ def _work(spec: WorkerSpec, world: World, device: Device, stopper: Stopper) -> i
     learner = Learner(job, device, cache.open_prepared(spec.prepared)["train"], world, start)
     if learner.settings != job.config.train and world.rank == 0:  # the micro-batch size that `auto` has found
         folder.update_manifest(spec.run, settings=job.config.with_train(**dict(learner.settings)).to_json())
-    return Loop(spec.run, job.config, learner, start, stopper).train()
+    return Loop(spec.run, job.config, learner, start, stopper, callbacks).train()
 
 
 @contextmanager
@@ -233,6 +241,7 @@ def _old_run(
         manifest["data"] |= _paths(data, val)
         prepared = preparation.recall(run, job, [data, val]) or _read_again(run, job, data, val, manifest, device)
         examples = len(cache.open_prepared(prepared)["train"])
+        examples = min(examples, config.train.max_examples or examples)
         if (total := total_steps(config.train, -(-examples // config.train.batch_size))) < step:
             raise UserError(f"train.steps: the run is at step {step}, beyond {total}. Give the whole new length.")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,13 +13,15 @@ from typing import Any
 from torch import Tensor
 
 from graftwork.contracts.lazy import LazyWeight
+from graftwork.contracts.optimizer import Schedule
+from graftwork.contracts.stateful import Stateful
 from graftwork.errors import UserError
 from graftwork.run import checkpoints
 from graftwork.run.tensor_file import in_file_order
 from graftwork.training.learner import Learner
 
-# What the schedule sets, what names the parameters, and what depends on the device.
-_REBUILT = ("params", "param_names", "lr", "initial_lr", "fused", "foreach", "capturable")
+# What names the parameters, and what depends on the device.
+_REBUILT = ("params", "param_names", "fused", "foreach", "capturable")
 
 
 @dataclass
@@ -31,28 +34,37 @@ class State:
     best_loss: float | None = None
     best_at_pause: float | None = None
     """The figure of this very step, where the clock has paused the run and it beats the best."""
+    evaluated_at_pause: bool = False
     evaluations_since_best: int = 0
     skipped: int = 0
     skipped_in_a_row: int = 0
     unlogged: dict[str, list[float]] = field(default_factory=dict)
     """The sums of the steps since the last line of metrics.jsonl."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """What callbacks and observers have logged for the next line."""
     metrics_bytes: int = 0
     shared_epoch: int = -1
     """The epoch for which `before_epoch` has run."""
 
 
-def save(run: Path, state: State, learner: Learner) -> Path | None:
+def save(run: Path, state: State, learner: Learner, schedule: Schedule) -> Path | None:
     """Every process calls this. The first one writes, and none holds more than one whole tensor."""
-    strategy, optimizer = learner.strategy, learner.optimizer
+    strategy = learner.strategy
+    learner.save_what_has_moved()
     tensors = {"model": learner.assembly.tensors(), "optimizer": {}}
-    groups = [{k: v for k, v in group.items() if k not in _REBUILT} for group in optimizer.param_groups]
     stored = dataclasses.asdict(state) | {
         "scaler": learner.scaler.state_dict() if learner.scaler else None,
-        "optimizer": {
-            "state": _split(strategy.optimizer_state(optimizer, learner.parameters), "state", tensors["optimizer"]),
-            "groups": _split(groups, "groups", tensors["optimizer"]),
-        },
+        "saved_too": [name for name in learner.assembly.saved if name not in learner.saved_at_first],
+        "thawed": [name for name in learner.parameters if name not in learner.trainable_at_first],
+        "frozen": [name for name, parameter in learner.parameters.items() if not parameter.requires_grad],
     }
+    for phase in learner.phases:
+        prefix = "" if phase.name is None else f"{phase.name}/"
+        groups = [{k: v for k, v in group.items() if k not in _REBUILT} for group in phase.optimizer.param_groups]
+        held = {"state": strategy.optimizer_state(phase.optimizer, phase.parameters), "groups": groups}
+        stored[f"{prefix}optimizer"] = {key: _split(held[key], prefix + key, tensors["optimizer"]) for key in held}
+    own = {name: holder.checkpoint_state() for name, holder in _stateful(learner, schedule).items()}
+    stored["own"] = {name: _split(held, name, tensors["optimizer"]) for name, held in own.items() if held is not None}
     if learner.average:
         tensors["average"] = learner.average.tensors
     if learner.dataset.shared:
@@ -75,22 +87,33 @@ def save(run: Path, state: State, learner: Learner) -> Path | None:
     return None
 
 
-def restore(checkpoint: checkpoints.Checkpoint, learner: Learner) -> State:
+def restore(checkpoint: checkpoints.Checkpoint, learner: Learner, schedule: Schedule) -> State:
     """The weights are loaded already, before they were placed."""
-    stored, files, strategy, optimizer = checkpoint.state, checkpoint.files, learner.strategy, learner.optimizer
+    stored, files, strategy = checkpoint.state, checkpoint.files, learner.strategy
     on_disk = files["optimizer"]
     lazily = {name: LazyWeight(on_disk.like(name), functools.partial(on_disk.__getitem__, name)) for name in on_disk}
-    strategy.load_optimizer_state(optimizer, learner.parameters, _join(stored["optimizer"]["state"], lazily))
-    for group, values in zip(optimizer.param_groups, _join(stored["optimizer"]["groups"], on_disk), strict=True):
-        group.update(values)
+    for phase in learner.phases:
+        held = stored["optimizer" if phase.name is None else f"{phase.name}/optimizer"]
+        strategy.load_optimizer_state(phase.optimizer, phase.parameters, _join(held["state"], lazily))
+        for group, values in zip(phase.optimizer.param_groups, _join(held["groups"], on_disk), strict=True):
+            group.update(values)
+    for name in stored.get("frozen", ()):
+        learner.parameters[name].requires_grad_(False)
+    for name, held in stored.get("own", {}).items():
+        _stateful(learner, schedule)[name].restore_state(_join(held, on_disk))
     if learner.scaler and stored["scaler"]:
         learner.scaler.load_state_dict(stored["scaler"])
     if learner.average:
         learner.average.tensors = {n: strategy.part(p, files["average"][n]) for n, p in learner.parameters.items()}
     learner.dataset.shared = dict(files.get("shared", {}))
     files.clear()  # open, they would keep their space on disk when they are pruned
-    kept = (f.name for f in dataclasses.fields(State) if f.name in stored and f.name != "best_at_pause")
+    kept = (f.name for f in dataclasses.fields(State) if f.name in stored and not f.name.endswith("_at_pause"))
     return State(**{name: stored[name] for name in kept})
+
+
+def _stateful(learner: Learner, schedule: Schedule) -> dict[str, Stateful]:
+    makers = {f"optimizer-{index}": phase.maker for index, phase in enumerate(learner.phases)}
+    return {**makers, "schedule": schedule, "task": learner.task}
 
 
 def _split(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
@@ -103,10 +126,10 @@ def _split(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, list | tuple):
         entries = [_split(held, f"{name}/{index}", tensors) for index, held in enumerate(value)]
         return {"tuple" if isinstance(value, tuple) else "list": entries}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(float(value))}
     if not isinstance(value, bool | int | float | str | None):
-        raise UserError(
-            f"The optimizer's {name} is a {type(value).__name__}; a checkpoint holds tensors and JSON only."
-        )
+        raise UserError(f"The state {name} is a {type(value).__name__}; a checkpoint holds tensors and JSON only.")
     return value
 
 
@@ -116,6 +139,8 @@ def _join(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     ((kind, held),) = value.items()
     if kind == "tensor":
         return tensors[held]
+    if kind == "float":
+        return float(held)
     if kind == "dict":
         return {key: _join(entry, tensors) for key, entry in held}
     entries = [_join(entry, tensors) for entry in held]

@@ -1,17 +1,17 @@
-"""One optimizer step: the same gradient whatever the micro-batches and processes."""
+"""One step: the same gradient whatever the micro-batches and processes."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork.contracts.step import Step
 from graftwork.contracts.strategy import gradients
 from graftwork.data.batches import divide
 from graftwork.errors import UserError
@@ -19,66 +19,125 @@ from graftwork.seeds import derive_seed
 from graftwork.training import memory
 from graftwork.training.learner import Learner
 from graftwork.training.objective import EXAMPLES, MicroBatch, Totals
+from graftwork.training.phases import Phase
 
 
 @dataclass(frozen=True)
+class Work:
+    """This process's micro-batches of step `number`, and the counts of all processes."""
+
+    number: int
+    micros: list[MicroBatch]
+    counts: dict[str, float]
+
+
+@dataclass
 class Outcome:
-    totals: Totals
-    norms: Tensor
-    grad_norm: float
-    not_finite: str | None
-    """What kept the update from being applied: a loss term, or the gradient."""
+    totals: Totals = field(default_factory=Totals)
+    norms: list[tuple[list[str], Tensor]] = field(default_factory=list)
+    """For each phase, the parameters that trained, and their gradients' norms."""
+    grad_norm: float = 0.0
+    rate: float = 0.0
+    not_finite: str | None = None
+    """What kept an update from being applied: a loss term, or the gradient."""
 
 
 def take_step(
     learner: Learner, number: int, batch: np.ndarray, rate_factor: float, upcoming: np.ndarray | None = None
 ) -> Outcome:
-    """Take update `number`, counted from 1, on the examples `batch`. Meanwhile, collate the `upcoming` ones."""
-    strategy, optimizer, scaler = learner.strategy, learner.optimizer, learner.scaler
-    parameters, buffers_before = list(learner.parameters.values()), [buffer.clone() for buffer in learner.buffers]
+    """Take step `number`, counted from 1, on the examples `batch`. Meanwhile, collate the `upcoming` ones."""
+    learner.include_thawed()
+    work, outcome = fetch_work(learner, number, batch), Outcome()
     with memory.explaining_a_large_batch(learner):
-        micros, counts = accumulate(learner, number, batch, upcoming)
-        if scaler:
-            gradients(parameters)
-            scaler.unscale_(optimizer)
-        norms = strategy.gradient_norms(parameters)
-        totals, grad_norm = _add_up(learner, micros, counts, norms)
-        not_finite = _first_not_finite(totals, grad_norm)
-        if not_finite:
-            for buffer, before in zip(learner.buffers, buffers_before, strict=True):  # running statistics saw it too
-                buffer.copy_(before)
-        else:
-            for group, peak in zip(optimizer.param_groups, learner.peak_rates, strict=True):
-                group["lr"] = peak * rate_factor
-            strategy.step(
-                optimizer, parameters, min(1.0, (learner.settings.clip_norm or math.inf) / (grad_norm + 1e-6))
-            )
-            if learner.average:
-                learner.average.update(number)
-    if scaler:
-        scaler.update()
-    optimizer.zero_grad()
-    return Outcome(totals, norms, grad_norm, not_finite)
+        for phase in learner.phases:
+            ahead = upcoming if phase is learner.phases[-1] else None
+            collating = learner.feed.working_ahead(functools.partial(_micro_batches, learner, number + 1), ahead)
+            with learner.training_only(phase):
+                _update(learner, phase, work, rate_factor, collating, outcome)
+            if outcome.not_finite:
+                break
+    if learner.scaler:
+        learner.scaler.update()
+    learner.after_step(number, batch.tolist())
+    if learner.average and not outcome.not_finite:
+        learner.average.update(number)
+    return outcome
 
 
-def accumulate(
-    learner: Learner, number: int, batch: np.ndarray, upcoming: np.ndarray | None = None
-) -> tuple[list[MicroBatch], dict[str, float]]:
-    """Leave the whole batch's gradient in the parameters. Returns this process's work, and the counts of all."""
-    world, seed = learner.world, learner.settings.seed
+def fetch_work(learner: Learner, number: int, batch: np.ndarray) -> Work:
+    """Every loss is divided by the count of the whole step, so that is added up first."""
     micros = learner.feed.take(functools.partial(_micro_batches, learner, number), batch)
-    # Every loss is divided by the count of the whole step, so that is added up first.
     names = sorted(micros[0].counts)
     own = [float(sum(micro.counts[name] for micro in micros if not micro.is_dummy)) for name in names]
-    counts = dict(zip(names, world.sum(own), strict=True))
-    collating = learner.feed.working_ahead(functools.partial(_micro_batches, learner, number + 1), upcoming)
-    with collating, learner.strategy.running():
-        for index, micro in enumerate(micros):
-            learner.device.seed(derive_seed(seed, "step", number, world.rank, index))
-            step = Step(number, seed, micro.indices, learner.micro_batch_size, world, learner.device, micro.is_dummy)
-            is_last = micro is micros[-1]
-            learner.strategy.backward(is_last, micro.on(world.device), step, counts, is_last)
-    return micros, counts
+    return Work(number, micros, dict(zip(names, learner.world.sum(own), strict=True)))
+
+
+def accumulate(learner: Learner, phase: Phase, work: Work) -> None:
+    """Leave the whole batch's gradient in the parameters."""
+    world, named = learner.world, [] if phase.name is None else [phase.name]
+    with learner.strategy.running():
+        for index, micro in enumerate(work.micros):
+            learner.device.seed(derive_seed(learner.settings.seed, "step", work.number, world.rank, index, *named))
+            step, is_last = learner.step(work.number, micro.indices, phase, micro.is_dummy), micro is work.micros[-1]
+            learner.strategy.backward(is_last, micro.on(world.device), step, work.counts, is_last)
+
+
+def _update(
+    learner: Learner,
+    phase: Phase,
+    work: Work,
+    rate_factor: float,
+    collating: AbstractContextManager[None],
+    outcome: Outcome,
+) -> None:
+    trainable = {name: parameter for name, parameter in phase.parameters.items() if parameter.requires_grad}
+    if not trainable:
+        if phase.name is None:
+            raise UserError(f"Step {work.number}: every weight is frozen. Leave some that require a gradient.")
+        return
+    parameters, buffers_before = list(trainable.values()), [buffer.clone() for buffer in learner.buffers]
+    # `augment` uses the global generators, as dropout does, so it runs only while the host waits for the device.
+    beside_the_model, beside_the_wait = (nullcontext(), collating) if learner.feed.draws else (collating, nullcontext())
+    with beside_the_model:
+        accumulate(learner, phase, work)
+    if learner.scaler:
+        gradients(parameters)
+        learner.scaler.unscale_(phase.optimizer)
+    norms = learner.strategy.gradient_norms(parameters)
+    with beside_the_wait:
+        totals, grad_norm = _add_up(learner, work, norms)
+    outcome.totals.update(totals)
+    outcome.norms.append((list(trainable), norms))
+    outcome.grad_norm = math.hypot(outcome.grad_norm, grad_norm)
+    outcome.rate = outcome.rate or float(phase.optimizer.param_groups[phase.logged_group]["lr"]) * rate_factor
+    outcome.not_finite = _first_not_finite(totals, grad_norm)
+    if outcome.not_finite:
+        for buffer, before in zip(learner.buffers, buffers_before, strict=True):  # running statistics saw it too
+            buffer.copy_(before)
+    elif totals.terms:  # a phase whose loss has no terms sits this step out
+        clipping = min(1.0, (learner.settings.clip_norm or math.inf) / (grad_norm + 1e-6))
+        _apply(learner, phase, parameters, rate_factor, clipping)
+    phase.optimizer.zero_grad()
+    for parameter in parameters:
+        parameter.grad = None
+
+
+def _apply(learner: Learner, phase: Phase, parameters: Sequence[Tensor], rate_factor: float, clipping: float) -> None:
+    """The schedule scales each group's rate for this update only, so a scheduler of the optimizer's own works too."""
+    if rate_factor == 1:
+        learner.strategy.step(phase.optimizer, parameters, clipping)
+        return
+    rates = [(group, group["lr"]) for group in phase.optimizer.param_groups]
+    for group, rate in rates:
+        group["lr"] = rate * rate_factor
+    learner.strategy.step(phase.optimizer, parameters, clipping)
+    for group, rate in rates:
+        if group["lr"] != rate * rate_factor:
+            raise UserError(
+                "schedule: the optimizer has a scheduler of its own, and two cannot set one rate. "
+                "Set schedule=constant schedule.warmup=0."
+            )
+        group["lr"] = rate
 
 
 def _micro_batches(learner: Learner, number: int, batch: np.ndarray) -> list[MicroBatch]:
@@ -91,22 +150,21 @@ def _micro_batches(learner: Learner, number: int, batch: np.ndarray) -> list[Mic
     return micros + [collate(batch[-1:].tolist(), is_dummy=True) for _ in range(needed - len(micros))]
 
 
-def _add_up(
-    learner: Learner, micros: Sequence[MicroBatch], counts: dict[str, float], norms: Tensor
-) -> tuple[Totals, float]:
-    """The step's one wait for the device: all sums, the gradient's norm and the penalty are read together."""
-    weights = {name: term.weight for name, term in micros[0].terms.items()}
-    if any(micro.terms.keys() != weights.keys() for micro in micros):
+def _add_up(learner: Learner, work: Work, norms: Tensor) -> tuple[Totals, float]:
+    """An update's one wait for the device: all sums, the gradient's norm and the penalty are read together."""
+    micros, counts = work.micros, work.counts
+    terms = micros[0].terms
+    if any(micro.terms.keys() != terms.keys() for micro in micros):
         raise UserError(f"{type(learner.task).__name__}.loss must return the same terms for every batch.")
     penalty, real = micros[-1].penalty, [micro for micro in micros if not micro.is_dummy]
-    scalars = [micro.terms[name].value for name in weights for micro in real]
+    scalars = [micro.terms[name].value for name in terms for micro in real]
     scalars += [torch.linalg.vector_norm(norms), norms.new_zeros(()) if penalty is None else penalty.reshape(())]
     *sums, grad_norm, cost = torch.stack([scalar.to(norms) for scalar in scalars]).tolist()
-    own = [sum(sums[index * len(real) : (index + 1) * len(real)], 0.0) for index in range(len(weights))]
+    own = [sum(sums[index * len(real) : (index + 1) * len(real)], 0.0) for index in range(len(terms))]
     totals = Totals()
-    for (name, weight), total in zip(weights.items(), learner.world.sum(own), strict=True):
-        totals.add(name, total, counts.get(name, counts[EXAMPLES]), weight)
-    if penalty is not None:
+    for (name, term), total in zip(terms.items(), learner.world.sum(own), strict=True):
+        totals.add(name, total, counts.get(term.counted_as, counts[EXAMPLES]), term.weight)
+    if penalty is not None and terms:
         totals.add("penalty", cost, 1, 1)
     return totals, grad_norm
 

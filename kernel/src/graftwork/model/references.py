@@ -1,0 +1,102 @@
+"""The models that a loss may consult and never trains: a task's references, and the model without its adapter."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graftwork.contracts.device import Device, keeping_generators
+from graftwork.contracts.task import Task
+from graftwork.contracts.weights import evaluating, place
+from graftwork.errors import UserError
+from graftwork.model.assembly import BASE_WEIGHTS, assemble, inherit
+from graftwork.seeds import derive_seed
+
+
+@dataclass(eq=False)
+class References:
+    task: Task
+    model: nn.Module
+    originals: dict[str, Tensor] | None
+    """See `Assembly.originals`."""
+    device: Device
+    where: torch.device
+    seed: int
+
+    @functools.cached_property
+    def models(self) -> dict[str, nn.Module]:
+        with self._building(), _building_from_the_run(self.task):
+            self.device.seed(derive_seed(self.seed, "build"))
+            return {name: self._frozen(model) for name, model in self.task.references().items()}
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[nn.Module]:
+        """Attaching an adapter changes no output, so its first weights give the base: no adapter needs a switch."""
+        swapped = []
+        for name, tensor in self._first_weights.items():
+            owner, _, attribute = name.rpartition(".")
+            module = self.model.get_submodule(owner)
+            held: Any = module._parameters if attribute in module._parameters else module._buffers
+            swapped.append((held, attribute, held[attribute]))
+            held[attribute] = tensor
+        try:
+            with evaluating(self.model), torch.no_grad():
+                yield self.model
+        finally:
+            for held, attribute, tensor in reversed(swapped):
+                held[attribute] = tensor
+
+    @property
+    def _first_weights(self) -> Mapping[str, Tensor]:
+        if self.originals is None:
+            with self._building():
+                copy = self._frozen(assemble(self.task, None, self.device, self.seed).model)
+            self.originals = copy.state_dict()
+        self.originals.update({name: tensor.to(self.where) for name, tensor in self.originals.items()})  # moved once
+        return self.originals
+
+    @contextmanager
+    def _building(self) -> Iterator[None]:
+        with keeping_generators(self.device), torch.autocast(self.where.type, enabled=False):
+            yield
+
+    def _frozen(self, model: nn.Module) -> nn.Module:
+        self.device.tune(place(model.requires_grad_(False), self.where))
+        return model.eval()
+
+
+class _BeneathTheRun:
+    def __getattr__(self, name: str) -> Any:
+        raise UserError(
+            "references: the base is a run, and `self.base` is only the pretrained model beneath it. "
+            "Call `self.build()` there, which has the run's weights, or use `step.without_adapter()`."
+        )
+
+
+@contextmanager
+def _building_from_the_run(task: Task) -> Iterator[None]:
+    """Meanwhile `task.build()` also loads the base run's weights, and `task.base`, which lacks them, is refused."""
+    if BASE_WEIGHTS not in task.assets:
+        yield
+        return
+    base, build = task.base, task.build
+    guard: Any = base and _BeneathTheRun()
+
+    def with_the_runs_weights() -> nn.Module:
+        task.base = base
+        inherit(task, model := build())
+        task.base = guard
+        return model
+
+    vars(task).update(base=guard, build=with_the_runs_weights)
+    try:
+        yield
+    finally:
+        task.base = base
+        del vars(task)["build"]

@@ -1,0 +1,71 @@
+"""The parameters that one optimizer updates, and their groups. A task without phases has one, with no name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from graftwork.contracts.optimizer import Optimizer
+from graftwork.contracts.task import Group, Task
+from graftwork.errors import UserError
+
+
+class Phase:
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, name: str | None, group: Group, maker: Optimizer) -> None:
+        self.name, self.maker, self.members = name, maker, set(group.parameters)
+        """`members` are frozen ones too."""
+        self.lr = maker.settings.lr if group.lr is None else group.lr
+        self.weight_decay = maker.settings.weight_decay if group.weight_decay is None else group.weight_decay
+        self.parameters: dict[str, nn.Parameter] = {}
+        """Those that have ever been trainable."""
+
+    def include(self, trainable: Mapping[str, nn.Parameter], task: Task, model: nn.Module) -> None:
+        """Have an optimizer for all members among `trainable`, keeping what state there is."""
+        self.parameters = {name: parameter for name, parameter in trainable.items() if parameter in self.members}
+        if not self.parameters:
+            whose = "The model" if self.name is None else f'The phase "{self.name}"'
+            raise UserError(f"{whose} has no trainable parameter. Check adapter.targets, or the task's `build`.")
+        old = getattr(self, "optimizer", None)
+        if old and {p for group in old.param_groups for p in group["params"]} >= set(self.parameters.values()):
+            return
+        self.optimizer = self.maker.build(self._groups(task, model), model)
+        self.optimizer.state.update(old.state if old else {})
+        groups = self.optimizer.param_groups
+        self.logged_group = next((index for index, group in enumerate(groups) if group["lr"] == self.lr), 0)
+
+    def _groups(self, task: Task, model: nn.Module) -> list[dict[str, Any]]:
+        """By rate and decay."""
+        own = {parameter: group for group in task.parameter_groups(model) for parameter in group.parameters}
+        spared = {
+            parameter
+            for module in model.modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            if _is_norm(module) or "bias" in name.split("_")
+        }
+        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+        for parameter in self.parameters.values():
+            group = own.get(parameter)
+            lr = self.lr if group is None or group.lr is None else group.lr
+            decay = self.weight_decay if group is None or group.weight_decay is None else group.weight_decay
+            groups.setdefault((lr, 0.0 if parameter in spared else decay), []).append(parameter)
+        return [{"params": params, "lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
+
+
+def require_one_phase_each(phases: list[Phase], trainable: Mapping[str, nn.Parameter], task: Task) -> None:
+    for name, parameter in trainable.items():
+        owners = [f'"{phase.name}"' for phase in phases if parameter in phase.members]
+        where = f"{type(task).__name__}.phases: the weight {name} is in"
+        if not owners:
+            raise UserError(f"{where} no phase, so it would never train. Add it to one, or freeze it.")
+        if len(owners) > 1:
+            raise UserError(f"{where} {' and '.join(owners)}, so one's loss would train the other's. Keep it in one.")
+
+
+def _is_norm(module: nn.Module) -> bool:
+    # By type, not by the attribute's name. Libraries define their own, such as LlamaRMSNorm.
+    return any(cls.__name__.rstrip("123d").endswith("Norm") for cls in type(module).__mro__)
