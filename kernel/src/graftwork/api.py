@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graftwork.data.in_memory import Data, Given, as_data
 from graftwork.host import as_guest
 from graftwork.run.folder import RunFolder
 from graftwork.settings.layers import ConfigFiles, Overrides, to_layer, user_layers
@@ -25,9 +26,9 @@ PathLike = str | os.PathLike[str]
 @as_guest()
 def train(
     task: str | type[Task],
-    data: PathLike,
+    data: Given,
     *,
-    val: PathLike | None = None,
+    val: Given | None = None,
     out: PathLike | None = None,
     base: PathLike | None = None,
     preset: str | None = None,
@@ -37,6 +38,7 @@ def train(
 ) -> Run:
     """Train, and return the run at its best checkpoint.
 
+    `data` and `val` are paths, or lists of dicts, DataFrames, `datasets.Dataset`s or indexable torch Datasets.
     `settings` is `{"adapter": "lora", "train.epochs": 3}`, the same nested or as Hydra's config, or
     `["train.epochs=3"]`. What the user can fix raises `UserError`. SIGTERM and Ctrl-C save, then raise `Interrupted`.
     """
@@ -50,23 +52,26 @@ def train(
 def resume(
     run: PathLike,
     *,
-    data: PathLike | None = None,
-    val: PathLike | None = None,
+    data: Given | None = None,
+    val: Given | None = None,
     base: PathLike | None = None,
     settings: Overrides | None = None,
 ) -> Run:
-    """Go on from the last intact checkpoint. `data`, `val` and `base` say where what has moved is now."""
+    """Go on from the last intact checkpoint.
+
+    `data`, `val` and `base` say where what has moved is now. Data that was in memory must be given again.
+    """
     from graftwork.training import start
 
-    return _trained(start.resume(Path(run), _path(data), _path(val), _path(base), to_layer(settings)))
+    return _trained(start.resume(Path(run), _data(data, "data"), _data(val, "val"), _path(base), to_layer(settings)))
 
 
 @as_guest()
 def check(
     task: str | type[Task],
-    data: PathLike,
+    data: Given,
     *,
-    val: PathLike | None = None,
+    val: Given | None = None,
     base: PathLike | None = None,
     preset: str | None = None,
     config: ConfigFiles | None = None,
@@ -109,8 +114,8 @@ def _trained(run: Path) -> Run:
 
 def _request(
     task: str | type[Task],
-    data: PathLike,
-    val: PathLike | None,
+    data: Given,
+    val: Given | None,
     base: PathLike | None,
     preset: str | None,
     config: ConfigFiles | None,
@@ -120,7 +125,12 @@ def _request(
     from graftwork.training.request import Request
 
     name, layers = task if isinstance(task, str) else register(task), user_layers(config, settings)
-    return Request(name, Path(data), _path(val), None if base is None else str(base), preset, layers, skip_bad)
+    base = None if base is None else str(base)
+    return Request(name, as_data(data), _data(val, "val"), base, preset, layers, skip_bad)
+
+
+def _data(given: Given | None, name: str) -> Data | None:
+    return None if given is None else as_data(given, name)
 
 
 def _path(path: PathLike | None) -> Path | None:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ from graftwork.contracts.device import Device, keeping_generators
 from graftwork.contracts.step import Context
 from graftwork.contracts.task import Output, Task
 from graftwork.contracts.weights import place
-from graftwork.data import cache
-from graftwork.data.reading import Reading
+from graftwork.data import cache, in_memory
+from graftwork.data.in_memory import Given
 from graftwork.data.records import Record
 from graftwork.data.source import Source
 from graftwork.data.store import Dataset
@@ -102,20 +102,20 @@ class Run(RunFolder):
         return read_options(self.task.PredictOptions, options)
 
     @as_guest()
-    def predict(self, rows: Row | Iterable[Row], options: Overrides | None = None) -> list[Output]:
-        """One output per row. A row is a text, or a mapping of fields."""
-        return [output for _, output in self._predictions([rows] if isinstance(rows, str | Mapping) else rows, options)]
+    def predict(self, rows: Row | Iterable[Row] | Given, options: Overrides | None = None) -> list[Output]:
+        """One output per row, of a list, a DataFrame or a Dataset. A row is a text, or a mapping of fields."""
+        return [output for _, output in self._predictions(_each_row(rows), options)]
 
     @as_guest()
     def dataset(
-        self, data: PathLike, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
+        self, data: Given, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
     ) -> Dataset:
         """A split of `data`, prepared as in training. By default test, else val, else all there is."""
         return self._read(data, split, options, skip_bad)[0]
 
     @as_guest()
     def evaluate(
-        self, data: PathLike, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
+        self, data: Given, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
     ) -> dict[str, float]:
         """The losses and the task's figures on a split of `data`; see `dataset`. Overlap with training is said."""
         dataset, groups = self._read(data, split, options, skip_bad)
@@ -185,16 +185,16 @@ class Run(RunFolder):
         """Of the examples that trained and validated. Format 1 has none."""
         return safetensors.numpy.load_file(self.path / GROUPS) if (self.path / GROUPS).exists() else {}
 
-    def _read(
-        self, data: PathLike, split: str | None, options: Overrides | None, skip_bad: bool
-    ) -> tuple[Dataset, Any]:
+    def _read(self, given: Given, split: str | None, options: Overrides | None, skip_bad: bool) -> tuple[Dataset, Any]:
         """The split, and the group of each of its examples."""
         stored, split = self._stored.manifest["data"], Source.split_named(split or "") or split
-        is_own_path = os.path.abspath(data) == stored["path"]
+        data = in_memory.as_data(given)
+        is_own_path = isinstance(data, Path) and os.path.abspath(data) == stored["path"]
         has_own_val = is_own_path and stored["val"] and (split == "val" or os.path.exists(stored["val"]))
         val = Path(stored["val"]) if has_own_val else None
         with files.scratch_folder() as scratch, self._device.session(0, 1, self._precision):
-            reading = Reading(self.task, Path(data), val, scratch, read_options(self.task.EvaluateOptions, options))
+            chosen = read_options(self.task.EvaluateOptions, options)
+            reading = preparation.read_seeded(self.task, data, val, scratch, chosen)
             name = split or next(s for s in ("test", "val", "train") if s in reading.tables)
             # Options may read the training file in another way, and then it is still the training file.
             is_training_data = reading.fingerprint == stored["fingerprint"]
@@ -209,11 +209,12 @@ class Run(RunFolder):
             elif not reading.has_named_splits and name in ("val", "test"):
                 name = "train"  # a file of its own: all of it is meant
             if name not in reading.counts:
-                known = [*reading.counts] if reading.has_named_splits else [*reading.counts, "all"]
-                raise UserError(f"--split {split}: {data} has no such split. {suggest(name, known)}")
+                splits = [*reading.counts] if reading.has_named_splits else [*reading.counts, "all"]
+                raise UserError(f"--split {split}: {data} has no such split. {suggest(name, splits)}")
             if is_training_data and not self._groups:
                 self._groups.update({n: reading.tables[n].groups() for n in ("train", "val") if n in reading.tables})
-            prepared, problems = preparation.prepare(self._stored.job, self.task, reading)
+            with keeping_generators(self._device):
+                prepared, problems = preparation.prepare(self._stored.job, self.task, reading)
         tables = cache.open_prepared(prepared)
         preparation.report_bad_rows(problems, skip_bad and name in tables)
         origin = f" of {name}" if reading.has_named_splits or is_split else ""
@@ -242,6 +243,19 @@ class Run(RunFolder):
             )
 
 
+def _each_row(rows: Any) -> Iterable[Any]:
+    if isinstance(rows, os.PathLike):
+        raise UserError(f"{rows}: predict takes rows. Read the file first, or use `graftwork predict --input`.")
+    if isinstance(rows, Mapping) and any(map(in_memory.is_table, rows.values())):
+        raise UserError(f"These are several splits ({', '.join(rows)}). Give the one to predict.")
+    if isinstance(rows, str | Mapping):
+        return [rows]
+    if isinstance(rows, Sequence | Iterator | torch.utils.data.IterableDataset) or not hasattr(rows, "__getitem__"):
+        return iter(rows)
+    return in_memory.rows_of(rows)
+
+
 def _as_record(row: Row, number: int) -> Record:
-    record = Record({"text": row} if isinstance(row, str) else row, getattr(row, "place", "") or f"row {number}")
+    record = row if isinstance(row, Record) else Record(in_memory.fields_of(row))
+    record = Record(record, record.place or f"row {number}")
     return record if record.text("id") else Record({**record, "id": record.text("_id") or str(number)}, record.place)

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import glob
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
+from graftwork import Source
 from graftwork_tabular.layout import column_name
 
 NO_LABEL = "-1"
 """What a `ClassLabel` holds in rows whose answer is kept secret."""
 
 
-def class_label_columns(path: Path, format: str) -> set[str]:
-    """The columns whose numbers stand for classes, however many there are. `path` is a file, a folder or a glob."""
+def class_label_columns(source: Source, format: str) -> set[str]:
+    """The columns whose numbers stand for classes, however many there are."""
+    if source.data is not None:
+        first_split = next(iter(source.data.values())) if isinstance(source.data, Mapping) else source.data
+        is_dataset = hasattr(first_split, "column_names") and hasattr(first_split, "features")
+        return _class_labels(first_split.features.to_dict()) if is_dataset else set()
     if format not in ("Parquet", "Arrow"):
         return set()
     import pyarrow.ipc
     import pyarrow.parquet
 
-    suffix = f".{format.lower()}"
+    path, suffix = source.path, f".{format.lower()}"
     pattern = glob.escape(str(path)) if path.exists() else str(path)
     files = glob.glob(f"{pattern}/**/*" if path.is_dir() else pattern, recursive=True)
     first = min((file for file in files if file.endswith(suffix) and Path(file).is_file()), default=None)
@@ -28,11 +34,11 @@ def class_label_columns(path: Path, format: str) -> set[str]:
     try:
         with open(first, "rb") as file:
             schema = pyarrow.parquet.read_schema(file) if format == "Parquet" else pyarrow.ipc.open_stream(file).schema
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {column_name(name) for name in features if _is_class_label(features[name])}
+        return _class_labels(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     except (pyarrow.ArrowException, KeyError, TypeError, ValueError):  # another program wrote it
         return set()
 
 
-def _is_class_label(feature: object) -> bool:
-    return isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+def _class_labels(features: Mapping[str, object]) -> set[str]:
+    kinds = {name: feature.get("_type") for name, feature in features.items() if isinstance(feature, dict)}
+    return {column_name(name) for name, kind in kinds.items() if kind == "ClassLabel"}

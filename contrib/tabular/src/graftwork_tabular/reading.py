@@ -46,7 +46,7 @@ class Table:
             first = source.problems[0] if source.problems else None
             raise UserError(str(first or f"{source.path}:1: there is a header, but no row. Add the rows."))
         self._require_stated_columns(may_lack=learned.layout.target if learned else None)
-        self._class_labels = class_label_columns(source.path, self._records.format)
+        self._class_labels = class_label_columns(source, self._records.format)
         self.layout = learned.layout if learned else find_layout(self._survey, settings, source, self._class_labels)
         source.note(f"{source.path}: {self._records.format}; {self.layout}")
         self._name_unused()

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from graftwork.data.in_memory import NAMES, Data, InMemory, is_table
 from graftwork.data.shards import SPLITS, find_shards
 from graftwork.data.source import Example, Source
 from graftwork.errors import Problem, UserError, report
@@ -23,6 +24,14 @@ if TYPE_CHECKING:
     from graftwork.contracts.task import Task
 
 MAX_HELD_OUT = 2000
+_MOST_SPELT_OUT = 256
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if hasattr(type(value), "untyped_storage"):  # a row of a tensor would bring all the other rows with it
+            return value.detach().cpu().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
 
 
 class _Spool:
@@ -37,9 +46,9 @@ class _Spool:
         self.needed = array("Q")
         """The groups that first brought a label."""
 
-    def add(self, example: Example) -> None:
-        values = _canonical(example.values)
-        content = values if example.content is None else _canonical(example.content)
+    def add(self, example: Example, plain: Callable[[Any], Any]) -> None:
+        values = _canonical(example.values, plain)
+        content = values if example.content is None else _canonical(example.content, plain)
         self.everything.update(values + content + _canonical(example.group))
         self.count += 1
         if example.content != ():
@@ -49,7 +58,7 @@ class _Spool:
         if not self.labels.issuperset(example.labels):
             self.labels.update(example.labels)
             self.needed.append(self.groups[-1])
-        pickle.dump(example, self.file)
+        _Pickler(self.file).dump(example)
 
     def __iter__(self) -> Iterator[Example]:
         with self.path.open("rb") as file:
@@ -81,8 +90,8 @@ class Examples:
 class Reading:
     """All that `task.read` made of `--data` and `--val`."""
 
-    def __init__(self, task: Task, data: Path, val: Path | None, scratch: Path, options: Any = None) -> None:
-        self.path, self._options = data, options
+    def __init__(self, task: Task, data: Data, val: Data | None, scratch: Path, options: Any = None) -> None:
+        self.path, self.val, self._options = data, val, options
         self.problems: list[Problem] = []
         self.has_named_splits = val is not None
         self._spools: dict[str, _Spool] = {}
@@ -148,7 +157,7 @@ class Reading:
             return 0
         return int(np.isin(self.tables["val"].hashes(), self.tables["train"].hashes()).sum())
 
-    def _read_validation(self, task: Task, val: Path) -> None:
+    def _read_validation(self, task: Task, val: Data) -> None:
         # A file without splits is all validation; of a folder with splits, only that one counts.
         named = {example.split for example in task.read(Source(val))}
         wanted = next((split for split in ("val", "test") if split in named), "train")
@@ -156,8 +165,10 @@ class Reading:
         if "val" not in self._spools:
             raise UserError(report(self.problems) or f"{val}:1: there is no usable row. Leave --val out, or fix it.")
 
-    def _read(self, task: Task, path: Path, route: Callable[[str], str | None]) -> None:
-        source = Source(path, self._options)
+    def _read(self, task: Task, data: Data, route: Callable[[str], str | None]) -> None:
+        source = Source(data, self._options)
+        # Where no file could give the same examples, arrays need not be spelt out to have the same fingerprint.
+        plain = _plain if source.data is None or is_table(source.data) else _plain_or_hashed
         for example in track(task.read(source), "Reading"):
             if not isinstance(example, Example):
                 raise UserError(
@@ -172,7 +183,7 @@ class Reading:
                 try:
                     if split not in self._spools:
                         self._spools[split] = _Spool(self._scratch / f"{len(self._spools)}.spool")
-                    self._spools[split].add(example)
+                    self._spools[split].add(example, plain)
                 except OSError:
                     with writing(self._scratch):
                         raise
@@ -180,13 +191,13 @@ class Reading:
         self.inputs.update(map(str, source._files))
 
 
-def require_path(option: str, path: Path) -> None:
+def require_path(option: str, path: Data) -> None:
+    if isinstance(path, InMemory):
+        return
+    if str(path) in NAMES:
+        raise UserError(f"{path}: the run was given this from Python, and holds no copy. Give it again, or its file.")
     if not os.path.exists(path) and not find_shards(path):
         raise UserError(f"{option} {path}: there is no such file or folder. Check the path.")
-
-
-def _canonical(value: Any) -> bytes:
-    return json.dumps(value, sort_keys=True, default=_plain).encode() + b"\n"
 
 
 def _plain(value: Any) -> Any:
@@ -194,9 +205,24 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if hasattr(value, "tolist"):
         return value.tolist()
+    if hasattr(value, "getpalette"):  # a PIL image
+        return [value.mode, value.size, value.getpalette(), _hash(value.tobytes())]
     if hasattr(value, "items"):
         return dict(value.items())
     raise UserError(f"An example holds a {type(value).__name__}. `read` must yield JSON values: text, numbers, lists.")
+
+
+def _plain_or_hashed(value: Any) -> Any:
+    """A picture's numbers take a hundred times as long to write as to hash."""
+    if getattr(value, "ndim", 0) and np.prod(value.shape) > _MOST_SPELT_OUT:
+        numbers = np.asarray(value.detach().cpu().double() if hasattr(value, "detach") else value)
+        if numbers.dtype.kind in "biuf":
+            return [numbers.dtype.str, numbers.shape, _hash(numbers.tobytes())]
+    return _plain(value)
+
+
+def _canonical(value: Any, plain: Callable[[Any], Any] = _plain) -> bytes:
+    return json.dumps(value, sort_keys=True, default=plain).encode() + b"\n"
 
 
 def _hash(content: bytes) -> int:

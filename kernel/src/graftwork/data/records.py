@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graftwork.data import json_rows, shards, tables
+from graftwork.data import in_memory, json_rows, shards, tables
 from graftwork.errors import UserError
 from graftwork.text import TextFile
 
@@ -48,7 +48,7 @@ class Record(Mapping[str, Any]):
         """
         if isinstance(value, str):
             return value.replace("\r\n", "\n").strip()
-        if isinstance(value, Mapping | list | bytes):
+        if isinstance(value, Mapping | list | bytes) or getattr(value, "ndim", 0) > 0:
             raise UserError(f'{self.place}: "{name}" holds a {type(value).__name__}, where one text belongs.')
         if isinstance(value, bool):
             return str(value).lower()
@@ -90,19 +90,39 @@ class RowFile:
         return list(dict.fromkeys(map(_normalise, names)))
 
 
+class RowsInMemory:
+    """The same, of data that was given from Python. Rows count from 1."""
+
+    format, table = "in memory", None
+
+    def __init__(self, path: Path, content: Any, names: Sequence[str]) -> None:
+        self.path, self._content, self._names = path, content, names
+        if not len(content):
+            raise UserError(f"{path}: it holds no rows. Check the code that made it.")
+
+    def __iter__(self) -> Iterator[json_rows.Row]:
+        return enumerate(in_memory.rows_of(self._content, self._names), start=1)
+
+    @functools.cached_property
+    def columns(self) -> list[str]:
+        # In a list, a field may first come late. A Dataset may decode a file for each row.
+        rows = itertools.islice(self, None if isinstance(self._content, Sequence) else 1)
+        return list(dict.fromkeys(_normalise(name) for _, row in rows for name in row))
+
+
 class Records:
     """The rows of a file, or of a data set's shards, from `Source.records`; can be iterated repeatedly."""
 
-    def __init__(self, path: Path, files: Mapping[RowFile, str | None], source: Source) -> None:
+    def __init__(self, path: Path, files: Mapping[RowFile | RowsInMemory, str | None], source: Source) -> None:
         first, *others = files
         self.path, self._files, self._source = path, files, source
         self._rejected: set[str] = set()
         self.format = first.format
-        """`Parquet`, `Arrow`, `JSON`, or a table's kind, such as `semicolon-separated`."""
+        """`Parquet`, `Arrow`, `JSON`, `in memory`, or a table's kind, such as `semicolon-separated`."""
         self.has_header = first.table is None or first.table.has_header
         """False for a table whose names came from `headerless` or `columns`."""
         for other in others:
-            if self.format != "JSON" and set(other.columns) != set(first.columns):
+            if self.format not in ("JSON", "in memory") and set(other.columns) != set(first.columns):
                 raise UserError(
                     f"{other.path}:1: its columns ({', '.join(other.columns)}) differ from those of {first.path} "
                     f"({', '.join(first.columns)}). Name the files of one table."
@@ -124,7 +144,7 @@ class Records:
                     self._reject(place, row)
                 elif len(record := Record(row, place)) < len(row):
                     self._reject(place, "two fields differ only in letter case or spacing. Rename one.")
-                elif any(value not in (None, "") for value in row.values()):
+                elif any(value if isinstance(value, str) else value is not None for value in row.values()):
                     yield Record({**record, "split": split}, place) if split else record
 
     def report_unused(self, used: Iterable[str]) -> None:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from graftwork.data import cache, json_rows, shards
-from graftwork.data.records import Record, Records, RowFile
+from graftwork.data.in_memory import Data, Given, InMemory, as_data
+from graftwork.data.records import Record, Records, RowFile, RowsInMemory
 from graftwork.errors import Problem, UserError, report
 from graftwork.text import TextFile
 
@@ -23,7 +24,7 @@ class Example:
     """One example as read, before any tokenizer or feature."""
 
     values: Mapping[str, Any]
-    """JSON values."""
+    """JSON values. Arrays, tensors and PIL images may be among them."""
     place: str = ""
     """`FILE:LINE`, for messages."""
     split: str | None = None
@@ -42,8 +43,12 @@ class Example:
 class Source:
     """The `--data` path, with the readers that take files as people save them."""
 
-    def __init__(self, path: Path, options: Any = None) -> None:
-        self.path = path
+    def __init__(self, path: Given | Data, options: Any = None) -> None:
+        given = as_data(path)
+        self.path = Path(str(given))
+        """For data in memory only a name, for messages: `<data>`."""
+        self.data: Any = given.content if isinstance(given, InMemory) else None
+        """What was given from Python in place of a path: a list, a DataFrame, a Dataset. `records` reads it too."""
         self.options = options
         """The task's options under `evaluate` and `predict`, which may say how to read; else `None`."""
         self.problems: list[Problem] = []
@@ -58,26 +63,36 @@ class Source:
         headerless: Sequence[str] = (),
         columns: Sequence[str] = (),
     ) -> Records:
-        """The rows of a CSV, TSV, JSON, Parquet or Arrow file, or of shards; broken ones are rejected for you.
+        """The rows of a CSV, TSV, JSON, Parquet or Arrow file, of shards or of `data`; broken ones are rejected.
 
         `known` column names help to find the header under a title. A table whose first row is plainly
-        data takes the names in `headerless`. With `columns`, it is known to have no header.
+        data takes the names in `headerless`. With `columns`, it is known to have no header;
+        they also name the values of JSON arrays and of tuples.
         """
         path, known = path or self.path, list(known)
-        found = shards.find_shards(path) or {path: None}
+        parts = self._parts() if self._is_in_memory(path) else {}
+        found = {name: shards.split_named(name.name[len(path.name) :].strip("[]")) for name in parts}
+        found = found or shards.find_shards(path) or {path: None}
         if any(found.values()) and (others := [file for file, split in found.items() if not split]):
             self.warn(f"{others[0]}: left out, as of no split named train, dev or test ({len(others):,} in all)")
             found = {file: split for file, split in found.items() if split}
-        files = {RowFile(self._file(file), self, known, headerless, columns): split for file, split in found.items()}
+        files: dict[RowFile | RowsInMemory, str | None] = {}
+        for file, split in found.items():
+            if parts:
+                files[RowsInMemory(file, parts[file], columns)] = split
+            else:
+                files[RowFile(self._file(file), self, known, headerless, columns)] = split
         return Records(path, files, self)
 
     def is_sharded(self, path: Path | None = None) -> bool:
-        """Whether this is a Hugging Face data set on disk, or a glob: one table, with a field `split`, to `records`."""
+        """Whether this is a Hugging Face data set, or a glob: one table, with a field `split`, to `records`."""
+        if self._is_in_memory(path):
+            return isinstance(self.data, Mapping)
         return bool(shards.find_shards(path or self.path))
 
     def json(self, path: Path | None = None) -> Any:
         """The content of a file that is one JSON object; `None` for JSON lines, an array or a table."""
-        return json_rows.read_document(self._file(path))
+        return None if self._is_in_memory(path) else json_rows.read_document(self._file(path))
 
     def as_file(self, content: bytes, suffix: str) -> Path:
         """A cell's bytes (a recording, a picture) as a file in the cache, so that an `Example` can name it."""
@@ -92,8 +107,9 @@ class Source:
 
     def head(self, path: Path | None = None) -> list[str]:
         """The first 50 of `lines`, to tell a list from a table by. None of JSON or Parquet, which are for `records`."""
-        is_text = not self.is_sharded(path) and self._file(path).format() == "text"
-        return [line for _, line in itertools.islice(self.lines(path), 50)] if is_text else []
+        if self._is_in_memory(path) or self.is_sharded(path) or self._file(path).format() != "text":
+            return []
+        return [line for _, line in itertools.islice(self.lines(path), 50)]
 
     @staticmethod
     def split_named(name: str) -> str | None:
@@ -127,7 +143,23 @@ class Source:
             raise UserError(f"{self.path}:1: there is a header, but no row. Add the rows to predict.")
         return records
 
+    def _is_in_memory(self, path: Path | None) -> bool:
+        return self.data is not None and path in (None, self.path)
+
+    def _parts(self) -> dict[Path, Any]:
+        """The data in memory, or each of its splits, by its name in messages."""
+        if not isinstance(self.data, Mapping):
+            return {self.path: self.data}
+        if not any(shards.split_named(str(name)) for name in self.data):
+            raise UserError(
+                f"{self.path}: a dict is taken as splits, and none of its keys is train, val or test. "
+                "If they are columns, give pandas.DataFrame(data)."
+            )
+        return {Path(f"{self.path}[{name}]"): part for name, part in self.data.items()}
+
     def _file(self, path: Path | None) -> TextFile:
+        if self._is_in_memory(path):
+            raise UserError(f"{self.path}: this task reads lines of text, which only a file has. Give a path.")
         path = path or self.path
         if path not in self._files:
             self._files[path] = TextFile(path, self.note)

@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +96,13 @@ def update_manifest(run: Path, **changes: Any) -> None:
 
 
 def resume_command(run: Path) -> str:
+    with suppress(UserError):
+        manifest = RunFolder(run).manifest()
+        if manifest["settings"]["task"]["name"].startswith("_"):  # a plugin's own function trains it
+            return "the Python call that started it"
+        data = manifest["data"]
+        if again := [f"{name}=…" for name, key in (("data", "path"), ("val", "val")) if data.get(key) == f"<{name}>"]:
+            return f"graftwork.resume({str(run)!r}, {', '.join(again)})"
     return f"graftwork resume {shlex.quote(str(run))}"
 
 

@@ -66,7 +66,7 @@ def to_layer(overrides: Overrides | None, place: str = "", lines: Mapping[Key, i
 def user_layers(config: ConfigFiles | None, overrides: Overrides | None) -> list[Layer]:
     """A layer for each config file, in order, then one for the overrides."""
     files = [config] if isinstance(config, str | os.PathLike) else config or []
-    layers, given, taken = [], to_layer(overrides), []
+    layers, given, taken = [], to_layer(overrides), list[Entry]()
     for file in map(Path, files):
         values, lines = read_config(file)
         if "defaults" in values:

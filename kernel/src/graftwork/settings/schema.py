@@ -16,7 +16,7 @@ def setting(default: Any, description: str, *, architecture: bool = False, **lim
     """Declare a field. `limits` are pydantic's: `gt`, `ge`, `lt`, `le`, `multiple_of`, ….
 
     An `architecture` setting is inherited from a base that is a run, and cannot be overridden then.
-    With `reading=True`, a setting only says how to read the data: `resume` may change it, if the examples stay the same.
+    One with `reading=True` only says how to read the data: `resume` may change it, if the examples stay the same.
     """
     marks = {"architecture": architecture, "reading": limits.pop("reading", False)}
     extra: dict[str, Any] = {name: True for name, on in marks.items() if on}

@@ -5,19 +5,24 @@ from __future__ import annotations
 import json
 import logging
 import os
+import random
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from graftwork.contracts.device import Device
+import numpy as np
+import torch
+
+from graftwork.contracts.device import Device, keeping_generators
 from graftwork.contracts.task import Task
 from graftwork.data import cache
+from graftwork.data.in_memory import Data, InMemory
 from graftwork.data.reading import Reading
 from graftwork.data.shards import find_shards
 from graftwork.errors import Problem, UserError, report
-from graftwork.model.job import Job
+from graftwork.model.job import Job, choose_device
 from graftwork.registry import component, get_registry
 from graftwork.run import files
 from graftwork.seeds import derive_seed
@@ -27,12 +32,32 @@ log = logging.getLogger("graftwork")
 _INPUTS = "inputs.json"
 
 
-def read(job: Job, data: Path, val: Path | None, scratch: Path) -> Reading:
-    reading = Reading(job.task(), data, val, scratch)
+def read(job: Job, data: Data, val: Data | None, scratch: Path) -> Reading:
+    reading = read_seeded(job.task(), data, val, scratch)
     reading.hold_out(job.config.train.holdout)
     log.info("%s", reading.summary())
     if leaked := reading.leaked():
         log.warning("%d validation examples are in the training data too, so its figures will flatter.", leaked)
+    return reading
+
+
+def read_seeded(task: Task, data: Data, val: Data | None, scratch: Path, options: Any = None) -> Reading:
+    """A Dataset with random transforms must give the same examples when the run is resumed."""
+
+    def draws() -> tuple[float, float, float]:
+        return random.random(), np.random.random(), torch.rand(()).item()
+
+    with keeping_generators(cpu := choose_device("cpu")):
+        cpu.seed(0)
+        first = draws()
+        cpu.seed(0)
+        reading = Reading(task, data, val, scratch, options)
+        if isinstance(data, InMemory) and draws() != first:
+            log.warning(
+                "%s: reading it draws random numbers. It is read once, so every epoch gets the same draws. "
+                "Move random transforms into the task's `augment`.",
+                data,
+            )
     return reading
 
 
@@ -92,16 +117,22 @@ def listing_bad_rows(reading: Reading, skip_bad: bool) -> Iterator[None]:
         raise UserError(f"{report(reading.problems, skippable=True)}\n{error}", problems=reading.problems) from error
 
 
-def remember(run: Path, job: Job, reading: Reading, roots: Sequence[Path | None], prepared: Path) -> None:
+def remember(run: Path, job: Job, reading: Reading, prepared: Path) -> None:
     """Note what was read, so that resuming can see that nothing has changed without reading it again."""
+    roots = _on_disk(reading.path, reading.val)
+    if roots is None:
+        return
     inputs = sorted(map(os.path.abspath, reading.inputs))
     files.write_json(
         run / _INPUTS, {"prepared": str(prepared), "stamp": _stamp(run, job, roots, inputs), "files": inputs}
     )
 
 
-def recall(run: Path, job: Job, roots: Sequence[Path | None]) -> Path | None:
+def recall(run: Path, job: Job, data: Data, val: Data | None) -> Path | None:
     """The run's prepared folder, if it is intact and neither the files nor the task's code have changed."""
+    roots = _on_disk(data, val)
+    if roots is None:
+        return None
     try:
         noted = json.loads((run / _INPUTS).read_text(encoding="utf-8"))
         is_unchanged = job.config.train.cache and noted["stamp"] == _stamp(run, job, roots, noted["files"])
@@ -110,9 +141,16 @@ def recall(run: Path, job: Job, roots: Sequence[Path | None]) -> Path | None:
         return None
 
 
-def _stamp(run: Path, job: Job, roots: Sequence[Path | None], inputs: Sequence[str]) -> str:
+def _on_disk(data: Data, val: Data | None) -> list[Path] | None:
+    """`None` if either is in memory, where only reading it shows a change."""
+    if isinstance(data, InMemory) or isinstance(val, InMemory):
+        return None
+    return [data, val] if val else [data]
+
+
+def _stamp(run: Path, job: Job, roots: Sequence[Path], inputs: Sequence[str]) -> str:
     paths = set(inputs)
-    for root in (Path(os.path.abspath(root)) for root in roots if root):
+    for root in (Path(os.path.abspath(root)) for root in roots):
         paths.update(map(str, root.rglob("*") if root.is_dir() else find_shards(root) or [root]))
     own = os.path.abspath(run) + os.sep  # the run may lie inside the data's folder
     found = {path: os.stat(path) for path in paths if not path.startswith(own) and os.path.isfile(path)}

@@ -11,6 +11,7 @@ from typing import Any
 from graftwork.contracts.device import Device
 from graftwork.contracts.strategy import Strategy
 from graftwork.contracts.task import Task
+from graftwork.data.in_memory import Data
 from graftwork.data.reading import require_path
 from graftwork.errors import UserError
 from graftwork.model import frozen
@@ -30,8 +31,8 @@ from graftwork.settings.schema import TrainSettings, marked
 @dataclass(frozen=True)
 class Request:
     task: str
-    data: Path
-    val: Path | None
+    data: Data
+    val: Data | None
     base: str | None
     preset: str | None
     layers: list[Layer]

@@ -20,6 +20,7 @@ import safetensors.numpy
 from graftwork import host
 from graftwork.contracts.device import Device, keeping_generators
 from graftwork.data import cache
+from graftwork.data.in_memory import NAMES, Data, recorded
 from graftwork.data.reading import Reading
 from graftwork.data.shards import find_shards
 from graftwork.distributed import launchers
@@ -70,7 +71,7 @@ def train(request: Request, out: Path | None) -> Path:
     return _open_and_train(config, stated, functools.partial(_new_run, request, out))
 
 
-def resume(run: Path, data: Path | None, val: Path | None, base: Path | None, changes: Layer) -> Path:
+def resume(run: Path, data: Data | None, val: Data | None, base: Path | None, changes: Layer) -> Path:
     stored = RunFolder(run).manifest()["settings"]
     stored["train"] |= {"minutes": None, "nodes": 1}  # these belong to one invocation
     before, config = restore(stored).to_json(), restore(stored, changes)
@@ -209,7 +210,7 @@ def _create(run: Path, request: Request, resolved: Config, device: Device, scrat
 
 @contextmanager
 def _old_run(
-    run: Path, data: Path | None, val: Path | None, base: Path | None, config: Config, device: Device
+    run: Path, data: Data | None, val: Data | None, base: Path | None, config: Config, device: Device
 ) -> Iterator[WorkerSpec]:
     with folder.hold(run):
         manifest = RunFolder(run).manifest()
@@ -230,8 +231,14 @@ def _old_run(
             raise UserError(f"{job.assets}: these files have changed since the run began. Restore them from a copy.")
         data = data or Path(manifest["data"]["path"])
         val = val or (manifest["data"]["val"] and Path(manifest["data"]["val"]))
+        if any(isinstance(path, Path) and str(path) in NAMES for path in (data, val)):
+            raise UserError(
+                "its data was given from Python, and the run holds no copy. "
+                f"Pass the same again: {folder.resume_command(run)}",
+                place=str(run),
+            )
         manifest["data"] |= _paths(data, val)
-        prepared = preparation.recall(run, job, [data, val]) or _read_again(run, job, data, val, manifest, device)
+        prepared = preparation.recall(run, job, data, val) or _read_again(run, job, data, val, manifest, device)
         examples = len(cache.open_prepared(prepared)["train"])
         if (total := total_steps(config.train, -(-examples // config.train.batch_size))) < step:
             raise UserError(f"train.steps: the run is at step {step}, beyond {total}. Give the whole new length.")
@@ -249,9 +256,9 @@ def _old_run(
             raise
 
 
-def _read_again(run: Path, job: Job, data: Path, val: Path | None, manifest: dict[str, Any], device: Device) -> Path:
+def _read_again(run: Path, job: Job, data: Data, val: Data | None, manifest: dict[str, Any], device: Device) -> Path:
     for option, path in (("--data", data), ("--val", val)):
-        if path and not path.exists() and not find_shards(path):
+        if isinstance(path, Path) and not path.exists() and not find_shards(path):
             raise UserError(f"{path}: the run's data is not there. If it has moved, give its place with {option}.")
     with files.scratch_folder() as scratch:
         fitted = job if job.assets.exists() else Job(job.config, job.base, run / folder.INHERITED)
@@ -283,7 +290,7 @@ def _prepare(run: Path, job: Job, reading: Reading, manifest: dict[str, Any], de
     groups = {name: reading.tables[name].groups() for name in ("train", "val") if name in reading.tables}
     with files.atomic(run / folder.GROUPS) as partial:
         partial.write_bytes(safetensors.numpy.save({name: np.unique(hashes) for name, hashes in groups.items()}))
-    preparation.remember(run, job, reading, [Path(data["path"]), data["val"] and Path(data["val"])], prepared)
+    preparation.remember(run, job, reading, prepared)
     return prepared
 
 
@@ -294,8 +301,8 @@ def _say_how_to_resume(run: Path) -> None:
             log.info("Stopped. Continue with: %s", folder.resume_command(run))
 
 
-def _paths(data: Path, val: Path | None) -> dict[str, str | None]:
-    return {"path": os.path.abspath(data), "val": os.path.abspath(val) if val else None}
+def _paths(data: Data, val: Data | None) -> dict[str, str | None]:
+    return {"path": recorded(data), "val": recorded(val) if val else None}
 
 
 def _unused_name(task: str) -> Path:

@@ -18,7 +18,7 @@ _FIELDS: dict[str, Side] = {
 
 def side_and_text(row: Record, asked: Side | None, recipe: Recipe, settings: RetrievalSettings) -> tuple[Side, str]:
     """White space is kept, as an export keeps it. A prefix that the text came with is never put behind another."""
-    fields = sorted((name for name in _FIELDS if name in row), key=lambda name: _FIELDS[name] != asked)
+    fields = sorted((name for name in _FIELDS if row.get(name) is not None), key=lambda name: _FIELDS[name] != asked)
     if not fields or not row.text(fields[0]):
         raise UserError(f'{row.place}: there is no text to embed. Give a field "text", "query" or "document".')
     name = fields[0]

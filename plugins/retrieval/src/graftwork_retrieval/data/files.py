@@ -122,7 +122,7 @@ class DataFile:
     def companion(self, kind: Companion, search: bool = True) -> Path | None:
         """The setting's file; where that has moved with the data, or is not given, the one that lies by the data."""
         top = self.source.path.absolute()
-        homes = [top.parent, top.parent.parent]
+        homes = [top.parent, top.parent.parent] if self.source.data is None else []
         if top.is_dir():
             homes = [self.source.path, top.parent] if self.source.is_sharded() else [self.source.path]
         usual = CORPUS_NAMES if kind == "corpus" else QUERY_NAMES

@@ -31,18 +31,20 @@ from graftwork_retrieval.tokens import Tokens
 log = logging.getLogger("graftwork")
 
 PathLike = str | os.PathLike[str]
+Data = Any
+"""A path, or whatever else `graftwork.train` takes: a list, a DataFrame, a Dataset."""
 _CHUNK = 256
 """Documents encoded and saved at a time: the most that an interruption loses."""
 
 
 def build_index(
     run: PathLike,
-    data: PathLike,
+    data: Data,
     out: PathLike,
     *,
     dimensions: int | None = None,
     hybrid: bool = False,
-    val: PathLike | None = None,
+    val: Data | None = None,
     faiss: bool = False,
     max_length: int | None = None,
     header: Sequence[str] = (),
@@ -51,17 +53,17 @@ def build_index(
     device: str = "auto",
     precision: str = "auto",
 ) -> Index:
-    """Index the documents of `data`: a file of them, or a folder with a corpus.
+    """Index the documents of `data`: a file, a folder with a corpus, or a list, DataFrame or Dataset of them.
 
     With `hybrid`, BM25 is stored too, at the weight that is best on `val`: by default the run's own validation data.
     Documents are cut at `max_length` tokens, by default as in training. `header` states a bare list's columns.
     """
-    out, corpus = Path(os.path.abspath(out)), Path(data)
+    out, source = Path(os.path.abspath(out)), Source(data)
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise UserError(f"--out {out}: it exists, and nothing is overwritten. Name a new folder.")
     if faiss:
         neighbours.import_faiss()
-    source = Source(corpus)
+    corpus = source.path
     if corpus.is_dir():
         corpus = find_named(source, corpus, CORPUS_NAMES) or corpus
         if corpus.is_dir() and not source.is_sharded(corpus):
@@ -88,7 +90,9 @@ def build_index(
                     count, digest = _copy_documents(source, documents, work)
                     _say_what_is_cut(tokens, work / "index", count)
                     weight, queries = (
-                        _validate(loaded, task, val, width, hybrid) if hybrid or val or faiss else (None, None)
+                        _validate(loaded, task, val, width, hybrid)
+                        if hybrid or val is not None or faiss
+                        else (None, None)
                     )
                 except UserError:
                     if not (work / "key").exists():
@@ -158,10 +162,10 @@ def _say_what_is_cut(tokens: Tokens, folder: Path, count: int) -> None:
         )
 
 
-def _validate(run: Run, task: Retrieval, val: PathLike | None, width: int, hybrid: bool) -> tuple[float | None, Any]:
+def _validate(run: Run, task: Retrieval, val: Data | None, width: int, hybrid: bool) -> tuple[float | None, Any]:
     """The hybrid's weight, and real queries on which to measure FAISS."""
     stored = run.manifest()["data"]
-    data = val or stored["val"] or stored["path"]
+    data = (stored["val"] or stored["path"]) if val is None else val
     if val is None and not (os.path.exists(data) and "val" in stored["examples"]):
         if hybrid:
             log.warning("The run has no validation data at hand, so the model and BM25 get equal weight. Give --val.")
