@@ -1,9 +1,10 @@
-"""Messages and progress on standard error: a bar on a terminal, plain lines elsewhere."""
+"""Messages and progress on standard error: a bar on a terminal or in a notebook, plain lines elsewhere."""
 
 from __future__ import annotations
 
 import logging
 import re
+import shutil
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,6 @@ class StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = printable(record.getMessage())
         with suppress(OSError):  # a closed terminal must not end a run
-            # Looked up each time: a live bar replaces sys.stderr to keep messages above itself.
             print(f"Warning: {text}" if record.levelno == logging.WARNING else text, file=sys.stderr, flush=True)
 
 
@@ -49,30 +49,41 @@ def size(count: float) -> str:
 
 
 class Bar:
-    """A bar where standard error is a terminal. Elsewhere it shows nothing, and `live` is false."""
+    """One line that rewrites itself, on a terminal or in a notebook. Elsewhere it shows nothing, and `live` is false.
+
+    It has no thread, no escape code and no hold on the streams: those erase a debugger's prompt, and garble a cell.
+    """
 
     def __init__(self, description: str, total: int | None) -> None:
-        self.live = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        self._description, self._total, self._drawn = description, total, 0
+        self._in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+        self.live = (self._in_notebook or sys.stderr.isatty()) and log.isEnabledFor(logging.INFO)
         if self.live:
-            from rich.console import Console
-            from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-            texts = [TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[note]}")]
-            columns = (texts[0], BarColumn(bar_width=16), MofNCompleteColumn(), texts[1])
-            # Redrawn only by `update`: a thread that did it would erase a debugger's prompt.
-            options = {"auto_refresh": False, "transient": True, "redirect_stdout": False}
-            self._bar = Progress(*columns, console=Console(stderr=True), **options)  # type: ignore[arg-type]
-            self._task = self._bar.add_task(description, total=total, note="")
-            self._bar.start()
-            self._bar.console.show_cursor()
+            log.addFilter(self._make_way)
 
     def update(self, done: int, note: str = "") -> None:
-        if self.live:
-            self._bar.update(self._task, completed=done, note=note, refresh=True)
+        if not self.live:
+            return
+        progress = f"{done:,}"
+        if self._total:
+            progress = f"[{'#' * (16 * done // self._total):-<16}] {done:,}/{self._total:,}"
+        line = f"{self._description} {progress}  {note}"
+        self._draw(line if self._in_notebook else line[: shutil.get_terminal_size().columns - 1])
 
     def close(self) -> None:
-        if self.live:
-            self._bar.stop()
+        log.removeFilter(self._make_way)
+        self._make_way()
+
+    def _make_way(self, message: logging.LogRecord | None = None) -> bool:
+        if self._drawn:
+            self._draw("")
+            self._draw("")  # the first blanks the line, the second returns to its start
+        return True
+
+    def _draw(self, line: str) -> None:
+        with suppress(OSError):
+            print(f"\r{line:<{self._drawn}}", end="", file=sys.stderr, flush=True)
+        self._drawn = len(line)
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
