@@ -13,8 +13,8 @@ import pyarrow
 import pytest
 import torch
 from runs import assert_same_curve, assert_same_run, lines
-from toy import Toy
 from torch import nn
+from toy import Toy
 
 import graftwork
 from graftwork import Example, Output, Source, UserError

@@ -27,6 +27,7 @@ def as_guest() -> Iterator[None]:
     with _lock:
         if not _visits:
             _leaving.callback(log.setLevel, log.level)
+            _leaving.callback(setattr, log, "filters", log.filters[:])  # a bar that an exception left open
             log.setLevel(log.level or logging.INFO)
             if not log.hasHandlers():
                 log.addHandler(handler := StandardError())

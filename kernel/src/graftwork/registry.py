@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib.metadata
 import inspect
@@ -14,7 +15,7 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 from packaging.requirements import InvalidRequirement, Requirement
@@ -79,7 +80,8 @@ class Registry:
         self.manager = pluggy.PluginManager("graftwork")
         self.manager.add_hookspecs(hookspecs)
         self.manager.hook.graftwork_addhooks.call_historic(kwargs={"manager": self.manager})
-        self._owners: dict[int, Plugin] = {}
+        self._offered: dict[int, Offer] = {}
+        """By the id of each component, as pluggy does not say who returned what."""
         self._failed_observers: list[tuple[Plugin, Exception]] = []
         self.plugins: list[Plugin] = []
         self.offers: list[Offer] = []
@@ -202,40 +204,26 @@ class Registry:
                 raise UserError(f"it implements the unknown hook {name}. {suggest(name, declared)[:-1]}")
 
     def _isolate(self, plugin: Plugin, module: ModuleType) -> None:
-        def offered(kind: str, components: Any) -> Any:
+        def offered(kind: str, components: Any) -> None:
             _require_components(kind, components)
-            self._owners.update({id(component): plugin for component in components})
-            return components
+            for component in components:  # a wrapper passes on those of others
+                self._offered.setdefault(id(component), Offer(kind, component, plugin))
 
         kinds = {hook_name(kind): kind for kind in self.kinds}
         for name, hook in self._hooks_of(module):
             if name in kinds:
-                function = _isolated(hook, partial(offered, kinds[name]), partial(self._refuse, plugin))
+                _isolate_hook(hook, partial(offered, kinds[name]), partial(self._refuse, plugin))
             elif name == "graftwork_event":
-                function = _isolated(hook, lambda _: None, lambda error: self._failed_observers.append((plugin, error)))
-            else:
-                continue
-            hook.function = function  # type: ignore[misc]
+                _isolate_hook(hook, lambda _: None, lambda error: self._failed_observers.append((plugin, error)))
 
     def _hooks_of(self, module: ModuleType) -> list[tuple[str, pluggy.HookImpl]]:
         callers = self.manager.get_hookcallers(module) or []
         return [(caller.name, hook) for caller in callers for hook in caller.get_hookimpls() if hook.plugin is module]
 
     def _collect(self, kind: str) -> list[Offer]:
-        caller, self._owners = getattr(self.manager.hook, hook_name(kind)), {}
-        # What no implementation returned, a wrapper has added or replaced.
-        outermost = [hook.plugin for hook in caller.get_hookimpls() if hook.wrapper or hook.hookwrapper][-1:]
-        wrapper = next((plugin for plugin in self.plugins if plugin.module in outermost), None)
-        try:
-            results = caller()
-            for offered in results:
-                _require_components(kind, offered)
-        except (UserError, TypeError):
-            assert wrapper is not None
-            self._refuse(wrapper, UserError(f"its wrapper of {caller.name} must return the list of lists that it got"))
-            return self._collect(kind)
-        components = [component for offered in results for component in offered]
-        return [Offer(kind, c, self._owners.get(id(c)) or cast(Plugin, wrapper)) for c in components]
+        self._offered = {}
+        results = getattr(self.manager.hook, hook_name(kind))()
+        return [self._offered[id(component)] for components in results for component in components]
 
 
 @functools.cache
@@ -271,33 +259,52 @@ def hook_name(kind: str) -> str:
     return f"graftwork_{plural(kind)}"
 
 
-def _isolated(hook: pluggy.HookImpl, returned: Callable[[Any], Any], failed: Callable[[Exception], None]) -> Any:
-    """pluggy ends a call at the first exception. With this in its place, a failing implementation only drops out."""
-    function = hook.function
+def _isolate_hook(hook: pluggy.HookImpl, check: Callable[[Any], None], failed: Callable[[Exception], None]) -> None:
+    """pluggy ends a call at the first exception. After this, a failing implementation only drops out.
+
+    `check` gets each result that the implementation returns, or passes on as a wrapper.
+    """
+    function, is_old_style = hook.function, hook.hookwrapper
 
     def plain(*arguments: Any) -> Any:
         try:
-            return returned(function(*arguments))
+            check(result := function(*arguments))
+            return result
         except Exception as error:
-            return failed(error)
+            failed(error)
+            return None
+
+    def finish(steps: Any, results: list[Any]) -> Any:
+        outcome = pluggy.Result.from_call(lambda: results)
+        try:
+            steps.send(outcome if is_old_style else results)
+        except StopIteration as stop:
+            return outcome.get_result() if is_old_style else stop.value
+        raise UserError("its wrapper yields twice")
 
     def wrapper(*arguments: Any) -> Generator[None, Any, Any]:
-        steps: Any = function(*arguments)
         try:
+            steps: Any = function(*arguments)
             next(steps)
         except Exception as error:
             failed(error)
             return (yield)
         results = yield
         try:
-            steps.send(results)
-        except StopIteration as stop:
-            return stop.value
+            changed = finish(steps, list(map(copy.copy, results)))  # it may change them in place, and then fail
+            if results and not isinstance(changed, list):
+                raise UserError("its wrapper must return the list that `yield` gives it")
+            for result in changed or ():
+                check(result)
+            return changed or []
         except Exception as error:
             failed(error)
-        return results
+            return results
 
-    return wrapper if hook.wrapper or hook.hookwrapper else plain
+    if hook.wrapper or hook.hookwrapper:
+        hook.function, hook.wrapper, hook.hookwrapper = wrapper, True, False  # type: ignore[misc]
+    else:
+        hook.function = plain  # type: ignore[misc]
 
 
 def _require_components(kind: str, offered: Any) -> None:

@@ -49,7 +49,7 @@ class Record(Mapping[str, Any]):
         if isinstance(value, str):
             return value.replace("\r\n", "\n").strip()
         if isinstance(value, Mapping | list | bytes) or getattr(value, "ndim", 0) > 0:
-            raise UserError(f'{self.place}: "{name}" holds a {type(value).__name__}, where one text belongs.')
+            raise UserError(f'"{name}" holds a {type(value).__name__}, where one text belongs.', place=self.place)
         if isinstance(value, bool):
             return str(value).lower()
         if value is None or value != value:  # NaN
@@ -69,6 +69,8 @@ class RowFile:
         if self.format == "text":
             self.table = tables.Table(file, frozenset(map(_normalise, known)), headerless, columns, source.warn)
             self.format = self.table.format
+            if columns and not self.table.has_header and self.table.first_line > 1:
+                source.note(f"{self.path}: what stands above line {self.table.first_line} is taken for a title")
         elif not any(isinstance(row, dict) and row for _, row in self):
             broken = next(((line, row) for line, row in self if isinstance(row, str)), None)
             line, cause = broken or (1, "the file holds no rows. Check that it is the right file, and whole.")

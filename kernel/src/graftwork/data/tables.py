@@ -59,7 +59,7 @@ class Table:
         self._layout = layout = find_layout(file, known, stated=[normalise(name) for name in columns])
         self.format = f"{SEPARATORS.get(layout.separator, 'line')}-separated"
         header, place = [normalise(cell) for cell in layout.cells], f"{file.path}:{layout.first_line}"
-        self.has_header = True
+        self.has_header, self.first_line = True, layout.first_line
         if columns:
             self.names = [normalise(name) for name in columns]
             self.has_header = header == self.names
@@ -148,8 +148,8 @@ def find_layout(file: TextFile, known: frozenset[str], stated: Sequence[str] = (
         if not rows or (not quoted and separator in ",;"):
             continue
         top, hits = _header(rows, known)
-        if stated and list(map(normalise, rows[top][1])) != stated:  # no header: only a lone cell is a title
-            top = next((i for i, (_, cells) in enumerate(rows[:top]) if any(cells[1:])), top)
+        if stated and list(map(normalise, rows[top][1])) != stated:  # no header
+            top = next((i for i, (_, cells) in enumerate(rows[:top]) if not _may_be_title(cells)), top)
         first_line, header = rows[top]
         below = [cells for line, cells in every if line >= first_line]
         regular = sum(isinstance(cells, list) and len(cells) == len(header) for cells in below) / len(every)
@@ -168,6 +168,11 @@ def find_layout(file: TextFile, known: frozenset[str], stated: Sequence[str] = (
     if layout.separator in "\t|":
         return Layout(layout.separator, _uses_quoting(file, layout.separator), layout.first_line, layout.cells)
     return layout
+
+
+def _may_be_title(cells: list[str]) -> bool:
+    """A lone cell; but a number with empty cells behind it is a row's id."""
+    return not any(cells[1:]) and not (len(cells) > 1 and re.fullmatch(r"[-+]?[\d.,]+", cells[0]))
 
 
 def _header(rows: list[tuple[int, list[str]]], known: frozenset[str]) -> tuple[int, int]:

@@ -10,8 +10,8 @@ import pydantic
 
 from graftwork.errors import UserError, suggest
 from graftwork.registry import component, get_registry
-from graftwork.settings.layers import GROUPS, ConfigFiles, Entry, Key, Layer, Overrides, to_layer, user_layers
-from graftwork.settings.schema import Settings, TrainSettings, alternatives
+from graftwork.settings.layers import ConfigFiles, Entry, Key, Layer, Overrides, to_layer, user_layers
+from graftwork.settings.schema import GROUPS, Settings, TrainSettings, alternatives
 from graftwork.unpackaged import register
 
 S = TypeVar("S", bound=Settings)

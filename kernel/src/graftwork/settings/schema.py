@@ -11,6 +11,8 @@ import pydantic
 from graftwork.errors import UserError
 from graftwork.settings.files import Unquoted, parse_yaml
 
+GROUPS = ("task", "adapter", "optimizer", "schedule", "device", "train")
+
 
 def setting(default: Any, description: str, *, architecture: bool = False, **limits: Any) -> Any:
     """Declare a field. `limits` are pydantic's: `gt`, `ge`, `lt`, `le`, `multiple_of`, ….
@@ -126,7 +128,7 @@ class TrainSettings(Settings):
     recompute: bool = setting(False, "Activation checkpointing: less memory, about a third more time.")
     compile: bool = setting(False, "Run the model's blocks through torch.compile: faster steps after a slow start.")
     log_grad_norms: bool = setting(False, "Log a gradient norm per parameter.")
-    processes: int = setting(1, "Processes on each machine.", ge=1)
+    processes: int = setting(1, "Processes on each machine.", ge=1, le=1024)
     nodes: int = setting(1, "Machines, started by torchrun or SLURM.", ge=1)
     strategy: str = setting("auto", "How several processes share the work: ddp, fsdp or deepspeed. auto: ddp.")
     zero_stage: Literal[1, 2, 3] = setting(2, "ZeRO stage of the deepspeed strategy: 1 or 2. For 3, use fsdp.")

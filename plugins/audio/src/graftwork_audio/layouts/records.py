@@ -39,7 +39,7 @@ class RecordFile(Layout):
                 if named and not row.speaker:
                     raise UserError("the speaker is empty, though other rows have one. Fill it in.")
             except UserError as error:
-                self.source.reject(record.place, str(error).removeprefix(f"{record.place}: "))
+                self.source.reject(record.place, error.cause)
             else:
                 yield row
 

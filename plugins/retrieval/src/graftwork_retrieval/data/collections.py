@@ -152,7 +152,7 @@ def _from_records(
             name = record.text(found["id"]) if "id" in found else str(number)
             text = join_texts(record.text(found.get("title")), record.text(found["text"]), fields.extra_of(record))
         except UserError as error:
-            source.reject(record.place, str(error).removeprefix(f"{record.place}: "))
+            source.reject(record.place, error.cause)
             continue
         fields.remember_unused(record)
         yield Text(name, text, record.place)

@@ -51,7 +51,7 @@ class Judgments(Layout):
                 written = record.text(found["grade"]) if "grade" in found else "1"
                 yield record.place, split, record.text(found["query"]), record.text(found["document"]), written
             except UserError as error:
-                data.source.reject(record.place, str(error).removeprefix(f"{record.place}: "))
+                data.source.reject(record.place, error.cause)
 
     def rows(self) -> list[Judged]:
         if self._rows is None:

@@ -25,7 +25,7 @@ class Squad(Layout):
                     try:
                         yield self._read(question, paragraph)
                     except UserError as error:
-                        source.reject(question.place, str(error).removeprefix(f"{question.place}: "))
+                        source.reject(question.place, error.cause)
 
     def _read(self, question: Record, paragraph: Record) -> Judged:
         row = Judged(question.text("question"), question.place, self.data.split, question.text("id"))

@@ -161,7 +161,7 @@ class Table(Layout):
             try:
                 yield self._read(record)
             except UserError as error:
-                self.data.source.reject(record.place, str(error).removeprefix(f"{record.place}: "))
+                self.data.source.reject(record.place, error.cause)
 
     def _read(self, record: Record) -> Judged:
         columns = self.columns
