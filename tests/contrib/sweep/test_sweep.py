@@ -12,8 +12,7 @@ from pathlib import Path
 import filelock
 import pytest
 
-from graftwork import Interrupted, RunFolder
-from graftwork.cli import main
+from graftwork import Interrupted, RunFolder, UserError
 from graftwork_sweep.axes import read_arguments
 from graftwork_sweep.launcher import Failure, Launcher
 from graftwork_sweep.ledger import FORMAT_VERSION
@@ -46,16 +45,14 @@ def launched(monkeypatch, capsys):
     class Commands(list):
         stop_at = None
 
-    def run(_, arguments):
+    def run(_, trial):
         if len(commands) == commands.stop_at:
             commands.stop_at = None
             raise Interrupted(signal.SIGTERM)
-        commands.append(arguments)
+        commands.append(trial.func.__name__)
         try:
-            main(arguments)
-        except SystemExit as stop:
-            return Failure("refused", "") if stop.code else None
-        except ValueError as error:
+            trial()
+        except (UserError, ValueError) as error:
             return Failure(str(error), "")
         finally:
             capsys.readouterr()
@@ -147,7 +144,7 @@ def test_a_folder_that_is_occupied_held_or_damaged_is_refused(sweep, launched, o
 
 def test_a_sweep_whose_every_trial_failed_exits_2_and_tries_them_again(sweep, launched):
     assert [sweep("task.x=choice(13)").code for _ in range(2)] == [2, 2]
-    assert [arguments[0] for arguments in launched] == ["train", "resume"]
+    assert launched == ["train", "resume"]
 
 
 def test_without_evaluations_the_training_loss_ranks(sweep, launched):
@@ -235,7 +232,7 @@ def test_a_killed_sweep_takes_its_trial_with_it_and_continues(sweep, command, la
         finally:
             process.kill()
     result = sweep(*arguments)
-    assert result.code == 0 and [arguments[0] for arguments in launched] == ["resume", "train"]
+    assert result.code == 0 and launched == ["resume", "train"]
     assert [(e["rank"], e["status"], e["error"]) for e in json.loads(result.out)] == [
         (1, "finished", None),
         (None, "failed", "thirteen is unlucky"),
