@@ -128,7 +128,10 @@ def test_each_resumes_exactly(train, task):
 def test_two_processes_agree_with_one(train, task, strategy):
     graftwork.register(__file__)
     settings, layout = ["train.batch_size=21", "train.epochs=4"], ["train.processes=2", f"train.strategy={strategy}"]
-    assert_same_curve(train("one", *settings, task=task.lower()), train("two", *settings, *layout, task=task.lower()))
+    options = {"task": task.lower(), "callbacks": [lambda event: event.log("twice", 2 * event.step)]}
+    two = train("two", *settings, *layout, **options)
+    assert_same_curve(train("one", *settings, **options), two)
+    assert lines(two)[-1]["twice"] == 16
 
 
 @pytest.mark.parametrize(

@@ -255,3 +255,17 @@ def test_placement_keeps_each_containers_type():
     moved = to_device(OrderedDict(x=pair(torch.ones(1), [graftwork.Packing([1]), "text"])), torch.device("meta"))
     assert (type(moved), type(moved["x"])) == (OrderedDict, pair)
     assert (moved["x"].a.is_meta, moved["x"].b[0].device.type, moved["x"].b[1]) == (True, "meta", "text")
+
+
+def test_evaluate_says_when_its_examples_trained_or_chose_the_checkpoint(train, words, tmp_path, capsys):
+    run = train("run", "train.steps=2")
+    (mixed := tmp_path / "mixed.jsonl").write_text(words.read_text() + '{"text": "abcabcabcabcabc", "share": 0.3}\n')
+    fresh = write_words(tmp_path / "fresh.jsonl", count=3, letters="ab", seed=5)
+    said = {}
+    for data in (words, mixed, fresh):
+        capsys.readouterr()
+        run.evaluate(data)
+        said[data] = capsys.readouterr().err
+    assert "Data: 2 examples of val" in said[words] and "chose the checkpoint" in said[words]
+    assert "has trained on 41 of these 44" in said[mixed]
+    assert "flatter" not in said[fresh]

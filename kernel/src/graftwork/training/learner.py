@@ -113,6 +113,7 @@ class Learner:
         if packed := [name for name in thawed if isinstance(self.weights[name], LazyWeight)]:
             raise UserError(f"{packed[0]} has thawed, but is kept in {self.settings.frozen}. Set train.frozen=fp32.")
         self.assembly.also_save(thawed)
+        self.model.zero_grad()  # a weight that thawed within a step has part of its gradient
         self.parameters = {name: w for name, w in self.weights.items() if w.requires_grad or name in self.parameters}
         self._set_up_optimizers()
         if self.world.size > 1:

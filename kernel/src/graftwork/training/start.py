@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import pickle
 import shlex
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -134,10 +135,16 @@ def _open_and_train(config: Config, stated: set[str], open_run: OpenRun, callbac
 
 def _spawn_workers(spec: WorkerSpec, count: int, callbacks: Sequence[Callback]) -> int:
     """Fabric's launcher would run the command line again, and kill the others when one exits on a signal."""
+    import cloudpickle  # pickle would only name a function, which a worker cannot import from a script or a notebook
+
+    try:
+        packed = cloudpickle.dumps(callbacks)
+    except (TypeError, pickle.PicklingError) as error:
+        raise UserError(f"callbacks: they cannot be sent to other processes ({error}). Use one process.") from error
     with files.scratch_folder() as scratch:
         processes = [launchers.ProcessInfo(rank, count, rank, 1, (scratch / "store").as_uri()) for rank in range(count)]
         try:
-            return max(spawn(*(functools.partial(_worker, spec, process, callbacks) for process in processes)))
+            return max(spawn(*(functools.partial(_worker, spec, process, packed) for process in processes)))
         except (UserError, WorkerError) as error:
             with suppress(UserError):
                 folder.update_manifest(spec.run, status="failed")
@@ -146,7 +153,8 @@ def _spawn_workers(spec: WorkerSpec, count: int, callbacks: Sequence[Callback]) 
             raise
 
 
-def _worker(spec: WorkerSpec, process: launchers.ProcessInfo, callbacks: Sequence[Callback]) -> int:
+def _worker(spec: WorkerSpec, process: launchers.ProcessInfo, packed_callbacks: bytes) -> int:
+    callbacks = pickle.loads(packed_callbacks)
     config, stopper = restore(RunFolder(spec.run).manifest()["settings"]), Stopper(quiet=True)
     with stopper.listening(), launchers.join(process, device := make_device(config), config.train.precision) as world:
         return _work(spec, world, device, stopper, callbacks)
