@@ -69,7 +69,7 @@ class Sgd(Optimizer):
 
 def from_torch(name: str) -> type[Optimizer]:
     """Any other of `torch.optim`, with its own keywords as settings."""
-    made, keywords = getattr(torch.optim, name), {}
+    made, keywords = getattr(torch.optim, name), dict[str, Any]()
     for key, parameter in inspect.signature(made).parameters.items():
         if key not in _NOT_SETTINGS:
             default = parameter.default
@@ -93,4 +93,4 @@ def from_torch(name: str) -> type[Optimizer]:
 def __getattr__(name: str) -> type[Optimizer]:
     if name not in FROM_TORCH:
         raise AttributeError(name)
-    return globals().setdefault(name, from_torch(name))  # type: ignore[no-any-return]
+    return globals().setdefault(name, from_torch(name))

@@ -30,7 +30,7 @@ class LazyWeight(Tensor):
 
     def __new__(cls, like: Tensor, *_: Any, device: torch.device | str = "cpu", **__: Any) -> LazyWeight:
         options: Any = {"dtype": like.dtype, "device": device, "requires_grad": like.requires_grad}
-        return Tensor._make_wrapper_subclass(cls, like.shape, **options)  # type: ignore[return-value]
+        return Tensor._make_wrapper_subclass(cls, like.shape, **options)
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class LazyWeight(Tensor):
         stored = self.fetch()
         return self.decode(stored, dtype or self.dtype) if self.decode else stored.to(dtype or stored.dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyWeight({list(self.shape)})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LazyWeight:

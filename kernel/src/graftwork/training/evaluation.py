@@ -52,7 +52,7 @@ def evaluate(objective: Objective, dataset: Dataset, settings: TrainSettings, co
 
 def all_terms(objective: Objective, micro: MicroBatch, step: Step) -> dict[str, Term]:
     """Of every phase. A loss with phases may take a gradient itself, for a penalty, so autograd stays on for it."""
-    terms = {}
+    terms: dict[str, Term] = {}
     for phase in objective.phase_names:
         with torch.set_grad_enabled(phase is not None):
             found = objective.terms(micro, replace(step, phase=phase))

@@ -9,6 +9,7 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -86,7 +87,7 @@ class Learner:
             self.settings = settings.model_copy(update={"micro_batch_size": chosen})
             if chosen * world.size < settings.batch_size:
                 log.info("Micro-batch size: %d", chosen)
-        chosen_phases = task.phases(model) or {None: self.weights.values()}
+        chosen_phases: Any = task.phases(model) or {None: self.weights.values()}
         self.phases = [
             Phase(name, held if isinstance(held, Group) else Group(held), job.config.make("optimizer"))
             for name, held in chosen_phases.items()

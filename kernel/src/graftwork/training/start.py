@@ -163,7 +163,8 @@ def _worker(spec: WorkerSpec, process: launchers.ProcessInfo, packed_callbacks: 
 def _work(spec: WorkerSpec, world: World, device: Device, stopper: Stopper, callbacks: Sequence[Callback]) -> int:
     """This process's part of the training. Returns the signal that paused the run, or 0."""
     assert spec.prepared is not None
-    manifest, start = RunFolder(spec.run).manifest(), spec.checkpoint and checkpoints.Checkpoint(spec.checkpoint)
+    manifest = RunFolder(spec.run).manifest()
+    start = checkpoints.Checkpoint(spec.checkpoint) if spec.checkpoint else None
     job = Job(restore(manifest["settings"]), manifest["base"], spec.run / "assets")
     learner = Learner(job, device, cache.open_prepared(spec.prepared)["train"], world, start)
     if learner.settings != job.config.train and world.rank == 0:  # the micro-batch size that `auto` has found
