@@ -19,7 +19,7 @@ from graftwork_retrieval.recipe import SIDES, Recipe, Side, Stage, TowerRecipe
 from graftwork_retrieval.settings import RetrievalSettings
 
 ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}
-_TOKENS_AT_ONCE = 16_384
+_TOKENS_AT_ONCE = 8192
 
 
 class Dense(nn.Module):
