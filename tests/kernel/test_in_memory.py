@@ -132,6 +132,7 @@ def test_cells_are_what_a_file_would_hold(tmp_path):
     [
         ([], "<data>: it holds no rows"),
         ((row for row in [{"text": "a"}]), "a generator has no rows .* list"),
+        (torch.utils.data.ChainDataset([]), "a ChainDataset has no rows"),
         (torch.utils.data.DataLoader([1]), r"DataLoader, its \.dataset"),
         ({"text": ["a"], "share": [1]}, r"give pandas\.DataFrame\(data\)"),
         (pandas.DataFrame([["a", "b"]], columns=["text", "text"]), 'Two columns are named "text"'),
@@ -175,6 +176,14 @@ def test_a_change_in_place_is_never_answered_from_the_cache(train, words):
 def test_two_processes(train, words):
     settings = ("task.dropout=0", "train.steps=3")
     assert_same_curve(train("two", *settings, "train.processes=2", data=rows_in(words)), train("one", *settings))
+
+
+def test_a_class_that_workers_could_not_import_is_named_before_any_starts(train):
+    class Cell(Toy):
+        pass
+
+    with pytest.raises(UserError, match=r"train\.processes=2: other processes cannot import Cell"):
+        train("run", "train.processes=2", task=Cell)
 
 
 class Pictures(torch.utils.data.Dataset):

@@ -252,7 +252,7 @@ def _each_row(rows: Any) -> Iterable[Any]:
         raise UserError(f"These are several splits ({', '.join(rows)}). Give the one to predict.")
     if isinstance(rows, str | Mapping):
         return [rows]
-    if isinstance(rows, Sequence | Iterator | torch.utils.data.IterableDataset) or not hasattr(rows, "__getitem__"):
+    if isinstance(rows, Sequence) or in_memory.is_stream(rows) or not hasattr(rows, "__getitem__"):
         return iter(rows)
     return in_memory.rows_of(rows)
 

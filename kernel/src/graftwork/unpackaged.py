@@ -31,9 +31,8 @@ def register(plugin: type | str | os.PathLike[str]) -> str:
                 return offer.component.name
         registry.add(Plugin(_snake(plugin.__name__), target, ""), {_snake(plugin.__name__): plugin})
         # A worker has another __main__, and may not find the module by its name.
-        file = getattr(sys.modules.get(plugin.__module__), "__file__", None)
-        if file and plugin.__qualname__ == plugin.__name__:
-            registry.unpackaged.append(target if "." in plugin.__module__ else os.path.abspath(file))
+        if is_in_a_file(plugin):
+            registry.unpackaged.append(target if "." in plugin.__module__ else os.path.abspath(inspect.getfile(plugin)))
         return _snake(plugin.__name__)
 
     path = Path(plugin).resolve()
@@ -51,6 +50,11 @@ def register(plugin: type | str | os.PathLike[str]) -> str:
         registry.add(Plugin(path.stem, str(path), "", module), classes)
         registry.unpackaged.append(str(path))
     return path.stem
+
+
+def is_in_a_file(cls: type) -> bool:
+    """At its top level, where another process can find it."""
+    return bool(getattr(sys.modules.get(cls.__module__), "__file__", None)) and cls.__qualname__ == cls.__name__
 
 
 def _import_file(path: Path) -> ModuleType:

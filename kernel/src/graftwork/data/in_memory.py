@@ -42,10 +42,10 @@ def as_data(given: Given | Data, name: str = "data") -> Data:
         return given
     for part in given.values() if isinstance(given, Mapping) else [given]:
         is_indexable = hasattr(part, "__len__") and hasattr(part, "__getitem__")
-        if isinstance(part, str | bytes | Mapping) or not is_indexable:
+        if isinstance(part, str | bytes | Mapping) or not is_indexable or is_stream(part):
             raise UserError(
                 f"a {type(part).__name__} has no rows that can be taken by index. Give a path, a list of dicts, "
-                "a DataFrame or a Dataset; of a DataLoader, its .dataset; of a generator, list(…).",
+                "a DataFrame or a Dataset; of a DataLoader, its .dataset; of a stream, list(…).",
                 place=name,
             )
     return InMemory(given, f"<{name}>")
@@ -59,6 +59,11 @@ def is_table(content: Any) -> bool:
     """Whether it is stored by column: a DataFrame of any library, an Arrow table or a `datasets.Dataset`."""
     is_frame = hasattr(content, "__arrow_c_stream__") and hasattr(content, "columns")
     return is_frame or _is(content, "datasets", "Dataset")
+
+
+def is_stream(content: Any) -> bool:
+    """An `IterableDataset` inherits a `__getitem__` that only raises."""
+    return isinstance(content, Iterator) or _is(content, "torch.utils.data", "IterableDataset")
 
 
 def rows_of(content: Any, names: Sequence[str] = ()) -> Iterator[dict[str, Any]]:

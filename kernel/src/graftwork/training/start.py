@@ -42,6 +42,7 @@ from graftwork.training import preparation
 from graftwork.training.learner import Learner
 from graftwork.training.loop import Loop, total_steps
 from graftwork.training.request import Request, resolve
+from graftwork.unpackaged import is_in_a_file
 
 log = logging.getLogger("graftwork")
 
@@ -108,6 +109,8 @@ def _open_and_train(config: Config, stated: set[str], open_run: OpenRun, callbac
         config = config.with_train(**layout)
     elif config.train.nodes > 1:
         raise UserError("train.nodes: several machines need a launcher. Start graftwork under torchrun or srun.")
+    elif config.train.processes > 1:
+        _require_importable(config)
     device = make_device(config)
     config, stopper = resolve(config, device), Stopper(quiet=host.is_worker)
 
@@ -131,6 +134,17 @@ def _open_and_train(config: Config, stated: set[str], open_run: OpenRun, callbac
         if signal:
             raise Interrupted(signal)
     return spec.run
+
+
+def _require_importable(config: Config) -> None:
+    for kind, name in config.names.items():
+        cls = get_registry().find(kind, name).ready
+        if cls and not is_in_a_file(cls):
+            raise UserError(
+                f"other processes cannot import {cls.__name__}, which is defined in a notebook or a function. "
+                "Move it to the top level of a .py file.",
+                place=f"train.processes={config.train.processes}",
+            )
 
 
 def _spawn_workers(spec: WorkerSpec, count: int, callbacks: Sequence[Callback]) -> int:
