@@ -74,6 +74,7 @@ def test_a_base_may_move_and_gain_notes(train, words, cli, tmp_path):
         [f"task.width={10**13}"],
         [f"task.width={2**62}"],
         [f"train.processes={10**12}"],
+        [f"device.threads={10**12}"],
     ],
     ids=" ".join,
 )
