@@ -1,0 +1,154 @@
+"""A DataLoader's batches, each a function of the seed, the epoch and its place, so that a run can go on anywhere."""
+
+from __future__ import annotations
+
+import functools
+import random
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from graftwork import UserError
+from graftwork_lightning.values import digest
+
+
+@contextmanager
+def seeded(*parts: int | str) -> Iterator[None]:
+    """The CPU's global generators, seeded from `parts` meanwhile."""
+    seed, before = int(digest(parts), 16), (random.getstate(), np.random.get_state(), torch.get_rng_state())
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        torch.set_rng_state(before[2])
+
+
+class Loading(Dataset[Any]):
+    """Loads and collates one batch, as the loader would."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset, self.collate = loader.dataset, loader.collate_fn
+        self.is_batched = loader.batch_sampler is not None
+
+    def __getitem__(self, index: tuple[tuple[int | str, ...], Any]) -> Any:
+        seed, keys = index
+        with seeded(*seed):
+            if not self.is_batched:
+                return self.collate(self.dataset[keys])
+            if load_many := getattr(self.dataset, "__getitems__", None):
+                return self.collate(load_many(keys))
+            return self.collate([self.dataset[key] for key in keys])
+
+
+class Batches:
+    def __init__(self, name: str, loader: DataLoader[Any], seed: int) -> None:
+        self.name, self.loader, self._seed = name, loader, seed
+        self._sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._samplers = [self._sampler, getattr(self._sampler, "sampler", None)]
+        own = (getattr(holder, "generator", None) for holder in (loader, *self._samplers))
+        self._generators = [generator for generator in own if isinstance(generator, torch.Generator)]
+        self._first_states = [generator.get_state() for generator in self._generators]
+        self._epoch = -1
+        self._order: list[Any] = []
+        self._upcoming: Iterator[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def take(self, epoch: int, index: int) -> Any:
+        """The batches of an epoch are taken in order, from any first one."""
+        if epoch != self._epoch:
+            self._sample(epoch)
+        if self._upcoming is None:
+            self._upcoming = self._load(index)
+        return next(self._upcoming)
+
+    def first(self, count: int) -> Iterator[Any]:
+        """For validation: the same batches each time, which leave the loader's generator as it was."""
+        before = [generator.get_state() for generator in self._generators]
+        self._epoch = -1
+        self._sample(0)
+        self._set_generators(before)
+        self._order = self._order[:count]
+        return self._load(0)
+
+    def close(self) -> None:
+        """Workers end with their iterator."""
+        self._upcoming = None
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        return {"generators": self._first_states, "epoch": self._epoch, "order": self._order_digest()}
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        """A sampler may count or draw by itself, so all epochs so far are sampled again."""
+        self._first_states = [first.clone() for first in state["generators"]]
+        self._set_generators(self._first_states)
+        for epoch in range(state["epoch"] + 1):
+            self._sample(epoch)
+        if self._order_digest() != state["order"]:
+            raise UserError(
+                f"its sampler gives other batches for epoch {self._epoch} than before the run was stopped. Make the "
+                "loader anew, as it was then. A sampler with a generator of its own needs the same seed.",
+                place=self.name,
+            )
+
+    def _order_digest(self) -> str:
+        return digest(repr(self._order))
+
+    def _set_generators(self, states: Sequence[torch.Tensor]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.set_state(state)
+
+    def _sample(self, epoch: int) -> None:
+        self.close()
+        for sampler in self._samplers:
+            if set_epoch := getattr(sampler, "set_epoch", None):
+                set_epoch(epoch)
+        with seeded(self._seed, self.name, epoch):
+            # A DataLoader draws its workers' seed first. So its own generator gives the order that it always gives.
+            torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
+            self._epoch, self._order = epoch, list(self._sampler)
+        if len(self._order) != len(self):
+            raise UserError(
+                f"its sampler gives {len(self._order)} batches in epoch {epoch}, but its length is {len(self)}. "
+                "Give every epoch as many batches as `__len__` says.",
+                place=self.name,
+            )
+
+    def _load(self, first: int) -> Iterator[Any]:
+        loader = self.loader
+        work = [((self._seed, self.name, self._epoch, index), keys) for index, keys in enumerate(self._order)]
+        kept = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "multiprocessing_context")
+        remaining = DataLoader(
+            Loading(loader),
+            batch_size=None,
+            sampler=work[first:],
+            collate_fn=_unchanged,
+            worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+            generator=torch.Generator().manual_seed(self._seed + self._epoch),
+            **{name: getattr(loader, name) for name in kept},
+        )
+        return iter(remaining)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(users_own: Any, number: int) -> None:
+    # Terminals and schedulers signal all processes. A worker must outlive that, until the step is saved.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    worker: Any = get_worker_info()
+    object.__setattr__(worker, "dataset", worker.dataset.dataset)  # users' code expects its own dataset there
+    if users_own:
+        users_own(number)

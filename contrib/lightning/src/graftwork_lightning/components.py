@@ -1,0 +1,141 @@
+"""The task and the optimizer through which the kernel drives a `Session`. One example stands for one batch."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+import graftwork
+from graftwork import Assets, Base, Context, Dataset, Evaluation, Example, Imported, Item, Step, UserError, setting
+from graftwork_lightning.session import Session
+
+ACTIVE: ContextVar[Session | None] = ContextVar("session", default=None)
+"""While `fit` trains."""
+MODULES: WeakValueDictionary[Path, nn.Module] = WeakValueDictionary()
+"""By run, the module that this process has trained. A run stores no code, so its models are copies of that."""
+
+_RESERVED = ("step", "split", "loss", "lr", "grad_norm", "examples", "seconds", "penalty", "skipped")
+
+
+def renamed(figures: Mapping[str, float]) -> dict[str, float]:
+    """Clear of the names that metrics.jsonl has of its own."""
+    return {f"module/{name}" if name in _RESERVED else name: value for name, value in figures.items()}
+
+
+class LightningSettings(graftwork.Settings):
+    monitor: str = setting("loss", "The figure, logged in validation, that says which checkpoint is best.")
+    mode: Literal["min", "max"] = setting("min", "Whether its lowest or its highest value is best.")
+
+
+class _Lightning(graftwork.Task):
+    Settings = LightningSettings
+    defaults = {
+        "optimizer": "_lightning_optimizer",
+        "train.epochs": 1,
+        "train.batch_size": 1,
+        "train.holdout": 0,
+        "train.clip_norm": None,
+        "train.precision": "fp32",
+        "train.frozen": "fp32",
+    }
+
+    def __init__(self, settings: Any, assets: Assets, base: Base | None) -> None:
+        super().__init__(settings, assets, base)
+        name = f"module/{settings.monitor}" if settings.monitor in set(_RESERVED) - {"loss"} else settings.monitor
+        self.monitor = graftwork.Monitor(name, settings.mode)
+        self._module = MODULES.get(assets.folder.parent.resolve())
+
+    @property
+    def session(self) -> Session:
+        if (session := ACTIVE.get()) is None:
+            raise UserError(_ONLY_BY_FIT)
+        return session
+
+    def read(self, source: graftwork.Source) -> Iterable[Example]:
+        session = self.session
+        for split, batches in (("train", session.train_batches), ("val", session.val_batches)):
+            for index in range(len(batches or ())):
+                yield Example({"batch": index, "is_val": int(split == "val")}, split=split)
+
+    def describe(self, dataset: Dataset) -> Iterable[str]:
+        return ["Each example is one batch of its loader."]
+
+    def collate(self, items: Sequence[Item], dataset: Dataset) -> None:
+        """The step's number says which batch is due, and the session loads it."""
+
+    @classmethod
+    def import_base(cls, path: Path, assets: Assets) -> Imported:
+        """Under an adapter the module's weights are stored once, so that checkpoints need hold only the adapter."""
+        if (session := ACTIVE.get()) is None:
+            raise UserError(_ONLY_BY_FIT)
+        return Imported(
+            {name: value for name, value in session.module.state_dict().items() if isinstance(value, Tensor)}
+        )
+
+    def build(self) -> nn.Module:
+        if session := ACTIVE.get():
+            return session.module  # type: ignore[no-any-return]
+        if self._module is None:
+            raise UserError(_ONLY_BY_FIT)
+        return copy.deepcopy(self._module).cpu()
+
+    def before_epoch(self, model: Any, dataset: Dataset, context: Context) -> Mapping[str, Tensor]:
+        self.session.begin_epoch(context.epoch)
+        return {}
+
+    def loss(self, model: Any, batch: None, step: Step) -> Tensor:
+        if step.number == 0:  # `evaluate` validates, in the loader's order and between the module's hooks
+            return torch.zeros(1)
+        return self.session.training_step(step.number).reshape(1)
+
+    def after_step(self, model: Any, step: Step) -> None:
+        self.session.end_batch()
+
+    def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
+        figures = self.session.validate()
+        loss = figures.pop("loss", math.nan)
+        return Evaluation({"loss": loss, **renamed(figures)}, self.session.trainer.logger.experiment._take())
+
+    def predict(self, model: Any, rows: Sequence[graftwork.Record], options: Any) -> Iterable[graftwork.Output]:
+        raise UserError("A LightningModule predicts by itself. Call your module, or run.model.")
+
+    def checkpoint_state(self) -> Any:
+        return self.session.checkpoint_state()
+
+    def restore_state(self, state: Any) -> None:
+        self.session.restore_state(state)
+
+
+class _LightningOptimizer(graftwork.Optimizer):
+    def build(self, groups: list[dict[str, Any]], model: nn.Module) -> torch.optim.Optimizer:
+        if (session := ACTIVE.get()) is None:
+            raise UserError(_ONLY_BY_FIT)
+        if not session.has_started:
+            session.placed(next(model.parameters()).device)
+        return _Relay(session)
+
+
+class _Relay(torch.optim.Optimizer):
+    """What the kernel steps. The module's optimizer stays its own: hooks and schedulers may change it at any time."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(list(session.module.parameters()), {"lr": 0.0, "weight_decay": 0.0})
+        self._session = session
+        session.relay = self
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        self._session.update()
+
+
+_ONLY_BY_FIT = (
+    "This is the run of a LightningModule, and a run holds no code. "
+    "To continue it, or to load its last weights into your module, call graftwork_lightning.fit as before."
+)

@@ -1,0 +1,187 @@
+"""`fit`: check, start or continue the run, and give the module back as it should be."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import graftwork
+from graftwork import Event, RunFolder, UserError
+from graftwork_lightning import attributes, identity, refusals
+from graftwork_lightning.components import ACTIVE, MODULES, _Lightning, _LightningOptimizer, renamed
+from graftwork_lightning.session import Session
+
+Callback = Callable[[Event], None]
+
+
+@dataclass
+class _Earlier:
+    """A module that `fit` has trained in this process is no longer as its run began with it."""
+
+    run: Path
+    began: identity.Description
+    left: identity.Description
+    attributes: dict[str, Any]
+
+
+_earlier: WeakKeyDictionary[nn.Module, _Earlier] = WeakKeyDictionary()
+
+
+def fit(
+    module: nn.Module,
+    train_loader: DataLoader[Any] | None = None,
+    val_loader: DataLoader[Any] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | Sequence[str] | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> graftwork.Run:
+    """Train a LightningModule in place, or continue the run in `out`. Returns the run at its best checkpoint.
+
+    The module is left with the last weights, an adapter merged into them. Without loaders, its own are used.
+    `settings` and `callbacks` are those of `graftwork.train`. What cannot be honoured raises `UserError`.
+    """
+    refusals.package_of(module)
+    for callback in callbacks:
+        if not callable(callback):
+            cause = f"{type(callback).__name__} is no function of an event. Lightning's callbacks are not supported."
+            raise UserError(cause, place="callbacks")
+    task = graftwork.register(_Lightning)
+    graftwork.register(_LightningOptimizer)
+    chosen, defaults = graftwork.resolve_settings(task, settings=settings), graftwork.resolve_settings(task)
+    refusals.check_settings(chosen, defaults)
+    refusals.check_module(module, chosen)
+    run = Path(f"runs/{type(module).__name__}-{datetime.now():%Y%m%d-%H%M%S-%f}" if out is None else out)
+    exists = (run / "run.json").exists()
+    if exists and (other := RunFolder(run).manifest()["settings"]["task"]["name"]) != task:
+        raise UserError(f'this is a run of "{other}". Name another `out`.', place=str(run))
+
+    session = Session(module, run, chosen)
+    with _attached(session):
+        session.set_up(train_loader, val_loader)
+        _fill_in_intervals(session, defaults)
+        session.is_continued = exists and bool(RunFolder(run).checkpoints())
+        with _identified(session) as description, _lent(session), tempfile.TemporaryDirectory() as scratch:
+            # The kernel wants a path for the data and for a base, and both come from the session.
+            data = Path(scratch, type(module).__name__)
+            data.touch()
+            observers = [functools.partial(_observe, session, description), *callbacks]
+            if exists:
+                result = graftwork.resume(run, data=data, settings=chosen, callbacks=observers)
+            else:
+                base = data if chosen["adapter"] else None
+                result = graftwork.train(task, data, out=run, base=base, settings=chosen, callbacks=observers)
+            if not session.has_started:  # it was finished already; building the model loads into the module
+                graftwork.load(run, checkpoint="last", device="cpu").model  # noqa: B018
+            elif result.manifest()["status"] == "finished" or session.trainer.should_stop:
+                session.end()
+                _write_media(session)
+        session.call("teardown", "fit")
+    return result
+
+
+def _fill_in_intervals(session: Session, defaults: Mapping[str, Any]) -> None:
+    """Lightning validates after each epoch. And a line of metrics.jsonl can hold the figures of only one."""
+    train, batches = session.settings["train"], len(session.train_batches)
+    if not session.validates:
+        asked = {"train.patience": train["patience"], "train.evaluate_every": train["evaluate_every"]}
+        asked["task.monitor"] = session.settings["task"] != defaults["task"]
+        for name, value in asked.items():
+            if value:
+                raise UserError("this needs validation. Give val_loader, or leave it out.", place=name)
+        train["evaluate_every"] = 0
+    elif train["evaluate_every"] is None:
+        train["evaluate_every"] = batches
+    if train["log_every"] == defaults["train"]["log_every"]:
+        session.trainer.log_every_n_steps = train["log_every"] = min(train["log_every"], batches)
+
+
+def _observe(session: Session, description: identity.Description, event: Event) -> None:
+    if event.kind == "started" and event.step == 0:
+        identity.write(session.run, description)
+    elif event.kind == "stepped":
+        session.end_step()
+        for name, value in renamed(session.figures.take("train")).items():
+            event.log(name, value)
+        _write_media(session)
+        if session.trainer.should_stop:
+            event.stop()
+
+
+def _write_media(session: Session) -> None:
+    """What was drawn outside validation."""
+    for name, content in session.trainer.logger.experiment._take().items():
+        with graftwork.atomic(session.run / "media" / f"step-{session.trainer.global_step:08}" / name) as partial:
+            partial.write_bytes(content)
+
+
+@contextmanager
+def _attached(session: Session) -> Iterator[None]:
+    module, before = session.module, session.module._trainer
+    module.trainer = session.trainer
+    try:
+        with session.cleanup:
+            yield
+    finally:
+        module.trainer, module._metric_attributes = before, None
+
+
+@contextmanager
+def _identified(session: Session) -> Iterator[identity.Description]:
+    """Refuse to continue with another module or other data."""
+    module, run, trainer = session.module, session.run.resolve(), session.trainer
+    loaders = {"train_loader": trainer.train_dataloader, "val_loader": trainer.val_dataloaders}
+    optimizer = identity.describe_optimization(session.optimization, trainer.estimated_stepping_batches)
+    now = identity.describe(module, loaders)
+    if (earlier := _earlier.get(module)) and earlier.run == run and session.is_continued:
+        now = identity.without_training(now, earlier.began, earlier.left)
+        session.attributes.initial |= earlier.attributes
+    description = {part: now[part] | optimizer.get(part, {}) for part in now}
+    if session.is_continued:
+        identity.require_same(session.run, description)
+    try:
+        yield description
+    finally:
+        initial, changed = session.attributes.initial, session.attributes.changed()
+        left = identity.describe(module, loaders, warn=False)
+        _earlier[module] = _Earlier(run, now, left, {name: initial[name] for name in changed if name in initial})
+
+
+@contextmanager
+def _lent(session: Session) -> Iterator[None]:
+    """The kernel adapts and tunes the module's layers. It gets its own back, on the CPU, as from Lightning."""
+    module, adapter = session.module, session.settings["adapter"]
+    layers = {layer: (type(layer), "product" in vars(layer)) for layer in module.modules()}
+    trainable, weights = attributes.trainable(module), set(module.parameters())
+    MODULES[session.run.resolve()] = module
+    token = ACTIVE.set(session)
+    try:
+        yield
+    finally:
+        ACTIVE.reset(token)
+        module.zero_grad()
+        module.cpu()
+        if adapter and set(module.parameters()) != weights:
+            cls = graftwork.component("adapter", adapter["name"])
+            with torch.no_grad():
+                cls(cls.Settings(**{key: value for key, value in adapter.items() if key != "name"})).merge(module)
+        if adapter:
+            attributes.set_trainable(module, trainable)
+        attributes.set_modes(module, session.modes)
+        for layer, (own_class, has_own_product) in layers.items():
+            if type(layer).__module__.startswith("graftwork"):
+                layer.__class__ = own_class
+            if not has_own_product:
+                vars(layer).pop("product", None)

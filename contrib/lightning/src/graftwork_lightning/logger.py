@@ -1,0 +1,157 @@
+"""`self.logger` and its `experiment`, which take TensorBoard's calls and put the results into the run."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import re
+import wave
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+
+from graftwork import UserError
+from graftwork_lightning.figures import Figures
+
+
+class Unsupported(UserError, AttributeError):
+    """Also an AttributeError, so that `hasattr` works."""
+
+
+class StandIn:
+    """Takes the place of one of Lightning's objects, and refuses by name what it lacks."""
+
+    path: ClassVar[str]
+
+    @classmethod
+    def offered(cls) -> list[str]:
+        return sorted(name for name in {*vars(cls), *cls.__annotations__} if name[0] != "_" and name != "path")
+
+    @classmethod
+    def refusal(cls, name: str) -> str:
+        return f"{cls.path}.{name} is not available under graftwork. Use one of: {', '.join(cls.offered())}."
+
+    def __getattr__(self, name: str) -> Any:
+        raise Unsupported(self.refusal(name))
+
+
+class Experiment(StandIn):
+    """As `SummaryWriter`. Everything is filed under the step that is running."""
+
+    path = "self.logger.experiment"
+
+    def __init__(self, figures: Figures) -> None:
+        self._figures = figures
+        self._files: dict[str, bytes] = {}
+        self._names: dict[tuple[str, Any], str] = {}
+
+    def add_scalar(self, tag: str, scalar_value: Any, *_: Any, **__: Any) -> None:
+        self._figures.write(tag, scalar_value)
+
+    def add_scalars(self, main_tag: str, tag_scalar_dict: Mapping[str, Any], *_: Any, **__: Any) -> None:
+        for tag, value in tag_scalar_dict.items():
+            self._figures.write(f"{main_tag}/{tag}", value)
+
+    def add_histogram(self, tag: str, values: Any, *_: Any, **__: Any) -> None:
+        array = _array(values)
+        self.add_scalars(tag, {"min": array.min(), "mean": array.mean(), "max": array.max(), "std": array.std()})
+
+    def add_image(
+        self, tag: str, img_tensor: Any, global_step: Any = None, walltime: Any = None, dataformats: str = "CHW"
+    ) -> None:
+        pixels, axes = _array(img_tensor), dataformats.upper()
+        if pixels.ndim != len(axes) or not {"H", "W"} <= set(axes) <= set("NHWC"):
+            raise UserError(f'add_image("{tag}"): the shape {list(pixels.shape)} is not {axes}. Give its dataformats.')
+        for axis in "NC":
+            if axis not in axes:
+                pixels, axes = pixels[None], axis + axes
+        if pixels.dtype != np.uint8:
+            pixels = (np.nan_to_num(pixels).clip(0, 1) * 255).astype(np.uint8)
+        grid = _grid(pixels.transpose([axes.index(axis) for axis in "NHWC"]))
+        file = io.BytesIO()
+        Image.fromarray(grid[..., 0] if grid.shape[-1] == 1 else grid).save(file, "png")
+        self._keep(tag, global_step, ".png", file.getvalue())
+
+    def add_images(
+        self, tag: str, img_tensor: Any, global_step: Any = None, walltime: Any = None, dataformats: str = "NCHW"
+    ) -> None:
+        self.add_image(tag, img_tensor, global_step, dataformats=dataformats)
+
+    def add_figure(self, tag: str, figure: Any, global_step: Any = None, close: bool = True, **_: Any) -> None:
+        from matplotlib import pyplot  # whoever has a figure has this
+
+        figures = {f"{tag}-{n}": each for n, each in enumerate(figure)} if isinstance(figure, list) else {tag: figure}
+        for name, each in figures.items():
+            each.savefig(file := io.BytesIO(), format="png")
+            self._keep(name, global_step, ".png", file.getvalue())
+            if close:
+                pyplot.close(each)
+
+    def add_audio(self, tag: str, snd_tensor: Any, global_step: Any = None, sample_rate: int = 44100, **_: Any) -> None:
+        samples = _array(snd_tensor).squeeze()
+        if samples.ndim != 1:
+            raise UserError(f'add_audio("{tag}"): the shape {list(samples.shape)} is not one channel. Give only one.')
+        with wave.open(file := io.BytesIO(), "wb") as sound:
+            sound.setparams((1, 2, sample_rate, 0, "NONE", ""))
+            sound.writeframes((samples.clip(-1, 1) * 32767).astype(np.int16).tobytes())
+        self._keep(tag, global_step, ".wav", file.getvalue())
+
+    def add_text(self, tag: str, text_string: str, global_step: Any = None, *_: Any, **__: Any) -> None:
+        self._keep(tag, global_step, ".txt", text_string.encode())
+
+    def flush(self) -> None:
+        """Files are written at the step's end."""
+
+    def _keep(self, tag: str, step: Any, suffix: str, content: bytes) -> None:
+        stem = re.sub(r"[^\w-]+", "-", tag).strip("-")[:60] or "media"
+        key = (tag + suffix, None if step is None else int(step))
+        if key not in self._names:  # tags may differ only in what a file's name cannot hold
+            names = (f"{stem}-{n}{suffix}" if n else stem + suffix for n in range(len(self._files) + 1))
+            self._names[key] = next(name for name in names if name not in self._files)
+        self._files[self._names[key]] = content
+
+    def _take(self) -> dict[str, bytes]:
+        files, self._files, self._names = self._files, {}, {}
+        return files
+
+
+class Logger(StandIn):
+    path = "self.logger"
+    experiment: Experiment
+    log_dir: str
+    save_dir: str
+    name: str
+    version = 0
+
+    def __init__(self, figures: Figures, run: Path, package: str) -> None:
+        self._package = package
+        self.experiment = Experiment(figures)
+        self.log_dir, self.save_dir, self.name = str(run), str(run), run.name
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Modules ask `isinstance(self.logger, TensorBoardLogger)` before they draw."""
+        return importlib.import_module(f"{self._package}.loggers").TensorBoardLogger
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        for name, value in metrics.items():
+            self.experiment.add_scalar(name, value)
+
+
+def _array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.is_floating_point() else values).numpy()  # type: ignore[no-any-return]
+    return np.asarray(values)
+
+
+def _grid(images: np.ndarray) -> np.ndarray:
+    """[N, H, W, C] to one picture, eight to a row."""
+    count, height, width, channels = images.shape
+    columns = min(count, 8)
+    padded = np.pad(images, [(0, -count % columns), (0, 0), (0, 0), (0, 0)])
+    return padded.reshape(-1, columns, height, width, channels).swapaxes(1, 2).reshape(-1, columns * width, channels)

@@ -1,0 +1,194 @@
+"""What `fit` cannot honour, found before step 1."""
+
+from __future__ import annotations
+
+import dis
+import importlib
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from graftwork import UserError
+from graftwork_lightning.logger import Experiment, Logger, StandIn
+from graftwork_lightning.trainer import Trainer
+
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+NO_SHORT_EPOCH = "returning -1 cannot end an epoch early. Give a loader with fewer batches."
+
+_HOOKS = {
+    "backward": "Remove it; on_before_backward and on_after_backward are called",
+    "optimizer_zero_grad": "Remove it; gradients are set to None after each step",
+    "configure_callbacks": "Move what the callbacks do into the module's hooks, or into fit(callbacks=...)",
+    "configure_sharded_model": "Rename it to configure_model",
+    "on_validation_model_eval": "Set the layers' modes in on_validation_start",
+    "on_validation_model_train": "Set the layers' modes in on_train_epoch_start",
+    "on_validation_model_zero_grad": "Remove it; gradients are set to None after each step",
+    # Lightning 1 had these.
+    "training_epoch_end": "Use on_train_epoch_end",
+    "validation_epoch_end": "Use on_validation_epoch_end",
+    "training_step_end": "Use on_train_batch_end",
+    "validation_step_end": "Use on_validation_batch_end",
+    "on_epoch_start": "Use on_train_epoch_start",
+    "on_epoch_end": "Use on_train_epoch_end",
+}
+
+_ONE_BATCH = "a step is one batch of the loader. Set the DataLoader's batch_size"
+_ONE_PROCESS = "the module trains in this one process. For several, write a graftwork task"
+_SETTINGS = {
+    "optimizer": "the module's configure_optimizers chooses the optimizer. Change it there",
+    "schedule": "the module's configure_optimizers chooses the schedule. Change it there",
+    "train.batch_size": _ONE_BATCH,
+    "train.micro_batch_size": _ONE_BATCH,
+    "train.processes": _ONE_PROCESS,
+    "train.nodes": _ONE_PROCESS,
+    "train.strategy": _ONE_PROCESS,
+    "train.zero_stage": _ONE_PROCESS,
+    "train.holdout": "validation has a loader of its own. Give val_loader",
+    "train.max_examples": "the loader chooses the examples. Give it a torch.utils.data.Subset",
+    "train.average": "the module is left with its last weights. Keep an average in on_train_batch_end",
+    "train.frozen": "that would round the module's own weights for good. Leave it out",
+    "train.compile": "the module's layers are left as they are. Call layer.compile() yourself",
+    "train.recompute": "the module's layers are left as they are. Use torch.utils.checkpoint",
+}
+
+
+def package_of(module: Any) -> str:
+    """Lightning is published under two names, whose classes do not mix."""
+    for cls in type(module).__mro__:
+        for package in PACKAGES:
+            if cls.__name__ == "LightningModule" and cls.__module__.startswith(package):
+                return package
+    kind = f"the class {module.__name__}" if isinstance(module, type) else f"a {type(module).__name__}"
+    raise UserError(f"this is {kind}. Give an instance of a LightningModule, not compiled.", place="module")
+
+
+def overrides(module: Any, hook: str) -> bool:
+    base = importlib.import_module(package_of(module)).LightningModule
+    own = getattr(module, hook, None)
+    return callable(own) and getattr(own, "__func__", own) is not getattr(base, hook, None)
+
+
+def own_functions(module: Any) -> Iterator[tuple[str, Any]]:
+    """The methods and properties that the module's author wrote, by name; a subclass's come first."""
+    for cls in type(module).__mro__:
+        if not cls.__module__.startswith(("lightning.", "lightning_fabric.", "pytorch_lightning.", "torch.")):
+            for name, member in vars(cls).items():
+                function = inspect.unwrap(member.fget if isinstance(member, property) else member)  # type: ignore[arg-type]
+                if inspect.isfunction(function):
+                    yield name, function
+
+
+def check_settings(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    for group in ("optimizer", "schedule", "train"):
+        for key, value in settings[group].items():
+            name = group if key == "name" else f"{group}.{key}"
+            if (cause := _SETTINGS.get(group) or _SETTINGS.get(name)) and value != defaults[group].get(key):
+                raise UserError(f"{cause}.", place=name)
+
+
+def check_module(module: Any, settings: Mapping[str, Any]) -> None:
+    """Everything that is wrong is told at once."""
+    name, problems = type(module).__name__, []
+    if not module.automatic_optimization:
+        problems.append(
+            f"{name}.automatic_optimization: manual optimization is not supported. Write a graftwork task with `phases`."
+        )
+    for hook in ("training_step", "configure_optimizers"):
+        if not overrides(module, hook):
+            problems.append(f"{name}.{hook}: it is missing. Write it.")
+    for hook, fix in _HOOKS.items():
+        if overrides(module, hook):
+            problems.append(f"{name}.{hook}: graftwork does not call this hook. {fix}.")
+    for hook in ("training_step", "validation_step"):
+        for argument in ("dataloader_iter", "optimizer_idx", "hiddens"):
+            if argument in inspect.signature(getattr(module, hook)).parameters:
+                problems.append(f"{name}.{hook}: the argument {argument} is not supported. Take (batch, batch_idx).")
+    if overrides(module, "on_train_batch_start") and _may_return_minus_one(module.on_train_batch_start):
+        problems.append(f"{name}.on_train_batch_start: {NO_SHORT_EPOCH}")
+    if settings["train"]["clip_norm"] and overrides(module, "configure_gradient_clipping"):
+        problems.append(f"train.clip_norm: {name}.configure_gradient_clipping clips already. Keep one of them.")
+    problems += dict.fromkeys(_unavailable_attributes(module))
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+def check_weights(module: nn.Module) -> None:
+    for name, weight in module.named_parameters():
+        if isinstance(weight, nn.UninitializedParameter):
+            raise UserError("this lazy layer has no shape yet. Call the module on one batch first.", place=name)
+
+
+def check_loader(name: str, loader: Any) -> None:
+    if not isinstance(loader, DataLoader):
+        cause = f"this is a {type(loader).__name__}. Give one DataLoader"
+        if hasattr(loader, "train_dataloader"):
+            cause += ": call its setup(), then give its train_dataloader() and val_dataloader()"
+    elif isinstance(loader.dataset, IterableDataset):
+        cause = "an IterableDataset cannot be continued at a given batch. Give a Dataset with __len__ and __getitem__"
+    elif type(loader).__iter__ is not DataLoader.__iter__:
+        cause = f"{type(loader).__name__}.__iter__ would not be called. Give a plain DataLoader, with a collate_fn"
+    elif not hasattr(loader.sampler if loader.batch_sampler is None else loader.batch_sampler, "__len__"):
+        cause = "its sampler has no length. Write its __len__"
+    elif len(loader) == 0:
+        cause = "it has no batch. Give it more data, or turn drop_last off"
+    else:
+        return
+    raise UserError(f"{cause}.", place=name)
+
+
+def _may_return_minus_one(hook: Any) -> bool:
+    instructions = list(dis.get_instructions(hook))
+    return any(
+        after.opname.startswith("RETURN_") and -1 in (before.argval, after.argval)
+        for before, after in itertools.pairwise(instructions)
+    )
+
+
+def _unavailable_attributes(module: Any) -> Iterator[str]:
+    """Read from the code, since a hook may reach them only after hours. Aliases are refused when they are used."""
+    stand_ins: dict[str, type[StandIn]] = {"trainer": Trainer, "logger": Logger, "logger.experiment": Experiment}
+    stand_ins |= {"trainer.logger": Logger, "trainer.logger.experiment": Experiment}
+    for function, code in _code_of_fitting(module):
+        chain: list[str] | None = None  # the attributes read so far, from `self` on
+        for instruction in dis.get_instructions(code):
+            if chain is not None and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+                name, stand_in = instruction.argval, stand_ins.get(".".join(chain))
+                if stand_in and name not in stand_in.offered():
+                    yield f"{function}: {stand_in.refusal(name)}"
+                elif stand_in and instruction.opname == "STORE_ATTR" and name != "should_stop":
+                    yield f"{function}: setting {stand_in.path}.{name} would have no effect. Use fit's settings."
+                chain.append(name)
+            elif instruction.opname != "EXTENDED_ARG":
+                loaded = (
+                    instruction.argval[-1] if isinstance(instruction.argval, tuple) and instruction.argval else None
+                )
+                is_self = "self" in (instruction.argval, loaded) and instruction.opname.startswith("LOAD_")
+                chain = [] if is_self else None
+
+
+def _code_of_fitting(module: Any) -> Iterator[tuple[str, CodeType]]:
+    """Of the hooks that fitting calls, and of the methods that those name."""
+    functions = list(own_functions(module))
+    base = importlib.import_module(package_of(module)).LightningModule
+    others = ("test", "predict", "__init__")
+    wanted = [name for name, _ in functions if hasattr(base, name) and not any(word in name for word in others)]
+    seen = set()
+    while wanted:
+        if (name := wanted.pop()) in seen:
+            continue
+        seen.add(name)
+        for function in (function for own, function in functions if own == name):
+            pending = [function.__code__]
+            while pending:
+                code = pending.pop()
+                yield function.__qualname__, code
+                wanted += code.co_names
+                pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+            if "super" not in function.__code__.co_names:
+                break  # what it overrides never runs
