@@ -334,9 +334,8 @@ def test_a_stopped_run_ends_as_if_never_stopped(build, data, how, fresh, tmp_pat
     run = fit(module, *given, out=tmp_path / "run", settings=settings)
 
     assert_same_bytes(module, never_stopped)
-    for name in ("model.safetensors",):
-        ends = [list(each.checkpoints().values())[-1] / name for each in (run, whole)]
-        assert ends[0].read_bytes() == ends[1].read_bytes()
+    ends = [list(each.checkpoints().values())[-1] / "model.safetensors" for each in (run, whole)]
+    assert ends[0].read_bytes() == ends[1].read_bytes()
     assert lines(run, "val") == lines(whole, "val")
     assert lines(run, "train") == lines(whole, "train")
 

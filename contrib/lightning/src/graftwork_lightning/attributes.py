@@ -40,6 +40,7 @@ class Attributes:
 
     def _holders(self) -> dict[str, Any]:
         holders = dict(self._module.named_modules(prefix="self"))
+        holders["hparams"] = getattr(self._module, "_hparams", {})
         name, dataset = "dataset", self._dataset
         while hasattr(dataset, "__dict__"):  # a Subset wraps another
             holders[name] = dataset
@@ -52,6 +53,8 @@ class Attributes:
             if isinstance(holder, nn.Module):
                 values = {name: value for name, value in vars(holder).items() if name not in self._torchs_own}
                 values |= {name: holder._buffers.get(name) for name in holder._non_persistent_buffers_set}
+            elif place == "hparams":
+                values = hparams(self._module)
             else:  # the rest is the data itself
                 values = {name: value for name, value in vars(holder).items() if isinstance(value, int | float | str)}
             found |= {f"{place}.{name}": value for name, value in values.items() if name not in _LIGHTNINGS_OWN}
@@ -62,6 +65,11 @@ def _differ(one: Any, other: Any) -> bool:
     if isinstance(one, list) or isinstance(other, list):
         return digest(one) != digest(other)
     return bool(one != other)
+
+
+def hparams(module: nn.Module) -> dict[str, Any]:
+    """Reading `module.hparams` would create the attribute."""
+    return dict(getattr(module, "_hparams", {}))
 
 
 def modes(module: nn.Module) -> dict[str, bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import random
 import signal
 from collections.abc import Iterator, Sequence
@@ -116,8 +117,10 @@ class Batches:
         with seeded(self._seed, self.name, epoch):
             # A DataLoader draws its workers' seed first. So its own generator gives the order that it always gives.
             torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
-            self._epoch, self._order = epoch, list(self._sampler)
-        if len(self._order) != len(self):
+            # Lightning stops at the last batch, and only workers read ahead. A sampler may draw after that batch.
+            drawn = list(self._sampler) if self.loader.num_workers else self._sampler
+            self._epoch, self._order = epoch, list(itertools.islice(drawn, len(self)))
+        if len(self._order) < len(self):
             raise UserError(
                 f"its sampler gives {len(self._order)} batches in epoch {epoch}, but its length is {len(self)}. "
                 "Give every epoch as many batches as `__len__` says.",

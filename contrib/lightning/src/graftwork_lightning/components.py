@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import graftwork
 from graftwork import Assets, Base, Context, Dataset, Evaluation, Example, Imported, Item, Step, UserError, setting
+from graftwork_lightning import checkpoint, validation
 from graftwork_lightning.session import Session
 
 ACTIVE: ContextVar[Session | None] = ContextVar("session", default=None)
@@ -100,7 +101,7 @@ class _Lightning(graftwork.Task):
         self.session.end_batch()
 
     def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
-        figures = self.session.validate()
+        figures = validation.validate(self.session)
         loss = figures.pop("loss", math.nan)
         return Evaluation({"loss": loss, **renamed(figures)}, self.session.trainer.logger.experiment._take())
 
@@ -108,10 +109,10 @@ class _Lightning(graftwork.Task):
         raise UserError("A LightningModule predicts by itself. Call your module, or run.model.")
 
     def checkpoint_state(self) -> Any:
-        return self.session.checkpoint_state()
+        return checkpoint.save(self.session)
 
     def restore_state(self, state: Any) -> None:
-        self.session.restore_state(state)
+        checkpoint.restore(self.session, state)
 
 
 class _LightningOptimizer(graftwork.Optimizer):

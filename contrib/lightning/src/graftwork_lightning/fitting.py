@@ -93,7 +93,7 @@ def fit(
 
 
 def _fill_in_intervals(session: Session, defaults: Mapping[str, Any]) -> None:
-    """Lightning validates after each epoch. And a line of metrics.jsonl can hold the figures of only one."""
+    """By default each epoch ends with a validation, and with a line of metrics.jsonl for its figures."""
     train, batches = session.settings["train"], len(session.train_batches)
     if not session.validates:
         asked = {"train.patience": train["patience"], "train.evaluate_every": train["evaluate_every"]}
@@ -105,7 +105,8 @@ def _fill_in_intervals(session: Session, defaults: Mapping[str, Any]) -> None:
     elif train["evaluate_every"] is None:
         train["evaluate_every"] = batches
     if train["log_every"] == defaults["train"]["log_every"]:
-        session.trainer.log_every_n_steps = train["log_every"] = min(train["log_every"], batches)
+        divisors = (steps for steps in range(1, train["log_every"] + 1) if batches % steps == 0)
+        session.trainer.log_every_n_steps = train["log_every"] = max(divisors)
 
 
 def _observe(session: Session, description: identity.Description, event: Event) -> None:
@@ -113,8 +114,9 @@ def _observe(session: Session, description: identity.Description, event: Event) 
         identity.write(session.run, description)
     elif event.kind == "stepped":
         session.end_step()
-        for name, value in renamed(session.figures.take("train")).items():
-            event.log(name, value)
+        if event.logged:
+            for name, value in renamed(session.figures.take("train")).items():
+                event.log(name, value)
         _write_media(session)
         if session.trainer.should_stop:
             event.stop()

@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils.data import DataLoader, TensorDataset
 
 from graftwork import UserError, atomic
+from graftwork_lightning.attributes import hparams
 from graftwork_lightning.batches import Loading
 from graftwork_lightning.optimization import Optimization
 from graftwork_lightning.refusals import own_functions
@@ -29,7 +30,7 @@ Description = dict[str, dict[str, Any]]
 
 
 def describe(module: Any, loaders: dict[str, Any], warn: bool = True) -> Description:
-    fixed = {f"hparams.{name}": _shown(value) for name, value in module.hparams.items()}
+    fixed = {f"hparams.{name}": _shown(value) for name, value in hparams(module).items()}
     for name, layer in module.named_modules(prefix="self"):
         if layer is not module:
             fixed[f"the layer {name}"] = f"{type(layer).__name__}({layer.extra_repr() if _is_torchs(layer) else ''})"

@@ -141,6 +141,10 @@ class Logger(StandIn):
         for name, value in metrics.items():
             self.experiment.add_scalar(name, value)
 
+    def log_hyperparams(self, params: Any, metrics: Mapping[str, Any] | None = None) -> None:
+        self.experiment.add_text("hparams", str(params))
+        self.log_metrics(metrics or {})
+
 
 def _array(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):

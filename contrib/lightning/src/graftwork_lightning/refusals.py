@@ -97,7 +97,7 @@ def check_module(module: Any, settings: Mapping[str, Any]) -> None:
     name, problems = type(module).__name__, []
     if not module.automatic_optimization:
         problems.append(
-            f"{name}.automatic_optimization: manual optimization is not supported. Write a graftwork task with `phases`."
+            f"{name}.automatic_optimization: manual optimization is not supported. Write a task with `phases`."
         )
     for hook in ("training_step", "configure_optimizers"):
         if not overrides(module, hook):

@@ -12,20 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from graftwork import UserError, suggest, track
-from graftwork_lightning import attributes
+from graftwork import UserError
+from graftwork_lightning import attributes, checkpoint, validation
 from graftwork_lightning.batches import Batches
 from graftwork_lightning.figures import Figures
 from graftwork_lightning.optimization import Optimization
 from graftwork_lightning.refusals import NO_SHORT_EPOCH, check_loader, check_weights, overrides, package_of
 from graftwork_lightning.trainer import Trainer
-from graftwork_lightning.values import NotPlain, copied, decode, encode
 
 log = logging.getLogger("graftwork")
-
-_SANITY_BATCHES = 2
 
 
 class Session:
@@ -44,7 +41,7 @@ class Session:
         self._watched: set[Tensor] = set()
         self._batch: tuple[Any, int, dict[str, Any]] | None = None
         """From `training_step` until `on_train_batch_end`: the batch, its index and the step's outputs."""
-        self._is_between_steps = True
+        self.is_between_steps = True
         self._said: set[str] = set()
 
     def call(self, hook: str, *arguments: Any) -> Any:
@@ -100,39 +97,22 @@ class Session:
 
     def start(self) -> None:
         self.attributes.restore({}, self.device)
-        self._call_first_hooks(check_validation=self.validates)
-        self.checkpoint_state()  # what cannot be saved is told now
+        self.call_first_hooks(check_validation=self.validates)
+        checkpoint.save(self)  # what cannot be saved is told now
 
     @property
     def validates(self) -> bool:
         return self.val_batches is not None and self.settings["train"]["evaluate_every"] != 0
 
-    def _call_first_hooks(self, check_validation: bool) -> None:
+    def call_first_hooks(self, check_validation: bool) -> None:
         self.has_started = True
         attributes.set_modes(self.module, self.modes)
-        self._weights = set(self.module.state_dict())
+        self.weight_names = set(self.module.state_dict())
         self.call("on_fit_start")
         if check_validation:
-            self._check_validation()
+            validation.check(self)
         self.call("on_train_start")
         self.modes = attributes.modes(self.module)
-
-    def _check_validation(self) -> None:
-        """Lightning's sanity check, which finds a mistake in validation before an epoch is spent."""
-        modes, latest = attributes.modes(self.module), dict(self.figures.latest)
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.settings["train"]["precision"])
-        self.module.eval()
-        self.trainer.sanity_checking = True
-        with torch.no_grad(), torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-            figures = self._validate(_SANITY_BATCHES)
-        self.trainer.sanity_checking, self.figures.latest = False, latest
-        self.trainer.logger.experiment._take()
-        attributes.set_modes(self.module, modes)
-        monitor = self.settings["task"]["monitor"]
-        if monitor not in figures and (monitor != "loss" or self.settings["train"]["patience"]):
-            raise UserError(f'validation logs no "{monitor}". {suggest(monitor, figures)}', place="task.monitor")
-        if monitor not in figures:
-            log.warning("Validation gives no loss, so the last checkpoint counts as the best. See task.monitor.")
 
     def _require_the_adapter_to_train(self) -> None:
         optimized = set(itertools.chain(*self.optimization.names()))
@@ -157,14 +137,14 @@ class Session:
 
     def training_step(self, number: int) -> Tensor:
         epoch, index = divmod(number - 1, len(self.train_batches))
-        trainer, self._is_between_steps = self.trainer, False
+        trainer, self.is_between_steps = self.trainer, False
         trainer.is_last_batch = index + 1 == len(self.train_batches)
         attributes.set_modes(self.module, self.modes)
         with torch.autocast(self.device.type, enabled=False):
-            batch = self._transferred(self.train_batches.take(epoch, index))
+            batch = self.transferred(self.train_batches.take(epoch, index))
             if batch is not None and self.call("on_train_batch_start", batch, index) == -1:
                 raise UserError(NO_SHORT_EPOCH, place=f"{self.name}.on_train_batch_start")
-        returned = None if batch is None else self._call_step("training_step", batch, index)
+        returned = None if batch is None else self.call_step("training_step", batch, index)
         outputs = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
         loss = outputs.get("loss")
         if returned is not None and (not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad):
@@ -177,7 +157,7 @@ class Session:
         self.call("on_before_zero_grad", self.optimization.optimizer)
         if loss is None:
             self._batch = batch, index, {}
-            self._say_once("A batch has no loss. As under Lightning it changes no weight; its loss is logged as 0.")
+            self.say_once("A batch has no loss. As under Lightning it changes no weight; its loss is logged as 0.")
             return torch.zeros((), device=self.device)
         self._batch = batch, index, outputs | {"loss": loss.detach()}
         self.call("on_before_backward", loss)
@@ -234,7 +214,7 @@ class Session:
             self.figures.end_epoch()
         if trainer.is_last_batch:
             self._step_schedulers("epoch", trainer.current_epoch + 1, self.figures.latest)
-        self.modes, self._is_between_steps = attributes.modes(self.module), True
+        self.modes, self.is_between_steps = attributes.modes(self.module), True
 
     def end(self) -> None:
         self.trainer.current_epoch = math.ceil(self.trainer.global_step / len(self.train_batches))
@@ -254,134 +234,18 @@ class Session:
                 self._watched.add(weight)
                 self.cleanup.callback(weight.register_post_accumulate_grad_hook(self._has_gradient.add).remove)
 
-    def _transferred(self, batch: Any) -> Any:
+    def transferred(self, batch: Any) -> Any:
         batch = self.call("on_before_batch_transfer", batch, 0)
         batch = self.call("transfer_batch_to_device", batch, self.device, 0)
         self.figures.batch = batch = self.call("on_after_batch_transfer", batch, 0)
         return batch
 
-    def _call_step(self, hook: str, batch: Any, index: int) -> Any:
+    def call_step(self, hook: str, batch: Any, index: int) -> Any:
         parameters = inspect.signature(getattr(self.module, hook)).parameters.values()
         takes_index = len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters)
         return self.call(hook, batch, index) if takes_index else self.call(hook, batch)
 
-    def _say_once(self, message: str) -> None:
+    def say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             log.info("%s", message)
-
-    # Validation
-
-    def validate(self) -> dict[str, float]:
-        assert self.val_batches is not None
-        if not self.has_started:  # a run of no steps
-            self.start()
-            self.module.eval()
-        if not self._is_between_steps:
-            self.end_batch()
-            return self._validate(len(self.val_batches))
-        # A pause adds this validation, and the run must go on as if there had been none.
-        changed, latest = self.attributes.changed(), dict(self.figures.latest)
-        tensors = {buffer: buffer.clone() for buffer in self.module.buffers()}
-        figures = self._validate(len(self.val_batches))
-        for buffer, before in tensors.items():
-            buffer.copy_(before)
-        self.attributes.restore(changed, self.device)
-        self.figures.latest = latest
-        return figures
-
-    def _validate(self, count: int) -> dict[str, float]:
-        assert self.val_batches is not None
-        trainer, figures, returned = self.trainer, self.figures, Figures(self.module, package_of(self.module))
-        trainer.training, trainer.validating, figures.stage = False, not trainer.sanity_checking, "val"
-        self.call("on_validation_start")
-        self.call("on_validation_epoch_start")
-        for index, loaded in enumerate(track(self.val_batches.first(count), "Validating", count)):
-            returned.batch = batch = self._transferred(loaded)
-            self.call("on_validation_batch_start", batch, index)
-            outputs = self._call_step("validation_step", batch, index)
-            self.call("on_validation_batch_end", outputs, batch, index)
-            loss = outputs.get("loss", outputs.get("val_loss")) if isinstance(outputs, Mapping) else outputs
-            if isinstance(loss, Tensor) and loss.ndim == 0:
-                returned.add_to_mean("loss", loss)
-        figures.batch = None
-        figures.reduce()
-        self.call("on_validation_epoch_end")
-        figures.end_epoch()
-        self.call("on_validation_end")
-        trainer.training, trainer.validating, figures.stage = True, False, "train"
-
-        logged = figures.take("val")
-        if losses := [name for name in logged if "loss" in name.lower()]:
-            name = min(losses, key=len)
-            self._say_once(f'The validation loss is "{name}".')
-            return logged | {"loss": logged[name]}
-        returned.reduce()
-        return logged | {name: float(value) for name, value in returned.latest.items()}
-
-    # Checkpoints
-
-    def checkpoint_state(self) -> dict[str, Any]:
-        trainer, module = self.trainer, self.module
-        if added := sorted(set(module.state_dict()) - self._weights):
-            raise UserError(
-                "a hook has added this weight, so the module that continues the run would lack it. "
-                "Create it in __init__ or setup.",
-                place=f"{self.name}.{added[0]}",
-            )
-        checkpoint = self._lightning_checkpoint()
-        given = set(checkpoint)
-        self.call("on_save_checkpoint", checkpoint)
-        try:
-            own = encode({key: value for key, value in checkpoint.items() if key not in given})
-        except NotPlain as error:
-            raise UserError(
-                f"it stores a {error}, and a checkpoint holds no objects. Store tensors, numbers, text, lists and dicts.",
-                place=f"{self.name}.on_save_checkpoint",
-            ) from None
-        return {
-            "step": trainer.global_step,
-            "epoch": trainer.current_epoch,
-            "optimization": self.optimization.checkpoint_state(),
-            "batches": self.train_batches.checkpoint_state(),
-            "figures": copied(encode([self.figures.latest, self.figures.running])),
-            "attributes": self.attributes.changed(),
-            "modes": self.modes,
-            "trainable": attributes.trainable(module),
-            "own": copied(own),
-        }
-
-    def restore_state(self, state: dict[str, Any]) -> None:
-        """The weights are loaded already."""
-        module = self.module
-        self.trainer.global_step, self.trainer.current_epoch = state["step"], state["epoch"]
-        # The first hooks run in each process, as under Lightning. What they did to the run, the checkpoint holds.
-        has_hooks = overrides(module, "on_fit_start") or overrides(module, "on_train_start")
-        weights = {name: copied(tensor) for name, tensor in _tensors(module).items()} if has_hooks else {}
-        self._call_first_hooks(check_validation=False)
-        for name, tensor in _tensors(module).items():
-            if name in weights:
-                tensor.detach().copy_(weights[name])
-        self.figures.take("train")
-        self.trainer.logger.experiment._take()
-
-        self.optimization.restore_state(state["optimization"], self.device)
-        self.train_batches.restore_state(state["batches"])
-        self.figures.latest, self.figures.running = decode(state["figures"], self.device)
-        self.attributes.restore(state["attributes"], self.device)
-        self.modes = dict(state["modes"])
-        attributes.set_modes(module, self.modes)
-        attributes.set_trainable(module, state["trainable"])
-        self.call("on_load_checkpoint", self._lightning_checkpoint() | decode(state["own"], self.device))
-
-    def _lightning_checkpoint(self) -> dict[str, Any]:
-        return {
-            "epoch": self.trainer.current_epoch,
-            "global_step": self.trainer.global_step,
-            "state_dict": self.module.state_dict(),
-            "hyper_parameters": dict(self.module.hparams),
-        }
-
-
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}

@@ -18,7 +18,7 @@ class Trainer(StandIn):
 
     current_epoch = 0
     global_step = 0
-    max_epochs: int | None
+    max_epochs: int
     max_steps: int
     estimated_stepping_batches: int
     num_training_batches: int
@@ -56,7 +56,7 @@ class Trainer(StandIn):
         self.log_dir = self.default_root_dir = str(run)
         self.optimizers, self.lr_scheduler_configs = [], []
         self.max_steps = -1 if train["steps"] is None else train["steps"]
-        self.max_epochs = train["epochs"]
+        self.max_epochs = -1 if train["epochs"] is None else train["epochs"]
         self.log_every_n_steps, self.gradient_clip_val = train["log_every"], train["clip_norm"] or None
         self.precision = {"bf16": "bf16-mixed", "fp16": "16-mixed"}.get(train["precision"], "32-true")
 
@@ -78,7 +78,7 @@ class Trainer(StandIn):
     def _set_loaders(self, train: Any, val: Any) -> None:
         self.train_dataloader, self.num_training_batches = train, len(train)
         self.val_dataloaders, self.num_val_batches = val, [] if val is None else [len(val)]
-        if self.max_epochs is None:
+        if self.max_epochs == -1:
             self.estimated_stepping_batches = self.max_steps
         else:
             self.estimated_stepping_batches = self.max_epochs * len(train)

@@ -1,0 +1,86 @@
+"""A pass over the validation loader, between the module's hooks. The caller sets eval mode."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from graftwork import UserError, suggest, track
+from graftwork_lightning import attributes
+from graftwork_lightning.figures import Figures
+from graftwork_lightning.refusals import package_of
+
+if TYPE_CHECKING:
+    from graftwork_lightning.session import Session
+
+log = logging.getLogger("graftwork")
+
+_SANITY_BATCHES = 2
+
+
+def validate(session: Session) -> dict[str, float]:
+    assert session.val_batches is not None
+    if not session.is_between_steps:
+        session.end_batch()
+        return _validate(session, len(session.val_batches))
+    # A pause adds this validation, and the run must go on as if there had been none.
+    changed, latest = session.attributes.changed(), dict(session.figures.latest)
+    tensors = {buffer: buffer.clone() for buffer in session.module.buffers()}
+    figures = _validate(session, len(session.val_batches))
+    for buffer, before in tensors.items():
+        buffer.copy_(before)
+    session.attributes.restore(changed, session.device)
+    session.figures.latest = latest
+    return figures
+
+
+def _validate(session: Session, count: int) -> dict[str, float]:
+    assert session.val_batches is not None
+    trainer, figures, returned = session.trainer, session.figures, Figures(session.module, package_of(session.module))
+    trainer.training, trainer.validating, figures.stage = False, not trainer.sanity_checking, "val"
+    session.call("on_validation_start")
+    session.call("on_validation_epoch_start")
+    for index, loaded in enumerate(track(session.val_batches.first(count), "Validating", count)):
+        returned.batch = batch = session.transferred(loaded)
+        session.call("on_validation_batch_start", batch, index)
+        outputs = session.call_step("validation_step", batch, index)
+        session.call("on_validation_batch_end", outputs, batch, index)
+        loss = outputs.get("loss", outputs.get("val_loss")) if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, Tensor) and loss.ndim == 0:
+            returned.add_to_mean("loss", loss)
+    figures.batch = None
+    figures.reduce()
+    session.call("on_validation_epoch_end")
+    figures.end_epoch()
+    session.call("on_validation_end")
+    trainer.training, trainer.validating, figures.stage = True, False, "train"
+
+    logged = figures.take("val")
+    if losses := [name for name in logged if "loss" in name.lower()]:
+        name = min(losses, key=len)
+        session.say_once(f'The validation loss is "{name}".')
+        return logged | {"loss": logged[name]}
+    returned.reduce()
+    return logged | {name: float(value) for name, value in returned.latest.items()}
+
+
+def check(session: Session) -> None:
+    """Lightning's sanity check, which finds a mistake in validation before an epoch is spent."""
+    modes, latest = attributes.modes(session.module), dict(session.figures.latest)
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(session.settings["train"]["precision"])
+    session.module.eval()
+    session.trainer.sanity_checking = True
+    with torch.no_grad(), torch.autocast(session.device.type, dtype, enabled=dtype is not None):
+        figures = _validate(session, _SANITY_BATCHES)
+    session.trainer.sanity_checking, session.figures.latest = False, latest
+    session.trainer.logger.experiment._take()
+    attributes.set_modes(session.module, modes)
+    monitor = session.settings["task"]["monitor"]
+    if monitor not in figures and (monitor != "loss" or session.settings["train"]["patience"]):
+        raise UserError(f'validation logs no "{monitor}". {suggest(monitor, figures)}', place="task.monitor")
+    if monitor not in figures:
+        log.warning("Validation gives no loss, so the last checkpoint counts as the best. See task.monitor.")
