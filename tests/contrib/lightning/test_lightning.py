@@ -2,6 +2,7 @@
 
 import copy
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -251,7 +252,11 @@ def test_weights_and_figures_equal_the_trainers(cls, data, out):
 
 
 def test_a_length_in_steps_and_clipping_equal_the_trainers(out):
-    theirs, ours = made(Plain), made(Plain)
+    class HeadOnly(Plain):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.net[2].parameters(), 0.1)
+
+    theirs, ours = made(HeadOnly), made(HeadOnly)
     by_lightning(theirs, loaders()[:1], max_steps=8, gradient_clip_val=0.3)
     fit(ours, loaders()[0], out=out, settings=["train.steps=8", "train.clip_norm=0.3"])
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-5)
@@ -361,6 +366,56 @@ def test_workers_change_nothing(tmp_path):
     for workers, module in zip((0, 2), modules, strict=True):
         fit(module, *random_loaders(workers), out=tmp_path / str(workers), settings={"train.epochs": 2})
     assert_same_bytes(*modules)
+
+
+def test_a_signal_to_the_workers_too_loses_no_step(out):
+    def signal_all(event):
+        if event.kind == "stepped" and event.step == 1:
+            for worker in set(multiprocessing.active_children()) - others:
+                os.kill(worker.pid, signal.SIGTERM)
+
+    others = set(multiprocessing.active_children())
+    with pytest.raises(graftwork.Interrupted):
+        fit(made(Plain), random_loaders(1)[0], out=out, callbacks=[signal_all, *stop_at(5)])
+    assert list(graftwork.RunFolder(out).checkpoints()) == [5]
+    assert set(multiprocessing.active_children()) == others
+
+
+def test_a_metric_collection_and_changed_hparams_continue(tmp_path, out):
+    class Measuring(Plain):
+        def __init__(self):
+            super().__init__()
+            kinds = (torchmetrics.Precision, torchmetrics.Recall, torchmetrics.AUROC)
+            self.metrics = torchmetrics.MetricCollection(
+                [k("multiclass", num_classes=3, average="macro") for k in kinds]
+            )
+
+        def training_step(self, batch, batch_idx):
+            self.metrics.update(self(batch[0]).detach(), batch[1])
+            self.log_dict(self.metrics, on_step=False, on_epoch=True)
+            self.hparams.lr *= 0.9
+            return super().training_step(batch, batch_idx) * self.hparams.lr
+
+    whole = fit(made(Measuring), *loaders(), out=tmp_path / "whole")
+    fit(made(Measuring), *loaders(), out=out, callbacks=stop_at(3, "pause"))
+    assert lines(fit(made(Measuring), *loaders(), out=out), "train") == lines(whole, "train")
+    assert "MulticlassRecall" in lines(whole, "train")[-1]
+
+
+def test_the_modules_own_loaders_and_a_returned_validation_loss(out):
+    class Whole(Plain):
+        def validation_step(self, batch, batch_idx):
+            return F.cross_entropy(self(batch[0]), batch[1])
+
+        def train_dataloader(self):
+            return loaders()[0]
+
+        def val_dataloader(self):
+            return loaders()[1]
+
+    run = fit(module := made(Whole), out=out)
+    inputs, labels = points(10, seed=1).tensors
+    assert run.best() == (6, pytest.approx(F.cross_entropy(module(inputs), labels).item()))
 
 
 def test_a_finished_run_gives_its_weights_and_can_be_made_longer(tmp_path, out):
@@ -497,6 +552,8 @@ def assigning(self):
         (variant(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters())), "LBFGS"),
         (variant(configure_optimizers=lambda self: adam(nn.Linear(1, 1))), "no parameter of the module"),
         (variant(configure_optimizers=lambda self: {"optimizer": adam(self), "scheduler": 1}), '"lr_scheduler"'),
+        (variant(training_step=lambda self, batch: self(batch[0])), "Variant.training_step: it must return"),
+        (variant(setup=lambda self, stage: self.net.append(nn.Embedding(2, 2, sparse=True))), "net.3: sparse"),
         (lambda: {"module": nn.Linear(1, 1)}, "LightningModule"),
         (lambda: {"train_loader": DataLoader(Stream())}, "IterableDataset"),
         (lambda: {"train_loader": DataLoader(points(), 64, drop_last=True)}, "no batch"),

@@ -61,10 +61,10 @@ class _Lightning(graftwork.Task):
         return session
 
     def read(self, source: graftwork.Source) -> Iterable[Example]:
-        session = self.session
-        for split, batches in (("train", session.train_batches), ("val", session.val_batches)):
-            for index in range(len(batches or ())):
-                yield Example({"batch": index, "is_val": int(split == "val")}, split=split)
+        rows: Any = source.data
+        if ACTIVE.get() is None:
+            raise UserError(_ONLY_BY_FIT)
+        return [Example(row, split=row["split"]) for row in rows]
 
     def describe(self, dataset: Dataset) -> Iterable[str]:
         return ["Each example is one batch of its loader."]

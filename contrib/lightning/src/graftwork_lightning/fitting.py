@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +24,8 @@ from graftwork import Event, RunFolder, UserError
 from graftwork_lightning import attributes, identity, refusals
 from graftwork_lightning.components import ACTIVE, MODULES, _Lightning, _LightningOptimizer, renamed
 from graftwork_lightning.session import Session
+
+log = logging.getLogger("graftwork")
 
 Callback = Callable[[Event], None]
 
@@ -73,16 +77,14 @@ def fit(
         session.set_up(train_loader, val_loader)
         _fill_in_intervals(session, defaults)
         session.is_continued = exists and bool(RunFolder(run).checkpoints())
-        with _identified(session) as description, _lent(session), tempfile.TemporaryDirectory() as scratch:
-            # The kernel wants a path for the data and for a base, and both come from the session.
-            data = Path(scratch, type(module).__name__)
-            data.touch()
+        if exists and not session.is_continued and not chosen["adapter"]:
+            log.warning("%s has no checkpoint, so it starts again, from the weights that the module has now.", run)
+        with _identified(session) as description, _lent(session):
             observers = [functools.partial(_observe, session, description), *callbacks]
             if exists:
-                result = graftwork.resume(run, data=data, settings=chosen, callbacks=observers)
+                result = graftwork.resume(run, data=_rows(session), settings=chosen, callbacks=observers)
             else:
-                base = data if chosen["adapter"] else None
-                result = graftwork.train(task, data, out=run, base=base, settings=chosen, callbacks=observers)
+                result = _train(session, observers)
             if not session.has_started:  # it was finished already; building the model loads into the module
                 graftwork.load(run, checkpoint="last", device="cpu").model  # noqa: B018
             elif result.manifest()["status"] == "finished" or session.trainer.should_stop:
@@ -90,6 +92,32 @@ def fit(
                 _write_media(session)
         session.call("teardown", "fit")
     return result
+
+
+def _rows(session: Session) -> list[dict[str, Any]]:
+    loaders = {"train": session.train_batches, "val": session.val_batches or ()}
+    return [{"split": split, "batch": index} for split, batches in loaders.items() for index in range(len(batches))]
+
+
+def _train(session: Session, callbacks: Sequence[Callback]) -> graftwork.Run:
+    run, existed = session.run, session.run.exists()
+    with tempfile.TemporaryDirectory(prefix=f"{session.name}-") as folder:
+        base = folder if session.settings["adapter"] else None  # any path has the kernel call `import_base`
+        try:
+            return graftwork.train(
+                _Lightning, _rows(session), out=run, base=base, settings=session.settings, callbacks=callbacks
+            )
+        except Exception:
+            # A mistake that the first batch shows must not leave `out` occupied. It was empty before this call.
+            if session.has_started and session.trainer.global_step == 0 and run.exists():
+                for entry in run.iterdir():
+                    if entry.is_dir():
+                        shutil.rmtree(entry)
+                    else:
+                        entry.unlink()
+                if not existed:
+                    run.rmdir()
+            raise
 
 
 def _fill_in_intervals(session: Session, defaults: Mapping[str, Any]) -> None:

@@ -64,8 +64,8 @@ def package_of(module: Any) -> str:
         for package in PACKAGES:
             if cls.__name__ == "LightningModule" and cls.__module__.startswith(package):
                 return package
-    kind = f"the class {module.__name__}" if isinstance(module, type) else f"a {type(module).__name__}"
-    raise UserError(f"this is {kind}. Give an instance of a LightningModule, not compiled.", place="module")
+    kind = f"the class {module.__name__}" if isinstance(module, type) else f"of the type {type(module).__name__}"
+    raise UserError(f"this is {kind}. Give an instance of a LightningModule, not compiled as a whole.", place="module")
 
 
 def overrides(module: Any, hook: str) -> bool:
@@ -119,6 +119,9 @@ def check_module(module: Any, settings: Mapping[str, Any]) -> None:
 
 
 def check_weights(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
+            raise UserError("sparse gradients are not supported. Set sparse=False.", place=name)
     for name, weight in module.named_parameters():
         if isinstance(weight, nn.UninitializedParameter):
             raise UserError("this lazy layer has no shape yet. Call the module on one batch first.", place=name)

@@ -229,10 +229,17 @@ class Session:
 
     def _watch_gradients(self) -> None:
         self._has_gradient.clear()
+        self._optimized = {weight for group in self.optimization.optimizer.param_groups for weight in group["params"]}
         for weight in self.module.parameters():
             if weight.requires_grad and weight not in self._watched:
                 self._watched.add(weight)
-                self.cleanup.callback(weight.register_post_accumulate_grad_hook(self._has_gradient.add).remove)
+                self.cleanup.callback(weight.register_post_accumulate_grad_hook(self._note_gradient).remove)
+
+    def _note_gradient(self, weight: Tensor) -> None:
+        if self.trainer.gradient_clip_val and weight not in self._optimized:
+            weight.grad = None  # Lightning clips by the norm of the optimizer's gradients alone
+        else:
+            self._has_gradient.add(weight)
 
     def transferred(self, batch: Any) -> Any:
         batch = self.call("on_before_batch_transfer", batch, 0)

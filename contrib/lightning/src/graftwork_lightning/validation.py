@@ -72,12 +72,15 @@ def check(session: Session) -> None:
     """Lightning's sanity check, which finds a mistake in validation before an epoch is spent."""
     modes, latest = attributes.modes(session.module), dict(session.figures.latest)
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(session.settings["train"]["precision"])
+    experiment = session.trainer.logger.experiment
+    drawn_before = experiment._take()
     session.module.eval()
     session.trainer.sanity_checking = True
     with torch.no_grad(), torch.autocast(session.device.type, dtype, enabled=dtype is not None):
         figures = _validate(session, _SANITY_BATCHES)
     session.trainer.sanity_checking, session.figures.latest = False, latest
-    session.trainer.logger.experiment._take()
+    experiment._take()
+    experiment._files = drawn_before
     attributes.set_modes(session.module, modes)
     monitor = session.settings["task"]["monitor"]
     if monitor not in figures and (monitor != "loss" or session.settings["train"]["patience"]):
