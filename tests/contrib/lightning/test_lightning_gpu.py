@@ -12,11 +12,6 @@ def test_a_module_trains_and_continues_on_the_gpu_and_comes_back(tmp_path, reque
 
     from graftwork_lightning import fit
 
-    if type(torch.zeros(1, device="cuda")) is not torch.Tensor:
-        # A pretend parameter cannot move back to the CPU in place.
-        torch.__future__.set_overwrite_module_params_on_conversion(True)
-        request.addfinalizer(lambda: torch.__future__.set_overwrite_module_params_on_conversion(False))
-
     class Summing(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -42,6 +37,10 @@ def test_a_module_trains_and_continues_on_the_gpu_and_comes_back(tmp_path, reque
 
     loader = DataLoader(TensorDataset(torch.arange(24.0).view(8, 3)), 2)
     fit(on_cpu := Summing(), loader, out=tmp_path / "cpu", settings={"device": "cpu"})
+    if type(torch.zeros(1, device="cuda")) is not torch.Tensor:
+        # A pretend parameter cannot move back to the CPU in place.
+        torch.__future__.set_overwrite_module_params_on_conversion(True)
+        request.addfinalizer(lambda: torch.__future__.set_overwrite_module_params_on_conversion(False))
     fit(Summing(), loader, loader, out=tmp_path / "gpu", settings={"device": "cuda"}, callbacks=[pause])
     fit(module := Summing(), loader, loader, out=tmp_path / "gpu", settings={"device": "cuda"})
     assert module.device.type == "cpu"

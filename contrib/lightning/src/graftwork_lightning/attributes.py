@@ -48,7 +48,7 @@ class Attributes:
         return holders
 
     def _now(self) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for place, holder in self._holders().items():
             if isinstance(holder, nn.Module):
                 values = {name: value for name, value in vars(holder).items() if name not in self._torchs_own}

@@ -83,7 +83,7 @@ class _Lightning(graftwork.Task):
 
     def build(self) -> nn.Module:
         if session := ACTIVE.get():
-            return session.module  # type: ignore[no-any-return]
+            return session.module
         if self._module is None:
             raise UserError(_ONLY_BY_FIT)
         return copy.deepcopy(self._module).cpu()

@@ -88,7 +88,7 @@ class Figures:
             entry["total"] = value
         else:
             combine = {"min": torch.minimum, "max": torch.maximum}.get(entry["reduction"], torch.add)
-            entry["total"] = combine(entry["total"], value)  # type: ignore[operator]
+            entry["total"] = combine(entry["total"], value)
 
 
 def _reduction(name: str, given: Any) -> str:

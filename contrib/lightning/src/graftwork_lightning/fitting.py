@@ -27,7 +27,7 @@ from graftwork_lightning.session import Session
 
 log = logging.getLogger("graftwork")
 
-Callback = Callable[[Event], None]
+Callback = Callable[[Event], Any]
 
 
 @dataclass
@@ -80,7 +80,7 @@ def fit(
         if exists and not session.is_continued and not chosen["adapter"]:
             log.warning("%s has no checkpoint, so it starts again, from the weights that the module has now.", run)
         with _identified(session) as description, _lent(session):
-            observers = [functools.partial(_observe, session, description), *callbacks]
+            observers: list[Callback] = [functools.partial(_observe, session, description), *callbacks]
             if exists:
                 result = graftwork.resume(run, data=_rows(session), settings=chosen, callbacks=observers)
             else:

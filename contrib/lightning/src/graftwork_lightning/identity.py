@@ -30,7 +30,7 @@ Description = dict[str, dict[str, Any]]
 
 
 def describe(module: Any, loaders: dict[str, Any], warn: bool = True) -> Description:
-    fixed = {f"hparams.{name}": _shown(value) for name, value in hparams(module).items()}
+    fixed: dict[str, Any] = {f"hparams.{name}": _shown(value) for name, value in hparams(module).items()}
     for name, layer in module.named_modules(prefix="self"):
         if layer is not module:
             fixed[f"the layer {name}"] = f"{type(layer).__name__}({layer.extra_repr() if _is_torchs(layer) else ''})"

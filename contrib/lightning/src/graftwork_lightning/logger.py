@@ -149,7 +149,7 @@ class Logger(StandIn):
 def _array(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
-        return (values.float() if values.is_floating_point() else values).numpy()  # type: ignore[no-any-return]
+        return (values.float() if values.is_floating_point() else values).numpy()
     return np.asarray(values)
 
 

@@ -161,7 +161,7 @@ class Session:
             return torch.zeros((), device=self.device)
         self._batch = batch, index, outputs | {"loss": loss.detach()}
         self.call("on_before_backward", loss)
-        return loss  # type: ignore[no-any-return]
+        return loss
 
     def update(self) -> None:
         """Lightning runs forward and backward inside the optimizer's closure. Here, that hands their results over."""
