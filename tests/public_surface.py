@@ -24,7 +24,9 @@ HANDED_OVER = {"Assets", "Context", "Dataset", "Event", "Records", "Run", "Step"
 
 def modules():
     yield from (graftwork, importlib.import_module("graftwork.testing"))
-    yield from map(importlib.import_module, ("graftwork_hf", "graftwork_layers", "graftwork_retrieval"))
+    yield from map(
+        importlib.import_module, ("graftwork_hf", "graftwork_layers", "graftwork_lightning", "graftwork_retrieval")
+    )
     for found in pkgutil.walk_packages(importlib.import_module("graftwork_audio").__path__, "graftwork_audio."):
         yield importlib.import_module(found.name)
 

@@ -339,3 +339,14 @@ def test_plateau_has_the_rates_of_torch_across_pauses(train):
     assert [line["lr"] for line in lines(run, "train")] == expected and expected[-1] < 0.5
     with pytest.raises(UserError, match="this run has none"):
         train("blind", "schedule=plateau", "train.evaluate_every=0")
+
+
+def test_sparse_gradients_train_as_dense_ones(train):
+    class Sparse(Toy):
+        def build(self):
+            model = super().build()
+            model.spell.weight = nn.Parameter(model.embed.weight.detach().clone())
+            model.embed.sparse = self.settings.note == "sparse"
+            return model
+
+    assert_same_curve(*(train(kind, f"task.note={kind}", task=Sparse) for kind in ("sparse", "dense")), 1e-5)

@@ -26,6 +26,8 @@ def gradients(parameters: Sequence[Tensor]) -> list[Any]:
     for parameter in parameters:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
+        elif parameter.grad.is_sparse:  # norms and most optimizers take no other kind
+            parameter.grad = parameter.grad.to_dense()
     return [parameter.grad for parameter in parameters]
 
 
