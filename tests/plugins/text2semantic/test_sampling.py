@@ -3,15 +3,29 @@ import pytest
 import torch
 import transformers
 
-from graftwork_text2semantic.sampling import Sampler, SamplingOptions, probabilities
+from graftwork_hf import sampling
+from graftwork_text2semantic.sampling import CodeSampler, SamplingOptions
 
 
 def sampler(count, **options):
-    return Sampler([np.array([row]) for row in range(count)], SamplingOptions(**options), torch.device("cpu"))
+    return CodeSampler([np.array([row]) for row in range(count)], SamplingOptions(**options), torch.device("cpu"))
+
+
+@pytest.fixture
+def probabilities(monkeypatch):
+    """The distribution that a draw is made from."""
+
+    def of(logits, recent, options):
+        made, real = [], sampling.probabilities
+        monkeypatch.setattr(sampling, "probabilities", lambda *given: made.append(real(*given)) or made[-1])
+        sampler(len(logits), **options.model_dump()).draw(logits, recent)
+        return made[0]
+
+    return of
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.6), (8, 0.8), (99, 0.01)])
-def test_the_distribution_is_transformers(top_k, top_p):
+def test_the_distribution_is_transformers(top_k, top_p, probabilities):
     generator = torch.Generator().manual_seed(0)
     logits, recent = torch.randn(6, 20, generator=generator), torch.randint(20, (6, 9), generator=generator)
     steps = [
@@ -26,7 +40,7 @@ def test_the_distribution_is_transformers(top_k, top_p):
 
 
 @pytest.mark.parametrize("level", [-100, 20])
-def test_the_penalty_does_not_depend_on_the_level_of_the_logits(level):
+def test_the_penalty_does_not_depend_on_the_level_of_the_logits(level, probabilities):
     logits, options = torch.tensor([[3.0, 0.0, -3.0]]), SamplingOptions(temperature=1, top_p=1, repetition_penalty=1.5)
     expected = torch.tensor([[2.0, 0.0, -4.5]]).softmax(1)
     torch.testing.assert_close(probabilities(logits + level, torch.tensor([[0, 2]]), options), expected)

@@ -1,6 +1,30 @@
-"""transformers models for graftwork tasks: loading with clear errors, and running without padding."""
+"""transformers models for graftwork tasks: loading with clear errors, running without padding, language modelling."""
 
+from graftwork_hf.causal import TokenBatch
+from graftwork_hf.chat import ChatTemplate
+from graftwork_hf.export import TransformersExporter
+from graftwork_hf.generation import generate
 from graftwork_hf.loading import find_file, load_config, load_model, load_tokenizer, pin_revision, quiet, read_json
+from graftwork_hf.losses import cross_entropy
 from graftwork_hf.packed import Packed
+from graftwork_hf.sampling import Sampler, SamplingOptions
+from graftwork_hf.task import CausalLMTask
 
-__all__ = ["Packed", "find_file", "load_config", "load_model", "load_tokenizer", "pin_revision", "quiet", "read_json"]
+__all__ = [
+    "CausalLMTask",
+    "ChatTemplate",
+    "Packed",
+    "Sampler",
+    "SamplingOptions",
+    "TokenBatch",
+    "TransformersExporter",
+    "cross_entropy",
+    "find_file",
+    "generate",
+    "load_config",
+    "load_model",
+    "load_tokenizer",
+    "pin_revision",
+    "quiet",
+    "read_json",
+]

@@ -10,7 +10,7 @@ from graftwork import Packing, pack, to_device
 from graftwork_text2semantic.llama.blocks import Cache
 from graftwork_text2semantic.llama.columns import Layout
 from graftwork_text2semantic.llama.model import FIRST_CODE, CodebookLlama
-from graftwork_text2semantic.sampling import PENALTY_WINDOW, Sampler, SamplingOptions
+from graftwork_text2semantic.sampling import PENALTY_WINDOW, CodeSampler, SamplingOptions
 from graftwork_text2semantic.speaking import Request, Speech
 
 
@@ -27,7 +27,7 @@ def generate(
     device, copies = next(model.parameters()).device, 1 if guidance == 1 else 2
     texts = [request.prompt for request in requests] + [layout.without_text] * (len(requests) * (copies - 1))
     prompts = [layout.columns(text, r.reference, ended=False) for text, r in zip(texts, requests * copies, strict=True)]
-    sampler, cache = Sampler(prompts[: len(requests)], options, device), Cache() if use_cache else None
+    sampler, cache = CodeSampler(prompts[: len(requests)], options, device), Cache() if use_cache else None
     columns, packing = to_device(pack(prompts), device)
     speakers = to_device(torch.tensor([request.speaker for request in requests] * copies), device)
     code_ids = None if layout.code_ids is None else to_device(torch.from_numpy(layout.code_ids), device)

@@ -31,9 +31,8 @@ from graftwork import (
 )
 from graftwork_audio.demo import VOICES, WORDS, demo_corpus
 from graftwork_audio.speakers import Speakers
-from graftwork_hf import load_tokenizer, pin_revision
+from graftwork_hf import cross_entropy, load_tokenizer, pin_revision
 from graftwork_text2semantic.codes import fit_codes
-from graftwork_text2semantic.cross_entropy import cross_entropy
 from graftwork_text2semantic.llama.blocks import Block, Shape
 from graftwork_text2semantic.llama.columns import FishLayout, Layout
 from graftwork_text2semantic.llama.fish import import_fish
@@ -160,17 +159,13 @@ class Text2Semantic(SpeakingTask):
 
     def loss(self, model: CodebookLlama, batch: Batch, step: Step) -> Losses:
         states, labels, spoken = model(batch.columns, batch.speakers, batch.packing), batch.labels, batch.spoken
-
-        def measure(head: Any, states: Tensor, labels: Tensor, top: int) -> tuple[Tensor, Tensor]:
-            return cross_entropy(head, head.parameters(), states, labels, head.out_features, top)
-
         frames, wanted = states[spoken], labels[spoken]
         read = (states, labels[:, 0]) if self._learns_prompt else (frames, wanted[:, 0])
-        token, hits = measure(model.output, *read, 0 if model.codebooks else _TOP)
+        token, hits = cross_entropy(model.output, *read, 0 if model.codebooks else _TOP)
         if not model.codebooks:
             return {"token": Sum(token), "top_5_accuracy": Sum(hits, 0)}
         heads = zip(model.codebook_outputs, model.codebook_states(frames, wanted[:, 1:-1]).unbind(1), strict=True)
-        results = [measure(head, own, wanted[:, row], _TOP) for row, (head, own) in enumerate(heads, start=1)]
+        results = [cross_entropy(head, own, wanted[:, row], _TOP) for row, (head, own) in enumerate(heads, start=1)]
         codebook, hits = (torch.stack(parts).sum() for parts in zip(*results, strict=True))
         return {"token": Sum(token), "codebook": Sum(codebook), "top_5_accuracy": Sum(hits, 0)}
 

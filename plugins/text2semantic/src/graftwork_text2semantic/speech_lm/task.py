@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import graftwork
 from graftwork import (
@@ -31,9 +30,8 @@ from graftwork import (
 )
 from graftwork_audio.demo import VOICES, WORDS, demo_corpus
 from graftwork_audio.speakers import Speakers
-from graftwork_hf import Packed, load_config, load_model, load_tokenizer, pin_revision
+from graftwork_hf import CausalLMTask, TokenBatch, TransformersExporter, load_config, load_model, load_tokenizer
 from graftwork_text2semantic.codes import fit_codes
-from graftwork_text2semantic.cross_entropy import cross_entropy
 from graftwork_text2semantic.foreign import count_tokens
 from graftwork_text2semantic.speaking import (
     TOKENIZER,
@@ -44,14 +42,11 @@ from graftwork_text2semantic.speaking import (
     Speech,
     demo_rows,
 )
-from graftwork_text2semantic.speech_lm import head
-from graftwork_text2semantic.speech_lm.export import TransformersExporter
 from graftwork_text2semantic.speech_lm.generation import generate
 from graftwork_text2semantic.speech_lm.inworld import CONFIG, import_inworld
 from graftwork_text2semantic.speech_lm.vocabulary import CODE, Vocabulary, speech_tokens
 from graftwork_text2semantic.starting_rows import project
 
-_CONTEXT_IF_UNSTATED = 2048
 _SPREAD = 0.5
 """Of the new rows around the old ones' mean, as a share of theirs: told apart, but with modest first logits."""
 
@@ -72,18 +67,9 @@ class SpeechLMOptions(SpeakingOptions):
     repetition_penalty: float = setting(1.1, "Above 1, a codebook's last 16 codes become less likely.", ge=0.1, le=10)
 
 
-@dataclass
-class Batch:
-    ids: Tensor  # [N]
-    packing: graftwork.Packing
-    spoken: Tensor  # [M]: the rows that have a label
-    labels: Tensor  # [M]
-
-
-class SpeechLM(SpeakingTask):
+class SpeechLM(SpeakingTask, CausalLMTask):
     Settings, PredictOptions = SpeechLMSettings, SpeechLMOptions
     settings: SpeechLMSettings
-    needs_base = True
     prepared_by = ("prompt", "takes", "max_length")
     defaults = {
         "optimizer.lr": 1e-4,
@@ -118,26 +104,13 @@ class SpeechLM(SpeakingTask):
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer, self.codebooks, self.settings.prompt)
 
-    @functools.cached_property
-    def context(self) -> int:
-        config = self._config().get_text_config()
-        stated = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-        longest = next((value for value in stated if isinstance(value, int) and value > 0), None)
-        if longest and (self.settings.max_length or 0) > longest:
-            raise UserError(f"task.max_length: the model's context is {longest:,} tokens. Lower it, or leave it out.")
-        return self.settings.max_length or longest or _CONTEXT_IF_UNSTATED
-
-    def _config(self) -> Any:
+    def load_config(self) -> Any:
         return load_config(self.base or Base(str(self.assets.folder / CONFIG)), dropout=self.settings.dropout)
 
     # Data
 
     def fit(self, examples: Iterable[Example]) -> None:
-        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-        if type(config := self._config()) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-            raise UserError(f"--base: a {config.model_type} model is no causal language model. Give one like Llama.")
-        _ = self.context  # a wrong setting is told before the codec is fitted
+        _ = self.context  # a wrong base or setting is told before the codec is fitted
         if self.describes_voices:
             self.assets.save("voices", {"described": True})
         Speakers.fit(self.assets, examples)
@@ -170,26 +143,19 @@ class SpeechLM(SpeakingTask):
     # Model
 
     @classmethod
-    def pin_base(cls, name: str) -> str:
-        return pin_revision(name)
-
-    @classmethod
     def import_base(cls, path: Path, assets: Assets) -> Imported | None:
         return import_inworld(path, assets)
 
-    def build(self) -> nn.Module:
+    def load_model(self) -> Any:
         from transformers import AutoModelForCausalLM, GenerationConfig
 
         if self.base is not None:
             model = load_model(AutoModelForCausalLM, self.base, self.settings.dropout)
         else:  # imported: the weights follow, from the run's assets
-            model = AutoModelForCausalLM.from_config(self._config(), dtype=torch.float32).eval()
+            model = AutoModelForCausalLM.from_config(self.load_config(), dtype=torch.float32).eval()
         self._grow(model)
-        # The base's own would end on a text token, and lay its sampling over ours.
+        # The base's own would end on a text token, and sample as for text.
         model.generation_config = GenerationConfig(eos_token_id=self.vocabulary.end, pad_token_id=self.vocabulary.end)
-        model.packed = Packed(model.base_model)
-        if model.device.type != "meta":  # there, only its size is asked
-            self._require_causal_head(model)
         return model
 
     @torch.no_grad()
@@ -225,52 +191,24 @@ class SpeechLM(SpeakingTask):
         own = {parameter for layer in self._vocabulary_layers(model) for parameter in layer.parameters(recurse=False)}
         return [(name, parameter) for name, parameter in model.named_parameters() if parameter in own]
 
-    @torch.no_grad()
-    def _require_causal_head(self, model: Any) -> None:
-        """The loss applies the head itself, so that must be all that lies between the backbone and the logits."""
-        ids = torch.tensor([[self.vocabulary.start, *self.vocabulary.code_ids[0, :2].tolist()]], device=model.device)
-        expected = model(input_ids=ids, use_cache=False).logits[0, :2]
-        ours = head.logits(model, model.packed(*graftwork.pack([ids[0, :2]])))
-        if not (ours - expected).abs().max() <= 1e-3 * expected.abs().max():
-            raise UserError(
-                f"--base: this {model.config.model_type} model looks ahead, or has more than a linear head. "
-                "Give a causal language model such as Llama, Qwen, Gemma or GPT-2."
-            )
-
     def fresh(self, model: Any) -> Mapping[str, int]:
         return {name: self._first_new for name, p in self._vocabulary_parameters(model) if self._first_new < len(p)}
 
-    def adapter_targets(self, model: Any) -> Sequence[str]:
-        from transformers.pytorch_utils import Conv1D
-
-        inner = {module for block in self.blocks(model) for module in block.modules()}
-        return [name for name, layer in model.named_modules() if layer in inner and type(layer) in (nn.Linear, Conv1D)]
-
     # Learning
 
-    def collate(self, items: Sequence[Item], dataset: Dataset) -> Batch:
+    def collate(self, items: Sequence[Item], dataset: Dataset) -> TokenBatch:
         """The labels are the speech part: from `<|speech_start|>` to `<|speech_end|>`, both included."""
         sequences, spoken = [], []
         for item in items:
             sequences.append(self.vocabulary.sequence(item["prompt"], self.take(item, item.generator()), ended=True))
-            spoken.append(np.arange(1, len(sequences[-1])) >= len(item["prompt"]) - 1)
-        rows = np.concatenate(spoken).nonzero()[0]
-        labels = np.concatenate([sequence[1:] for sequence in sequences])[rows]
-        ids, packing = graftwork.pack([sequence[:-1] for sequence in sequences])
-        return Batch(ids, packing, torch.from_numpy(rows), torch.from_numpy(labels))
+            spoken.append(np.arange(len(sequences[-1])) >= len(item["prompt"]) - 1)
+        return TokenBatch.pack(sequences, spoken)
 
-    def counts(self, batch: Batch) -> Mapping[str, int]:
+    def counts(self, batch: TokenBatch) -> Mapping[str, int]:
         return {"loss": len(batch.labels)}
 
-    def loss(self, model: Any, batch: Batch, step: Step) -> Losses:
-        total, _ = cross_entropy(
-            functools.partial(head.logits, model),
-            model.get_output_embeddings().parameters(),
-            model.packed(batch.ids, batch.packing)[batch.spoken],
-            batch.labels,
-            model.config.get_text_config().vocab_size,
-        )
-        return {"loss": Sum(total)}
+    def loss(self, model: Any, batch: TokenBatch, step: Step) -> Losses:
+        return {"loss": Sum(batch.loss(model))}
 
     # Use
 
@@ -278,7 +216,8 @@ class SpeechLM(SpeakingTask):
         return generate(model, self.vocabulary, requests, options, self.context)
 
     def exporters(self) -> Mapping[str, Exporter]:
-        return {"transformers": TransformersExporter()}
+        text = "<|text_prompt_start|>One, two.<|text_prompt_end|><|speech_start|><|s_1|><|s_0|><|speech_end|>"
+        return {"transformers": TransformersExporter(text)}
 
     @classmethod
     def sample(cls, folder: Path) -> Sample:

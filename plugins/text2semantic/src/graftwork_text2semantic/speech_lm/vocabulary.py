@@ -45,3 +45,10 @@ class Vocabulary:
         """The prompt, then codes [T, K] frame by frame."""
         speech = self.code_ids[np.arange(len(self.code_ids)), codes].ravel()
         return np.concatenate([prompt, speech, np.full(int(ended), self.end)])
+
+    def codes(self, tokens: list[int]) -> np.ndarray:
+        """Speech tokens, frame by frame -> codes [T, K]"""
+        ids = self.code_ids.ravel()
+        order = ids.argsort()
+        places = order[np.searchsorted(ids, tokens, sorter=order)]
+        return np.reshape(places % self.code_ids.shape[1], (-1, len(self.code_ids)))

@@ -3,14 +3,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from graftwork_text2semantic import cross_entropy as module
+from graftwork_hf import cross_entropy, losses
 
 
 @pytest.fixture
 def case(monkeypatch):
-    monkeypatch.setitem(module.LOGITS_AT_ONCE, "cpu", 7 * 11)
+    monkeypatch.setitem(losses.LOGITS_AT_ONCE, "cpu", 7 * 11)
     torch.manual_seed(0)
     head = nn.Sequential(nn.Linear(6, 3), nn.Linear(3, 11))
+    head.out_features = 11
     head[0].bias.requires_grad_(False)
     return head, torch.randn(30, 6, requires_grad=True), torch.randint(11, (30,))
 
@@ -23,7 +24,7 @@ def test_loss_and_gradients_equal_torchs_with_few_logits_at_once(case, dtype, to
     rows = []
     head.register_forward_hook(lambda _, inputs, logits: rows.append(len(logits)))
     with torch.autocast("cpu", dtype, enabled=bool(dtype)):
-        total, _ = module.cross_entropy(head, head.parameters(), states, labels, 11)
+        total, _ = cross_entropy(head, states, labels)
 
     assert rows == [7, 7, 7, 7, 2]
     close = {"atol": tolerance, "rtol": tolerance}
@@ -33,7 +34,7 @@ def test_loss_and_gradients_equal_torchs_with_few_logits_at_once(case, dtype, to
 
 def test_no_logits_are_kept_for_backward(case):
     head, states, labels = case
-    total, _ = module.cross_entropy(head, head.parameters(), states, labels, 11)
+    total, _ = cross_entropy(head, states, labels)
     assert [tuple(t.shape) for t in total.grad_fn.saved_tensors] == [(30, 6), (3, 6), (11, 3), (11,)]
 
 
@@ -42,12 +43,12 @@ def test_no_logits_are_kept_for_backward(case):
 def test_top_counts_also_with_fewer_classes(case, learning, top):
     head, states, labels = case
     with torch.set_grad_enabled(learning):
-        _, hits = module.cross_entropy(head, head.parameters(), states, labels, 11, top)
+        _, hits = cross_entropy(head, states, labels, top)
     assert hits == (head(states).topk(min(top, 11)).indices == labels[:, None]).sum()
 
 
 def test_no_label_costs_nothing(case):
     head, states, labels = case
-    total, _ = module.cross_entropy(head, head.parameters(), states[:0], labels[:0], 11)
+    total, _ = cross_entropy(head, states[:0], labels[:0])
     total.backward()
     assert total == 0 and not head[1].weight.grad.any()

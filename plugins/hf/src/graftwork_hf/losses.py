@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-
-Head = Callable[[Tensor], Tensor]
 
 LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
 """Every chunk writes the head's whole gradient once, which a GPU's faster products hide less well."""
 
 
-def cross_entropy(
-    head: Head, parameters: Iterable[nn.Parameter], states: Tensor, labels: Tensor, classes: int, top: int = 0
-) -> tuple[Tensor, Tensor]:
+def cross_entropy(head: Any, states: Tensor, labels: Tensor, top: int = 0) -> tuple[Tensor, Tensor]:
     """The summed loss, and how many labels are among the `top` likeliest classes.
 
-    `head` may be any function of `parameters`, an adapted layer included: states [N, D] -> [N, classes].
+    `head` is any module with `out_features`, an adapted layer included: states [N, D] -> [N, out_features].
+    Every one of `labels` [N] counts, so select the rows that have a label first.
     """
-    device = states.device.type
-    rows = max(1, LOGITS_AT_ONCE.get(device, LOGITS_AT_ONCE["cpu"]) // classes)
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    device, rows = states.device.type, _rows_at_once(head, states)
+    trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
     learning = torch.is_grad_enabled() and (states.requires_grad or bool(trained))
     # fp16 gradients are right only under the loss scale, which is not known before backward.
     scaled = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
@@ -36,12 +32,28 @@ def cross_entropy(
     def measure(part: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         return _measure(_log_probabilities(head(part)), wanted, top)
 
-    parts = [
-        checkpoint(measure, *chunk, use_reentrant=False) if learning else measure(*chunk)
-        for chunk in zip(states.split(rows), labels.split(rows), strict=True)
-    ]
-    losses, hits = zip(*parts, strict=True)
+    losses, hits = zip(*_in_chunks(measure, states, labels, rows), strict=True)
     return torch.stack(losses).sum(), torch.stack(hits).sum()
+
+
+def label_log_probabilities(head: Any, states: Tensor, labels: Tensor) -> Tensor:
+    """[N]. Each may get another weight in the loss, so backward computes each chunk's logits again."""
+
+    def measure(part: Tensor, wanted: Tensor) -> Tensor:
+        return _log_probabilities(head(part)).gather(1, wanted[:, None])[:, 0]
+
+    return torch.cat(_in_chunks(measure, states, labels, _rows_at_once(head, states)))
+
+
+def _rows_at_once(head: Any, states: Tensor) -> int:
+    return max(1, LOGITS_AT_ONCE.get(states.device.type, LOGITS_AT_ONCE["cpu"]) // int(head.out_features))
+
+
+def _in_chunks(measure: Callable[[Tensor, Tensor], Any], states: Tensor, labels: Tensor, rows: int) -> list[Any]:
+    chunks = zip(states.split(rows), labels.split(rows), strict=True)
+    if torch.is_grad_enabled():
+        return [checkpoint(measure, *chunk, use_reentrant=False) for chunk in chunks]
+    return [measure(*chunk) for chunk in chunks]
 
 
 def _log_probabilities(logits: Tensor) -> Tensor:
@@ -59,7 +71,7 @@ class _GradientsInForward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, head: Head, labels: Tensor, rows: int, top: int, states: Tensor, *trained: Tensor
+        ctx: Any, head: Any, labels: Tensor, rows: int, top: int, states: Tensor, *trained: Tensor
     ) -> tuple[Tensor, Tensor]:
         losses, hits, by_state = [], [], []
         by_parameter: list[Tensor] = []

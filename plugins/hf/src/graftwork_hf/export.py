@@ -8,10 +8,18 @@ from typing import Any
 import torch
 
 from graftwork import Exporter, Run
-from graftwork_hf import quiet
+from graftwork_hf.loading import quiet
 
 
 class TransformersExporter(Exporter):
+    """For a task whose model is a transformers causal language model, and which has a `tokenizer`.
+
+    The reloaded tokenizer and model are compared on `text`; put any tokens that the task has added in it.
+    """
+
+    def __init__(self, text: str = "One, two: what comes next?") -> None:
+        self._text = text
+
     def write(self, run: Run, path: Path) -> None:
         task: Any = run.task
         model: Any = run.merged()
@@ -26,9 +34,8 @@ class TransformersExporter(Exporter):
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         task: Any = run.task
-        text = "<|text_prompt_start|>One, two.<|text_prompt_end|><|speech_start|><|s_1|><|s_0|><|speech_end|>"
         ours, theirs = (
-            torch.tensor([tokenizer.encode(text)], device=run.device)
+            torch.tensor([tokenizer.encode(self._text)], device=run.device)
             for tokenizer in (task.tokenizer, AutoTokenizer.from_pretrained(path))
         )
         if not torch.equal(ours, theirs):

@@ -1,0 +1,103 @@
+"""Next-token prediction over packed sequences. B sequences, N tokens, M labels, D width."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graftwork import Packing, UserError, pack
+from graftwork_hf.losses import cross_entropy, label_log_probabilities
+from graftwork_hf.packed import Packed
+
+
+@dataclass
+class TokenBatch:
+    """Packed sequences and their labels, for a model that `CausalLMTask.build` has made."""
+
+    ids: Tensor
+    """[N]: each sequence without its last token."""
+    packing: Packing
+    rows: Tensor
+    """[M]: the places among `ids` whose next token is learned."""
+    labels: Tensor
+    """[M]: those next tokens."""
+    label_packing: Packing
+    """Where each sequence's labels lie among the M."""
+
+    @classmethod
+    def pack(cls, sequences: Sequence[np.ndarray], learned: Sequence[np.ndarray] | None = None) -> TokenBatch:
+        """`learned` has a flag for each token; by default all are. Nothing predicts a sequence's first token."""
+        if learned is None:
+            learned = [np.ones(len(sequence), bool) for sequence in sequences]
+        for sequence, flags in zip(sequences, learned, strict=True):
+            if len(sequence) < 2 or len(flags) != len(sequence):
+                raise UserError(
+                    f"TokenBatch.pack: a sequence has {len(sequence)} tokens and {len(flags)} flags. "
+                    "Give each at least two tokens, and one flag for each token."
+                )
+        ids, packing = pack([np.asarray(sequence[:-1], np.int64) for sequence in sequences])
+        rows = np.concatenate([flags[1:] for flags in learned]).nonzero()[0]
+        labels = np.concatenate([sequence[1:] for sequence in sequences]).astype(np.int64)[rows]
+        counts = [int(np.count_nonzero(flags[1:])) for flags in learned]
+        return cls(ids, packing, torch.from_numpy(rows), torch.from_numpy(labels), Packing(counts))
+
+    def loss(self, model: Any) -> Tensor:
+        """The cross-entropy, summed over the labels."""
+        total, _ = cross_entropy(_Head(model), self._states(model), self.labels)
+        return total
+
+    def log_likelihoods(self, model: Any) -> Tensor:
+        """[B]: the log-probability of each sequence's labels. The head runs once more than for `loss`."""
+        return self.label_packing.sum(label_log_probabilities(_Head(model), self._states(model), self.labels))
+
+    def _states(self, model: Any) -> Tensor:
+        states: Tensor = model.packed(self.ids, self.packing)
+        return states[self.rows]
+
+
+class _Head(nn.Module):
+    """A causal model's way from last hidden states to logits, apart from the model."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        config = model.config.get_text_config()
+        self.linear, self.out_features = model.get_output_embeddings(), config.vocab_size
+        self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self.cap = getattr(config, "final_logit_softcapping", None)
+
+    def forward(self, states: Tensor) -> Tensor:
+        """[M, D] -> [M, vocabulary]"""
+        logits: Tensor = self.linear(states)
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.cap:
+            logits = self.cap * torch.tanh(logits / self.cap)
+        return logits
+
+
+@torch.no_grad()
+def attach_packed(model: Any) -> None:
+    """Give a model in eval mode its `packed` backbone, and check that `_Head` is all that lies behind that."""
+    model.packed = Packed(model.base_model)
+    if model.device.type == "meta":  # there, only its size is asked
+        return
+    head = _Head(model)
+    ids = torch.tensor([11, 14, 17], device=model.device) % head.out_features
+    expected = model(input_ids=ids[None], use_cache=False).logits[0, :2]
+    ours = head(model.packed(*pack([ids[:2]])))
+    if not (ours - expected).abs().max() <= 1e-3 * expected.abs().max():
+        raise UserError(
+            f"--base: this {model.config.model_type} model looks ahead, or has more than a linear head. "
+            "Give a causal language model such as Llama, Qwen, Gemma or GPT-2."
+        )
+
+
+def stated_context(config: Any) -> int | None:
+    """The most tokens that a model takes, where its configuration says."""
+    stated = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((value for value in stated if isinstance(value, int) and value > 0), None)

@@ -1,0 +1,62 @@
+"""Choosing tokens. Each row has its own random stream, so its batch does not matter. B rows, C choices."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graftwork import Settings, setting, to_device
+
+
+class SamplingOptions(Settings):
+    temperature: float = setting(0.0, "Higher is more varied; 0 takes the likeliest token.", ge=0, le=10)
+    top_k: int = setting(0, "Draw among so many of the likeliest tokens; 0: among all.", ge=0)
+    top_p: float = setting(1.0, "Draw among the fewest tokens that hold this much probability.", gt=0, le=1)
+    repetition_penalty: float = setting(1.0, "Above 1, tokens that have occurred become less likely.", ge=0.1, le=10)
+    seed: int = setting(0, "The same seed and prompt give the same text.", ge=0, lt=2**63)
+
+
+def probabilities(logits: Tensor, options: SamplingOptions) -> Tensor:
+    """Temperature, top-k, then top-p, as transformers orders them. [B, C] -> [B, C]"""
+    if options.temperature < 1e-6:
+        return torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1.0)
+    best, choices = logits.topk(min(options.top_k or logits.shape[1], logits.shape[1]))
+    kept = (best / options.temperature).softmax(1)
+    if options.top_p < 1:
+        kept = kept.masked_fill(kept.cumsum(1) - kept >= options.top_p, 0)
+    return torch.zeros_like(logits).scatter_(1, choices, kept / kept.sum(1, keepdim=True))
+
+
+class Sampler:
+    """Chooses for the rows of one batch, on the device and without waiting for it."""
+
+    def __init__(self, prompts: Sequence[np.ndarray], options: SamplingOptions, device: torch.device) -> None:
+        self.options, self.device = options, device
+        self._exact = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
+        self._streams = [np.random.default_rng([options.seed, zlib.crc32(prompt.tobytes())]) for prompt in prompts]
+
+    def choose(self, ids: Tensor, logits: Tensor) -> Tensor:
+        """What `generate` calls for each token: ids so far [B, T], padded on the left, and logits [B, C] -> [B]"""
+        return self.draw(logits, ids)
+
+    def draw(self, logits: Tensor, seen: Tensor) -> Tensor:
+        """A column of each row of `logits` [B, C], by the options. The penalty is on the columns `seen` [B, T]."""
+        logits = logits.float()
+        if (penalty := self.options.repetition_penalty) != 1:
+            own = logits.gather(1, seen)
+            logits = logits.scatter(1, seen, torch.where(own > 0, own / penalty, own * penalty))
+        cumulative = probabilities(logits, self.options).to(self._exact).cumsum(1)
+        drawn = torch.searchsorted(cumulative, self.uniform()[:, None] * cumulative[:, -1:], right=True)[:, 0]
+        return drawn.clamp(max=logits.shape[1] - 1)
+
+    def uniform(self) -> Tensor:
+        """[B]: the next number in [0, 1) of each row's stream."""
+        return to_device(torch.tensor([stream.random() for stream in self._streams], dtype=self._exact), self.device)
+
+    def keep(self, rows: list[int]) -> None:
+        """Go on with these rows alone, for a loop that drops those that have ended."""
+        self._streams = [self._streams[row] for row in rows]
