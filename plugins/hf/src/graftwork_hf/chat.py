@@ -12,6 +12,7 @@ from graftwork import UserError
 Messages = Sequence[Mapping[str, str]]
 
 _ROLES = ("system", "user", "assistant", "tool")
+_MARK = "\ufdd0"  # a noncharacter, which no text holds
 _FORM = '{"role": "user", "content": "…"}'
 
 
@@ -64,17 +65,11 @@ class ChatTemplate:
         ids, (starts, stops) = np.array(encoded["input_ids"], np.int64), np.array(encoded["offset_mapping"]).T
         learned = np.zeros(len(ids), bool)
         for index in answers[-1:] if last_only else answers:
-            before, answer = self._render(messages[:index], to_answer=True), messages[index]["content"].strip()
-            if not text.startswith(before) or (found := text.find(answer, len(before))) < 0:
-                raise UserError(
-                    f"the chat template rewrites message {index + 1} or what precedes it, so the answer's tokens "
-                    "cannot be told. Make each answer the last message of a row of its own."
-                )
-            stop = found + len(answer)
+            start, stop = self._span(text, messages, index)
             closing = next((p for p in np.flatnonzero(stops > stop) if text[stop : stops[p]].strip()), None)
             if closing is not None and ids[closing] in self._special:
                 stop = stops[closing]
-            learned |= (stops > len(before)) & (starts < stop)
+            learned |= (stops > start) & (starts < stop)
         length = np.flatnonzero(learned)[-1] + 1
         if max_length and length > max_length:
             raise UserError(
@@ -94,6 +89,21 @@ class ChatTemplate:
         """The special token that closes an answer, if the template writes one."""
         ids, _ = self.encode([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}])
         return int(ids[-1]) if ids[-1] in self._special else None
+
+    def _span(self, text: str, messages: Messages, index: int) -> tuple[int, int]:
+        """Where an answer lies in `text`, with whatever the template puts between the prompt and it."""
+        before = self._render(messages[:index], to_answer=True)
+        # Searching for the answer itself could find it in the template's own words.
+        marked = [*messages[:index], {**messages[index], "content": _MARK}, *messages[index + 1 :]]
+        after = self._render(marked, to_answer=False).partition(_MARK)[2]
+        start, stop = len(before), len(text) - len(after)
+        is_framed = text.startswith(before) and text.endswith(after)
+        if not is_framed or not text[start:stop].rstrip().endswith(messages[index]["content"].strip()):
+            raise UserError(
+                f"the chat template rewrites message {index + 1} or what precedes it, so the answer's tokens "
+                "cannot be told. Make each answer the last message of a row of its own."
+            )
+        return start, stop
 
     def _render(self, messages: Messages, to_answer: bool) -> str:
         from jinja2 import TemplateError

@@ -1,0 +1,281 @@
+"""The plugin files of docs/recipes, and the task that docs/language-models.md shows."""
+
+import gc
+import itertools
+import json
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from PIL import Image
+from runs import assert_same_curve, assert_same_run, lines, weights
+from tiny_chat import turns, write_chat_base
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import graftwork
+from graftwork import UserError
+from graftwork.testing import check_task
+
+DOCS = Path(__file__).parents[1] / "docs"
+EVERY_STEP = {"train.log_every": 1, "train.holdout": 0}
+CHATS = [turns("a?", "bb"), turns("cc?", "d", "and?", "eee e"), [{"role": "system", "content": "s"}, *turns("f", "g")]]
+PAIRS = [
+    {"prompt": "a?", "chosen": "yes", "rejected": "bb"},
+    {"prompt": turns("cc?", "d", "and?"), "chosen": turns("", "no")[1:], "rejected": "eee e"},
+    {"chosen": turns("f", "g g g"), "rejected": turns("f", "h")},
+]
+
+
+def recipe(name):
+    return graftwork.component("task", graftwork.register(DOCS / "recipes" / f"{name}.py"))
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def stopped_and_resumed(task, data, out, settings, steps):
+    """Stopped after each of the first `steps` steps."""
+    pause = {"train.minutes": 1e-9}
+    graftwork.train(task, data, out=out, settings=settings | pause)
+    for _ in range(steps - 1):
+        graftwork.resume(out, settings=pause)
+    return graftwork.resume(out)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return write_chat_base(tmp_path_factory.mktemp("base"))
+
+
+@pytest.mark.parametrize("name", ["chat", "dpo", "gan", "images"])
+def test_the_kit_passes_each_recipe(name, base, monkeypatch):
+    if recipe(name).needs_base:
+        monkeypatch.setattr(recipe(name), "PredictOptions", ShortAnswers)
+    check_task(name, base=base if recipe(name).needs_base else None)
+
+
+class ShortAnswers(recipe("chat").PredictOptions):
+    max_new_tokens: int = graftwork.setting(6, "A random model never stops by itself.")
+
+
+def test_the_documented_task_on_plain_text_has_transformers_loss(base, tmp_path):
+    page = (DOCS / "language-models.md").read_text("utf-8")
+    (tmp_path / "prose.py").write_text(re.search(r'title="prose.py"\n(.*?)```', page, re.DOTALL)[1])
+    (tmp_path / "lines.txt").write_text("to be or not\n")
+    settings = EVERY_STEP | {"train.steps": 40, "optimizer.lr": 0.03}
+    task = graftwork.register(tmp_path / "prose.py")
+    run = graftwork.train(task, tmp_path / "lines.txt", base=base, out=tmp_path / "run", settings=settings)
+    ids = transformers.AutoTokenizer.from_pretrained(base)("to be or not</s>", return_tensors="pt").input_ids
+    expected = transformers.AutoModelForCausalLM.from_pretrained(base)(ids, labels=ids).loss
+    assert lines(run, "train")[0]["loss"] == pytest.approx(expected.item(), 1e-6)
+    assert run.predict("to b")[0].values == {"text": "e or not", "stopped": True}
+
+
+# Chat and DPO
+
+
+@pytest.fixture(scope="module")
+def chat(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    data = write_rows(folder / "chats.jsonl", [{"messages": messages} for messages in CHATS])
+    settings = {"train.steps": 60, "optimizer.lr": 0.03, "train.micro_batch_size": 2}
+    settings |= {"adapter.targets": ["*_proj", "lm_head"]}  # a random head gives no token much probability
+    recipe("chat")
+    return graftwork.train("chat", data, base=base, out=folder / "run", settings=EVERY_STEP | settings)
+
+
+def their_batch(folder, conversations):
+    """Padded, with labels where transformers says that the assistant writes."""
+    batch = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        conversations, padding=True, return_tensors="pt", return_assistant_tokens_mask=True
+    )
+    return {**batch, "labels": batch["input_ids"].where(batch.pop("assistant_masks") > 0, -100)}
+
+
+def test_chats_first_loss_is_transformers(chat, base):
+    expected = transformers.AutoModelForCausalLM.from_pretrained(base)(**their_batch(base, CHATS)).loss
+    assert lines(chat, "train")[0]["loss"] == pytest.approx(expected.item(), 1e-6)
+    assert all("lora_" in name for name in weights(chat))
+
+
+def test_chat_answers_and_stops_as_its_export_does(chat, tmp_path):
+    said = [output.values for output in chat.predict(["a?", {"messages": CHATS[1][:-1]}])]
+    assert said == [{"text": "bb", "stopped": True}, {"text": "eee e", "stopped": True}]
+    assert max(chat.export(format, tmp_path / format) for format in ("transformers", "peft")) < 1e-4
+    answer = transformers.pipeline("text-generation", str(tmp_path / "transformers"))(turns("a?"), do_sample=False)
+    assert answer[0]["generated_text"] == CHATS[0]
+    for row, cause in (({"messages": CHATS[0]}, "nothing to answer"), ("a" * 160, "no room")):
+        with pytest.raises(UserError, match=f"row 2: .*{cause}"):
+            chat.predict(["a?", row])
+
+
+def test_dpo_starts_at_ln_2_from_the_chat_run_with_one_model_in_memory(chat, tmp_path):
+    def count_models(event):
+        if event.kind == "stepped" and event.step == 2:
+            gc.collect()
+            held = (each for each in gc.get_objects() if type(each) is transformers.LlamaForCausalLM)
+            counts.append(sum(id(model) not in earlier for model in held))
+
+    recipe("dpo")
+    kept = [each for each in gc.get_objects() if type(each) is transformers.LlamaForCausalLM]
+    counts, earlier = [], set(map(id, kept))
+    data, settings = write_rows(tmp_path / "pairs.jsonl", PAIRS), EVERY_STEP | {"train.steps": 5, "optimizer.lr": 3e-3}
+    run = graftwork.train(
+        "dpo", data, base=chat.path, out=tmp_path / "run", settings=settings, callbacks=[count_models]
+    )
+    assert lines(run, "train")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert counts == [1]
+
+    # Later on, the loss is the paper's, between the two runs as transformers loads them.
+    prompts = [turns("a?"), turns("cc?", "d", "and?"), turns("f")]
+    answers = ["yes", "no", "g g g", "bb", "eee e", "h"]
+    scores = []
+    for name, each in (("policy", run), ("reference", chat)):
+        each.export("transformers", tmp_path / name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        for prompt, answer in zip(prompts * 2, answers, strict=True):
+            batch = their_batch(tmp_path / name, [[*prompt, {"role": "assistant", "content": answer}]])
+            batch["labels"][:, : -len(answer) - 2] = -100  # a token a letter, then the end and a line break
+            scores.append(-model(**batch).loss.item() * (len(answer) + 1))
+    (chosen, rejected), (chosen_before, rejected_before) = torch.tensor(scores).view(2, 2, 3)
+    expected = -F.logsigmoid(0.1 * (chosen - chosen_before - rejected + rejected_before)).mean()
+    assert run.evaluate(data)["loss"] == pytest.approx(expected.item(), abs=1e-4) and expected < 0.6
+
+
+def test_bad_conversations_are_told_together(base, cli, tmp_path):
+    rows = [PAIRS[0], PAIRS[0] | {"chosen": "bb"}, PAIRS[0] | {"prompt": ""}, PAIRS[2] | {"rejected": turns("x", "h")}]
+    data = write_rows(tmp_path / "pairs.jsonl", [*rows, PAIRS[0] | {"chosen": "<|end|>"}])
+    result = cli("check", "dpo", "--plugin", DOCS / "recipes/dpo.py", "--data", data, "--base", base)
+    assert result.code == 2
+    for told in (":2: chosen and rejected", ":3: prompt: message 1 has no", ":4: chosen and", ":5: message 2 holds"):
+        assert told in result.err
+
+
+# GAN
+
+GAN = EVERY_STEP | {
+    "train.steps": 6,
+    "train.batch_size": 9,
+    "task.width": 16,
+    "task.penalty": 2,
+    "schedule": "constant",
+}
+
+
+@pytest.fixture(scope="module")
+def circle(tmp_path_factory):
+    return recipe("gan").sample(tmp_path_factory.mktemp("circle")).data
+
+
+@pytest.fixture(scope="module")
+def gan(circle, tmp_path_factory):
+    return graftwork.train("gan", circle, out=tmp_path_factory.mktemp("gan") / "run", settings=GAN)
+
+
+def test_the_gan_is_an_alternating_loop_whose_phases_move_their_own_weights(circle, tmp_path, monkeypatch):
+    drawn, states, live, loss = [], [], [], recipe("gan").loss
+
+    def recording(task, model, batch, step):
+        live.append(model)
+        drawn.append((batch["point"], step.generators()))
+        return loss(task, model, batch, step)
+
+    def keep_state(*_):
+        states.append({name: tensor.clone() for name, tensor in live[0].state_dict().items()})
+
+    model = graftwork.train("gan", circle, out=tmp_path / "start", settings=GAN | {"train.steps": 0}).model
+    states.append({name: tensor.clone() for name, tensor in model.state_dict().items()})
+    monkeypatch.setattr(recipe("gan"), "loss", recording)
+    with register_optimizer_step_post_hook(keep_state):
+        run = graftwork.train("gan", circle, out=tmp_path / "run", settings=GAN)
+    assert len(states) == 1 + 2 * 6
+    for before, after, phase in zip(states, states[1:], ["critic", "generator"] * 6, strict=False):
+        assert {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])} == {phase}
+
+    critic, generator = model.requires_grad_().critic, model.generator
+    for_critic, for_generator = (torch.optim.Adam(part.parameters(), 1e-3, (0.5, 0.9)) for part in (critic, generator))
+    for (real, streams), (_, later_streams) in zip(drawn[::2], drawn[1::2], strict=True):
+        fake = generator(torch.stack([torch.randn(8, generator=stream) for stream in streams])).detach()
+        between = fake.lerp(real, torch.stack([torch.rand(1, generator=stream) for stream in streams])).requires_grad_()
+        slopes = torch.autograd.grad(critic(between).sum(), between, create_graph=True)[0]
+        for_critic.zero_grad()
+        (critic(fake).mean() - critic(real).mean() + 2 * ((slopes.norm(dim=1) - 1) ** 2).mean()).backward()
+        for_critic.step()
+        for_generator.zero_grad()
+        fake = generator(torch.stack([torch.randn(8, generator=stream) for stream in later_streams]))
+        (-critic(fake).mean()).backward()
+        for_generator.step()
+    torch.testing.assert_close(weights(run), dict(model.state_dict()), atol=1e-6, rtol=0)
+
+
+def test_the_gan_resumes_exactly(gan, circle, tmp_path):
+    assert_same_run(gan, stopped_and_resumed("gan", circle, tmp_path / "run", GAN, 3))
+
+
+def test_the_gan_agrees_on_two_processes(gan, circle, tmp_path):
+    layout = {"train.processes": 2, "train.micro_batch_size": 2}
+    two = graftwork.train("gan", circle, out=tmp_path / "run", settings=GAN | layout)
+    assert_same_curve(gan, two, 1e-4)
+    torch.testing.assert_close(weights(two), weights(gan), atol=1e-6, rtol=0)
+
+
+# Images
+
+IMAGES = EVERY_STEP | {"train.epochs": 4, "train.batch_size": 150, "task.size": 16}
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    return recipe("images").sample(tmp_path_factory.mktemp("shapes")).data
+
+
+def test_frozen_stages_stand_still_thawed_ones_train_and_resume_is_exact(shapes, tmp_path):
+    def keep_state(event):
+        if event.kind == "stepped":
+            states.append({name: tensor.clone() for name, tensor in event.model.state_dict().items()})
+
+    start = graftwork.train("images", shapes, out=tmp_path / "start", settings=IMAGES | {"train.epochs": 0})
+    states = [start.model.state_dict()]
+    whole = graftwork.train("images", shapes, out=tmp_path / "whole", settings=IMAGES, callbacks=[keep_state])
+    assert len(states) == 1 + 4 * 2
+    for step, (before, after) in enumerate(itertools.pairwise(states)):
+        thawed = ("head", "stages.2", "stages.1", "stages.0")[: 1 + step // 2]
+        moved = [name for name in before if not torch.equal(before[name], after[name])]
+        assert moved == [name for name in before if name.startswith(thawed)]
+    assert_same_run(whole, stopped_and_resumed("images", shapes, tmp_path / "stopped", IMAGES, 5))
+
+
+def test_augmentation_changes_training_and_not_evaluation(shapes, tmp_path):
+    settings, plain = IMAGES | {"train.epochs": 0}, {"task.shift": 0, "task.flip": False}
+    runs = [graftwork.train("images", shapes, out=tmp_path / str(len(s)), settings=settings | s) for s in ({}, plain)]
+    figures = [run.evaluate(shapes)["loss"] for run in runs]
+    first = [lines(graftwork.resume(run.path, settings={"train.epochs": 1}), "train")[0]["loss"] for run in runs]
+    assert figures[0] == figures[1] and first[0] != first[1]
+
+
+def test_images_are_read_as_they_look_or_named(tmp_path):
+    task = recipe("images")(recipe("images").Settings(size=8), None, None)
+    upright = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
+    Image.fromarray(np.rot90(upright)).save(tmp_path / "turned.png", exif=exif)
+    Image.new("RGBA", (9, 20)).save(tmp_path / "clear.png")
+    assert np.array_equal(task.pixels(tmp_path / "turned.png"), upright.transpose(2, 0, 1))
+    assert (task.pixels(tmp_path / "clear.png") == 255).all()
+
+    (tmp_path / "cat").mkdir()
+    Image.new("L", (8, 8)).save(tmp_path / "cat/grey.png")
+    Image.new("I;16", (8, 8)).save(tmp_path / "cat/deep.png")
+    (tmp_path / "cat/notes.txt").write_text("no image")
+    (tmp_path / "cat/.DS_Store").write_text("no image")
+    with pytest.raises(UserError) as refusal:
+        graftwork.check("images", tmp_path)
+    named = {Path(problem.place).name for problem in refusal.value.problems}
+    assert named == {"turned.png", "clear.png", "deep.png", "notes.txt"}
