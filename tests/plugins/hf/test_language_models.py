@@ -89,6 +89,10 @@ def test_the_assistants_tokens_are_found_without_marks_in_the_template():
     assert unmarked.prompt(messages[:-1]).tolist() == ids[~learned].tolist()
 
 
+def test_a_text_is_one_message_however_its_accents_are_saved():
+    assert ChatTemplate.messages("ne\u0301", "user") == turns("n\u00e9")
+
+
 def test_what_a_template_puts_before_an_answer_is_learned_with_it():
     tokenizer = chat_tokenizer(TEMPLATE.replace("{% generation %}", "{% generation %}<think></think>"))
     ids, learned = ChatTemplate(tokenizer).encode(turns("k", "k"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class ChatTemplate:
 
     @staticmethod
     def messages(value: Any, role: str | None = None) -> list[dict[str, str]]:
-        """A row's field as checked messages. With a `role`, a plain text is one message in that role."""
+        """A row's field as checked messages, in NFC. With a `role`, a plain text is one message in that role."""
         if role and isinstance(value, str):
             value = [{"role": role, "content": value}]
         if not isinstance(value, list) or not value:
@@ -48,7 +49,7 @@ class ChatTemplate:
                 raise UserError(f"message {number} has no text as its content. Fill it in, in quotes.")
             if text.encode(errors="replace").decode() != text:
                 raise UserError(f"message {number} holds bytes that are no characters. Save it as UTF-8.")
-        return [{"role": message["role"], "content": message["content"]} for message in value]
+        return [{"role": message["role"], "content": normalize("NFC", message["content"])} for message in value]
 
     def encode(
         self, messages: Messages, *, last_only: bool = False, max_length: int | None = None
