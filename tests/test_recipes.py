@@ -117,21 +117,23 @@ def test_chat_answers_and_stops_as_its_export_does(chat, tmp_path):
 
 
 def test_dpo_starts_at_ln_2_from_the_chat_run_with_one_model_in_memory(chat, tmp_path):
-    def count_models(event):
+    def vocabulary_matrices():
+        gc.collect()
+        tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+        return {tensor.data_ptr(): tensor for tensor in tensors if tensor.shape == (260, 16)}
+
+    def count_matrices(event):
         if event.kind == "stepped" and event.step == 2:
-            gc.collect()
-            held = (each for each in gc.get_objects() if type(each) is transformers.LlamaForCausalLM)
-            counts.append(sum(id(model) not in earlier for model in held))
+            counts.append(len(vocabulary_matrices().keys() - earlier.keys()))
 
     recipe("dpo")
-    kept = [each for each in gc.get_objects() if type(each) is transformers.LlamaForCausalLM]
-    counts, earlier = [], set(map(id, kept))
+    counts, earlier = [], vocabulary_matrices()
     data, settings = write_rows(tmp_path / "pairs.jsonl", PAIRS), EVERY_STEP | {"train.steps": 5, "optimizer.lr": 3e-3}
     run = graftwork.train(
-        "dpo", data, base=chat.path, out=tmp_path / "run", settings=settings, callbacks=[count_models]
+        "dpo", data, base=chat.path, out=tmp_path / "run", settings=settings, callbacks=[count_matrices]
     )
     assert lines(run, "train")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
-    assert counts == [1]
+    assert counts == [2]  # one embedding and one head
 
     # Later on, the loss is the paper's, between the two runs as transformers loads them.
     prompts = [turns("a?"), turns("cc?", "d", "and?"), turns("f")]
@@ -200,7 +202,8 @@ def test_the_gan_is_an_alternating_loop_whose_phases_move_their_own_weights(circ
         assert {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])} == {phase}
 
     critic, generator = model.requires_grad_().critic, model.generator
-    for_critic, for_generator = (torch.optim.Adam(part.parameters(), 1e-3, (0.5, 0.9)) for part in (critic, generator))
+    for_critic = torch.optim.Adam(critic.parameters(), 1e-2, (0.0, 0.9))
+    for_generator = torch.optim.Adam(generator.parameters(), 1e-3, (0.0, 0.9))
     for (real, streams), (_, later_streams) in zip(drawn[::2], drawn[1::2], strict=True):
         fake = generator(torch.stack([torch.randn(8, generator=stream) for stream in streams])).detach()
         between = fake.lerp(real, torch.stack([torch.rand(1, generator=stream) for stream in streams])).requires_grad_()

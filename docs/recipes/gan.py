@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import graftwork
-from graftwork import Evaluation, Example, Monitor, Output, Sample, Sum, setting
+from graftwork import Evaluation, Example, Group, Monitor, Output, Sample, Sum, setting
 
 NOISE = 8
 """The width of the generator's input."""
@@ -18,12 +18,13 @@ class Gan(graftwork.Task):
     class Settings(graftwork.Settings):
         width: int = setting(64, "Width of the hidden layers.", architecture=True, ge=1)
         penalty: float = setting(0.1, "Weight of the gradient penalty.", ge=0)
+        generator_lr: float = setting(1e-3, "Well below optimizer.lr, or the critic cannot keep up.", gt=0)
 
     formats = "A table with the columns x and y, scaled to about 1."
     defaults = {
         "optimizer": "adam",
-        "optimizer.lr": 1e-3,
-        "optimizer.betas": [0.5, 0.9],
+        "optimizer.lr": 1e-2,
+        "optimizer.betas": [0.0, 0.9],
         "schedule": "linear",
         "train.clip_norm": 0,
         "train.batch_size": 64,
@@ -53,20 +54,20 @@ class Gan(graftwork.Task):
         return nn.Sequential(*hidden, nn.Linear(width, outputs, bias=outputs > 1))  # a score's level has no gradient
 
     def phases(self, model):
-        return {"critic": model.critic.parameters(), "generator": model.generator.parameters()}
+        generator = Group(model.generator.parameters(), lr=self.settings.generator_lr)
+        return {"critic": model.critic.parameters(), "generator": generator}
 
     def loss(self, model, batch, step):
         real, generators = batch["point"], step.generators()  # one for each example, so any layout draws the same
         fake = model.generator(noise(generators).to(step.device))
         if step.phase == "generator":
-            return {"generator": -model.critic(fake)[:, 0]}
+            return -model.critic(fake)[:, 0]
 
         shares = torch.stack([torch.rand(1, generator=generator) for generator in generators]).to(step.device)
-        with torch.enable_grad():  # validation runs without gradients, and this loss is made of one
-            between = (shares * real + (1 - shares) * fake).detach().requires_grad_()
-            (slopes,) = torch.autograd.grad(model.critic(between).sum(), between, create_graph=True)
+        between = (shares * real + (1 - shares) * fake).detach().requires_grad_()
+        (slopes,) = torch.autograd.grad(model.critic(between).sum(), between, create_graph=True)
         return {
-            "critic": (model.critic(fake.detach()) - model.critic(real))[:, 0],
+            "gap": (model.critic(fake.detach()) - model.critic(real))[:, 0],
             "gradient_penalty": Sum((slopes.norm(dim=1) - 1).square().sum(), self.settings.penalty),
         }
 
