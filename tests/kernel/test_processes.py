@@ -48,7 +48,7 @@ def test_three_processes_survive_a_term_and_a_kill_bit_for_bit(train, words, tmp
         wait_for_step(run, 2, process)
         process.terminate()
         assert process.wait(120) == 143
-        assert process.stderr.read().count("graftwork resume") == 1
+        assert process.stderr.read().count(f"graftwork resume {run} --plugin {TOY}") == 1
     with started("resume", run, "--plugin", TOY, env=slowly) as process:
         wait_for_step(run, max(RunFolder(run).checkpoints()) + 8, process)
         workers = psutil.Process(process.pid).children()

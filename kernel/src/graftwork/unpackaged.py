@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -50,6 +51,12 @@ def register(plugin: type | str | os.PathLike[str]) -> str:
         registry.add(Plugin(path.stem, str(path), "", module), classes)
         registry.unpackaged.append(str(path))
     return path.stem
+
+
+def plugin_options() -> str:
+    """What a command that we suggest must end with, to have the files that this one has."""
+    files = [plugin.distribution for plugin in get_registry().plugins if plugin.module and not plugin.version]
+    return "".join(f" --plugin {shlex.quote(file)}" for file in files)
 
 
 def is_in_a_file(cls: type) -> bool:

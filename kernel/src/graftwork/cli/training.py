@@ -13,6 +13,7 @@ from graftwork.cli import options
 from graftwork.errors import UserError
 from graftwork.progress import duration, size
 from graftwork.registry import get_registry
+from graftwork.unpackaged import plugin_options
 
 
 def train(
@@ -143,15 +144,16 @@ def demo(
     elif sample.rows:
         write_predictions(run, sample.rows, None, run.path / "demo" if run.task.output == "audio" else None)
 
-    path = shlex.quote(str(run.path))
-    print(f"\nNext:\n  graftwork evaluate {path} --data {shlex.quote(str(sample.data))}")
+    path, plugins = shlex.quote(str(run.path)), plugin_options()
+    print(f"\nNext:\n  graftwork evaluate {path} --data {shlex.quote(str(sample.data))}{plugins}")
     if sample.rows:
         row, option_names = sample.rows[0], task_class.PredictOptions.model_fields
         words = ["--text", row["text"]] if "text" in row else ["--input", "YOUR_ROWS"]
         words += [f"{key}={value}" for key, value in row.items() if key in option_names]
-        print(f"  graftwork predict {path} {shlex.join(words)}")
+        print(f"  graftwork predict {path} {shlex.join(words)}{plugins}")
     # Without the demo's preset and adapter, the same machine might face a recipe for a GPU.
     recipe = ["--base", sample.base] if sample.base else []
     recipe += ["--preset", sample.preset] if sample.preset else []
     recipe += [f"adapter={sample.settings['adapter']}"] if "adapter" in sample.settings else []
-    print(f"  graftwork show {name}\n  graftwork {shlex.join(['train', name, '--data', 'YOUR_DATA', *recipe])}")
+    print(f"  graftwork show {name}{plugins}")
+    print(f"  graftwork {shlex.join(['train', name, '--data', 'YOUR_DATA', *recipe])}{plugins}")

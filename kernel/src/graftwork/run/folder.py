@@ -16,6 +16,7 @@ from pydantic_core import from_json  # three times as fast as json on a million 
 
 from graftwork.errors import UserError
 from graftwork.run import files
+from graftwork.unpackaged import plugin_options
 
 FORMAT_VERSION = 2
 LOCK = ".lock"
@@ -103,7 +104,7 @@ def resume_command(run: Path) -> str:
         data = manifest["data"]
         if again := [f"{name}=…" for name, key in (("data", "path"), ("val", "val")) if data.get(key) == f"<{name}>"]:
             return f"graftwork.resume({str(run)!r}, {', '.join(again)})"
-    return f"graftwork resume {shlex.quote(str(run))}"
+    return f"graftwork resume {shlex.quote(str(run))}{plugin_options()}"
 
 
 def refuse_occupied(out: Path) -> None:

@@ -128,10 +128,10 @@ def load_model(auto_class: Any, base: Base, dropout: float | None = None, subfol
             f"{base.name}: its auto_map names code of its own ({next(iter(code.values()))}), which is never run. "
             f"It is loaded as transformers' {type(model).__name__}, which may compute something else."
         )
-    if unused := sorted(key for key in unused if not _HEADS.search(key)):
+    if left_out := sorted(key for key in unused if not _HEADS.search(key)):
         _warn_once(
-            f"{base.name}: {type(model).__name__} has no place for {len(unused)} of its weights, which are left out: "
-            f"{', '.join(unused[:4])}{', …' if unused[4:] else ''}"
+            f"{base.name}: {type(model).__name__} has no place for {len(left_out)} of its weights, which are left out: "
+            f"{', '.join(left_out[:4])}{', …' if left_out[4:] else ''}"
         )
     return model
 
