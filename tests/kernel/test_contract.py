@@ -350,3 +350,50 @@ def test_sparse_gradients_train_as_dense_ones(train):
             return model
 
     assert_same_curve(*(train(kind, f"task.note={kind}", task=Sparse) for kind in ("sparse", "dense")), 1e-5)
+
+
+class Changing(Taught):
+    """It thaws in `after_step`, writes to a frozen weight in `before_epoch`, and augments by a state of its own."""
+
+    strength = 0.0
+
+    def build(self):
+        model = super().build()
+        model["first"].requires_grad_(False)
+        return model
+
+    def augment(self, item, generator):
+        return item | {"share": item["share"] + self.strength}
+
+    def before_epoch(self, model, dataset, context):
+        model["teacher"].bias.copy_(model["second"].bias)
+        return {}
+
+    def after_step(self, model, step):
+        self.strength += 1 / step.total
+        if step.number == 2:
+            model["first"].requires_grad_(True)
+
+    def checkpoint_state(self):
+        return self.strength
+
+    def restore_state(self, state):
+        self.strength = state
+
+
+def test_what_changes_between_steps_survives_a_pause(train, words):
+    base, settings = train("base", "train.steps=1", task=Changing).path, ["train.batch_size=14", "train.epochs=2"]
+    whole = train("whole", *settings, task=Changing, base=base)
+    assert_same_run(in_pieces(train, "pieces", *settings, task=Changing, base=base), whole)
+    assert {"first.weight", "teacher.bias"} <= weights(whole).keys() and "teacher.weight" not in weights(whole)
+    assert graftwork.check(Changing, words)["steps"] == 6
+
+
+def test_without_its_adapter_a_fresh_head_is_as_it_began(train):
+    class Headed(Compared):
+        def fresh(self, model):
+            return {"second.weight": 0}
+
+    settings = [*PLAIN, "train.batch_size=43", "train.steps=3", "adapter=lora", "adapter.targets=first"]
+    first, *_, last = lines(train("run", *settings, task=Headed))
+    assert last["plain"] == pytest.approx(first["own"], rel=1e-5) != last["own"]

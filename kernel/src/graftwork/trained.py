@@ -31,6 +31,7 @@ from graftwork.distributed.world import World
 from graftwork.errors import UserError, counted, suggest
 from graftwork.host import as_guest
 from graftwork.model import frozen
+from graftwork.model.assembly import Assembly
 from graftwork.model.job import choose_device
 from graftwork.model.references import References
 from graftwork.model.stored import StoredModel
@@ -239,7 +240,13 @@ class Run(RunFolder):
     def _measure(self, model: nn.Module, dataset: Dataset, context: Context) -> dict[str, float]:
         settings = self._stored.job.config.train
         objective = Objective(
-            References(self.task, model, self._stored.originals, self._device, self.device, settings.seed)
+            References(
+                self.task,
+                Assembly(model, [], self.adapter, self._stored.originals),
+                self._device,
+                self.device,
+                settings.seed,
+            )
         )
         with self.inferring(), keeping_generators(self._device):
             return dict(evaluation.evaluate(objective, dataset, settings, context).metrics)

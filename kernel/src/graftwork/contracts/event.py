@@ -11,7 +11,7 @@ EventKind = Literal["started", "stepped", "evaluated", "saved", "finished"]
 
 
 @dataclass
-class Asked:
+class Requests:
     figures: dict[str, float] = field(default_factory=dict)
     stop: bool = False
 
@@ -34,15 +34,15 @@ class Event:
     """`finished`: one of finished, paused, failed."""
     model: Any = field(default=None, compare=False, repr=False)
     """The model in training, to look at."""
-    _asked: Asked = field(default_factory=Asked, compare=False, repr=False)
+    _requests: Requests = field(default_factory=Requests, compare=False, repr=False)
 
     def log(self, name: str, value: float) -> None:
         """Add a figure to metrics.jsonl: a callback's joins this event's line if it has one, any other the next."""
-        self._asked.figures[name] = float(value)
+        self._requests.figures[name] = float(value)
 
     def stop(self) -> None:
         """Evaluate, save and pause after this step. The run can be resumed."""
-        self._asked.stop = True
+        self._requests.stop = True
 
 
 Callback = Callable[[Event], Any]

@@ -75,7 +75,9 @@ class LazyWeight(Tensor):
             return function(first, rest[0].whole(), *rest[1:], **keywords).to(rest[0].dtype)
         if function is torch.addmm and not keywords and not _is_learning(rest[1]):  # GPT-2's linear layers
             return linear(rest[0], rest[1].T, first)
-        if isinstance(first, LazyWeight):
+        if name.startswith("_foreach") and name.endswith("_") and any(isinstance(w, LazyWeight) for w in first):
+            arguments = [w._for_writing() if isinstance(w, LazyWeight) else w for w in first], *rest
+        elif isinstance(first, LazyWeight):
             if name == "__setitem__" or (name.startswith("__i") and name[3:-2] in ("add", "sub", "mul", "truediv")):
                 return first._written(function, arguments, keywords)
             if name.endswith("_") and not name.endswith("__"):

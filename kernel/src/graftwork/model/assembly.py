@@ -5,7 +5,7 @@ All of that happens on the CPU, so the first weights are the same on every devic
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,15 +31,17 @@ class Assembly:
     model: nn.Module
     saved: list[str]
     """The parameters that a checkpoint holds."""
+    adapter: Adapter | None
     originals: dict[str, Tensor] | None
-    """With an adapter, the first values of all that training changes, but for what is fresh; by each of its names."""
+    """The first values of all that training changes, by each of its names. Only kept where that is a mere adapter."""
 
-    def also_save(self, names: Iterable[str]) -> None:
-        """Frozen weights that training changes after all."""
-        parameters, added = dict(self.model.named_parameters()), [name for name in names if name not in self.saved]
-        self.saved += added
-        if self.originals is not None and added:
-            self.originals |= _copies(self.model, {parameters[name] for name in added})
+    def thaw(self, values: Mapping[str, Tensor]) -> None:
+        """Frozen weights train from now on. `values` are whole, where the model holds shards."""
+        self.saved += [name for name in values if name not in self.saved]
+        if self.originals is not None and values:
+            parameters = dict(self.model.named_parameters())
+            copies = {parameters[name]: value.detach().clone() for name, value in values.items()}
+            self.originals |= by_every_name(self.model, copies)
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors of model.safetensors, tied ones once."""
@@ -48,7 +50,8 @@ class Assembly:
 
     def load(self, checkpoint: Checkpoint, averaged: bool = False) -> None:
         parameters = dict(self.model.named_parameters())
-        self.also_save(name for name in checkpoint.state.get("saved_too", ()) if name in parameters)
+        self.thaw({name: parameters[name] for name in checkpoint.state.get("thawed", ()) if name in parameters})
+        self.saved += [name for name in checkpoint.state.get("saved_too", ()) if name in parameters.keys() - self.saved]
         live, stored = self.tensors(), checkpoint.files["model"]
         average: Mapping[str, Tensor] = checkpoint.files.get("average", {}) if averaged else {}
         for name in sorted({*live, *stored}):
@@ -74,8 +77,7 @@ def assemble(task: Task, adapter: Adapter | None, device: Device, seed: int) -> 
         targets = task.adapter_targets(model)
         model.requires_grad_(False)
         adapter.attach(model, targets)
-        changing = {parameter for parameter in model.parameters() if parameter.requires_grad}
-        originals = _copies(model, changing - set(first_rows) | set(persistent_buffers(model).values()))
+        originals = None if fresh else first_values(model)
         for parameter, row in first_rows.items():
             fresh_rows.free(model, parameter, row)
     # Without a base, nothing but the checkpoint could give the frozen weights back.
@@ -85,17 +87,22 @@ def assemble(task: Task, adapter: Adapter | None, device: Device, seed: int) -> 
         for name, parameter in model.named_parameters()
         if parameter.requires_grad or not has_base or (adapter is None and name in fresh)
     ]
-    return Assembly(model, saved, originals)
+    return Assembly(model, saved, adapter, originals)
 
 
 def inherit(task: Task, model: nn.Module) -> Mapping[str, int]:
     return task.load_base(model, TensorFile(task.assets.folder / f"{BASE_WEIGHTS}.safetensors"))
 
 
-def _copies(model: nn.Module, tensors: set[Any]) -> dict[str, Tensor]:
-    copies = {tensor: tensor.detach().clone() for tensor in tensors}
+def first_values(model: nn.Module) -> dict[str, Tensor]:
+    """Copies of what training changes."""
+    changing = [*(p for p in model.parameters() if p.requires_grad), *persistent_buffers(model).values()]
+    return by_every_name(model, {tensor: tensor.detach().clone() for tensor in changing})
+
+
+def by_every_name(model: nn.Module, values: Mapping[Any, Tensor]) -> dict[str, Tensor]:
     named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    return {name: copies[tensor] for name, tensor in named if tensor in copies}
+    return {name: values[tensor] for name, tensor in named if tensor in values}
 
 
 @torch.no_grad()

@@ -15,19 +15,21 @@ from graftwork.contracts.device import Device, keeping_generators
 from graftwork.contracts.task import Task
 from graftwork.contracts.weights import evaluating, place
 from graftwork.errors import UserError
-from graftwork.model.assembly import BASE_WEIGHTS, assemble, inherit
+from graftwork.model.assembly import BASE_WEIGHTS, Assembly, assemble, first_values, inherit
 from graftwork.seeds import derive_seed
 
 
 @dataclass(eq=False)
 class References:
     task: Task
-    model: nn.Module
-    originals: dict[str, Tensor] | None
-    """See `Assembly.originals`."""
+    assembly: Assembly
     device: Device
     where: torch.device
     seed: int
+
+    @property
+    def model(self) -> nn.Module:
+        return self.assembly.model
 
     @functools.cached_property
     def models(self) -> dict[str, nn.Module]:
@@ -51,15 +53,17 @@ class References:
         finally:
             for held, attribute, tensor in reversed(swapped):
                 held[attribute] = tensor
+            torch.clear_autocast_cache()  # a weight's 16-bit copy from here would carry no gradient
 
     @property
     def _first_weights(self) -> Mapping[str, Tensor]:
-        if self.originals is None:
+        assembly = self.assembly
+        if assembly.originals is None:
             with self._building():
-                copy = self._frozen(assemble(self.task, None, self.device, self.seed).model)
-            self.originals = copy.state_dict()
-        self.originals.update({name: tensor.to(self.where) for name, tensor in self.originals.items()})  # moved once
-        return self.originals
+                again = assemble(self.task, assembly.adapter, self.device, self.seed).model
+                assembly.originals = first_values(again) if assembly.adapter else self._frozen(again).state_dict()
+        assembly.originals.update({name: tensor.to(self.where) for name, tensor in assembly.originals.items()})
+        return assembly.originals
 
     @contextmanager
     def _building(self) -> Iterator[None]:

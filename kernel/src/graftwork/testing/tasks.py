@@ -85,7 +85,6 @@ def _check_learning(request: Request, folder: Path) -> None:
     with device.session(0, 1, "fp32"):
         with rule("it trains"):
             learner = Learner(job, device, dataset, World(torch.device("cpu")))
-            learner.total_steps = _STEPS
             # From the shortest to the longest, so that a mistake about lengths shows.
             batch = np.argsort(learner.lengths, kind="stable")[
                 np.unique(np.linspace(0, len(dataset) - 1, _EXAMPLES).astype(int))
@@ -153,7 +152,7 @@ def _check_collate(learner: Learner, batch: np.ndarray) -> None:
     def next_draws() -> tuple[float, ...]:
         return random.random(), np.random.random(), torch.rand(()).item()
 
-    if not learner.feed.draws:
+    if not learner.feed.augments:
         learner.device.seed(0)
         expected = next_draws()
         learner.device.seed(0)

@@ -17,8 +17,7 @@ from graftwork.errors import UserError
 from graftwork.model.job import Job, make_device
 from graftwork.run.files import scratch_folder
 from graftwork.training import memory, preparation
-from graftwork.training.learner import Learner
-from graftwork.training.loop import total_steps
+from graftwork.training.learner import Learner, total_steps
 from graftwork.training.request import Request, resolve, strategy_of
 from graftwork.training.step import take_step
 

@@ -21,9 +21,8 @@ Collate = Callable[[np.ndarray], list[MicroBatch]]
 class Feed:
     """It is handed `collate` in each call: holding its owner would keep a finished run's model in memory."""
 
-    def __init__(self, device: torch.device, draws: bool) -> None:
-        self._device, self._is_quick, self.draws = device, False, draws
-        """Whether the task augments."""
+    def __init__(self, device: torch.device, augments: bool) -> None:
+        self._device, self._is_quick, self.augments = device, False, augments
         self._thread = ThreadPoolExecutor(1, "graftwork-collate")  # it ends when this is collected
         self._ready: tuple[np.ndarray, Future[list[MicroBatch]]] | None = None
 
@@ -32,7 +31,7 @@ class Feed:
         ready, self._ready = self._ready, None
         if ready and np.array_equal(ready[0], batch):
             return ready[1].result()
-        return self._thread.submit(collate, batch).result() if self.draws else self._make(collate, batch)
+        return self._thread.submit(collate, batch).result() if self.augments else self._make(collate, batch)
 
     @contextmanager
     def working_ahead(self, collate: Collate, batch: np.ndarray | None) -> Iterator[None]:

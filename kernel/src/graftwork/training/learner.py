@@ -21,6 +21,7 @@ from graftwork.contracts.step import Step
 from graftwork.contracts.strategy import Strategy
 from graftwork.contracts.task import Group
 from graftwork.contracts.weights import evaluating, persistent_buffers
+from graftwork.data.batches import Plan
 from graftwork.data.store import Dataset
 from graftwork.distributed.fabric import make_fabric
 from graftwork.distributed.world import World
@@ -32,6 +33,7 @@ from graftwork.model.references import References
 from graftwork.progress import size
 from graftwork.run.checkpoints import Checkpoint
 from graftwork.seeds import derive_seed
+from graftwork.settings.schema import TrainSettings
 from graftwork.training import memory
 from graftwork.training.average import Average
 from graftwork.training.compiling import compile_blocks
@@ -41,6 +43,17 @@ from graftwork.training.phases import Phase, require_one_phase_each
 from graftwork.training.request import strategy_of
 
 log = logging.getLogger("graftwork")
+
+_MOVING_REFERENCE = (
+    "The task changes one of its references, and references are never saved, so a resumed run would lose that. "
+    "Make it a frozen part of the model instead."
+)
+
+
+def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
+    if settings.steps is not None:
+        return settings.steps
+    return steps_per_epoch * (1 if settings.epochs is None else settings.epochs)
 
 
 class Learner:
@@ -73,14 +86,15 @@ class Learner:
         for block in blocks if settings.recompute else ():
             block.forward = functools.partial(recomputed, device, world.device, block.forward)
 
-        self.references = References(task, model, self.assembly.originals, device, world.device, settings.seed)
+        self.references = References(task, self.assembly, device, world.device, settings.seed)
         with memory.explaining_a_large_model():
             self.references.models  # noqa: B018  built now, so that their mistakes come before step 1
         self.objective = Objective(self.references)
         self.weights = dict(model.named_parameters())
         self.parameters = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
         """All that have ever been trainable."""
-        self.epoch = self.total_steps = 0
+        self.plan = Plan(self.lengths, settings.batch_size, settings.seed, settings.max_examples)
+        self.epoch, self.total_steps = 0, total_steps(settings, self.plan.steps_per_epoch)
         self.buffers = list(persistent_buffers(model).values())
         if settings.micro_batch_size == "auto":
             chosen = min(world.gather(memory.choose_micro_batch_size(self)))
@@ -95,8 +109,11 @@ class Learner:
         self.average = Average({}, settings.average) if settings.average else None
         self._set_up_optimizers()
         self.feed = Feed(world.device, overrides(task, "augment"))
-        self._moves_weights = overrides(task, "after_step")
-        self._sums_at_start = self._checksums(self.weights.keys() - self.assembly.saved) if self._moves_weights else {}
+        self.has_after_step = overrides(task, "after_step")
+        # What a checkpoint leaves out must not change, and these two methods could write to it.
+        may_write = self.has_after_step or overrides(task, "before_epoch")
+        self._sums_at_start = self._checksums(self.weights.keys() - self.assembly.saved) if may_write else {}
+        self._reference_sums = self._checksums_of_references() if may_write else None
 
     def _set_up_optimizers(self) -> None:
         require_one_phase_each(self.phases, self.parameters, self.task)
@@ -112,8 +129,11 @@ class Learner:
         if not thawed:
             return
         if packed := [name for name in thawed if isinstance(self.weights[name], LazyWeight)]:
-            raise UserError(f"{packed[0]} has thawed, but is kept in {self.settings.frozen}. Set train.frozen=fp32.")
-        self.assembly.also_save(thawed)
+            raise UserError(
+                f"{packed[0]} has thawed, but is kept in {self.settings.frozen}. "
+                "Start a new run with train.frozen=fp32; `--base` with this one keeps what it has learned."
+            )
+        self.assembly.thaw({name: self.strategy.whole(self.weights[name]) for name in thawed})
         self.model.zero_grad()  # a weight that thawed within a step has part of its gradient
         self.parameters = {name: w for name, w in self.weights.items() if w.requires_grad or name in self.parameters}
         self._set_up_optimizers()
@@ -124,29 +144,38 @@ class Learner:
         others = () if phase.name is None else (p for p in self.parameters.values() if p not in phase.members)
         return _requiring_grad(others, False)
 
-    def step(self, number: int, indices: Sequence[int], phase: Phase | None = None, is_dummy: bool = False) -> Step:
+    def step_info(
+        self, number: int, indices: Sequence[int], phase: Phase | None = None, is_dummy: bool = False
+    ) -> Step:
         place = (phase.name if phase else None, self.epoch, self.total_steps)
         seed, size = self.settings.seed, self.micro_batch_size
         return Step(number, seed, indices, size, self.world, self.references, *place, is_dummy)
 
     @torch.no_grad()
     def after_step(self, number: int, indices: Sequence[int]) -> None:
-        if not self._moves_weights:
+        if not self.has_after_step:
             return
-        watched = [p for model in self.references.models.values() for p in model.parameters()] if number < 3 else []
-        before = list(map(_checksum, watched))
+        self._share_buffers()
         self.device.seed(derive_seed(self.settings.seed, "after", number))
-        self.task.after_step(self.model, self.step(number, indices))
-        if before != list(map(_checksum, watched)):
-            raise UserError(
-                f"{type(self.task).__name__}.after_step changes a reference, and references are never saved. "
-                "Make it a frozen part of the model instead."
-            )
+        self.task.after_step(self.model, self.step_info(number, indices))
+        if number == 1 and self._reference_sums != self._checksums_of_references():
+            raise UserError(_MOVING_REFERENCE)
 
-    def save_what_has_moved(self) -> None:
-        """`after_step` may write to frozen weights, which a checkpoint would otherwise leave to the base."""
+    def before_saving(self) -> None:
+        """Frozen weights may have thawed or been written to, which a checkpoint would otherwise leave to the base."""
+        self.include_thawed()
         now = self._checksums(self._sums_at_start.keys() - self.assembly.saved)
         self.assembly.saved += [name for name, checksum in now.items() if checksum != self._sums_at_start[name]]
+        if self._reference_sums and self._reference_sums != self._checksums_of_references():
+            log.warning("%s", _MOVING_REFERENCE)
+            self._reference_sums = None
+
+    def _checksums_of_references(self) -> list[int]:
+        return [_checksum(weight) for model in self.references.models.values() for weight in model.parameters()]
+
+    def _share_buffers(self) -> None:
+        for buffer in self.buffers if self.world.size > 1 else ():
+            dist.broadcast(buffer, src=0)
 
     def _checksums(self, names: Iterable[str]) -> dict[str, int]:
         plain = [name for name in sorted(names) if not isinstance(self.weights[name], LazyWeight)]
@@ -163,8 +192,7 @@ class Learner:
     @contextmanager
     def inferring(self, averaged: bool) -> Iterator[None]:
         """The model in eval mode and without gradients, the same in every process."""
-        for buffer in self.buffers if self.world.size > 1 else ():
-            dist.broadcast(buffer, src=0)
+        self._share_buffers()
         with (
             evaluating(self.model),
             memory.explaining_a_large_batch(self),

@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from graftwork.contracts.event import Asked, Callback, Event, EventKind
+from graftwork.contracts.event import Callback, Event, EventKind, Requests
 from graftwork.contracts.optimizer import Schedule
 from graftwork.contracts.step import Context
-from graftwork.data.batches import Plan
 from graftwork.distributed.stopping import Stopper
 from graftwork.errors import UserError, suggest
 from graftwork.registry import get_registry
@@ -26,7 +25,6 @@ from graftwork.run.folder import update_manifest
 from graftwork.run.metrics import MetricsLog
 from graftwork.seeds import derive_seed
 from graftwork.settings.compose import Config
-from graftwork.settings.schema import TrainSettings
 from graftwork.training import state as states
 from graftwork.training.evaluation import evaluate, remove_media, write_media
 from graftwork.training.learner import Learner
@@ -36,12 +34,6 @@ from graftwork.training.step import Outcome, take_step
 log = logging.getLogger("graftwork")
 
 MAX_SKIPPED_IN_A_ROW = 5
-
-
-def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
-    if settings.steps is not None:
-        return settings.steps
-    return steps_per_epoch * (1 if settings.epochs is None else settings.epochs)
 
 
 class Loop:
@@ -60,15 +52,14 @@ class Loop:
         self.task, self.world, self.is_main = learner.task, learner.world, learner.world.rank == 0
         self.settings = settings = learner.settings
         self.schedule = config.make("schedule")
-        self.plan = Plan(learner.lengths, settings.batch_size, settings.seed, settings.max_examples)
-        self.total = learner.total_steps = total_steps(settings, per_epoch := self.plan.steps_per_epoch)
+        self.plan, self.total, per_epoch = learner.plan, learner.total_steps, learner.plan.steps_per_epoch
         self.validation = None if settings.evaluate_every == 0 else learner.dataset.tables.get("val")
         if self.validation is None and type(self.schedule).evaluated is not Schedule.evaluated:
             cause = "it follows the evaluations, and this run has none. Give --val, or choose another schedule."
             raise UserError(cause, place=f"schedule={config.names['schedule']}")
         self.evaluate_every = settings.evaluate_every or min(1000, per_epoch * math.ceil(self.total / per_epoch / 20))
         self.state = states.State() if start is None else states.restore(start, learner, self.schedule)
-        self._asked = Asked(self.state.figures)
+        self._requests = Requests(self.state.figures)
         self.saved_step = None if start is None else self.state.step
         if start and start.state.get("evaluated_at_pause") and self.is_main:
             remove_media(run, start.step)
@@ -81,7 +72,7 @@ class Loop:
             self.metrics = MetricsLog(self.run, self.state.metrics_bytes)
         self.stopper.deferring = True
         try:
-            self._tell("started")
+            self._emit("started")
             signal = self._steps()
         except (Exception, KeyboardInterrupt) as error:
             with suppress(UserError):  # on a full disk, the first error is the one to show
@@ -107,7 +98,7 @@ class Loop:
 
             # Clocks and signals differ between processes, so they agree here.
             now = time.monotonic()
-            is_late = self._asked.stop or now - began >= 60 * (settings.minutes or math.inf)
+            is_late = self._requests.stop or now - began >= 60 * (settings.minutes or math.inf)
             is_overdue = now - saved_at >= 60 * settings.checkpoint_minutes
             signal, timed_out, overdue = self.world.max([self.stopper.signal, is_late, is_overdue])
             regular = settings.checkpoint_every and state.step % settings.checkpoint_every == 0
@@ -174,8 +165,8 @@ class Loop:
         state.skipped_in_a_row += 1
         if state.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise UserError(
-                f"Step {state.step}: {what} is not finite, for {state.skipped_in_a_row} steps in a row. None of them "
-                "was applied or saved. Lower optimizer.lr, try train.precision=fp32, or look for extreme values."
+                f"Step {state.step}: {what} is not finite, for {state.skipped_in_a_row} steps in a row. No such update "
+                "was applied. Lower optimizer.lr, try train.precision=fp32, or look for extreme values."
             )
         log.warning("Step %d: %s is not finite, so the step is skipped.", state.step, what)
 
@@ -204,7 +195,7 @@ class Loop:
     def _log_step(self, outcome: Outcome, logged: bool) -> None:
         state = self.state
         if not logged:
-            self._tell("stepped", values={"loss": outcome.totals.means()["loss"], **self._totals()})
+            self._emit("stepped", values={"loss": outcome.totals.means()["loss"], **self._totals()})
             return
         values = Totals(state.unlogged or outcome.totals.terms).means()
         values |= {"grad_norm": outcome.grad_norm, "lr": outcome.rate}
@@ -219,7 +210,7 @@ class Loop:
     def _log(self, split: str, values: Mapping[str, float], files: tuple[Path, ...]) -> None:
         if values and self.is_main:
             kind: EventKind = "stepped" if split == "train" else "evaluated"
-            self._tell(kind, values={**values, **self._totals()}, logged=True, files=files)
+            self._emit(kind, values={**values, **self._totals()}, logged=True, files=files)
 
     def _totals(self) -> dict[str, float]:
         return {"examples": self.state.examples, "seconds": round(self.state.seconds, 4)}
@@ -229,7 +220,7 @@ class Loop:
             self.state.metrics_bytes = self.metrics.sync()
         if path := states.save(self.run, self.state, self.learner, self.schedule):
             checkpoints.prune(self.run, self.settings.keep)
-            self._tell("saved", files=(path,))
+            self._emit("saved", files=(path,))
         self.saved_step = self.state.step
         self.world.sum([0])  # nobody leaves before it is on disk: a launcher would kill the writer
 
@@ -243,21 +234,21 @@ class Loop:
         try:
             update_manifest(self.run, status=status)
         finally:
-            self._tell("finished", status=status)
+            self._emit("finished", status=status)
 
-    def _tell(self, kind: EventKind, **fields: Any) -> None:
+    def _emit(self, kind: EventKind, **fields: Any) -> None:
         """Callbacks come first, so that their figures are in the line that is written and that observers get."""
         if not self.is_main:
             return
         event = Event(
-            kind, self.run, self.state.step, self.total, model=self.learner.model, _asked=self._asked, **fields
+            kind, self.run, self.state.step, self.total, model=self.learner.model, _requests=self._requests, **fields
         )
         for callback in self.callbacks:
             callback(event)
         if event.logged:
-            if taken := sorted(self._asked.figures.keys() & {*event.values, "step", "split"}):
+            if taken := sorted(self._requests.figures.keys() & {*event.values, "step", "split"}):
                 raise UserError(f'event.log("{taken[0]}"): metrics.jsonl has that figure already. Choose another name.')
-            event = replace(event, values={**event.values, **self._asked.figures})
-            self._asked.figures.clear()
+            event = replace(event, values={**event.values, **self._requests.figures})
+            self._requests.figures.clear()
             self.metrics.append(event.step, "train" if kind == "stepped" else "val", event.values)
         get_registry().tell(event, self._dropped_observers)

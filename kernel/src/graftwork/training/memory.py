@@ -149,7 +149,8 @@ def largest_that_fits(learner: Learner, longest: list[int]) -> int:
             held.append(torch.empty(reserved, dtype=torch.uint8, device=world.device))
             with learner.strategy.running(alone=True):
                 with learner.fabric.autocast():
-                    step = Step(1, 0, micro.indices, count, world, learner.references, learner.objective.phase_names[0])
+                    place = learner.objective.phase_names[0], 0, learner.total_steps
+                    step = Step(1, 0, micro.indices, count, world, learner.references, *place)
                     held.append(learner.objective(micro.on(world.device), step, micro.counts, True))
                 held[-1].backward()
             break

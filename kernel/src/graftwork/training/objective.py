@@ -112,7 +112,7 @@ class Objective(nn.Module):
                 terms[name] = Term(total, term.weight, name)
             else:
                 terms[f"{step.phase}/{name}"] = Term(total, term.weight, name)
-        micro.unmatched_counts -= named.keys()
+        micro.unmatched_counts -= named.keys() if named or step.phase is None else micro.counts.keys()
         if step.phase == self.phase_names[-1] and (step.phase is None or not step.number) and micro.unmatched_counts:
             unknown = sorted(micro.unmatched_counts)
             raise UserError(

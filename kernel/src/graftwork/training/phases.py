@@ -16,11 +16,11 @@ from graftwork.errors import UserError
 class Phase:
     optimizer: torch.optim.Optimizer
 
-    def __init__(self, name: str | None, group: Group, maker: Optimizer) -> None:
-        self.name, self.maker, self.members = name, maker, set(group.parameters)
+    def __init__(self, name: str | None, group: Group, plugin: Optimizer) -> None:
+        self.name, self.plugin, self.members = name, plugin, set(group.parameters)
         """`members` are frozen ones too."""
-        self.lr = maker.settings.lr if group.lr is None else group.lr
-        self.weight_decay = maker.settings.weight_decay if group.weight_decay is None else group.weight_decay
+        self.lr = plugin.settings.lr if group.lr is None else group.lr
+        self.weight_decay = plugin.settings.weight_decay if group.weight_decay is None else group.weight_decay
         self.parameters: dict[str, nn.Parameter] = {}
         """Those that have ever been trainable."""
 
@@ -33,10 +33,15 @@ class Phase:
         old = getattr(self, "optimizer", None)
         if old and {p for group in old.param_groups for p in group["params"]} >= set(self.parameters.values()):
             return
-        self.optimizer = self.maker.build(self._groups(task, model), model)
-        self.optimizer.state.update(old.state if old else {})
+        self.optimizer = self.plugin.build(self._groups(task, model), model)
         groups = self.optimizer.param_groups
         self.logged_group = next((index for index, group in enumerate(groups) if group["lr"] == self.lr), 0)
+        if old:
+            self.optimizer.state.update(old.state)
+            earlier = {parameter: group for group in old.param_groups for parameter in group["params"]}
+            for group in groups:  # a scheduler's rate, say
+                values = next((earlier[parameter] for parameter in group["params"] if parameter in earlier), {})
+                group.update({key: value for key, value in values.items() if key not in ("params", "param_names")})
 
     def _groups(self, task: Task, model: nn.Module) -> list[dict[str, Any]]:
         """By rate and decay."""

@@ -39,8 +39,8 @@ from graftwork.settings.compose import Config, restore
 from graftwork.settings.layers import Layer
 from graftwork.settings.schema import marked
 from graftwork.training import preparation
-from graftwork.training.learner import Learner
-from graftwork.training.loop import Loop, total_steps
+from graftwork.training.learner import Learner, total_steps
+from graftwork.training.loop import Loop
 from graftwork.training.request import Request, resolve
 from graftwork.unpackaged import is_in_a_file
 

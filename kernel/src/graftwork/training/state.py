@@ -50,7 +50,7 @@ class State:
 def save(run: Path, state: State, learner: Learner, schedule: Schedule) -> Path | None:
     """Every process calls this. The first one writes, and none holds more than one whole tensor."""
     strategy = learner.strategy
-    learner.save_what_has_moved()
+    learner.before_saving()
     tensors = {"model": learner.assembly.tensors(), "optimizer": {}}
     stored = dataclasses.asdict(state) | {
         "scaler": learner.scaler.state_dict() if learner.scaler else None,
@@ -112,8 +112,8 @@ def restore(checkpoint: checkpoints.Checkpoint, learner: Learner, schedule: Sche
 
 
 def _stateful(learner: Learner, schedule: Schedule) -> dict[str, Stateful]:
-    makers = {f"optimizer-{index}": phase.maker for index, phase in enumerate(learner.phases)}
-    return {**makers, "schedule": schedule, "task": learner.task}
+    optimizers = {f"optimizer-{index}": phase.plugin for index, phase in enumerate(learner.phases)}
+    return {**optimizers, "schedule": schedule, "task": learner.task}
 
 
 def _split(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:

@@ -18,7 +18,7 @@ from graftwork.errors import UserError
 from graftwork.seeds import derive_seed
 from graftwork.training import memory
 from graftwork.training.learner import Learner
-from graftwork.training.objective import EXAMPLES, MicroBatch, Totals
+from graftwork.training.objective import EXAMPLES, MicroBatch, Totals, overrides
 from graftwork.training.phases import Phase
 
 
@@ -47,6 +47,8 @@ def take_step(
 ) -> Outcome:
     """Take step `number`, counted from 1, on the examples `batch`. Meanwhile, collate the `upcoming` ones."""
     learner.include_thawed()
+    if learner.has_after_step and overrides(learner.task, "checkpoint_state"):
+        upcoming = None  # its batch may depend on what `after_step` does, as it would after a resume
     work, outcome = fetch_work(learner, number, batch), Outcome()
     with memory.explaining_a_large_batch(learner):
         for phase in learner.phases:
@@ -78,7 +80,10 @@ def accumulate(learner: Learner, phase: Phase, work: Work) -> None:
     with learner.strategy.running():
         for index, micro in enumerate(work.micros):
             learner.device.seed(derive_seed(learner.settings.seed, "step", work.number, world.rank, index, *named))
-            step, is_last = learner.step(work.number, micro.indices, phase, micro.is_dummy), micro is work.micros[-1]
+            step, is_last = (
+                learner.step_info(work.number, micro.indices, phase, micro.is_dummy),
+                micro is work.micros[-1],
+            )
             learner.strategy.backward(is_last, micro.on(world.device), step, work.counts, is_last)
 
 
@@ -97,7 +102,9 @@ def _update(
         return
     parameters, buffers_before = list(trainable.values()), [buffer.clone() for buffer in learner.buffers]
     # `augment` uses the global generators, as dropout does, so it runs only while the host waits for the device.
-    beside_the_model, beside_the_wait = (nullcontext(), collating) if learner.feed.draws else (collating, nullcontext())
+    beside_the_model, beside_the_wait = (
+        (nullcontext(), collating) if learner.feed.augments else (collating, nullcontext())
+    )
     with beside_the_model:
         accumulate(learner, phase, work)
     if learner.scaler:

@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from graftwork import LazyWeight, Strategy, UserError
+from graftwork import LazyWeight, Strategy, Task, UserError
+
+_ONE_FIXED_OPTIMIZER = "train.strategy=deepspeed takes no phases, freezing, thawing or after_step. Use ddp or fsdp."
 
 
 def configuration(settings: Any) -> dict[str, Any]:
@@ -58,8 +60,9 @@ class Zero(Strategy):
         return 1, 1, 1 / (settings.processes * settings.nodes)
 
     def wrap(self, fabric: Any, objective: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        if len(optimizers) > 1 or hasattr(self, "engine"):
-            raise UserError("train.strategy=deepspeed takes one optimizer, over the same weights throughout. Use fsdp.")
+        # ZeRO updates its own copy of the weights, and writes that over whatever `after_step` has done.
+        if len(optimizers) > 1 or hasattr(self, "engine") or type(objective.task).after_step is not Task.after_step:  # type: ignore[union-attr]
+            raise UserError(_ONE_FIXED_OPTIMIZER)
         device = self.world.device
         os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0))
         import deepspeed
@@ -86,6 +89,8 @@ class Zero(Strategy):
 
     def gradient_norms(self, parameters: Sequence[Any]) -> Tensor:
         """From this process's fragments: asking for whole gradients would reduce them all a second time."""
+        if len(parameters) != len(self.parameters):
+            raise UserError(_ONE_FIXED_OPTIMIZER)
         squares = torch.zeros(len(parameters), device=self.world.device)
         for index, parameter in enumerate(parameters):
             if (own := parameter._hp_mapping) is not None:
