@@ -17,11 +17,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 import graftwork
+from graftwork import host
 from graftwork.data.batches import Plan
 from graftwork.model.job import choose_device
 from graftwork.registry import Plugin, get_registry
 
 SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
+host.is_ours = True  # a benchmark stands for the command line, which may tune its own heap
 
 
 def parser(description, steps=None, precisions=()):
@@ -33,14 +35,15 @@ def parser(description, steps=None, precisions=()):
         arguments.add_argument("--steps", type=int, default=steps, help="timed steps")
         arguments.add_argument("--warm-up", type=int, default=1, help="steps before those")
         arguments.add_argument("--precision", default=precisions[0], choices=precisions)
-        arguments.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for graftwork's side")
+        help = "for graftwork's side, and for the run from which a peer takes its batches"
+        arguments.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=help)
     return arguments
 
 
-def peak_megabytes(device):
+def peak_megabytes(device, whose=resource.RUSAGE_SELF):
     if device == "cuda":
         return torch.cuda.max_memory_allocated() / 1e6
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return resource.getrusage(whose).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def clock():
@@ -119,6 +122,7 @@ def train(args, task, data, settings, **options):
 def untrained(args, task, data, settings, **options):
     """For a peer: the run before step 1, and the items of each batch that `train` takes."""
     settings = settings | {"train.steps": 0, "train.evaluate_every": 0, "device": args.device}
+    settings |= dict(text.split("=", 1) for text in args.set)
     run = graftwork.train(task, data, out=args.folder / "start", settings=settings, **options)
     dataset, stored = run.dataset(data, "train"), run.manifest()["settings"]["train"]
     plan = Plan(run.task.lengths(dataset), stored["batch_size"], stored["seed"])
@@ -157,6 +161,8 @@ class Products(TorchDispatchMode):
             backward = "backward" in str(name)
             query, key = arguments[backward : backward + 2]
             self.operations += (10 if backward else 4) * query.numel() * key.shape[2]
+        elif "_linear_pointwise" in str(name):
+            self.operations += 2 * arguments[0].numel() * len(arguments[1])
         elif name in flop_registry:
             self.operations += flop_registry[name](*arguments, **keywords or {}, out_val=result)
         return result
@@ -167,11 +173,13 @@ def product_rate(name, precision):
     device = choose_device(name)
     precision = device.precisions()[0] if precision == "auto" else precision
     dtype, scale = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision], 1 if name == "cpu" else 8
-    left, right = (torch.randn(scale * rows, scale * 384, dtype=dtype, device=name) for rows in (2048, 1536))
-    with device.session(0, 1, precision):
-        left @ right.T
+    rows = torch.randn(scale * 2048, scale * 384, dtype=dtype, device=name)
+    layer = torch.nn.Linear(scale * 384, scale * 1536, bias=False, dtype=dtype, device=name)
+    with device.session(0, 1, precision), torch.no_grad():
+        device.tune(layer)
+        layer(rows)
         began, count = clock(), 0
         while clock() - began < 1:
-            left @ right.T
+            layer(rows)
             count += 1
-        return count * 2 * left.numel() * len(right) / (clock() - began)
+        return count * 2 * rows.numel() * layer.out_features / (clock() - began)

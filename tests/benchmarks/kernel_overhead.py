@@ -43,9 +43,10 @@ class Classify(graftwork.Task):
         return F.cross_entropy(model(batch["x"]), batch["y"], reduction="none")
 
 
-def bare_loop(width, device):
+def bare_loop(width, device, tune):
     """Yields each step's seconds."""
     (features, labels), model = table(), network(width).to(device)
+    tune(model)  # the device's faster layers are no part of the kernel's cost
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     while True:
         for rows in torch.randperm(ROWS).split(BATCH):
@@ -57,19 +58,20 @@ def bare_loop(width, device):
             yield harness.clock() - began
 
 
-def width_for(seconds, device):
+def width_for(seconds, device, tune):
     width = 512
     for _ in range(3):  # the work grows with the width's square
-        took = statistics.median(itertools.islice(bare_loop(width, device), 10, 50))
+        took = statistics.median(itertools.islice(bare_loop(width, device, tune), 10, 50))
         width = round(width * (seconds / took) ** 0.5 / 16) * 16
     return width
 
 
 if __name__ == "__main__":
     args = harness.parser(__doc__).parse_args()
-    with choose_device(args.device).session(0, 1, "fp32"):  # as the bare loop will run
-        width, turns = width_for(0.02, args.device), []
-    bare = bare_loop(width, args.device)
+    device = choose_device(args.device)
+    with device.session(0, 1, "fp32"):  # as the bare loop will run
+        width, turns = width_for(0.02, args.device, device.tune), []
+    bare = bare_loop(width, args.device, device.tune)
     harness.observe(lambda e: e.kind == "stepped" and turns.append((harness.clock(), next(bare), harness.clock())))
     settings = {"task.width": width, "train.steps": 10 + STEPS, "train.precision": "fp32", "train.holdout": 0}
     shares, milliseconds = [], []

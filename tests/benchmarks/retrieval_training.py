@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from pathlib import Path
 
 import harness
 
@@ -9,10 +10,8 @@ BASE = "sentence-transformers/all-MiniLM-L6-v2"
 DATA = harness.SHARED_DATA / "xquad-de"
 
 
-def texts(name):
-    return {
-        row["_id"]: row["text"] for row in map(json.loads, (DATA / f"{name}.jsonl").read_text("utf-8").splitlines())
-    }
+def texts(file):
+    return {row["_id"]: row["text"] for row in map(json.loads, file.read_text("utf-8").splitlines())}
 
 
 def theirs(args):
@@ -21,8 +20,8 @@ def theirs(args):
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
     from transformers import TrainerCallback
 
-    corpus, queries, ends = texts("corpus"), texts("queries"), []
-    judged = [line.split("\t") for line in (DATA / "qrels/train.tsv").read_text().splitlines()[1:]]
+    corpus, queries, ends = texts(args.data / "corpus.jsonl"), texts(args.data / "queries.jsonl"), []
+    judged = [line.split("\t") for line in (args.data / "qrels/train.tsv").read_text().splitlines()[1:]]
     pairs = Dataset.from_dict(
         {"anchor": [queries[q] for q, *_ in judged], "positive": [corpus[d] for _, d, _ in judged]}
     )
@@ -31,7 +30,7 @@ def theirs(args):
         def on_step_end(self, *_, **__):
             ends.append(harness.clock())
 
-    model = st.SentenceTransformer(BASE, device=args.device)
+    model = st.SentenceTransformer(args.base, device=args.device)
     model.max_seq_length = 256
     with tempfile.TemporaryDirectory() as out:
         quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
@@ -50,10 +49,13 @@ def theirs(args):
 
 
 def ours(args):
-    return harness.train(args, "retrieval", DATA, {"train.batch_size": 32, "task.max_length": 256}, base=BASE)
+    return harness.train(args, "retrieval", args.data, {"train.batch_size": 32, "task.max_length": 256}, base=args.base)
 
 
 if __name__ == "__main__":
-    args = harness.parser(__doc__, steps=3, precisions=["fp32", "bf16"]).parse_args()
+    parser = harness.parser(__doc__, steps=3, precisions=["fp32", "bf16"])
+    parser.add_argument("--base", default=BASE)
+    parser.add_argument("--data", type=Path, default=DATA, help="in BEIR's layout")
+    args = parser.parse_args()
     sides = {"sentence-transformers": theirs, "graftwork": ours}
     harness.compare(f"Retrieval training, {args.precision}", "pairs/s", sides, args)

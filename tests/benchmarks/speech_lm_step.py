@@ -26,7 +26,7 @@ AROUND = 14
 
 def write_rows(folder, args):
     random = np.random.RandomState(0)
-    rows = [{"text": TEXT, "codes": random.randint(args.codes, size=n - AROUND).tolist()} for n in LENGTHS]
+    rows = [{"text": TEXT, "codes": random.randint(args.codes, size=n - AROUND).tolist()} for n in args.lengths]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return rows
 
@@ -56,7 +56,7 @@ def peer(args):
     ids, mask = batch["input_ids"], batch["attention_mask"]
     spoken = (ids == tokenizer.convert_tokens_to_ids("<|speech_start|>")).cumsum(1) * mask
     inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(spoken > 0, -100), "use_cache": False}
-    batches = [LENGTHS] * (args.warm_up + args.steps)
+    batches = [args.lengths] * (args.warm_up + args.steps)
     rate, note = harness.plain_loop(args, lambda _: model(**inputs).loss, optimizer, batches, args.precision)
     return rate, f"{note}; lengths {mask.sum(1).tolist()}"
 
@@ -65,6 +65,7 @@ def write_start(args):
     """The grown model before step 1, for the peer."""
     write_rows(folder := args.start.parent, args)
     settings = {"adapter": "lora", "task.codebook_size": args.codes, "train.steps": 0, "train.holdout": 0}
+    settings |= {"device": "cpu", "train.precision": "fp32"}
     run = graftwork.train("speech-lm", folder / "rows.jsonl", base=args.base, out=folder / "run", settings=settings)
     run.export("transformers", args.start)
 
@@ -73,6 +74,7 @@ def main():
     arguments = harness.parser(__doc__, steps=1, precisions=["fp32", "bf16"])
     arguments.add_argument("--base", default=BASE)
     arguments.add_argument("--codes", type=int, default=65536)
+    arguments.add_argument("--lengths", type=int, nargs=4, default=LENGTHS)
     arguments.add_argument("--start", type=Path, help=argparse.SUPPRESS)
     args = arguments.parse_args()
     if args.side == "start":

@@ -20,8 +20,13 @@ JOBS = {
 """The preset `small` on single words, and a model of 22 million parameters on sentences."""
 
 
+def job(args):
+    data, settings = JOBS[args.job]
+    return args.data or data, settings
+
+
 def theirs(args):
-    run, batches = harness.untrained(args, "text2semantic", *JOBS[args.job], preset="small")
+    run, batches = harness.untrained(args, "text2semantic", *job(args), preset="small")
     model, layout = run.model, run.task.layout
     model.slow = llama = llama_like(model).model.train()
 
@@ -48,12 +53,13 @@ def theirs(args):
 
 
 def ours(args):
-    return harness.train(args, "text2semantic", *JOBS[args.job], preset="small")
+    return harness.train(args, "text2semantic", *job(args), preset="small")
 
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__, steps=3, precisions=["fp32", "bf16"])
     parser.add_argument("--job", default="ljspeech", choices=JOBS)
+    parser.add_argument("--data", help="instead of the job's own")
     args = parser.parse_args()
     sides = {"transformers": theirs, "graftwork": ours}
     harness.compare(f"A text2semantic step on {args.job}, {args.precision}", "clips/s", sides, args)

@@ -68,8 +68,8 @@ class Cuda(Device):
         # Ids count the visible GPUs. Setting CUDA_VISIBLE_DEVICES now could come too late.
         visible = torch.cuda.device_count()
         ids = self.settings.ids or range(visible)
-        if visible == 1 and ("SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")):
-            index = 0  # srun shows each task its own GPU alone
+        if visible == 1 and _is_one_of_tasks_with_own_gpus():
+            index = 0
         if any(not 0 <= gpu < visible for gpu in ids) or len(set(ids)) < len(ids):
             raise UserError(f"device.ids: {list(ids)} must name different GPUs, from 0 to {visible - 1}.")
         if index >= len(ids):
@@ -110,6 +110,13 @@ class Cuda(Device):
 
     def peak_memory(self) -> int | None:
         return torch.cuda.max_memory_allocated()
+
+
+def _is_one_of_tasks_with_own_gpus() -> bool:
+    """Under `srun --gpus-per-task`, each task sees its own GPUs alone."""
+    env = os.environ
+    is_one_of_several = "SLURM_STEP_ID" in env and int(env.get("SLURM_NTASKS", 1)) > 1
+    return is_one_of_several and ("SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", ""))
 
 
 class Mps(Device):

@@ -55,24 +55,42 @@ def require_fit(job: Job, device: Device) -> dict[str, int | None]:
 
 
 def _what_would_fit(job: Job, device: Device, room: float) -> str:
-    settings, adapter = job.config.train, [] if "adapter" in job.config.names else ["adapter=lora"]
-    choices = [[*adapter, f"train.frozen={form}"] for form in frozen.BYTES]
-    if adapter and not (job.base and any(offer.component.name == "lora" for offer in get_registry().offers)):
-        choices = []
-    shards = [["train.strategy=fsdp", f"train.processes={count}"] for count in (2, 4, 8, 16, 32, 64)]
-    # More processes bring more memory only where each has a device of its own.
-    shards = [["train.strategy=fsdp"] if settings.processes > 1 else []] + shards * (
-        device.torch_device(0).type != "cpu"
-    )
-    offers = []
-    for candidates in (choices, shards):
+    """The mildest change to the frozen weights, and the fewest shards; both together only where neither is enough."""
+
+    def first_that_fits(candidates: list[list[str]]) -> str | None:
         for changes in candidates:
-            if (needs := _needed(job, restore(job.config.to_json(), to_layer(changes)), device)) <= _FOR_WEIGHTS * room:
-                offers.append(f"{size(needs)} with {' '.join(changes)}")
-                break
+            needs = _needed(job, restore(job.config.to_json(), to_layer(changes)), device)
+            if needs <= _FOR_WEIGHTS * room:
+                return f"{size(needs)} with {' '.join(changes)}"
+        return None
+
+    forms, shards = _ways_to_freeze(job), _ways_to_shard(job.config, device)
+    offers = [offer for offer in map(first_that_fits, (forms, shards)) if offer]
+    if not offers and forms and (both := first_that_fits([forms[-1] + each for each in shards])):
+        offers = [both]
     if not offers:
         return "No setting makes it fit. Choose a smaller model, or a larger device."
     return f"Each process would need {', or '.join(offers)}, and room for activations."
+
+
+def _ways_to_freeze(job: Job) -> list[list[str]]:
+    if "adapter" in job.config.names:
+        return [[f"train.frozen={form}"] for form in frozen.BYTES]
+    if job.base and any(offer.component.name == "lora" for offer in get_registry().offers):
+        return [["adapter=lora", f"train.frozen={form}"] for form in frozen.BYTES]
+    return []
+
+
+def _ways_to_shard(config: Config, device: Device) -> list[list[str]]:
+    settings, ways = config.train, []
+    if settings.precision == "fp16" or device.backend is None:
+        return []
+    if settings.processes * settings.nodes > 1:
+        ways.append(["train.strategy=fsdp"])
+    if device.torch_device(0).type != "cpu":  # more processes bring more memory only with a device each
+        more = [count for count in (2, 4, 8, 16, 32, 64) if count > settings.processes]
+        ways += [["train.strategy=fsdp", f"train.processes={count}"] for count in more]
+    return ways
 
 
 def _needed(job: Job, config: Config, device: Device) -> int:

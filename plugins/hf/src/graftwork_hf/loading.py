@@ -166,7 +166,9 @@ def _whole(auto_class: Any, base: Base, subfolder: str, config: Any) -> tuple[An
         raise _refusal(base.name, f"it lacks the weight {missing[0]}. Use a whole model of the task's kind.")
     for tensor in (*model.parameters(), *model.buffers()):
         # Off the mapped file: how a matrix is aligned decides how its products round.
-        tensor.data = tensor.data.clone()
+        # One that was converted is off it already, and a second copy would double the peak of memory.
+        if not tensor.untyped_storage().resizable() or tensor.data_ptr() % 64:
+            tensor.data = tensor.data.clone()
     return model, set(report["unexpected_keys"])
 
 
