@@ -1,4 +1,4 @@
-"""Peak memory with large models: LoRA by `train.frozen`, and FSDP beside DDP. Also what NF4 does to a real model's loss.
+"""Peak memory with large models: LoRA by `train.frozen`, and FSDP beside DDP. And what NF4 does to a model's loss.
 
 `frozen` and `sharded` train speech-lm on a random Llama for two steps of two sequences of 64 tokens, so that weights,
 not activations, fill the memory. A peak is that of a whole process: Python, loading, the steps and the checkpoint.
@@ -102,8 +102,9 @@ def show_what_fits():
     for form in FORMS:
         needed = frozen.total_bytes(model, frozen.forms(model, model.model.layers, form)) + gradients_and_adam
         each = needed / count
+        most = 0.8 * 24 / each
         print(
-            f"  {form:<6}{needed / 1e9:5.1f} GB  {each:.2f} bytes a parameter  {0.8 * 24 / each:.1f} billion in 80% of 24 GB"
+            f"  {form:<6}{needed / 1e9:5.1f} GB  {each:.2f} bytes a parameter  {most:.1f} billion in 80% of 24 GB"
         )
 
 

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from graftwork.contracts.lazy import LazyWeight
 from graftwork.contracts.weights import Holders, holders, replace_parameters
 from graftwork.errors import UserError
+from graftwork.packing import transient
 
 _BLOCK = 64
 """NF4 keeps four bits for each weight, and one fp32 scale for so many."""
-_AT_ONCE = 2**20
+_AT_ONCE = 2**18
+"""Weights in one call of bitsandbytes on a CPU, where quantising needs many times their memory."""
 BYTES = {"fp32": 4, "bf16": 2, "nf4": 0.5 + 4 / _BLOCK}
 
 
@@ -70,17 +72,30 @@ def _to_bf16(values: Tensor) -> Tensor:
 def _to_nf4(values: Tensor, device: torch.device) -> Tensor:
     """The codes' bytes, then those of the scales."""
     library = _bitsandbytes()
+    at_once = _AT_ONCE if device.type == "cpu" else values.numel()
     parts = [
         library.quantize_4bit(part.float(), blocksize=_BLOCK, quant_type="nf4")
-        for part in values.to(device).flatten().split(_AT_ONCE)  # on a CPU, it needs many times a part's memory
+        for part in values.to(device).flatten().split(at_once)
     ]
     return torch.cat([codes.flatten() for codes, _ in parts] + [state.absmax.view(torch.uint8) for _, state in parts])
 
 
 def _from_nf4(stored: Tensor, dtype: torch.dtype, shape: torch.Size) -> Tensor:
-    library, count = _bitsandbytes(), shape.numel()
+    count = shape.numel()
     codes, scales = stored[: count // 2, None], stored[count // 2 :].view(torch.float32)
-    state = library.QuantState(scales, (count // _BLOCK, _BLOCK), blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
+    if not stored.is_cpu:
+        return _dequantized(codes, scales, dtype).view(shape)
+    values = transient.empty((count // _BLOCK, _BLOCK), dtype, stored.device)
+    blocks = _AT_ONCE // _BLOCK
+    parts = zip(values.split(blocks), codes.split(_AT_ONCE // 2), scales.split(blocks), strict=True)
+    for rows, own_codes, own_scales in parts:
+        rows.copy_(_dequantized(own_codes, own_scales, dtype))
+    return values.view(shape)
+
+
+def _dequantized(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    library, shape = _bitsandbytes(), (len(scales), _BLOCK)
+    state = library.QuantState(scales, shape, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
     values: Tensor = library.dequantize_4bit(codes, state)
     return values.view(shape)
 

@@ -147,7 +147,7 @@ def _streamed(auto_class: Any, base: Base, subfolder: str, config: Any) -> tuple
         model = streaming.skeleton(auto_class, config)
         is_plain = len(files) == len(names) and not getattr(config, "quantization_config", None)
         unused = streaming.stream(model, files) if is_plain else None
-    except (safetensors.SafetensorError, ValueError):  # loading it whole says what is wrong
+    except (safetensors.SafetensorError, ValueError, RuntimeError):  # loading it whole says what is wrong
         return None
     if unused is None:
         log.info("%s: its files need converting, so it is loaded whole, in fp32, first.", base.name)

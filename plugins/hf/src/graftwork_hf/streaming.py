@@ -10,17 +10,28 @@ from typing import Any
 import safetensors
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from graftwork import LazyWeight
+
+
+class _EmptyOnMeta(TorchFunctionMode):
+    """Layers ask for their weights' memory before they register them, which leaves holes of that size in the heap."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if function is torch.empty:
+            keywords = keywords | {"device": "meta"}
+        return function(*arguments, **keywords)
 
 
 def skeleton(auto_class: Any, config: Any) -> Any:
     """Parameters without values; what buffers the model computes are real."""
     from accelerate import init_empty_weights
 
-    with init_empty_weights(include_buffers=False):
-        model = getattr(auto_class, "from_config", None) or auto_class._from_config
-        model = model(config, dtype=torch.float32)
+    build = getattr(auto_class, "from_config", None) or auto_class._from_config
+    with init_empty_weights(include_buffers=False), _EmptyOnMeta():
+        model = build(config, dtype=torch.float32)
     model.tie_weights()
     return model.eval()
 
@@ -62,4 +73,6 @@ def stream(model: Any, files: Iterable[Path]) -> set[str] | None:
             value = nn.Parameter(value, tensor.requires_grad)
         for owner, _, attribute in (each.rpartition(".") for each in (name, *ties)):
             setattr(model.get_submodule(owner), attribute, value)
+    if any(buffer.is_meta for buffer in model.buffers()):  # computed in place, and in no file
+        return None
     return stored.keys() - used

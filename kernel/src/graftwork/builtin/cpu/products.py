@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from graftwork.contracts import lazy
 from graftwork.packing.on_cpu import native_bf16, processor
+from graftwork.packing.transient import converted
 
 # oneDNN compiles a kernel for each shape, which takes milliseconds, and packed batches come in ever new shapes.
 _SMALL = 2**27
@@ -68,7 +69,8 @@ def _multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor
     """left [M, K] times right [N, K], transposed -> [M, N]"""
     if left.dtype != torch.float32:
         # Widening is exact, and 16-bit hardware accumulates in fp32 as well: only the speed differs.
-        return _multiply(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
+        wide = converted(right, torch.float32)
+        return _multiply(left.float(), wide, None if bias is None else bias.float()).to(left.dtype)
     if not _suits_onednn(left.dtype, len(left), right) or (bias is not None and bias.ndim > 1):
         return F.linear(left, right, bias)
     if not (right.is_contiguous() or right.T.is_contiguous()):
