@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from graftwork.packing.transient import converted
+
 _VIEWS = {"T", "mT", "t", "data", "detach", "__getitem__"}
 _ABOUT_THE_TENSOR = {
     *("size", "dim", "ndimension", "numel", "nelement", "element_size", "stride", "storage_offset", "get_device"),
@@ -48,7 +50,7 @@ class LazyWeight(Tensor):
     def whole(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, outside autograd. Without a `dtype`, in the one that takes least work."""
         stored = self.fetch()
-        return self.decode(stored, dtype or self.dtype) if self.decode else stored.to(dtype or stored.dtype)
+        return self.decode(stored, dtype or self.dtype) if self.decode else converted(stored, dtype or stored.dtype)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyWeight({list(self.shape)})"
