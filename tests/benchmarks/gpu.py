@@ -157,16 +157,22 @@ def run_script(script, options, side):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def run_tests(device):
-    import pytest
+def name_the_gpus():
     import torch
 
-    if device == "cuda":
-        print(torch.cuda.get_device_name(), flush=True)  # fails without one, where the tests would only skip
+    if not torch.cuda.is_available():
+        sys.exit(f"torch {torch.__version__} finds no GPU. To rehearse without one, add --device cpu --tiny.")
+    print(f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}")
+
+
+def run_tests():
+    import pytest
+
     files = [
         str(file) for file in (ROOT / "tests").rglob("test_*.py") if re.search(r"mark\.gpu", file.read_text("utf-8"))
     ]
-    sys.exit(pytest.main(["-v", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu", *sorted(files)]))
+    options = ["-v", "--tb=short", "--continue-on-collection-errors", "-p", "no:cacheprovider", "-m", "gpu"]
+    sys.exit(pytest.main([*options, *sorted(files)]))
 
 
 def write_inputs(inputs, tiny):
@@ -214,9 +220,15 @@ def run_all(args, inputs, table, deadline):
     # A forked process starts at once, but could not use CUDA if an import had touched it.
     context = multiprocessing.get_context("spawn" if args.device == "cuda" else "forkserver")
     context.set_forkserver_preload(_PRELOADED)
+    if args.device == "cuda":
+        naming = Part(context, args.out / "device.log", name_the_gpus)
+        failure = naming.wait(deadline)
+        table.add("device", note=naming.last_line(), failure=failure)
+        if failure:
+            return
     writing = Part(context, args.out / "inputs.log", write_inputs, inputs, args.tiny)  # the tests are not timed
     try:
-        tests = Part(context, args.out / "tests.log", run_tests, args.device)
+        tests = Part(context, args.out / "tests.log", run_tests)
         failure = tests.wait(min(deadline, time.monotonic() + TEST_SECONDS))
         table.add("gpu tests", note=tests.last_line().strip("= "), failure=failure)
         table.add("models and data", note="written", failure=writing.wait((time.monotonic() + deadline) / 2))
@@ -250,6 +262,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=SECONDS, help="for all parts together")
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running part is ended too
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(HF_HUB_OFFLINE="1", GRAFTWORK_CACHE=f"{scratch}/cache", PYTHONUNBUFFERED="1")

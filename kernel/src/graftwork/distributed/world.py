@@ -71,7 +71,9 @@ class World:
 class _GatherRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, world: World) -> Tensor:
-        sizes = [int(n) for n in world.sum([len(rows) * (rank == world.rank) for rank in range(world.size)])]
+        own = [0.0] * world.size
+        own[world.rank] = len(rows)
+        sizes = [int(size) for size in world.sum(own)]
         ctx.world, ctx.sizes = world, sizes
         padded = rows.new_zeros(max(1, *sizes), *rows.shape[1:])
         padded[: len(rows)] = rows

@@ -31,8 +31,10 @@ def require_library(form: str) -> None:
 
 def forms(model: nn.Module, blocks: Iterable[nn.Module], form: str) -> dict[int, str]:
     """Of each matrix that is not kept in fp32, by its `id`. Embeddings and heads lose too much in NF4."""
+    if form == "fp32":
+        return {}
     in_blocks, chosen = {module for block in blocks for module in block.modules()}, {}
-    for weight, places in holders(model).items() if form != "fp32" else ():
+    for weight, places in holders(model).items():
         modules = [module for module, _ in places]
         needs_memory = any(isinstance(m, nn.RNNBase) or getattr(m, "max_norm", None) for m in modules)  # of its own
         if weight.requires_grad or weight.ndim < 2 or weight.dtype != torch.float32 or needs_memory:

@@ -120,9 +120,8 @@ def load_model(auto_class: Any, base: Base, dropout: float | None = None, subfol
     with torch.random.fork_rng([]), quiet():  # the task's own draws must not depend on the way of loading
         if base.weights == "never":
             return streaming.skeleton(auto_class, config)
-        model, unused = (base.weights == "streamed" and _streamed(auto_class, base, subfolder, config)) or _whole(
-            auto_class, base, subfolder, config
-        )
+        streamed = _streamed(auto_class, base, subfolder, config) if base.weights == "streamed" else None
+        model, unused = streamed or _whole(auto_class, base, subfolder, config)
     if code := getattr(config, "auto_map", None):
         _warn_once(
             f"{base.name}: its auto_map names code of its own ({next(iter(code.values()))}), which is never run. "

@@ -23,6 +23,7 @@ from torch.distributed.tensor import DTensor, Shard
 from graftwork import LazyWeight, Strategy, UserError
 from graftwork.contracts.strategy import gradients
 from graftwork.contracts.weights import Holders, replace_parameters
+from graftwork.packing import transient
 
 _NOTHING = -1
 
@@ -42,9 +43,9 @@ class _Weight:
 class Fsdp(Strategy):
     @classmethod
     def unsuited(cls, settings: Any) -> str | None:
-        return (
-            "it cannot scale fp16 losses. Set train.precision to bf16 or fp32" if settings.precision == "fp16" else None
-        )
+        if settings.precision == "fp16":
+            return "it cannot scale fp16 losses. Set train.precision to bf16 or fp32"
+        return None
 
     @classmethod
     def shares(cls, settings: Any) -> tuple[float, float, float]:
@@ -80,10 +81,8 @@ class Fsdp(Strategy):
         if isinstance(weight, LazyWeight) and not weight.streamed:  # frozen in fewer bits, and sharded in that form
             stored, frozen = weight.fetch(), LazyWeight(weight, fetch, weight.decode, device=device)
             return _Weight(self._own_rows(stored), len(stored), holders, frozen, frozen)
-        rows, in_use = (
-            self._own_rows(weight.detach().to(weight.dtype, copy=True)),
-            LazyWeight(weight, fetch, device=device),
-        )
+        rows = self._own_rows(weight.detach().to(weight.dtype, copy=True))
+        in_use = LazyWeight(weight, fetch, device=device)
         if weight.is_floating_point():
             in_use.requires_grad_().register_post_accumulate_grad_hook(lambda _: self._with_gradients.add(unit))
         at_rest = nn.Parameter(self._distributed(rows, weight.shape), weight.requires_grad)
@@ -132,20 +131,28 @@ class Fsdp(Strategy):
         """One round, in which all say what they want gathered, and whose gradients they hold. False if nothing."""
         own = torch.zeros(2, len(self._units), dtype=torch.int32)
         own[0, list(self._with_gradients)] = 1
-        own[1, [] if wanted == _NOTHING else wanted] = 1
+        if wanted != _NOTHING:
+            own[1, wanted] = 1
         self._with_gradients.clear()
         if not self._is_alone:
             dist.all_reduce(own, group=self.world.hosts)
         for is_gather, unit in own.nonzero().tolist():
             if not is_gather:
                 self._reduce(self._units[unit])
-            elif (gathered := self._gather(self._units[unit])) and unit == wanted:
-                self._gathered = (unit, gathered)
+            elif unit == wanted:
+                self._gathered = (unit, self._gather(self._units[unit]))
+            else:
+                self._gather(self._units[unit])  # for another process
         return bool(own.any())
 
     def _gather(self, unit: list[_Weight]) -> list[Tensor]:
-        wholes = [w.rows.new_zeros(len(w.rows) * self.world.size, *w.rows.shape[1:]) for w in unit]
-        if not self._is_alone:
+        wholes = []
+        for weight in unit:
+            shape = (len(weight.rows) * self.world.size, *weight.rows.shape[1:])
+            wholes.append(transient.empty(shape, weight.rows.dtype, weight.rows.device))
+        if self._is_alone:
+            torch._foreach_zero_(wholes)
+        else:
             pairs = zip(wholes, unit, strict=True)
             for work in [dist.all_gather_into_tensor(whole, w.rows, async_op=True) for whole, w in pairs]:
                 work.wait()
