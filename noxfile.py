@@ -30,10 +30,6 @@ BENCHMARKS = [
     "generation",
     "kernel_overhead",
     "data_scale",
-    "large_models frozen",
-    "large_models sharded",
-    "large_models fits",
-    "large_models quality",
 ]
 
 

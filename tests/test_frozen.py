@@ -143,7 +143,11 @@ def test_the_form_needs_an_adapter_and_cannot_change_on_resume(retrieval, tmp_pa
 
 
 @pytest.mark.gpu
-def test_nf4_on_a_gpu_gives_the_figures_of_the_cpu(retrieval, tmp_path):
+def test_nf4_on_a_gpu_gives_the_figures_of_the_cpu(retrieval, tmp_path, monkeypatch):
+    if torch.version.cuda is None:  # on the pretend device, bitsandbytes must load its kernels for the CPU
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+            frozen._bitsandbytes()
     job = jobs.changed(retrieval, {"train.frozen": "nf4", "task.dropout": 0})
     run = graftwork.train(**jobs.changed(job, {"device": "cuda"}), out=tmp_path / "gpu")
     assert all(weight.fetch().is_cuda for weight in run.model.parameters() if isinstance(weight, LazyWeight))

@@ -103,9 +103,7 @@ def show_what_fits():
         needed = frozen.total_bytes(model, frozen.forms(model, model.model.layers, form)) + gradients_and_adam
         each = needed / count
         most = 0.8 * 24 / each
-        print(
-            f"  {form:<6}{needed / 1e9:5.1f} GB  {each:.2f} bytes a parameter  {most:.1f} billion in 80% of 24 GB"
-        )
+        print(f"  {form:<6}{needed / 1e9:5.1f} GB  {each:.2f} bytes a parameter  {most:.1f} billion in 80% of 24 GB")
 
 
 @torch.no_grad()
@@ -140,7 +138,7 @@ def main():
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
     parser.add_argument("--size", choices=["tiny", "200m", "500m", "1b"], help="instead of the part's own")
     parser.add_argument("--base", help="a Llama's folder, instead of a random one")
-    parser.add_argument("--paragraphs", type=int, default=16, help="for quality")
+    parser.add_argument("--paragraphs", type=int, default=12, help="for quality")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.side:

@@ -10,8 +10,9 @@ BASE = "sentence-transformers/all-MiniLM-L6-v2"
 DATA = harness.SHARED_DATA / "xquad-de"
 
 
-def texts(file):
-    return {row["_id"]: row["text"] for row in map(json.loads, file.read_text("utf-8").splitlines())}
+def texts(name, data=DATA):
+    lines = (data / f"{name}.jsonl").read_text("utf-8").splitlines()
+    return {row["_id"]: row["text"] for row in map(json.loads, lines)}
 
 
 def theirs(args):
@@ -20,7 +21,7 @@ def theirs(args):
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
     from transformers import TrainerCallback
 
-    corpus, queries, ends = texts(args.data / "corpus.jsonl"), texts(args.data / "queries.jsonl"), []
+    corpus, queries, ends = texts("corpus", args.data), texts("queries", args.data), []
     judged = [line.split("\t") for line in (args.data / "qrels/train.tsv").read_text().splitlines()[1:]]
     pairs = Dataset.from_dict(
         {"anchor": [queries[q] for q, *_ in judged], "positive": [corpus[d] for _, d, _ in judged]}
