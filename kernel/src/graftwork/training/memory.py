@@ -116,7 +116,7 @@ def _without_weights() -> Iterator[None]:
     was_disabled, log.disabled = log.disabled, True
     try:
         with (
-            nn.modules.module.register_module_parameter_registration_hook(emptied),
+            nn.modules.module.register_module_parameter_registration_hook(emptied),  # type: ignore[arg-type]
             warnings.catch_warnings(action="ignore"),
         ):
             yield
