@@ -30,6 +30,7 @@ BENCHMARKS = [
     "generation",
     "kernel_overhead",
     "data_scale",
+    "resume_scale",
 ]
 
 
