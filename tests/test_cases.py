@@ -21,7 +21,7 @@ def test_a_case(file, cli, tmp_path, monkeypatch):
         return
     if needs and not shutil.which("espeak-ng"):
         pytest.skip("needs espeak-ng")
-    result = cli("check", *job, "--json", *(["--preset", "small"] if needs else ["--data-only"]))
+    result = cli("check", *job, "--json", *([] if needs else ["--data-only"]))
     if "refused_naming" in case and (result.code or "either" not in case):
         assert result.code == 2 and case["refused_naming"] in result.err
         return
