@@ -166,7 +166,8 @@ class Registry:
 
     def tell(self, event: Event, dropped: list[ModuleType]) -> None:
         """Call the observers that are not among this run's `dropped`, and add those that fail."""
-        self.manager.subset_hook_caller("graftwork_event", dropped)(event=event)
+        everyone = self.manager.hook.graftwork_event
+        (self.manager.subset_hook_caller("graftwork_event", dropped) if dropped else everyone)(event=event)
         while self._failed_observers:
             plugin, error = self._failed_observers.pop()
             dropped.extend(filter(None, [plugin.module]))

@@ -141,8 +141,9 @@ class Learner:
             gc.collect()  # the earlier wrapper's hooks go only with it
 
     def training_only(self, phase: Phase) -> AbstractContextManager[None]:
-        others = () if phase.name is None else (p for p in self.parameters.values() if p not in phase.members)
-        return _requiring_grad(others, False)
+        if phase.name is None:
+            return nullcontext()
+        return _requiring_grad((p for p in self.parameters.values() if p not in phase.members), False)
 
     def step_info(
         self, number: int, indices: Sequence[int], phase: Phase | None = None, is_dummy: bool = False
@@ -153,8 +154,6 @@ class Learner:
 
     @torch.no_grad()
     def after_step(self, number: int, indices: Sequence[int]) -> None:
-        if not self.has_after_step:
-            return
         self._share_buffers()
         self.device.seed(derive_seed(self.settings.seed, "after", number))
         self.task.after_step(self.model, self.step_info(number, indices))

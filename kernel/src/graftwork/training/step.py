@@ -60,7 +60,8 @@ def take_step(
                 break
     if learner.scaler:
         learner.scaler.update()
-    learner.after_step(number, batch.tolist())
+    if learner.has_after_step:
+        learner.after_step(number, batch.tolist())
     if learner.average and not outcome.not_finite:
         learner.average.update(number)
     return outcome
