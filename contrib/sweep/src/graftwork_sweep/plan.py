@@ -45,14 +45,17 @@ class Plan:
         return resolve_settings(self.task, preset=self.preset, config=self.config, settings=self.settings(point))
 
     def trial(self, point: Point, run: Path) -> Callable[[], object]:
-        given = {"val": self.val, "base": self.base, "preset": self.preset, "config": self.config, "out": run}
         return functools.partial(
             graftwork.train,
             self.task,
             self.data,
-            **given,
+            val=self.val,
+            out=run,
+            base=self.base,
+            preset=self.preset,
+            config=self.config,
             settings=self.settings(point),
-            skip_bad=self.skip_bad,  # type: ignore[arg-type]
+            skip_bad=self.skip_bad,
         )
 
     def grid(self) -> dict[str, Point]:

@@ -40,7 +40,9 @@ class Phase:
             self.optimizer.state.update(old.state)
             earlier = {parameter: group for group in old.param_groups for parameter in group["params"]}
             for group in groups:  # a scheduler's rate, say
-                values = next((earlier[parameter] for parameter in group["params"] if parameter in earlier), {})
+                values: dict[str, Any] = next(
+                    (earlier[parameter] for parameter in group["params"] if parameter in earlier), {}
+                )
                 group.update({key: value for key, value in values.items() if key not in ("params", "param_names")})
 
     def _groups(self, task: Task, model: nn.Module) -> list[dict[str, Any]]:
