@@ -56,14 +56,11 @@ class _Lightning(graftwork.Task):
 
     @property
     def session(self) -> Session:
-        if (session := ACTIVE.get()) is None:
-            raise UserError(_ONLY_BY_FIT)
-        return session
+        return _require_session()
 
     def read(self, source: graftwork.Source) -> Iterable[Example]:
         rows: Any = source.data
-        if ACTIVE.get() is None:
-            raise UserError(_ONLY_BY_FIT)
+        _require_session()
         return [Example(row, split=row["split"]) for row in rows]
 
     def describe(self, dataset: Dataset) -> Iterable[str]:
@@ -75,8 +72,7 @@ class _Lightning(graftwork.Task):
     @classmethod
     def import_base(cls, path: Path, assets: Assets) -> Imported:
         """Under an adapter the module's weights are stored once, so that checkpoints need hold only the adapter."""
-        if (session := ACTIVE.get()) is None:
-            raise UserError(_ONLY_BY_FIT)
+        session = _require_session()
         return Imported(
             {name: value for name, value in session.module.state_dict().items() if isinstance(value, Tensor)}
         )
@@ -117,8 +113,7 @@ class _Lightning(graftwork.Task):
 
 class _LightningOptimizer(graftwork.Optimizer):
     def build(self, groups: list[dict[str, Any]], model: nn.Module) -> torch.optim.Optimizer:
-        if (session := ACTIVE.get()) is None:
-            raise UserError(_ONLY_BY_FIT)
+        session = _require_session()
         if not session.has_started:
             session.placed(next(model.parameters()).device)
         return _Relay(session)
@@ -134,6 +129,12 @@ class _Relay(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         self._session.update()
+
+
+def _require_session() -> Session:
+    if (session := ACTIVE.get()) is None:
+        raise UserError(_ONLY_BY_FIT)
+    return session
 
 
 _ONLY_BY_FIT = (

@@ -97,6 +97,11 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def draw_from_host() -> tuple[float, float, float]:
+    """One draw from each generator that `seed_host` seeds: equal draws show that none has moved."""
+    return random.random(), np.random.random(), torch.rand(()).item()
+
+
 @contextmanager
 def keeping_generators(device: Device) -> Iterator[None]:
     state = device.generator_state()

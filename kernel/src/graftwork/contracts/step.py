@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from graftwork.contracts.device import recomputed
-from graftwork.seeds import derive_seed
+from graftwork.seeds import example_seed
 
 if TYPE_CHECKING:
     from graftwork.distributed.world import World
@@ -55,7 +55,7 @@ class Step:
 
     def generators(self) -> list[torch.Generator]:
         """A new CPU generator for each example of the batch, the same in any layout. Draw noise and crops from it."""
-        seeds = (derive_seed(self._seed, "example", self.number, int(index)) for index in self._indices)
+        seeds = (example_seed(self._seed, self.number, index) for index in self._indices)
         return [torch.Generator().manual_seed(seed) for seed in seeds]
 
     def chunked(self, function: Callable[[Any], Tensor], inputs: Any) -> Tensor:

@@ -45,7 +45,7 @@ class Strategy:
 
     @classmethod
     def unsuited(cls, settings: TrainSettings) -> str | None:
-        """Why it cannot train with these settings, and the fix. Requests before any data is read."""
+        """Why it cannot train with these settings, and the fix. Asked before any data is read."""
         return None
 
     @classmethod

@@ -46,6 +46,11 @@ def holders(model: nn.Module) -> dict[Tensor, Holders]:
     return found
 
 
+def hold(parameter: Tensor, places: Holders) -> None:
+    for module, name in places:
+        module._parameters[name] = parameter  # type: ignore[assignment]
+
+
 def replace_parameters(model: nn.Module, replacement: Callable[[Tensor, Holders], Tensor]) -> None:
     """Each is freed before the next is made, so the model is never there in both forms."""
     remaining = holders(model)
@@ -53,8 +58,7 @@ def replace_parameters(model: nn.Module, replacement: Callable[[Tensor, Holders]
         parameter = next(iter(remaining))
         places = remaining.pop(parameter)
         if (new := replacement(parameter, places)) is not parameter:
-            for module, name in places:
-                module._parameters[name] = new  # type: ignore[assignment]
+            hold(new, places)
             if not isinstance(parameter, LazyWeight):
                 parameter.data = parameter.new_empty(0)  # an adapter may still refer to it
 

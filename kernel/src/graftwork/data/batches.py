@@ -9,6 +9,10 @@ import numpy as np
 from graftwork.seeds import derive_seed
 
 
+def steps_per_epoch(examples: int, batch_size: int, limit: int | None) -> int:
+    return math.ceil(min(examples, limit or examples) / batch_size)
+
+
 class Plan:
     """Which examples make each step. Every epoch has each example once; its short last batch is kept."""
 
@@ -17,7 +21,7 @@ class Plan:
         self._examples = np.arange(len(lengths))
         if limit and limit < len(lengths):  # not the first ones: a file is often sorted by label
             self._examples = np.random.RandomState(0).permutation(len(lengths))[:limit]
-        self.steps_per_epoch = math.ceil(len(self._examples) / batch_size)
+        self.steps_per_epoch = steps_per_epoch(len(lengths), batch_size, limit)
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def batch(self, step: int) -> np.ndarray:

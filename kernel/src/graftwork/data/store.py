@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from graftwork.seeds import derive_seed
+from graftwork.seeds import example_seed
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +29,7 @@ class Item(dict[str, Any]):
         """For draws in `collate`: a new CPU generator, which starts as this example's in `step.generators()`."""
         import torch
 
-        return torch.Generator().manual_seed(derive_seed(self._seed, "example", self.step, int(self.index)))
+        return torch.Generator().manual_seed(example_seed(self._seed, self.step, self.index))
 
 
 class Dataset:

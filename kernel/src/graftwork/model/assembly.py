@@ -51,7 +51,8 @@ class Assembly:
     def load(self, checkpoint: Checkpoint, averaged: bool = False) -> None:
         parameters = dict(self.model.named_parameters())
         self.thaw({name: parameters[name] for name in checkpoint.state.get("thawed", ()) if name in parameters})
-        self.saved += [name for name in checkpoint.state.get("saved_too", ()) if name in parameters.keys() - self.saved]
+        unsaved = parameters.keys() - self.saved
+        self.saved += [name for name in checkpoint.state.get("saved_too", ()) if name in unsaved]
         live, stored = self.tensors(), checkpoint.files["model"]
         average: Mapping[str, Tensor] = checkpoint.files.get("average", {}) if averaged else {}
         for name in sorted({*live, *stored}):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-import random
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor
 
 import graftwork
+from graftwork.contracts.device import draw_from_host
 from graftwork.contracts.step import Step
 from graftwork.contracts.task import Output, Sample
 from graftwork.contracts.weights import evaluating
@@ -148,16 +148,12 @@ def _check_layers(model: torch.nn.Module) -> None:
 
 def _check_collate(learner: Learner, batch: np.ndarray) -> None:
     """After `augment` it may: the global generators are then its own."""
-
-    def next_draws() -> tuple[float, ...]:
-        return random.random(), np.random.random(), torch.rand(()).item()
-
     if not learner.feed.augments:
         learner.device.seed(0)
-        expected = next_draws()
+        expected = draw_from_host()
         learner.device.seed(0)
         MicroBatch(learner.task, learner.dataset, 0, 1, batch.tolist())
-        if next_draws() != expected:
+        if draw_from_host() != expected:
             raise Broken("it moved a global generator, which dropout uses in another thread")
 
 

@@ -60,13 +60,17 @@ def all_terms(objective: Objective, micro: MicroBatch, step: Step) -> dict[str, 
     return terms
 
 
+def _media_folder(run: Path, step: int) -> Path:
+    return run / "media" / f"step-{step:08}"
+
+
 def remove_media(run: Path, step: int) -> None:
-    if (folder := run / "media" / f"step-{step:08}").exists():
+    if (folder := _media_folder(run, step)).exists():
         files.remove(folder)
 
 
 def write_media(run: Path, step: int, evaluation: Evaluation) -> tuple[Path, ...]:
-    folder = run / "media" / f"step-{step:08}"
+    folder = _media_folder(run, step)
     if not evaluation.media:
         return ()
     remove_media(run, step)  # of a step that was lost and is now taken again

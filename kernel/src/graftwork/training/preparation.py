@@ -5,17 +5,13 @@ from __future__ import annotations
 import json
 import logging
 import os
-import random
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from graftwork.contracts.device import Device, keeping_generators
+from graftwork.contracts.device import Device, draw_from_host, keeping_generators
 from graftwork.contracts.task import Task
 from graftwork.data import cache
 from graftwork.data.in_memory import Data, InMemory
@@ -43,16 +39,12 @@ def read(job: Job, data: Data, val: Data | None, scratch: Path) -> Reading:
 
 def read_seeded(task: Task, data: Data, val: Data | None, scratch: Path, options: Any = None) -> Reading:
     """A Dataset with random transforms must give the same examples when the run is resumed."""
-
-    def draws() -> tuple[float, float, float]:
-        return random.random(), np.random.random(), torch.rand(()).item()
-
     with keeping_generators(cpu := choose_device("cpu")):
         cpu.seed(0)
-        first = draws()
+        first = draw_from_host()
         cpu.seed(0)
         reading = Reading(task, data, val, scratch, options)
-        if isinstance(data, InMemory) and draws() != first:
+        if isinstance(data, InMemory) and draw_from_host() != first:
             log.warning(
                 "%s: reading it draws random numbers. It is read once, so every epoch gets the same draws. "
                 "Move random transforms into the task's `augment`.",

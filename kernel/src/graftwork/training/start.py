@@ -22,6 +22,7 @@ from graftwork import host
 from graftwork.contracts.device import Device, keeping_generators
 from graftwork.contracts.event import Callback
 from graftwork.data import cache
+from graftwork.data.batches import steps_per_epoch
 from graftwork.data.in_memory import NAMES, Data, recorded
 from graftwork.data.reading import Reading
 from graftwork.data.shards import find_shards
@@ -271,8 +272,8 @@ def _old_run(
         manifest["data"] |= _paths(data, val)
         prepared = preparation.recall(run, job, data, val) or _read_again(run, job, data, val, manifest, device)
         examples = len(cache.open_prepared(prepared)["train"])
-        examples = min(examples, config.train.max_examples or examples)
-        if (total := total_steps(config.train, -(-examples // config.train.batch_size))) < step:
+        per_epoch = steps_per_epoch(examples, config.train.batch_size, config.train.max_examples)
+        if (total := total_steps(config.train, per_epoch)) < step:
             raise UserError(f"train.steps: the run is at step {step}, beyond {total}. Give the whole new length.")
 
         for place in (run, run / "checkpoints", run / "media"):

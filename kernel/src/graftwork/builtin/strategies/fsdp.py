@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from graftwork import LazyWeight, Strategy, UserError
 from graftwork.contracts.strategy import gradients
-from graftwork.contracts.weights import Holders, replace_parameters
+from graftwork.contracts.weights import Holders, hold, replace_parameters
 from graftwork.packing import transient
 
 _NOTHING = -1
@@ -104,7 +104,7 @@ class Fsdp(Strategy):
     def running(self, alone: bool = False) -> Iterator[None]:
         weights = [weight for unit in self._units for weight in unit if weight.in_use is not weight.at_rest]
         for weight in weights:
-            _hold(weight.in_use.requires_grad_(weight.at_rest.requires_grad), weight.holders)
+            hold(weight.in_use.requires_grad_(weight.at_rest.requires_grad), weight.holders)
         self._is_alone, self.world.before_exchange = alone, self._serve
         try:
             yield
@@ -113,7 +113,7 @@ class Fsdp(Strategy):
             self._is_alone, self.world.before_exchange, self._gathered = False, None, (_NOTHING, [])
             for weight in weights:
                 weight.in_use.grad = None
-                _hold(weight.at_rest.requires_grad_(weight.in_use.requires_grad), weight.holders)
+                hold(weight.at_rest.requires_grad_(weight.in_use.requires_grad), weight.holders)
 
     def _fetch(self, unit: int, index: int) -> Tensor:
         if self._gathered[0] != unit:
@@ -187,11 +187,6 @@ class Fsdp(Strategy):
 
     def part(self, parameter: Tensor, whole: Tensor) -> Tensor:
         return self._distributed(self._own_rows(whole), whole.shape)
-
-
-def _hold(parameter: Any, holders: Holders) -> None:
-    for module, name in holders:
-        module._parameters[name] = parameter
 
 
 @torch.no_grad()

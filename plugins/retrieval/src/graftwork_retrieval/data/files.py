@@ -93,7 +93,7 @@ class DataFile:
     def _lacks_header(self) -> bool:
         """Whether the file is readable once its columns are stated."""
         try:
-            return self.source.records(self.path, columns=_NUMBERS).format.endswith("separated")
+            return self.numbered().format.endswith("separated")
         except UserError:
             return False
 
