@@ -1,0 +1,141 @@
+"""What is said in short clips, as Whisper hears it. B clips."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import soxr
+import torch
+from torch import Tensor
+
+from graftwork import Base, UserError, component, to_device
+
+__all__ = ["DEFAULT_TRANSCRIBER", "Transcriber"]
+
+DEFAULT_TRANSCRIBER = "openai/whisper-small"
+"""The smallest Whisper that is usable in most of its languages, and the largest that keeps up with speech on a CPU."""
+
+_RATE, _WINDOW_SECONDS = 16_000, 30
+_BATCH = 8
+_LEAST_TOKENS, _TOKENS_PER_SECOND = 16, 15
+"""English needs about 4 tokens a second, and scripts that Whisper spells in bytes three times that."""
+_WHISPER_CODES = {"cmn": "zh", "nb": "no", "jv": "jw", "fil": "tl", "hyw": "hy"}
+"""Where espeak-ng has another code than Whisper."""
+
+
+class Transcriber:
+    """A Whisper model, by hub name or folder. It takes the likeliest token, so it draws nothing."""
+
+    def __init__(self, name: str = DEFAULT_TRANSCRIBER, device: torch.device | str = "cpu") -> None:
+        if not all(map(importlib.util.find_spec, ("graftwork_hf", "transformers"))):
+            raise UserError("transcribing needs transformers: pip install 'graftwork-audio[judge]'")
+        from transformers import AutoModelForSpeechSeq2Seq, WhisperFeatureExtractor
+
+        from graftwork_hf import load_config, load_model, load_tokenizer, pin_revision
+
+        self.name, self.device = name, torch.device(device)
+        try:
+            base = Base(name, None if os.path.isdir(name) else pin_revision(name))
+            if (kind := load_config(base).model_type) != "whisper":
+                raise UserError(f"it is a {kind} model. Name a Whisper model, such as {DEFAULT_TRANSCRIBER}.")
+            self._tokenizer = load_tokenizer(base)
+            self._model = load_model(AutoModelForSpeechSeq2Seq, base)
+        except UserError as error:
+            raise UserError(f"cannot load the transcriber {name}: {error.cause}") from error
+        self._model.to(self.device, _dtype(self.device))
+        self._extract = WhisperFeatureExtractor(feature_size=self._model.config.num_mel_bins)
+        options = self._model.generation_config
+        tokens = getattr(options, "lang_to_id", {}) if getattr(options, "is_multilingual", False) else {}
+        self._languages: dict[str, int] = {token.strip("<|>"): number for token, number in tokens.items()}
+        """Empty for a model that knows only English."""
+
+    def code(self, language: str) -> str:
+        """Whisper's code for its own or espeak-ng's (`de`, `en-us`, `cmn`), or a `UserError`."""
+        code = language.lower().replace("_", "-").partition("-")[0]
+        code = _WHISPER_CODES.get(code, code)
+        if code not in (known := sorted(self._languages) or ["en"]):
+            raise UserError(f'{self.name} does not know the language "{language}". It knows: {", ".join(known)}.')
+        return code
+
+    def transcribe(self, waves: Sequence[Tensor], sample_rate: int, language: str | None) -> list[str]:
+        """The text of each mono wave; empty for silence. Without a `language`, each wave's own is detected."""
+        code = self.code(language) if language else None
+        windows = [(number, window) for number, wave in enumerate(waves) for window in _windows(wave, sample_rate)]
+        parts: list[list[str]] = [[] for _ in waves]
+        for start in range(0, len(windows), _BATCH):
+            numbers, batch = zip(*windows[start : start + _BATCH], strict=True)
+            for number, text in zip(numbers, self._hear(batch, code), strict=True):
+                parts[number].append(text)
+        return [" ".join(" ".join(texts).split()) for texts in parts]
+
+    def detect(self, waves: Sequence[Tensor], sample_rate: int) -> str:
+        """The likeliest language of a few waves together, which is surer than that of each."""
+        windows = [window for wave in waves for window in _windows(wave, sample_rate)][:_BATCH]
+        if not self._languages or not windows:
+            return "en"
+        start = torch.full((len(windows), 1), self._model.config.decoder_start_token_id, device=self.device)
+        with self._running():
+            logits = self._model(self._features(windows), decoder_input_ids=start).logits[:, 0].float().cpu()
+        votes = logits[:, list(self._languages.values())].softmax(1).sum(0)
+        return list(self._languages)[int(votes.argmax())]
+
+    def _hear(self, windows: Sequence[np.ndarray], code: str | None) -> list[str]:
+        # Whisper can repeat itself without end. Each clip has its own bound, so that its batch does not matter.
+        room = self._model.config.max_target_positions - 4  # after the tokens for start, language, task and no times
+        limits = [min(room, _LEAST_TOKENS + _TOKENS_PER_SECOND * len(window) // _RATE) for window in windows]
+        options = {"language": code, "task": "transcribe"} if self._languages else {}
+        with self._running():
+            tokens = self._model.generate(
+                self._features(windows),
+                max_new_tokens=max(limits),
+                do_sample=False,
+                num_beams=1,
+                force_unique_generate_call=True,
+                synced_gpus=False,
+                **options,
+            )
+        special = set(self._tokenizer.all_special_ids)
+        said = ([token for token in row if token not in special] for row in tokens.tolist())
+        bounded = [row[:limit] for row, limit in zip(said, limits, strict=True)]
+        return [self._tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in bounded]
+
+    def _features(self, windows: Sequence[np.ndarray]) -> Any:
+        """[B, mels, 3000]"""
+        features = self._extract(list(windows), sampling_rate=_RATE, return_tensors="pt").input_features
+        return to_device(features, self.device).to(self._model.dtype)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        from graftwork_hf import quiet
+
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False), quiet():
+            yield
+
+
+def _dtype(device: torch.device) -> torch.dtype:
+    """16 bits where the hardware has them, which is several times as fast."""
+    if device.type != "cpu":
+        return torch.float16 if device.type == "cuda" else torch.float32
+    cpu = component("device", "cpu")
+    return torch.bfloat16 if cpu(cpu.Settings()).precisions()[0] == "bf16" else torch.float32
+
+
+def _windows(wave: Tensor, sample_rate: int) -> Iterator[np.ndarray]:
+    """At Whisper's rate and one level, in parts that it can hear at once. None for silence, where it invents words."""
+    samples = np.nan_to_num(wave.detach().float().cpu().numpy().reshape(-1), posinf=0, neginf=0)
+    if (peak := np.abs(samples).max(initial=0)) < 1e-4:
+        return
+    samples = soxr.resample(0.5 * samples / peak, sample_rate, _RATE)
+    most, tenth = _WINDOW_SECONDS * _RATE, _RATE // 10
+    while len(samples) > most:
+        energies = np.square(samples[most // 2 : most]).reshape(-1, tenth).sum(1)
+        cut = most // 2 + int(energies.argmin()) * tenth + tenth // 2
+        yield samples[:cut]
+        samples = samples[cut:]
+    if len(samples):
+        yield samples
