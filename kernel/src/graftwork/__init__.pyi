@@ -13,6 +13,7 @@ from .data.store import Dataset, Item
 from .distributed.spawning import spawn
 from .errors import Interrupted, Problem, UserError, first_line, suggest
 from .hookspecs import Component, hookimpl, hookspec
+from .model.inference import Inference
 from .packing.attention import attention
 from .packing.sequences import Packing, pack, to_device
 from .progress import track
@@ -40,6 +41,7 @@ __all__ = [
     "Exporter",
     "Group",
     "Imported",
+    "Inference",
     "Interrupted",
     "Item",
     "LazyWeight",

@@ -49,6 +49,10 @@ class Device(ABC):
         """Which of fp32, bf16 and fp16 run here; `auto` takes the first."""
         return ("fp32",)
 
+    def inference_precisions(self) -> Sequence[str]:
+        """Those in which a trained model can be used. Any beyond `precisions`, such as int8, is up to `tune`."""
+        return self.precisions()
+
     @contextmanager
     def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
         """Set the process up for work in one of `precisions`, and put it back afterwards."""

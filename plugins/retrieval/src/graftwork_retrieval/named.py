@@ -1,0 +1,31 @@
+"""A model that the user names beside `--base`: a hub name, a folder, or a run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from graftwork import Base, UserError
+from graftwork_hf import pin_revision
+
+
+def is_run(name: str | os.PathLike[str]) -> bool:
+    return os.path.exists(os.path.join(name, "run.json"))
+
+
+def as_base(name: str | os.PathLike[str]) -> Base:
+    name = os.fspath(name)
+    return Base(os.path.abspath(name)) if os.path.isdir(name) else Base(name, pin_revision(name))
+
+
+@contextmanager
+def naming(place: str, name: str | os.PathLike[str]) -> Iterator[None]:
+    """The loaders take every model for a `--base`. Their messages get the flag or setting that did name it."""
+    try:
+        yield
+    except UserError as error:
+        for spelt in (os.path.abspath(name), os.fspath(name)):
+            if str(error).startswith(opening := f"--base {spelt}:"):
+                raise UserError(f"{place} {os.fspath(name)}:".lstrip() + str(error).removeprefix(opening)) from error
+        raise
