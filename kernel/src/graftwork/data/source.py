@@ -105,6 +105,10 @@ class Source:
             if line.strip():
                 yield f"{file.path}:{number}", line.rstrip("\r\n")
 
+    def text(self, path: Path | None = None) -> str:
+        """A whole file, read as `lines` does, with `\\n` for each line end."""
+        return "".join(self._file(path).lines())
+
     def head(self, path: Path | None = None) -> list[str]:
         """The first 50 of `lines`, to tell a list from a table by. None of JSON or Parquet, which are for `records`."""
         if self._is_in_memory(path) or self.is_sharded(path) or self._file(path).format() != "text":

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from graftwork import Records, Source, UserError
+from graftwork import Record, Records, Source, UserError
 from graftwork_retrieval.data.cells import NO_EXTRA, Extra, Fields, join_texts
 from graftwork_retrieval.data.names import SKIPPED
 
@@ -34,7 +36,11 @@ _COLUMNS = {
 class Text:
     id: str
     text: str
+    """What is embedded: it begins with the title, unless that is only the file's name."""
     place: str
+    title: str = ""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values."""
 
 
 def key(*parts: str | bytes) -> int:
@@ -92,17 +98,18 @@ def read_texts(
     by_id: bool = False,
     extra: Extra = NO_EXTRA,
     header: Sequence[str] = (),
+    keep_fields: bool = False,
 ) -> Iterator[Text]:
     """Documents or queries, each id once. Without ids they are numbered from 1, unless others refer to them `by_id`.
 
-    `header` states the columns of a list that has none.
+    `header` states the columns of a list that has none. Other columns are named as unused, or kept as `fields`.
     """
     known = {*itertools.chain(*_COLUMNS[kind].values()), *(name.lower() for name in (columns or {}).values())}
     texts = None if header else _plain_lines(source, path, known, by_id)
     if texts is None:
         stated = [f"{SKIPPED}{number}" if name == "-" else name for number, name in enumerate(header)]
         records = source.records(path, known=known, headerless=("id", "text"), columns=stated)
-        texts = _from_records(source, records, kind, columns, by_id, extra)
+        texts = _from_records(source, records, kind, columns, by_id, extra, keep_fields)
     seen: dict[int, int] = {}
     for text in texts:
         name, content = key(text.id), key(text.text)
@@ -138,7 +145,13 @@ def _plain_lines(source: Source, path: Path, known: set[str], by_id: bool) -> It
 
 
 def _from_records(
-    source: Source, records: Records, kind: str, columns: Mapping[str, str] | None, by_id: bool, extra: Extra
+    source: Source,
+    records: Records,
+    kind: str,
+    columns: Mapping[str, str] | None,
+    by_id: bool,
+    extra: Extra,
+    keep_fields: bool,
 ) -> Iterator[Text]:
     roles = {
         role: [name for name in names if name in records.columns][:1] or names for role, names in _COLUMNS[kind].items()
@@ -150,13 +163,26 @@ def _from_records(
     for number, record in enumerate(records, start=1):
         try:
             name = record.text(found["id"]) if "id" in found else str(number)
-            text = join_texts(record.text(found.get("title")), record.text(found["text"]), fields.extra_of(record))
+            title = record.text(found.get("title"))
+            text = join_texts(title, record.text(found["text"]), fields.extra_of(record))
         except UserError as error:
             source.reject(record.place, error.cause)
             continue
-        fields.remember_unused(record)
-        yield Text(name, text, record.place)
+        if not keep_fields:
+            fields.remember_unused(record)
+        kept = _other_fields(record, {*found.values(), *skipped}) if keep_fields else {}
+        yield Text(name, text, record.place, title, kept)
     fields.report(source, records.path, kind)
+
+
+def _other_fields(record: Record, used: set[str]) -> dict[str, Any]:
+    """Those of an inner object as `metadata.year`. What JSON lacks, such as Parquet's dates, becomes text."""
+    found = {}
+    for name in record.keys() - used:
+        value = record[name]
+        found |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, Mapping) else {name: value}
+    filled = {name: value for name, value in sorted(found.items()) if value not in (None, "") and value == value}
+    return dict(json.loads(json.dumps(filled, default=str))) if filled else {}
 
 
 def _is_header(line: str, known: set[str], first: bool) -> bool:

@@ -1,0 +1,67 @@
+"""Sections to passages that fit the model: cut between paragraphs, else sentences, else words."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from graftwork_retrieval.data.conversion import Section
+
+if TYPE_CHECKING:
+    from graftwork_retrieval.tokens import Tokens
+
+LONGEST = 512
+"""Tokens in a passage, whatever the model could take: a hit should be short enough to read."""
+_WORDS = 200
+"""The same where there is no tokenizer."""
+_WRAPPED = re.compile(r"(?<=[^\n])\n(?![\n\t|>]| {4}| *([-*+•]|\d+[.)]) )")
+"""A line break within a paragraph, which is no better a place to cut than any other space."""
+
+
+class Cutter:
+    def __init__(self, tokens: Tokens | None) -> None:
+        """Without `tokens`, words are counted."""
+        self._tokens, self._splitters = tokens, dict[int, Any]()
+        self._limit = min(tokens.recipe.max_length, LONGEST) if tokens else _WORDS
+
+    def passages(self, sections: Sequence[Section]) -> Iterator[tuple[Section, str, str]]:
+        """Each passage's section, title and text. Title and text together fit, with the prefix and special tokens."""
+        titles = [self._title(section.headings) if section.text.strip() else () for section in sections]
+        in_a_title = {heading for title in titles for heading in title}
+        for section, headings in zip(sections, titles, strict=True):
+            own = [heading for heading in section.headings[-1:] if heading not in in_a_title]  # so that it is not lost
+            in_a_title.update(own)
+            title = " > ".join(headings)
+            for text in self._cut("\n\n".join([*own, section.text]).strip(), title):
+                yield section, title, text
+
+    def _title(self, headings: tuple[str, ...]) -> tuple[str, ...]:
+        """The innermost headings that leave two thirds of a passage to its text."""
+        while headings and self._count(" > ".join(headings)) > self._limit // 3:
+            headings = headings[1:]
+        return headings
+
+    def _count(self, text: str) -> int:
+        return int(self._tokens.count([text])[0]) if self._tokens else len(text.split())
+
+    def _cut(self, text: str, title: str) -> list[str]:
+        if len(text) < 8 * self._limit and self._count(f"{title} {text}") <= self._limit:
+            return [text] if text else []
+        # Tokens may merge otherwise where the parts meet. In fours, since each splitter copies the tokenizer.
+        room = max(1, (self._limit - self._count(title) - 2) // 4 * 4)
+        if room not in self._splitters:
+            self._splitters[room] = self._splitter(room)
+        chunks = self._splitters[room].chunk_indices(_WRAPPED.sub(" ", text))
+        return [text[start : start + len(chunk)] for start, chunk in chunks]
+
+    def _splitter(self, room: int) -> Any:
+        from semantic_text_splitter import TextSplitter
+
+        if not self._tokens or not self._tokens.tokenizer.is_fast:
+            around = self._count("")
+            return TextSplitter.from_callback(lambda text: max(0, self._count(text) - around), room)
+        backend = self._tokens.tokenizer.backend_tokenizer
+        backend.no_truncation()  # transformers sets both anew in each call
+        backend.no_padding()
+        return TextSplitter.from_huggingface_tokenizer(backend, room)
