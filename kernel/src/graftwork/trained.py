@@ -20,7 +20,7 @@ from torch import nn
 from graftwork.contracts.adapter import Adapter
 from graftwork.contracts.device import Device, keeping_generators
 from graftwork.contracts.step import Context
-from graftwork.contracts.task import Output, Task
+from graftwork.contracts.task import Evaluation, Output, Task
 from graftwork.contracts.weights import place
 from graftwork.data import cache, in_memory
 from graftwork.data.in_memory import Given
@@ -28,7 +28,7 @@ from graftwork.data.records import Record
 from graftwork.data.source import Source
 from graftwork.data.store import Dataset
 from graftwork.distributed.world import World
-from graftwork.errors import UserError, counted, suggest
+from graftwork.errors import Problem, UserError, counted, suggest
 from graftwork.host import as_guest
 from graftwork.model import frozen
 from graftwork.model.assembly import Assembly
@@ -117,9 +117,19 @@ class Run(RunFolder):
 
     @as_guest()
     def evaluate(
-        self, data: Given, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
+        self,
+        data: Given,
+        split: str | None = None,
+        options: Overrides | None = None,
+        *,
+        skip_bad: bool = False,
+        out: PathLike | None = None,
     ) -> dict[str, float]:
-        """The losses and the task's figures on a split of `data`; see `dataset`. Overlap with training is said."""
+        """The losses and the task's figures on a split of `data`; see `dataset`. Overlap with training is said.
+
+        The new folder `out` gets the task's details, such as a line for each example.
+        """
+        folder = None if out is None else _new_path(out)
         dataset, groups = self._read(data, split, options, skip_bad)
         context = self._context(options, final=True)
         context.seen_in_training = seen = int(np.isin(groups, self._groups.get("train", ())).sum())
@@ -131,10 +141,16 @@ class Run(RunFolder):
             )
         elif context.chose_checkpoint:
             log.info("These examples chose the checkpoint, so the figures flatter it a little.")
-        return self._measure(self.model, dataset, context)
+        result = self._measure(self.model, dataset, context)
+        if folder and result.media:
+            evaluation.write_files(folder, result)
+            log.info("Details: %s", out)
+        elif folder:
+            log.warning("--out %s: the task gives no details beyond its figures, so nothing was written.", out)
+        return dict(result.metrics)
 
     @as_guest()
-    def export(self, format: str, out: PathLike) -> float:
+    def export(self, format: str, out: PathLike, options: Overrides | None = None) -> float:
         """Write, reload with the target library, compare, and only then move into place. Returns the difference."""
         exact = self._in_fp32("fp32")
         exporters = {**(exact.adapter.exporters() if exact.adapter else {}), **exact.task.exporters()}
@@ -142,9 +158,8 @@ class Run(RunFolder):
             raise UserError(
                 f"--format {format}: this run's task and adapter do not offer it. {suggest(format, exporters)}"
             )
-        out, exporter = Path(os.path.abspath(out)), exporters[format]
-        if out.is_file() or (out.is_dir() and any(out.iterdir())):
-            raise UserError(f"--out {out}: it exists, and nothing is overwritten. Name a new path.")
+        out, exporter = _new_path(out), exporters[format]
+        exporter.out, exporter.options = out, read_options(exporter.Options, options)
         with files.atomic(out) as partial, keeping_generators(exact._device):
             exporter.write(exact, partial)
             difference = exporter.verify(exact, partial)
@@ -223,21 +238,38 @@ class Run(RunFolder):
         log.info("Data: %s%s", counted(len(tables[name]), "example"), origin)
         return tables[name], reading.tables[name].groups()
 
-    def _predictions(self, rows: Iterable[Row], options: Overrides | None) -> Iterator[tuple[Record, Output]]:
+    def _predictions(
+        self, rows: Iterable[Row], options: Overrides | None, skipped: list[Problem] | None = None
+    ) -> Iterator[tuple[Record, Output]]:
+        """With a list for `skipped`, rows that the task refuses are noted there, and stop nothing."""
         chosen = self.options(options)
         records = (_as_record(row, number) for number, row in enumerate(rows, start=1))
         while chunk := list(itertools.islice(records, _ROWS_AT_ONCE)):
-            model = self.model
+            yield from self._predict_chunk(chunk, chosen, skipped)
+
+    def _predict_chunk(
+        self, rows: list[Record], options: Any, skipped: list[Problem] | None
+    ) -> Iterable[tuple[Record, Output]]:
+        model = self.model
+        try:
             with self.inferring():
-                outputs = list(self.task.predict(model, chunk, chosen))
-            yield from zip(chunk, outputs, strict=True)
+                return zip(rows, list(self.task.predict(model, rows, options)), strict=True)
+        except UserError as error:
+            # An error that names no row is about the options or the run, and would come for every row.
+            if skipped is None or not any(str(error).startswith(f"{row.place}:") for row in rows):
+                raise
+            if len(rows) == 1:
+                skipped.append(Problem(rows[0].place, str(error).removeprefix(f"{rows[0].place}:").strip()))
+                return ()
+        halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]  # so that good rows still share batches
+        return [result for half in halves for result in self._predict_chunk(half, options, skipped)]
 
     def _context(self, options: Overrides | None, final: bool) -> Context:
         untrained = functools.partial(self._load, trained=False) if final else None
         chosen = read_options(self.task.EvaluateOptions, options)
         return Context(World(self.device), options=chosen, untrained=untrained, final=final)
 
-    def _measure(self, model: nn.Module, dataset: Dataset, context: Context) -> dict[str, float]:
+    def _measure(self, model: nn.Module, dataset: Dataset, context: Context) -> Evaluation:
         settings = self._stored.job.config.train
         objective = Objective(
             References(
@@ -249,7 +281,14 @@ class Run(RunFolder):
             )
         )
         with self.inferring(), keeping_generators(self._device):
-            return dict(evaluation.evaluate(objective, dataset, settings, context).metrics)
+            return evaluation.evaluate(objective, dataset, settings, context)
+
+
+def _new_path(out: PathLike) -> Path:
+    path = Path(os.path.abspath(out))
+    if path.is_file() or (path.is_dir() and any(path.iterdir())):
+        raise UserError(f"--out {path}: it exists, and nothing is overwritten. Name a new path.")
+    return path
 
 
 def _each_row(rows: Any) -> Iterable[Any]:

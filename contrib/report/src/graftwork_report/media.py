@@ -1,14 +1,18 @@
-"""Pictures and audio by step, within a budget of bytes."""
+"""Pictures, audio and tables by step, within a budget of bytes."""
 
 from __future__ import annotations
 
 import base64
+import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 MOST_STEPS = 12
+MOST_ROWS = 50
+_TABLE = ".jsonl"
 _TYPES = {
     ".png": "image/png",
     ".jpg": "image/jpeg",
@@ -18,6 +22,7 @@ _TYPES = {
     ".mp3": "audio/mpeg",
     ".ogg": "audio/ogg",
     ".txt": "text/plain",
+    _TABLE: "application/jsonl",
 }
 
 
@@ -42,11 +47,29 @@ class MediaFile:
 
 
 @dataclass(frozen=True)
-class Panel:
-    """One step's files, in a card for each example."""
+class Table:
+    """The start of a file of JSON lines. A cell that names an audio file beside it holds that `MediaFile`."""
 
-    step: int
+    name: str
+    columns: list[str]
+    rows: list[dict[str, Any]]
+    total: int
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What is shown of one folder: tables, and other files in a card for each example."""
+
+    tables: list[Table]
     cards: list[list[MediaFile]]
+    size: int
+    left_out: int
+
+
+@dataclass(frozen=True)
+class Panel:
+    step: int
+    contents: Contents
     is_best: bool
     is_opened: bool
 
@@ -80,18 +103,66 @@ def read_gallery(run: Path, best_step: int | None, budget: int) -> Gallery | Non
     left_out = 0
     for step in _by_interest(list(folders), best_step):
         with suppress(OSError):  # a run in progress may be replacing this folder
-            sizes = {file: file.stat().st_size for file in media_files(folders[step])}
-            if panels and sum(sizes.values()) > budget:
-                continue  # only the first step is worth showing in part
-            shown = []
-            for file, size in sizes.items():
-                if size <= budget:
-                    shown.append(MediaFile(file.stem, _TYPES[file.suffix.lower()], file.read_bytes()))
-                    budget -= size
-            if shown:
-                panels.append(Panel(step, _cards(shown), is_best=step == best_step, is_opened=not panels))
-                left_out += len(sizes) - len(shown)
+            contents = _read_folder(folders[step], budget)
+            # Only the first step is worth showing in part.
+            if (contents.tables or contents.cards) and not (panels and contents.left_out):
+                panels.append(Panel(step, contents, is_best=step == best_step, is_opened=not panels))
+                budget, left_out = budget - contents.size, left_out + contents.left_out
     return Gallery(sorted(panels, key=lambda panel: panel.step), len(folders), left_out)
+
+
+def read_evaluations(run: Path, budget: int) -> dict[str, Contents]:
+    """What `graftwork evaluate --out RUN/evaluations/NAME` wrote, by name."""
+    folders = sorted(folder for folder in (run / "evaluations").glob("[!.]*") if folder.is_dir())
+    found = {}
+    for folder in folders:
+        with suppress(OSError):
+            found[folder.name] = _read_folder(folder, budget // len(folders))
+    return found
+
+
+def _read_folder(folder: Path, budget: int) -> Contents:
+    files = {file.name: file for file in media_files(folder)}
+    size = left_out = 0
+
+    def fits(more: int) -> bool:
+        nonlocal size, left_out
+        if size + more > budget:
+            left_out += 1
+            return False
+        size += more
+        return True
+
+    def take(name: str) -> MediaFile | None:
+        file = files.pop(name)
+        if not fits(file.stat().st_size):
+            return None
+        return MediaFile(file.stem, _TYPES[file.suffix.lower()], file.read_bytes())
+
+    tables = []
+    for file in [files.pop(name) for name in list(files) if name.lower().endswith(_TABLE)]:
+        rows = _read_rows(file)
+        shown = rows[:MOST_ROWS] if fits(len(json.dumps(rows[:MOST_ROWS]))) else []
+        for number, row in enumerate(rows):
+            for column, value in row.items():
+                if isinstance(value, str) and value in files and _TYPES[files[value].suffix.lower()][:5] == "audio":
+                    if number < len(shown):
+                        row[column] = take(value) or value
+                    else:
+                        del files[value]
+        if shown:
+            tables.append(Table(file.stem, list(dict.fromkeys(key for row in shown for key in row)), shown, len(rows)))
+    others = [file for name in list(files) if (file := take(name))]
+    return Contents(tables, _cards(others), size, left_out)
+
+
+def _read_rows(file: Path) -> list[dict[str, Any]]:
+    """None at all if the file is not JSON objects, one a line."""
+    try:
+        rows = [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()]
+    except (ValueError, RecursionError):
+        return []
+    return rows if all(isinstance(row, dict) for row in rows) else []
 
 
 def _by_interest(steps: list[int], best_step: int | None) -> list[int]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from graftwork import UserError, atomic
 from graftwork_report.chart import Chart, Line
-from graftwork_report.media import read_gallery
+from graftwork_report.media import read_evaluations, read_gallery
 from graftwork_report.rendering import templates
 from graftwork_report.summary import Summary, distinct_names
 
@@ -64,6 +64,7 @@ def _one_run(run: Summary) -> str:
         charts=charts,
         figures_left_out=len(figures[MOST_CHARTS:]),
         gallery=read_gallery(run.path, run.best_step, MEDIA_BYTES),
+        evaluations=read_evaluations(run.path, MEDIA_BYTES),
         parameter_norms=sorted(parameter_norms, reverse=True),
     )
 

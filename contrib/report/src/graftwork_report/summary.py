@@ -8,10 +8,11 @@ import json
 import operator
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from graftwork import RunFolder, UserError
+from graftwork import Assets, RunFolder, UserError
 from graftwork_report.curves import Curve
 
 _BOOKKEEPING = ("step", "split", "examples", "seconds")
@@ -84,7 +85,19 @@ class Summary:
         flat = {"--data": data.get("path"), "--val": data.get("val"), "--base": base.get("given")}
         flat["base revision"] = (base.get("revision") or base.get("sha256") or "")[:12]
         flat["data fingerprint"] = (data.get("fingerprint") or "")[:12]
-        return {key: str(value) for key, value in flat.items() if value} | flat_settings(self.manifest)
+        settings = {key: str(value) for key, value in flat.items() if value} | flat_settings(self.manifest)
+        for name, asked in self.manifest["settings"]["task"].items():
+            if isinstance(asked, dict) and None in asked.values():
+                settings[f"task.{name}"] = json.dumps(self._as_fitted(name, asked), ensure_ascii=False)
+        return settings
+
+    def _as_fitted(self, name: str, asked: dict[str, Any]) -> dict[str, Any]:
+        """A task fills in what a group of settings leaves open, and may store the result as an asset of that name."""
+        assets = Assets(self.path / "assets")
+        with suppress(UserError):
+            if name in assets and isinstance(fitted := assets.load(name), dict):
+                return {key: fitted.get(key) if value is None else value for key, value in asked.items()}
+        return asked
 
     def _take(self, rows: list[Row]) -> None:
         self.latest = rows[-1]

@@ -135,7 +135,7 @@ def demo(
 
     monitor, dataset = run.task.monitor.name, run.dataset(sample.data)
     before, after = (
-        run._measure(model, dataset, run._context(None, final=False)) for model in (run._load(False), run.model)
+        run._measure(model, dataset, run._context(None, final=False)).metrics for model in (run._load(False), run.model)
     )
     print(f"\n{monitor}: {before[monitor]:.4f} before training, {after[monitor]:.4f} after")
     lines = list(run.task.demonstrate(run, sample))

@@ -13,7 +13,7 @@ import typer
 
 import graftwork
 from graftwork.cli import options
-from graftwork.errors import UserError
+from graftwork.errors import Problem, UserError, report
 from graftwork.progress import printable, track
 
 if TYPE_CHECKING:
@@ -33,10 +33,13 @@ def evaluate(
     base: options.MovedBase = None,
     skip_bad: options.SkipBad = False,
     as_json: options.Json = False,
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder for the details. The report shows those in RUN/evaluations/NAME.")
+    ] = None,
 ) -> None:
     """Measure a run on data."""
     figures = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision, base=base).evaluate(
-        data, split, overrides, skip_bad=skip_bad
+        data, split, overrides, skip_bad=skip_bad, out=out
     )
     if as_json:
         options.print_json(figures)
@@ -58,17 +61,20 @@ def predict(
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     base: options.MovedBase = None,
+    skip_bad: options.SkipBad = False,
 ) -> None:
     """Apply a run to a text, or to a file of them."""
     if bool(text) == bool(input):
         raise UserError("Give either --text TEXT or --input FILE.")
     loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision, base=base)
-    rows = (
-        _read_input(loaded, input, overrides)
-        if input
-        else [graftwork.Record({"text": each}, "--text") for each in text or ()]
-    )
-    write_predictions(loaded, rows, overrides, out)
+    rows: Iterable[Record] = [graftwork.Record({"text": each}, "--text") for each in text or ()]
+    skipped: list[Problem] = []
+    if input:
+        source = graftwork.Source(input, loaded.options(overrides))
+        rows, skipped = loaded.task.read_input(source), list(dict.fromkeys(source.problems))
+        if skipped and not skip_bad:
+            raise UserError(report(skipped, skippable=True), problems=skipped)
+    write_predictions(loaded, rows, overrides, out, skipped if skip_bad else None)
 
 
 def export(
@@ -77,24 +83,30 @@ def export(
     out: Annotated[Path, typer.Option(help="A new path.")],
     checkpoint: options.Checkpoint = "best",
     base: options.MovedBase = None,
+    overrides: options.Overrides = None,
 ) -> None:
     """Write a run in another library's format, checked against the trained model."""
-    difference = graftwork.load(run, checkpoint=checkpoint, device="cpu", base=base).export(format, out)
+    difference = graftwork.load(run, checkpoint=checkpoint, device="cpu", base=base).export(format, out, overrides)
     log.info("Reloaded and compared with the trained model: the largest difference is %.1e.", difference)
     print(out)
 
 
 def write_predictions(
-    run: Run, rows: Iterable[Mapping[str, Any]], overrides: list[str] | None, out: Path | None
+    run: Run,
+    rows: Iterable[Mapping[str, Any]],
+    overrides: list[str] | None,
+    out: Path | None,
+    skipped: list[Problem] | None = None,
 ) -> None:
-    """Values go to standard output or into `out`; files to `out`/ID.SUFFIX."""
+    """Values go to standard output or into `out`; files to `out`/ID.SUFFIX. With `skipped`, bad rows join that list."""
     from graftwork.run.files import atomic
 
     taken: set[str] = set()
     replaced: list[Path] = []
 
     def saving_files() -> Iterator[tuple[Record, Output]]:
-        for row, output in track(run._predictions(rows, overrides), "Predicting"):
+        row = None
+        for row, output in track(run._predictions(rows, overrides, skipped), "Predicting"):
             stem = _file_stem(row.text("id"), taken) if output.files else ""
             for suffix, content in output.files.items():
                 path = (out or Path("predictions")) / f"{stem}{suffix}"
@@ -105,6 +117,10 @@ def write_predictions(
                 print(path)
             if out or not output.files:
                 yield row, output
+        if skipped and row is None:
+            raise UserError(f"{report(skipped)} No other row is left.", problems=skipped)
+        if skipped:
+            log.warning("Left out:\n%s", report(skipped))
 
     name, lines = run.task.format_predictions(saving_files())
     if out is None:
@@ -132,10 +148,3 @@ def _file_stem(row_id: str, taken: set[str]) -> str:
         log.warning('The id "%s" is repeated, or is no plain file name. Its files are named "%s".', row_id, stem)
     taken.add(stem.casefold())
     return stem
-
-
-def _read_input(run: Run, path: Path, overrides: list[str] | None) -> Iterable[Record]:
-    source = graftwork.Source(path, run.options(overrides))
-    rows = run.task.read_input(source)
-    source.raise_problems()
-    return rows

@@ -94,7 +94,7 @@ class Context:
         self.options = options
         """The task's `EvaluateOptions`."""
         self.final = final
-        """True under `graftwork evaluate`, which wants the full figures and writes no media; False in training."""
+        """True under `graftwork evaluate`, which wants the full figures; False in training."""
         self.untrained = untrained
         """Where `final`, a function that makes the model as it was before step 1."""
         self.seen_in_training = 0

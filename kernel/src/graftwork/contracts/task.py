@@ -80,7 +80,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Figures beyond the losses, and files (`mel-0.png`, `said-0.wav`) for RUN/media."""
+    """Figures beyond the losses, and files (`mel-0.png`, `rows.jsonl`) for RUN/media or `evaluate --out`."""
 
     metrics: Mapping[str, float] = field(default_factory=dict)
     media: Mapping[str, bytes] = field(default_factory=dict)
@@ -108,6 +108,13 @@ class Sample:
 
 class Exporter(ABC):
     """One export format. The result is moved into place only after `verify` has returned."""
+
+    Options: ClassVar[type[_settings.Settings]] = _settings.Settings
+    """What the format takes as KEY=VALUE."""
+    options: Any
+    """Those, set before `write`."""
+    out: Path
+    """Where the result will end up, for files that are named after it. Set before `write`."""
 
     @abstractmethod
     def write(self, run: Run, path: Path) -> None:

@@ -74,6 +74,10 @@ def write_media(run: Path, step: int, evaluation: Evaluation) -> tuple[Path, ...
     if not evaluation.media:
         return ()
     remove_media(run, step)  # of a step that was lost and is now taken again
+    return write_files(folder, evaluation)
+
+
+def write_files(folder: Path, evaluation: Evaluation) -> tuple[Path, ...]:
     with files.atomic(folder) as partial:
         partial.mkdir()
         for name, content in evaluation.media.items():
