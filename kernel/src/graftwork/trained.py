@@ -58,13 +58,14 @@ class Run(RunFolder):
         super().__init__(path)
         self._stored, self._device = StoredModel(self.path, checkpoint, base), device
         self.device: torch.device = device.torch_device(0)
-        trained, offered, is_cpu = self._stored.job.config.train, device.precisions(), self.device.type == "cpu"
+        trained, offered = self._stored.job.config.train, device.inference_precisions()
+        is_cpu = self.device.type == "cpu"
         if precision == "auto":
             precision = "fp32" if is_cpu or trained.precision not in offered else trained.precision
         if precision not in offered:
             raise UserError(f"precision {precision}: choose from {', '.join(offered)}.")
         self._precision, self._frozen = precision, trained.frozen
-        if is_cpu and precision == "fp32" and trained.frozen == trained.precision:
+        if is_cpu and precision in ("fp32", "int8") and trained.frozen == trained.precision:
             self._frozen = "fp32"  # bf16 was only what the products rounded to anyway
         self.step = self._stored.checkpoint.step
         self.task: Task = self._stored.job.task(self.device, "now" if self._frozen == "fp32" else "streamed")
@@ -206,7 +207,7 @@ class Run(RunFolder):
         """The split, and the group of each of its examples."""
         stored, split = self._stored.manifest["data"], Source.split_named(split or "") or split
         data = in_memory.as_data(given)
-        is_own_path = isinstance(data, Path) and os.path.abspath(data) == stored["path"]
+        is_own_path = isinstance(data, Path) and os.path.abspath(data) in (stored["path"], *stored.get("others", ()))
         has_own_val = is_own_path and stored["val"] and (split == "val" or os.path.exists(stored["val"]))
         val = Path(stored["val"]) if has_own_val else None
         with files.scratch_folder() as scratch, self._device.session(0, 1, self._precision):

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from graftwork import Device, UserError, host
-from graftwork.builtin.cpu import dropout, memory, products
+from graftwork.builtin.cpu import dropout, int8, memory, products
 from graftwork.packing.on_cpu import native_bf16
 
 log = logging.getLogger("graftwork")
@@ -20,7 +20,7 @@ log = logging.getLogger("graftwork")
 
 class Cpu(Device):
     backend = "gloo"
-    _has_faster_products = False
+    _has_faster_products = _is_int8 = False
 
     def unavailable(self) -> str | None:
         return None
@@ -31,17 +31,26 @@ class Cpu(Device):
     def precisions(self) -> Sequence[str]:
         return ("bf16", "fp32", "fp16") if native_bf16() else ("fp32", "bf16", "fp16")
 
+    def inference_precisions(self) -> Sequence[str]:
+        return (*self.precisions(), "int8")
+
     @contextmanager
     def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
         is_wanted = os.environ.get("GRAFTWORK_PLAIN_KERNELS") != "1"
         if is_wanted and host.is_ours:
             memory.tune_process()
         self._has_faster_products = is_wanted and (precision != "fp32" or products.prefers_onednn())
+        self._is_int8 = precision == "int8"
         with super().session(index, processes, precision):
             yield
 
     def tune(self, model: torch.nn.Module) -> None:
         dropout.swap_dropout(model)
+        if self._is_int8 and int8.is_native():
+            int8.swap_linear(model)
+            return
+        if self._is_int8:
+            log.warning("precision int8: this processor lacks AVX-512 VNNI, so fp32, which is faster here, is used.")
         if self._has_faster_products:
             products.swap_linear(model)
 

@@ -55,7 +55,7 @@ class Device(ABC):
 
     @contextmanager
     def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
-        """Set the process up for work in one of `precisions`, and put it back afterwards."""
+        """Set the process up for work in one of its precisions, and put it back afterwards."""
         threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
         torch.set_num_threads(self.settings.threads or max(1, threads // processes))
         if self.settings.deterministic:

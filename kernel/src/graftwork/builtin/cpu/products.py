@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -41,8 +42,10 @@ def swap_linear(model: nn.Module) -> None:
 
 
 class Linear(nn.Linear):
+    product: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
     def forward(self, input: Tensor) -> Tensor:
-        return product(input, self.weight, self.bias)
+        return self.product(input, self.weight, self.bias)
 
 
 def product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
