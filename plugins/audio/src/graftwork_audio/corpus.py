@@ -20,9 +20,11 @@ from graftwork_audio.files import Finder
 from graftwork_audio.layouts import Row, Wanted, read_rows
 from graftwork_audio.prompts import MAX_TEXT, require_speech
 from graftwork_audio.text import characters
-from graftwork_audio.waves import Recording, cut, decode, in_parallel
+from graftwork_audio.waves import CUT_IT, Recording, cut, decode, in_parallel
 
 __all__ = ["FORMATS", "CorpusSettings", "read_corpus"]
+
+_LONG_CLIP = 40
 
 FORMATS = """\
 A list with lines such as path|text or path|speaker|text; task.layout states other columns.
@@ -30,7 +32,7 @@ An LJSpeech folder: metadata.csv with id|text or id|raw|normalised, and wavs/ID.
 A folder of audio with a .txt or .lab beside each clip; subfolders name the speakers.
 A CSV, TSV, JSON lines or Parquet file with the columns audio, text and (optionally) speaker.
 A Hugging Face data set on disk, a NeMo manifest, or a folder of Kaldi, Common Voice, LibriTTS or VCTK.
-Audio is WAV, FLAC, MP3 or Ogg, at any sample rate."""
+Audio is WAV, FLAC, MP3 or Ogg, at any sample rate. `graftwork cut` makes a corpus of long recordings."""
 
 
 class CorpusSettings(Settings):
@@ -82,6 +84,7 @@ def read_corpus(
     mixed_down = 0
     text_of_sound: dict[int, int] = {}  # as hashes, for a corpus may be large
     retold: list[str] = []
+    overlong: list[str] = []
     rows = read_rows(source.path, source, settings, wanted)
     if descriptions:
         source.note(
@@ -94,6 +97,8 @@ def read_corpus(
             continue
         if channels:
             rates[example.values["rate"]] += 1
+            if example.values["seconds"] > _LONG_CLIP:
+                overlong.append(example.place)
             text = hash(example.values["text"])
             if text_of_sound.setdefault(hash(example.group), text) != text:
                 retold.append(example.place)
@@ -104,6 +109,11 @@ def read_corpus(
         source.warn(
             f"{retold[0]}: an earlier row has the same sound with another text (such rows: {len(retold):,}). If these "
             "are parts of one recording, name the columns of their start and end, with task.columns or task.layout."
+        )
+    if overlong:
+        source.warn(
+            f"{overlong[0]}: the clip is longer than {_LONG_CLIP} seconds, which trains badly "
+            f"(such rows: {len(overlong):,}). {CUT_IT}"
         )
     if mixed_down:
         source.note(f"{source.path}: clips with several channels ({mixed_down:,}) are mixed down to mono")
@@ -125,7 +135,7 @@ class _Checker:
         try:
             require_speech(row.text)
             if len(row.text) > MAX_TEXT:
-                raise UserError(f"the text is longer than {MAX_TEXT:,} characters. Cut the clip into sentences.")
+                raise UserError(f"the text is longer than {MAX_TEXT:,} characters. {CUT_IT}")
             if row.codes is not None:
                 values, digest, channels = *_ready_codes(row, self._codes_finder), 0
             else:

@@ -12,6 +12,10 @@ from graftwork_audio.waves import SUFFIXES
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".parquet")
 _USUAL_FOLDERS = ("wavs", "clips")
+_OTHER_RECORDINGS = (
+    *(".m4a", ".m4b", ".aac", ".wma", ".amr", ".caf", ".oga", ".mka", ".3gp"),
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi"),
+)
 
 
 def entries(folder: Path) -> list[Path]:
@@ -45,6 +49,11 @@ def walk(folder: Path, seen: set[str] | None = None) -> Iterator[tuple[Path, dic
 
 def is_audio(file: Path) -> bool:
     return file.suffix.lower() in SUFFIXES
+
+
+def is_recording(file: Path) -> bool:
+    """Whether `graftwork cut` takes it, which decodes more than training does."""
+    return is_audio(file) or file.suffix.lower() in _OTHER_RECORDINGS
 
 
 def list_stem(file: Path, suffixes: tuple[str, ...] = LIST_SUFFIXES) -> str | None:

@@ -75,19 +75,19 @@ class Speakers:
     def describe(self, dataset: Dataset) -> list[str]:
         """For `Task.describe`: time per speaker, from the items' numbers `speaker` (a row here) and `seconds`."""
         seconds = dataset.column("seconds")
-        lines = [f"Audio: {_time(seconds.sum())}, in clips of {seconds.min():.2f} to {seconds.max():.2f} s"]
+        lines = [f"Audio: {spoken_time(seconds.sum())}, in clips of {seconds.min():.2f} to {seconds.max():.2f} s"]
         if self.names:
             totals: Counter[str] = Counter()
             for row, length in zip(dataset.column("speaker").tolist(), seconds.tolist(), strict=True):
                 totals[self.names[row]] += length
-            shown = ", ".join(f"{name} {_time(total)}" for name, total in totals.most_common(12))
+            shown = ", ".join(f"{name} {spoken_time(total)}" for name, total in totals.most_common(12))
             if len(totals) > 12:
-                shown += f", and {len(totals) - 12:,} more, down to {_time(min(totals.values()))}"
+                shown += f", and {len(totals) - 12:,} more, down to {spoken_time(min(totals.values()))}"
             lines.append(f"Speakers: {shown}")
         return lines
 
 
-def _time(seconds: float) -> str:
+def spoken_time(seconds: float) -> str:
     if seconds >= 3600:
         return f"{seconds / 3600:.2f} hours"
     return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"

@@ -21,7 +21,7 @@ DEFAULT_TRANSCRIBER = "openai/whisper-small"
 """The smallest Whisper that is usable in most of its languages, and the largest that keeps up with speech on a CPU."""
 
 _RATE, _WINDOW_SECONDS = 16_000, 30
-_BATCH = 8
+_BATCH, _SCORES_AT_ONCE = 8, 2**21
 _LEAST_TOKENS, _TOKENS_PER_SECOND = 16, 15
 """English needs about 4 tokens a second, and scripts that Whisper spells in bytes three times that."""
 _WHISPER_CODES = {"cmn": "zh", "nb": "no", "jv": "jw", "fil": "tl", "hyw": "hy"}
@@ -48,6 +48,8 @@ class Transcriber:
         except UserError as error:
             raise UserError(f"cannot load the transcriber {name}: {error.cause}") from error
         self._model.to(self.device, _dtype(self.device))
+        if self._model.dtype == torch.bfloat16:
+            self._model.config._attn_implementation = _register_attention()
         self._extract = WhisperFeatureExtractor(feature_size=self._model.config.num_mel_bins)
         options = self._model.generation_config
         tokens = getattr(options, "lang_to_id", {}) if getattr(options, "is_multilingual", False) else {}
@@ -64,14 +66,19 @@ class Transcriber:
 
     def transcribe(self, waves: Sequence[Tensor], sample_rate: int, language: str | None) -> list[str]:
         """The text of each mono wave; empty for silence. Without a `language`, each wave's own is detected."""
+        return [text for text, _ in self.scored(waves, sample_rate, language)]
+
+    def scored(self, waves: Sequence[Tensor], sample_rate: int, language: str | None) -> list[tuple[str, float]]:
+        """As `transcribe`, each text with the mean log-probability of its tokens."""
         code = self.code(language) if language else None
         windows = [(number, window) for number, wave in enumerate(waves) for window in _windows(wave, sample_rate)]
-        parts: list[list[str]] = [[] for _ in waves]
+        texts, scores = [""] * len(waves), [list[float]() for _ in waves]
         for start in range(0, len(windows), _BATCH):
             numbers, batch = zip(*windows[start : start + _BATCH], strict=True)
-            for number, text in zip(numbers, self._hear(batch, code), strict=True):
-                parts[number].append(text)
-        return [" ".join(" ".join(texts).split()) for texts in parts]
+            for number, (text, own) in zip(numbers, self._hear(batch, code), strict=True):
+                texts[number] = " ".join(f"{texts[number]} {text}".split())
+                scores[number] += own
+        return [(text, sum(own) / max(len(own), 1)) for text, own in zip(texts, scores, strict=True)]
 
     def detect(self, waves: Sequence[Tensor], sample_rate: int) -> str:
         """The likeliest language of a few waves together, which is surer than that of each."""
@@ -84,25 +91,37 @@ class Transcriber:
         votes = logits[:, list(self._languages.values())].softmax(1).sum(0)
         return list(self._languages)[int(votes.argmax())]
 
-    def _hear(self, windows: Sequence[np.ndarray], code: str | None) -> list[str]:
+    def _hear(self, windows: Sequence[np.ndarray], code: str | None) -> Iterator[tuple[str, list[float]]]:
+        """Each window's text, and its tokens' log-probabilities."""
+        from transformers import LogitsProcessorList
+
         # Whisper can repeat itself without end. Each clip has its own bound, so that its batch does not matter.
         room = self._model.config.max_target_positions - 4  # after the tokens for start, language, task and no times
         limits = [min(room, _LEAST_TOKENS + _TOKENS_PER_SECOND * len(window) // _RATE) for window in windows]
         options = {"language": code, "task": "transcribe"} if self._languages else {}
+        steps: list[Tensor] = []
+
+        def keep_best(_: Tensor, logits: Tensor) -> Tensor:
+            steps.append(logits.float().log_softmax(1).amax(1))
+            return logits
+
         with self._running():
-            tokens = self._model.generate(
+            output = self._model.generate(
                 self._features(windows),
                 max_new_tokens=max(limits),
                 do_sample=False,
                 num_beams=1,
                 force_unique_generate_call=True,
                 synced_gpus=False,
+                logits_processor=LogitsProcessorList([keep_best]),
                 **options,
             )
         special = set(self._tokenizer.all_special_ids)
-        said = ([token for token in row if token not in special] for row in tokens.tolist())
-        bounded = [row[:limit] for row, limit in zip(said, limits, strict=True)]
-        return [self._tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in bounded]
+        rows = zip(output[:, -len(steps) :].tolist(), torch.stack(steps, 1).tolist(), limits, strict=True)
+        for tokens, scores, limit in rows:
+            said = [place for place, token in enumerate(tokens[:limit]) if token not in special]
+            text = self._tokenizer.decode([tokens[place] for place in said], clean_up_tokenization_spaces=False)
+            yield text, [scores[place] for place in said]
 
     def _features(self, windows: Sequence[np.ndarray]) -> Any:
         """[B, mels, 3000]"""
@@ -123,6 +142,26 @@ def _dtype(device: torch.device) -> torch.dtype:
         return torch.float16 if device.type == "cuda" else torch.float32
     cpu = component("device", "cpu")
     return torch.bfloat16 if cpu(cpu.Settings()).precisions()[0] == "bf16" else torch.float32
+
+
+def _register_attention() -> str:
+    """On a CPU in bf16, plain products attend to the sound two to four times as fast as torch's fused kernel."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.masking_utils import sdpa_mask
+
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any) -> Any:
+        if module.is_causal:
+            return sdpa_attention_forward(module, query, key, value, *mask, **options)
+        heads = [each.flatten(0, 1) for each in (query * options["scaling"], key, value)]
+        at_once = max(1, _SCORES_AT_ONCE // (query.shape[2] * key.shape[2]))
+        parts = zip(*(each.split(at_once) for each in heads), strict=True)
+        attended = torch.cat([(q @ k.mT).softmax(-1) @ v for q, k, v in parts])
+        return attended.view(query.shape).transpose(1, 2).contiguous(), None
+
+    AttentionInterface.register(name := "graftwork_whisper_sdpa", attend)
+    AttentionMaskInterface.register(name, sdpa_mask)
+    return name
 
 
 def _windows(wave: Tensor, sample_rate: int) -> Iterator[np.ndarray]:

@@ -28,6 +28,7 @@ R = TypeVar("R")
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 MIN_SECONDS, MAX_SECONDS = 0.05, 300
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 4000, 384_000, 8
+CUT_IT = "Cut long recordings into clips first: `graftwork cut RECORDINGS --out corpus`, then train on that."
 _SILENCE = 2e-4  # from peak to peak: the dither of a 16-bit file
 _OPEN_SIZE, _OPEN_SECONDS = 10**9, 3600
 _ROUNDING = 0.05  # of times that are written to a tenth of a second
@@ -73,7 +74,7 @@ def decode(path: str | os.PathLike[str], name: str = "") -> Recording:
     with _opened(path, name) as file:
         rate, channels, log = file.samplerate, file.channels, file.extra_info
         if file.frames > MAX_SECONDS * rate:
-            raise UserError(f"{name} is longer than {MAX_SECONDS} seconds. Cut it into sentences.")
+            raise UserError(f"{name} is longer than {MAX_SECONDS} seconds. {CUT_IT}")
         samples = file.read(dtype="float32", always_2d=True).mean(1)
 
     if sizes := re.search(r"^data : (\d+) \(should be (\d+)\)", log, re.MULTILINE):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graftwork import Source, UserError, components
-from graftwork_audio.files import LIST_SUFFIXES, entries, list_stem
-from graftwork_audio.waves import SUFFIXES
+from graftwork_audio.files import LIST_SUFFIXES, entries, is_recording, list_stem, walk
+from graftwork_audio.waves import CUT_IT
 
 if TYPE_CHECKING:
     from graftwork_audio.corpus import CorpusSettings
@@ -74,13 +74,16 @@ def find_layout(path: Path, source: Source, settings: CorpusSettings, wanted: Wa
 
 
 def read_rows(path: Path, source: Source, settings: CorpusSettings, wanted: Wanted) -> Iterator[Row]:
-    if path.suffix.lower() in SUFFIXES and path.is_file():
-        raise UserError(f"{path}:1: this is one recording. Give its folder, or a list with lines of path|text.")
+    if is_recording(path) and path.is_file():
+        raise UserError(
+            f"{path}:1: this is one recording. Give its folder, or a list with lines of path|text. {CUT_IT}"
+        )
     layout = find_layout(path, source, settings, wanted)
     if layout is None:
+        has_recordings = any(is_recording(file) for file, _ in walk(path))
         raise UserError(
             f"{path}: the folder has no metadata.csv, no train.txt, and no audio with a .txt or .lab beside it. "
-            f"{_what_to_give(path)}, or see `graftwork show` for the formats."
+            f"{_what_to_give(path)}, or see `graftwork show` for the formats.{f' {CUT_IT}' if has_recordings else ''}"
         )
     for row in layout.rows(path):
         yield row if wanted.speakers else replace(row, speaker="")

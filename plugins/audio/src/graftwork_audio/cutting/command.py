@@ -1,0 +1,59 @@
+"""`graftwork cut`. It imports little until it runs, so that `--help` works without the extra."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graftwork import UserError
+
+log = logging.getLogger("graftwork")
+
+_EXTRA = ("anyascii", "av", "graftwork_hf", "onnxruntime", "rapidfuzz", "silero_vad")
+
+
+def cut(
+    recordings: Annotated[
+        list[Path], typer.Argument(metavar="RECORDINGS...", help="Audio or video files, or folders of them.")
+    ],
+    out: Annotated[Path, typer.Option(help="The corpus: a new folder, or one that cut has begun.")],
+    transcript: Annotated[
+        Path | None, typer.Option(help="A .txt, .srt or .vtt. Default: the one beside each recording, if any.")
+    ] = None,
+    transcriber: Annotated[
+        str | None,
+        typer.Option(
+            help="A Whisper model, by hub name or folder. Default: openai/whisper-small. "
+            "If it is given, subtitles are matched by their words and not by their times."
+        ),
+    ] = None,
+    language: Annotated[str | None, typer.Option(help="Such as de or en-us. Default: detected.")] = None,
+    speaker: Annotated[
+        str | None, typer.Option(help="Who speaks in all of them. Default: the name of each one's subfolder.")
+    ] = None,
+    max_seconds: Annotated[float, typer.Option(help="The longest clip, from 2 to 30.")] = 12,
+    device: Annotated[str, typer.Option(help="For Whisper. See `graftwork list devices`.")] = "auto",
+) -> None:
+    """Cut long recordings in their pauses into a corpus of clips with texts, for any speech task.
+
+    Texts come from subtitles or a transcript beside a recording, or else from Whisper. Doubtful clips are left out and
+    listed. Run it again to go on after an interruption, or to add recordings. The recordings are only read.
+    """
+    if not 2 <= max_seconds <= 30:
+        raise UserError("give from 2 to 30; Whisper hears no more at once.", place=f"--max-seconds {max_seconds:g}")
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise UserError(f"cut needs {missing[0]}, which comes with an extra: pip install 'graftwork-audio[cut]'")
+    from graftwork_audio.cutting.cutter import Cutter, Options
+    from graftwork_audio.cutting.inputs import find_inputs
+
+    inputs = find_inputs(recordings, transcript, speaker)
+    try:
+        Cutter(out, Options(transcriber, language, max_seconds, device)).run(inputs)
+    except KeyboardInterrupt:
+        log.info("Stopped. The same command goes on from here.")
+        raise
+    print(out)

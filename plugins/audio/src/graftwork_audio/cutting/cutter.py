@@ -1,0 +1,195 @@
+"""From recordings to a corpus: find the pauses, give each clip its text, leave out the doubtful, write the rest."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graftwork import Source, UserError, track
+from graftwork_audio.cutting.clips import Clip, doubt_length, doubt_outliers, is_overdriven, levelled
+from graftwork_audio.cutting.inputs import SUBTITLES, Input
+from graftwork_audio.cutting.listening import Listener, spread, take_heard
+from graftwork_audio.cutting.output import LEFT_OUT, Corpus, State, digest_of
+from graftwork_audio.cutting.pauses import MARGINS, Speech, find_speech, group
+from graftwork_audio.cutting.recording import Recording, Span
+from graftwork_audio.cutting.subtitles import clips_of_cues, read_cues
+from graftwork_audio.cutting.transcript import Transcript
+from graftwork_audio.speakers import spoken_time
+from graftwork_audio.transcribing import DEFAULT_TRANSCRIBER
+from graftwork_audio.waves import wav_bytes
+
+log = logging.getLogger("graftwork")
+
+_TRIED_FIRST = 16
+"""Clips that must show a transcript to be the recording's, before hours are spent on the rest."""
+
+
+@dataclass(frozen=True)
+class Options:
+    transcriber: str | None
+    language: str | None
+    max_seconds: float
+    device: str
+
+
+class Cutter:
+    def __init__(self, out: Path, options: Options) -> None:
+        self._corpus, self._options = Corpus(out), options
+        self._longest = options.max_seconds - MARGINS
+        name = options.transcriber or DEFAULT_TRANSCRIBER
+        self._listener = Listener(name, options.language, options.device, self._corpus.save)
+
+    def run(self, inputs: Sequence[Input]) -> None:
+        """A recording that cannot be used stops none of the others."""
+        self._texts = {text: _read_text(text) for text in dict.fromkeys(each.text for each in inputs if each.text)}
+        done: dict[str, Input] = {}
+        failed: list[tuple[Input, UserError]] = []
+        with self._corpus.held():
+            for each in inputs:
+                try:
+                    recording = Recording(each.recording)
+                    state = self._corpus.state(each.recording)
+                    if state.digest in done:
+                        log.warning(
+                            "%s is a copy of %s, and is passed over.", each.recording, done[state.digest].recording
+                        )
+                        continue
+                    self._cut(each, recording, state)
+                    done[state.digest] = each
+                except UserError as error:
+                    if error.place not in (str(each.recording), str(each.text)):  # a model or a disk fails them all
+                        raise
+                    failed.append((each, error))
+            if not done:
+                raise UserError("\n".join(str(error) for _, error in failed))
+            self._finish(done, failed)
+
+    def _cut(self, each: Input, recording: Recording, state: State) -> None:
+        options = self._options
+        text = each.text and digest_of(each.text)
+        cut_with = repr((text, each.speaker, options.transcriber, options.language, options.max_seconds))
+        if state.cut_with == cut_with and all((self._corpus.folder / row["audio"]).exists() for row in state.clips):
+            log.info("%s: it is cut already.", each.recording)
+            return
+        speech = find_speech(recording, self._longest)
+        if recording.damaged:
+            log.warning(
+                "%s: damaged packets (%d) are passed over. Listen to its clips.", each.recording, recording.damaged
+            )
+        said: list[tuple[int, int]] = []
+        if each.text and each.text.suffix.lower() in SUBTITLES and not options.transcriber:
+            clips = self._by_subtitles(each.text, recording, speech)
+        else:
+            clips, said = self._by_ear(each.text, recording, speech, state)
+            doubt_outliers(clips, speech)
+
+        self._corpus.clear(state)
+        state.clips, state.said = list(self._write(each, recording, speech, clips, state)), said
+        state.left_out = [_left_out(clip, each.recording) for clip in clips if clip.doubt]
+        state.cut_with = cut_with
+        self._corpus.save(state)
+        source = each.text or options.transcriber or DEFAULT_TRANSCRIBER
+        log.info("%s: kept %d of %d clips, with texts from %s.", each.recording, len(state.clips), len(clips), source)
+
+    def _by_subtitles(self, text: Path, recording: Recording, speech: Speech) -> list[Clip]:
+        clips = clips_of_cues(read_cues(text), speech.runs, self._longest)
+        for clip in clips:
+            doubt_length(clip, self._longest)
+        doubt_outliers(clips, speech)
+        if sum(len(clip.text) for clip in clips if not clip.doubt) < sum(len(clip.text) for clip in clips) / 2:
+            raise UserError(
+                f"most of its times do not fit the pauses of {recording.path}. If these are its subtitles, have their "
+                f"words matched instead, with --transcriber {DEFAULT_TRANSCRIBER}.",
+                place=str(text),
+            )
+        return clips
+
+    def _by_ear(
+        self, text: Path | None, recording: Recording, speech: Speech, state: State
+    ) -> tuple[list[Clip], list[tuple[int, int]]]:
+        runs = speech.runs
+        clips = [Clip(Span(runs[own[0]].start, runs[own[-1]].end)) for own in group(runs, self._longest)]
+        for clip in clips:
+            doubt_length(clip, self._longest)
+        if not (usable := [clip for clip in clips if not clip.doubt]):
+            return clips, []
+        if text is None:
+            self._listener.hear(recording, speech, usable, state)
+            for clip in usable:
+                take_heard(clip, state)
+            return clips, []
+
+        self._listener.hear(recording, speech, tried := spread(usable, _TRIED_FIRST), state)
+        transcript = Transcript(self._texts[text], state.language)
+        if not any(transcript.has(clip.heard) for clip in tried):
+            heard = max((clip.heard for clip in tried), key=len)
+            raise UserError(
+                f'it is not what {recording.path} says, which was heard as "{heard[:80]}". Give the right transcript, '
+                "or move this one away to have Whisper write the texts. If Whisper misheard, give --language, or a "
+                "larger --transcriber.",
+                place=str(text),
+            )
+        self._listener.hear(recording, speech, usable, state)
+        return clips, transcript.match(usable)
+
+    def _write(
+        self, each: Input, recording: Recording, speech: Speech, clips: Sequence[Clip], state: State
+    ) -> Iterator[dict[str, Any]]:
+        kept = [(clip, speech.with_margins(clip.span)) for clip in clips if not clip.doubt]
+        parts = track(recording.parts(span for _, span in kept), f"{each.recording.name}: writing clips", len(kept))
+        for (clip, span), samples in zip(kept, parts, strict=True):
+            if is_overdriven(samples):
+                clip.doubt = "distorted: over 1% of its samples are at full scale"
+                continue
+            sound = wav_bytes(levelled(samples, speech.level(clip.span), recording.rate), recording.rate)
+            audio = self._corpus.write_clip(state, each.recording, span.start, sound)
+            speaker = each.speaker if each.is_speaker_given else clip.speaker or each.speaker
+            yield {"audio": audio, "text": clip.text, "speaker": speaker, "seconds": span.seconds}
+
+    def _finish(self, done: dict[str, Input], failed: Sequence[tuple[Input, UserError]]) -> None:
+        corpus = self._corpus
+        clips, doubtful, unsaid = corpus.rows("clips"), corpus.rows("left_out"), list(self._unsaid(done))
+        unusable = [{"recording": str(each.recording), "reason": str(error)} for each, error in failed]
+        corpus.write_metadata()
+        corpus.write_left_out([*unusable, *doubtful, *unsaid])
+        for each, error in failed:
+            log.warning("%s Nothing of %s is cut.", error, each.recording.name)
+        reasons = Counter(row["reason"].partition(":")[0] for row in [*doubtful, *unsaid])
+        counts = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.most_common())
+        if not clips:
+            raise UserError(f"no clip is good enough: {counts}. See {corpus.folder / LEFT_OUT}.")
+        if earlier := sum(bool(state.clips) for digest, state in corpus.states.items() if digest not in done):
+            log.info("The corpus also keeps the clips of recordings that were cut into it earlier (%d).", earlier)
+        if reasons:
+            log.info("Left out: %s. See %s.", counts, corpus.folder / LEFT_OUT)
+        seconds = sum(row["seconds"] for row in clips)
+        speakers = ", ".join(dict.fromkeys(row["speaker"] for row in clips))
+        log.info("Clips: %s, %s in all. Speakers: %s.", f"{len(clips):,}", spoken_time(seconds), speakers)
+
+    def _unsaid(self, done: dict[str, Input]) -> Iterator[dict[str, Any]]:
+        """Several recordings may share a transcript. Where its stretches lie depends on the language of its numbers."""
+        said: dict[tuple[Path, str], list[tuple[int, int]]] = {}
+        for digest, each in done.items():
+            if each.text and (state := self._corpus.states[digest]).said:
+                said.setdefault((each.text, state.language), []).extend(state.said)
+        for (text, language), stretches in said.items():
+            for passage in Transcript(self._texts[text], language).unsaid(stretches):
+                yield {"transcript": str(text), "reason": "text not heard: no clip says this", "text": passage}
+
+
+def _read_text(path: Path) -> str:
+    if path.suffix.lower() in SUBTITLES:
+        return "\n".join(cue.text for cue in read_cues(path))
+    text = Source(path).text()
+    if not any(map(str.isalnum, text)):
+        raise UserError("it has no words. Fill it in, or delete it to have Whisper write the texts.", place=str(path))
+    return text
+
+
+def _left_out(clip: Clip, recording: Path) -> dict[str, Any]:
+    times = {"start": round(clip.span.start, 2), "end": round(clip.span.end, 2)}
+    return {"recording": str(recording), **times, "reason": clip.doubt, "text": clip.text, "heard": clip.heard}

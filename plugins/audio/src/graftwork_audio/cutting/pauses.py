@@ -1,0 +1,135 @@
+"""Where a recording has speech, by Silero's voice activity detector, and at which of its pauses to cut."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import soxr
+import torch
+
+from graftwork import UserError, track
+from graftwork_audio.cutting.recording import Recording, Span
+
+_RATE, _FRAME = 16_000, 512
+_FRAME_SECONDS = _FRAME / _RATE
+_MINUTE, _LEAD_IN = 60 * _RATE, 64 * _FRAME
+"""Samples that the detector takes at once, and those before them that it hears again to find its state."""
+_SILENT = 1e-9
+"""The mean square of a 16-bit file's dither."""
+_SENTENCE_PAUSE, _LONG_PAUSE = 0.4, 1.0
+"""A pause of the first length ends a clip if neither side gets short. One of the second always does."""
+_SHORT = 2.0
+_BEFORE, _AFTER = 0.1, 0.12
+"""Seconds kept around speech, for soft consonants that the detector misses."""
+MARGINS = _BEFORE + _AFTER
+
+
+@dataclass(frozen=True)
+class Speech:
+    runs: list[Span]
+    """Stretches without a pause."""
+    power: np.ndarray
+    """The mean square of each frame."""
+
+    def level(self, span: Span) -> float:
+        """The root mean square of the louder half of `span`, which its pauses do not change."""
+        power = np.sort(self.power[_frames(span)])
+        return math.sqrt(power[len(power) // 2 :].mean())
+
+    def with_margins(self, span: Span) -> Span:
+        """`span` begins and ends with a run. A margin takes at most half of its pause."""
+        before = np.searchsorted(self._edges, span.start)
+        after = np.searchsorted(self._edges, span.end, "right")
+        start = max(span.start - _BEFORE, (self._edges[before - 1] + span.start) / 2 if before else 0)
+        limit = (self._edges[after] + span.end) / 2 if after < len(self._edges) else len(self.power) * _FRAME_SECONDS
+        return Span(round(float(start), 3), round(float(min(span.end + _AFTER, limit)), 3))
+
+    @functools.cached_property
+    def _edges(self) -> np.ndarray:
+        return np.ravel(self.runs)
+
+
+def find_speech(recording: Recording, longest: float) -> Speech:
+    """Runs over `longest` seconds are parted where they have a gap that the detector is too slow for."""
+    silero = _silero()
+    detector = silero.load_silero_vad(sequence=True)
+    probabilities, powers, lead_in = [np.zeros(0)], [np.zeros(0)], np.zeros(0, np.float32)
+    minutes = math.ceil(recording.stated_seconds / 60) or None
+    for samples in track(_minutes(recording), f"{recording.path.name}: finding pauses, by the minute", minutes):
+        heard = np.concatenate([lead_in, samples])
+        gain = 0.5 / max(float(np.abs(heard).max()), 1e-3)  # the detector misses very quiet speech
+        probabilities.append(detector.audio_forward(gain * heard)[len(lead_in) // _FRAME :])
+        powers.append(np.square(samples).reshape(-1, _FRAME).mean(1))
+        lead_in = samples[-_LEAD_IN:]
+    power = np.concatenate(powers)
+    found = silero.get_speech_timestamps_from_probs(
+        np.concatenate(probabilities), min_speech_duration_ms=100, min_silence_duration_ms=60, speech_pad_ms=0
+    )
+    if not found:
+        cause = "it is silent" if power.max(initial=0) < _SILENT else "no speech was found in it"
+        cause = cause if len(power) else "it holds no sound that can be decoded"
+        raise UserError(f"{cause}. Check that it plays, and that it is the right file.", place=str(recording.path))
+    runs = (Span(run["start"] / _RATE, run["end"] / _RATE) for run in found)
+    return Speech([part for run in runs for part in _parted(run, power, longest)], power)
+
+
+def group(runs: Sequence[Span], longest: float) -> list[range]:
+    """Which runs make each clip. The longest pauses are cut first."""
+    starts, ends = np.reshape(runs, (-1, 2)).T
+    groups, waiting = [], [range(len(runs))] if runs else []
+    while waiting:
+        own = waiting.pop()
+        first, last = own[0], own[-1]
+        pauses = starts[first + 1 : last + 1] - ends[first:last]
+        shorter_side = np.minimum(ends[first:last] - starts[first], ends[last] - starts[first + 1 : last + 1])
+        wanted = (pauses >= _LONG_PAUSE) | ((pauses >= _SENTENCE_PAUSE) & (shorter_side >= _SHORT))
+        if len(own) > 1 and (wanted.any() or ends[last] - starts[first] > longest):
+            cut = 1 + int((pauses + 2 * wanted + (shorter_side >= _SHORT)).argmax())
+            waiting += [own[cut:], own[:cut]]
+        else:
+            groups.append(own)
+    return groups
+
+
+def _parted(run: Span, power: np.ndarray, longest: float) -> list[Span]:
+    """At the quietest tenth of a second, if that is 20 dB under the rest."""
+    if run.seconds <= longest:
+        return [run]
+    inner = _frames(Span(run.start + run.seconds / 8, run.end - run.seconds / 8))
+    smooth = np.convolve(power[inner], np.ones(3) / 3, "valid")
+    if smooth.min() > smooth.mean() / 100:
+        return [run]
+    gap = (inner.start + int(smooth.argmin()) + 1) * _FRAME_SECONDS
+    halves = Span(run.start, gap), Span(gap + _FRAME_SECONDS, run.end)
+    return [part for half in halves for part in _parted(half, power, longest)]
+
+
+def _frames(span: Span) -> slice:
+    return slice(round(span.start / _FRAME_SECONDS), round(span.end / _FRAME_SECONDS))
+
+
+def _minutes(recording: Recording) -> Iterator[np.ndarray]:
+    """At the detector's rate, in whole frames."""
+    resampler, held = soxr.ResampleStream(recording.rate, _RATE, 1), np.zeros(0, np.float32)
+    for block in itertools.chain(recording.blocks(), [nothing := held]):
+        held = np.concatenate([held, resampler.resample_chunk(block, last=block is nothing)])
+        while len(held) >= _MINUTE:
+            yield held[:_MINUTE]
+            held = held[_MINUTE:]
+    if len(held):
+        yield np.pad(held, (0, -len(held) % _FRAME))
+
+
+def _silero() -> Any:
+    """Importing it sets torch to one thread."""
+    threads = torch.get_num_threads()
+    import silero_vad
+
+    torch.set_num_threads(threads)
+    return silero_vad
