@@ -101,3 +101,15 @@ def test_takes_begin_a_fraction_of_a_frame_apart():
 
 def test_unigram_entropy():
     assert unigram_entropy(np.array([[0, 5], [1, 5], [2, 5], [3, 5]])) == pytest.approx(np.log(4) / 2)
+
+
+def test_speech_lm_s_small_preset_has_one_codebook_of_kmeans_alone(train, tmp_path):
+    from jobs.speech_lm import write_base
+    from transformers import DacConfig, DacModel
+
+    config = DacConfig(encoder_hidden_size=2, decoder_hidden_size=16, n_codebooks=4, codebook_size=8)
+    DacModel(config).save_pretrained(tmp_path / "dac")
+    data, base = write_corpus(tmp_path), str(write_base(tmp_path / "base"))
+    for codec, count in ((None, 1), (str(tmp_path / "dac"), 4)):
+        settings = {"task.codec": codec, "task.codebook_size": 8, "task.takes": 1, "train.steps": 0}
+        assert train("speech-lm", data, settings, base=base, preset="small").task.codebooks.count == count

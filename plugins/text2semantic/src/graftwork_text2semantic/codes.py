@@ -71,7 +71,13 @@ def _is_whole(book: Any) -> bool:
     return kinds <= {int} or (kinds <= {int, float} and all(code % 1 == 0 for code in book))
 
 
-def fit_codes(assets: Assets, settings: Any, examples: Iterable[Example], known_base: bool = False) -> Codebooks:
+def fit_codes(
+    assets: Assets,
+    settings: Any,
+    examples: Iterable[Example],
+    known_base: bool = False,
+    kmeans_codebooks: int | None = None,
+) -> Codebooks:
     """Settle the run's codebooks and codec, keeping a base's. `known_base`: it has learned some codec's codes."""
     inherited = Codebooks.load(assets) if "codebooks" in assets else None
     if inherited and settings.codebook_size not in (None, inherited.size):
@@ -100,6 +106,8 @@ def fit_codes(assets: Assets, settings: Any, examples: Iterable[Example], known_
         codebooks = Codebooks(count, size)
     else:
         name = settings.codec or "kmeans"
+        if name == "kmeans":
+            count = count or kmeans_codebooks
         codec = make_codec(CodecRequest(name, count, size, settings.mel), examples, assets)
         if codec.fitted and (inherited or known_base or "codes" in places):
             whose = "the base has learned" if inherited or known_base else f"{places['codes']} has"

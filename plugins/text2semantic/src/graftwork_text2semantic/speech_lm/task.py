@@ -31,7 +31,7 @@ from graftwork import (
 from graftwork_audio.demo import VOICES, WORDS, demo_corpus
 from graftwork_audio.speakers import Speakers
 from graftwork_hf import CausalLMTask, TokenBatch, TransformersExporter, load_config, load_model, load_tokenizer
-from graftwork_text2semantic.codes import fit_codes
+from graftwork_text2semantic.codes import MOST_CODEBOOKS, fit_codes
 from graftwork_text2semantic.foreign import count_tokens
 from graftwork_text2semantic.speaking import (
     TOKENIZER,
@@ -56,6 +56,12 @@ class SpeechLMSettings(SpeakingSettings):
         "plain",
         "plain: speaker and text between control tokens. inworld: its instruction, with a row's voice_description.",
         architecture=True,
+    )
+    kmeans_codebooks: int | None = setting(
+        None,
+        "Stands in for task.codebooks with the kmeans codec alone; others keep their own.",
+        ge=1,
+        le=MOST_CODEBOOKS,
     )
     max_length: int | None = setting(None, "The context, in tokens. null: the model's.", ge=4)
     dropout: float | None = setting(None, "Replaces every dropout rate of the model. null: its own.", ge=0, lt=1)
@@ -85,7 +91,7 @@ class SpeechLM(SpeakingTask, CausalLMTask):
     presets = {
         # One small codebook keeps sequences short enough for a CPU; a constant rate suits a run that the clock ends.
         "small": {
-            "task.codebooks": 1,
+            "task.kmeans_codebooks": 1,
             "task.takes": 8,
             "task.samples": 2,
             "schedule": "constant",
@@ -110,16 +116,17 @@ class SpeechLM(SpeakingTask, CausalLMTask):
     # Data
 
     def fit(self, examples: Iterable[Example]) -> None:
+        self.fit_language(examples)
         _ = self.context  # a wrong base or setting is told before the codec is fitted
         if self.describes_voices:
             self.assets.save("voices", {"described": True})
         Speakers.fit(self.assets, examples)
         if self.base is None or self.tokenizer is not None:  # an imported model's or an earlier run's, and complete
-            fit_codes(self.assets, self.settings, examples)
+            fit_codes(self.assets, self.settings, examples, kmeans_codebooks=self.settings.kmeans_codebooks)
             return
         tokenizer = load_tokenizer(self.base)
         had = count_tokens(tokenizer, CODE)
-        codebooks = fit_codes(self.assets, self.settings, examples, known_base=had > 0)
+        codebooks = fit_codes(self.assets, self.settings, examples, had > 0, self.settings.kmeans_codebooks)
         if had not in (0, codebooks.count * codebooks.size):
             raise UserError(
                 f"--base {self.base.name}: it has {had:,} speech tokens, but these codes are {codebooks.count} × "
