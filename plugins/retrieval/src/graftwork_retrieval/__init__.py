@@ -1,4 +1,4 @@
-"""Dense retrieval: the task `retrieval`, and the commands `index`, `search` and `mine`.
+"""Dense retrieval: the tasks `retrieval` and `rerank`, and the commands `index`, `search` and `mine`.
 
 The names in `__init__.pyi` are the public ones. Each is imported on first use, so that finding this plugin
 loads no torch.
@@ -23,13 +23,17 @@ def graftwork_addhooks(manager: pluggy.PluginManager) -> None:
 
 @hookimpl
 def graftwork_tasks() -> list[Component]:
-    return [Component("retrieval", "Dense retrieval with a bi-encoder", "graftwork_retrieval.task:Retrieval", rank=10)]
+    return [
+        Component("retrieval", "Dense retrieval with a bi-encoder", "graftwork_retrieval.task:Retrieval", rank=10),
+        Component("rerank", "Reranking with a cross-encoder", "graftwork_retrieval.rerank.task:Rerank"),
+    ]
 
 
 @hookimpl
 def graftwork_retrieval_layouts() -> list[Component]:
     own = "graftwork_retrieval.layouts"
     return [
+        Component("documents", "Documents without queries", f"{own}.unlabelled:Unlabelled", rank=-5),
         Component("folder", "BEIR, MTEB, MS MARCO, or a file for each split", f"{own}.folder:Folder", rank=-10),
         Component("squad", "SQuAD's JSON", f"{own}.squad:Squad", rank=-20),
         Component("llamaindex", "LlamaIndex's fine-tuning JSON", f"{own}.llamaindex:LlamaIndex", rank=-20),

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork import Context, Dataset, UserError, to_device, track
-from graftwork_retrieval.data.prepared import Links
-from graftwork_retrieval.model import BiEncoder
+from graftwork import UserError, to_device, track
+
+if TYPE_CHECKING:
+    from graftwork import Context, Dataset
+    from graftwork_retrieval.data.prepared import Links
+    from graftwork_retrieval.model import BiEncoder
 
 Ranking = dict[int, float]
 """Scores by document row, best first."""
@@ -50,14 +53,20 @@ def encode_queries(
 def search(
     model: BiEncoder, queries: Tensor, links: Links, rows: np.ndarray, depth: int, context: Context
 ) -> tuple[Tensor, Tensor]:
+    def encode(part: np.ndarray) -> Tensor:
+        return model.encode(links.tokens(part), "document", queries.shape[1])
+
+    return search_rows(encode, queries, rows, depth, context)
+
+
+def search_rows(
+    encode: Callable[[np.ndarray], Tensor], queries: Tensor, rows: np.ndarray, depth: int, context: Context
+) -> tuple[Tensor, Tensor]:
     """Each process encodes its share of the corpus `rows`, a block at a time; no vector is kept."""
     own = rows[context.share(len(rows))]
     starts = range(0, len(own), _DOCUMENTS_AT_ONCE)
     parts = (own[start : start + _DOCUMENTS_AT_ONCE] for start in track(starts, "Searching", len(starts)))
-    blocks = (
-        (model.encode(links.tokens(part), "document", queries.shape[1]), torch.from_numpy(part)) for part in parts
-    )
-    scores, found = top_k(queries, blocks, depth)
+    scores, found = top_k(queries, ((encode(part), torch.from_numpy(part)) for part in parts), depth)
     return _merge(context.gather((scores.cpu(), found.cpu())), depth)
 
 

@@ -43,7 +43,7 @@ class Reranker:
                 if not is_classifier(load_config(base)):
                     raise UserError(
                         f"{place} {name}: this is no cross-encoder; it has no head that scores a pair. "
-                        "Give one such as cross-encoder/ms-marco-MiniLM-L6-v2, or train it with `graftwork train rerank`."
+                        "Give one such as cross-encoder/ms-marco-MiniLM-L6-v2, or train one with the task rerank."
                     )
                 self._runtime = Inference(device, precision)
                 self.tokens, self.model = PairTokens(base), self._runtime.place(CrossEncoder(load_classifier(base)))

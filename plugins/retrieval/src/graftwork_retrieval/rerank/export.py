@@ -1,0 +1,55 @@
+"""A folder for sentence-transformers' `CrossEncoder`, which transformers loads as well."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from graftwork import Exporter, Run, UserError
+from graftwork_hf import quiet
+from graftwork_retrieval import export
+from graftwork_retrieval.rerank.scoring import score_texts
+
+
+class CrossEncoderExporter(Exporter):
+    def write(self, run: Run, path: Path) -> None:
+        export.require("sentence-transformers", "sentence_transformers")
+        task: Any = run.task
+        classifier: Any = run.merged().classifier
+        # So that `predict` gives our scores, whatever the base asked for.
+        classifier.config.sentence_transformers = {"activation_fn": "torch.nn.modules.activation.Sigmoid"}
+        vars(classifier.config).pop("sbert_ce_default_activation_function", None)
+        tokenizer = copy.deepcopy(task.tokenizer)
+        tokenizer.model_max_length = task.tokens.max_length
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+        with quiet():
+            classifier.save_pretrained(path)
+            tokenizer.save_pretrained(path)
+
+    def verify(self, run: Run, path: Path) -> float:
+        from sentence_transformers import CrossEncoder
+
+        task: Any = run.task
+        model: Any = run.model
+        pairs = list(itertools.product(export.TEXTS[::2], export.TEXTS))
+        with quiet():
+            loaded = CrossEncoder(str(path), device="cpu", local_files_only=True)
+        theirs = loaded.predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True)
+        with run.inferring():
+            ours = score_texts(model, task.tokens, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+        return float((theirs - ours).abs().max())
+
+
+class NoPeftExporter(Exporter):
+    def write(self, run: Run, path: Path) -> None:
+        raise UserError(
+            "--format peft: the base is a plain encoder, so it has no head for the adapter to be loaded under. "
+            "Use --format sentence-transformers."
+        )
+
+    def verify(self, run: Run, path: Path) -> float:
+        return float("inf")

@@ -1,0 +1,264 @@
+"""The task `rerank`."""
+
+from __future__ import annotations
+
+import functools
+import json
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import graftwork
+from graftwork import Context, Dataset, Example, Item, Record, Step, UserError
+from graftwork_hf import load_config, pin_revision
+from graftwork_retrieval import demo, mining
+from graftwork_retrieval.data import reading
+from graftwork_retrieval.data.cells import join_texts
+from graftwork_retrieval.data.prepared import group_of, links_of
+from graftwork_retrieval.evaluation import HEADLINE, Query, mark_of, queries_of
+from graftwork_retrieval.ranking import Ranking
+from graftwork_retrieval.recipe import SIDES, TowerRecipe
+from graftwork_retrieval.rerank import candidates, evaluation
+from graftwork_retrieval.rerank.model import CrossEncoder, Pairs, PairTokens, is_classifier, load_classifier
+from graftwork_retrieval.rerank.scoring import score_texts
+from graftwork_retrieval.rerank.settings import BM25, READING, EvaluateOptions, RerankSettings
+from graftwork_retrieval.retriever import Retriever
+from graftwork_retrieval.task import Retrieval
+from graftwork_retrieval.tokens import Tokens
+
+log = logging.getLogger("graftwork")
+
+_DEMO_BASE = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+@dataclass
+class Batch:
+    """B examples, each a query with up to G passages."""
+
+    pairs: Pairs
+    groups: Tensor  # [B, G]: the pair of each positive, then those of its negatives, then -1
+
+
+class Rerank(graftwork.Task):
+    Settings = RerankSettings
+    EvaluateOptions = EvaluateOptions
+    settings: RerankSettings
+
+    defaults = {
+        "train": {"epochs": 1, "batch_size": 16, "micro_batch_size": 4},
+        "optimizer.lr": 5e-5,
+        "schedule": {"name": "linear", "warmup": 0.1},
+    }
+    adapter_defaults = {"optimizer.lr": 5e-4}
+    formats = "Whatever `retrieval` reads: see `graftwork show retrieval`. Ratings need task.threshold"
+    needs_base = True
+    prepared_by = ("max_length",)
+    output = "score"
+    monitor = graftwork.Monitor(HEADLINE, "max")
+
+    def __init__(self, settings: Any, assets: graftwork.Assets, base: graftwork.Base | None) -> None:
+        super().__init__(settings, assets, base)
+        self._found: dict[tuple[Any, ...], tuple[list[Query], list[Ranking]]] = {}
+
+    @functools.cached_property
+    def tokens(self) -> PairTokens:
+        assert self.base is not None
+        inherited = self.assets.load("pairs")["max_length"] if "pairs" in self.assets else None
+        return PairTokens(self.base, self.settings.max_length or inherited)
+
+    @property
+    def tokenizer(self) -> Any:
+        """What an adapter's export saves beside it."""
+        return self.tokens.tokenizer
+
+    @functools.cached_property
+    def _has_new_head(self) -> bool:
+        assert self.base is not None
+        return not is_classifier(load_config(self.base))
+
+    def _alone(self, length: int) -> dict[Any, Tokens]:
+        """For a query or a passage by itself."""
+        assert self.base is not None
+        return dict.fromkeys(SIDES, Tokens(self.base, TowerRecipe("", length, length), "document"))
+
+    @functools.cached_property
+    def _retrieval(self) -> Retrieval:
+        """The data is read and prepared as for that task."""
+        settings = Retrieval.Settings(**{name: getattr(self.settings, name) for name in READING})
+        return Retrieval(settings, self.assets, self.base)
+
+    def read(self, source: graftwork.Source) -> Iterable[Example]:
+        def to_cut_by() -> Tokens | None:
+            return self._alone(self.tokens.max_length * 3 // 4)["document"] if self.base else None  # room for a query
+
+        for example in reading.read(source, self._retrieval.settings, to_cut_by):
+            if example.values.get("similarity") is not None:
+                raise UserError(
+                    f"{example.place}: these pairs are rated, and a reranker learns which are relevant. "
+                    "Give the lowest rating that is, as task.threshold."
+                )
+            yield example
+
+    def fit(self, examples: Iterable[Example]) -> None:
+        assert self.base is not None
+        if not self._has_new_head and (labels := load_config(self.base).num_labels) != 1:
+            raise UserError(f"--base {self.base.name}: its head has {labels} outputs. Give a model with one, or none.")
+        self.assets.save("pairs", {"max_length": self.tokens.max_length})
+
+    def prepare(self, examples: Sequence[Example]) -> Iterable[Mapping[str, Any]]:
+        if "tokens" not in vars(self._retrieval):
+            self._retrieval.tokens = self._alone(self.tokens.max_length)
+        return self._retrieval.prepare(examples)
+
+    def _pair_lengths(self, dataset: Dataset) -> np.ndarray:
+        """Of each query with its positive, before the cut. Alone, both have an opening token."""
+        links = links_of(dataset)
+        return np.asarray(dataset.lengths("tokens") + links.corpus.lengths("tokens")[links.positives] - 1)
+
+    def lengths(self, dataset: Dataset) -> np.ndarray:
+        listed, limit = links_of(dataset).listed, self.settings.negatives
+        passages = 1 + self.settings.mine + (listed if limit is None else np.minimum(listed, limit))
+        return np.asarray(np.minimum(self._pair_lengths(dataset), self.tokens.max_length) * passages)
+
+    def describe(self, dataset: Dataset) -> Iterator[str]:
+        lengths, limit, links = self._pair_lengths(dataset), self.tokens.max_length, links_of(dataset)
+        yield f"Pairs: {min(np.median(lengths), limit):.0f} tokens (median), {(lengths > limit).mean():.0%} cut at {limit}"
+        yield f"Candidates: the top {self.settings.depth} of {self.settings.retriever}"
+        if self._has_new_head and "base" not in self.assets:
+            yield "The base is no cross-encoder, so it gets a new head, which needs many examples"
+        if made_up := int(links.is_made_up.sum()):
+            yield f"Made-up queries: {made_up:,} (spans of the passages)"
+        if links.has_teacher:
+            yield "The teacher's scores in the data are not used"
+
+    def render(self, item: Item, dataset: Dataset) -> str:
+        links = links_of(dataset)
+        (pair,) = self.tokens([item["text"]], [links.corpus.get("text", links.positives[item.index])])
+        text: str = self.tokenizer.decode(pair[:, 0])
+        return text if len(text) < 240 else f"{text[:190]} … {text[-40:]}"
+
+    def validate(self, dataset: Dataset, batch_size: int) -> None:
+        links = links_of(dataset)
+        if self.settings.retriever != BM25:
+            Retriever.open(self.settings.retriever, device="cpu", place="task.retriever")
+        if len(np.unique(links.same)) <= min(len(links.known(query)) for query in np.unique(dataset.column("same"))):
+            raise UserError(
+                "--data: every passage is a positive of every query, so there is no negative and nothing would be "
+                "learned. Add other queries with their own passages, or list negatives."
+            )
+
+    def _passages(self, item: Item, dataset: Dataset) -> np.ndarray:
+        """The corpus rows of the positive and its negatives. Without any, as in validation, other examples' serve."""
+        links = links_of(dataset)
+        rows, _ = group_of(item.index, dataset, dataset.shared, self.settings.negatives)
+        known = links.same[links.known(item["same"])]
+        negatives = rows[1:][~np.isin(links.same[rows[1:]], known)]
+        if not len(negatives):
+            seed = [int(item["same"]) % 2**63, int(dataset.shared.get("epoch", 0))]
+            drawn = np.random.default_rng(seed).choice(links.positives, 16)
+            negatives = drawn[~np.isin(links.same[drawn], known)][: max(1, self.settings.mine)]
+        return np.array([rows[0], *dict.fromkeys(negatives)])
+
+    def collate(self, items: Sequence[Item], dataset: Dataset) -> Batch:
+        corpus, groups = links_of(dataset).corpus, [self._passages(item, dataset) for item in items]
+        queries = [item["text"] for item, rows in zip(items, groups, strict=True) for _ in rows]
+        pairs = self.tokens(queries, [corpus.get("text", row) for rows in groups for row in rows])
+        order = np.argsort([-len(pair) for pair in pairs], kind="stable")  # equal lengths share a call of attention
+        places = torch.from_numpy(np.argsort(order)).split([len(rows) for rows in groups])
+        return Batch(Pairs.of([pairs[index] for index in order]), nn.utils.rnn.pad_sequence([*places], True, -1))
+
+    @classmethod
+    def pin_base(cls, name: str) -> str:
+        return pin_revision(name)
+
+    def build(self) -> CrossEncoder:
+        assert self.base is not None
+        return CrossEncoder(load_classifier(self.base, self.settings.dropout))
+
+    def _is_in_encoder(self, model: Any, name: str) -> bool:
+        return name.startswith(f"classifier.{model.classifier.base_model_prefix}.") and ".pooler." not in name
+
+    def fresh(self, model: nn.Module) -> dict[str, int]:
+        names = [name for name, _ in model.named_parameters()] if self._has_new_head else []
+        return {name: 0 for name in names if not self._is_in_encoder(model, name)}
+
+    def adapter_targets(self, model: nn.Module) -> list[str]:
+        linear = [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
+        return [name for name in linear if self._is_in_encoder(model, name)]
+
+    def loss(self, model: CrossEncoder, batch: Batch, step: Step) -> Tensor:
+        logits, is_real = model(batch.pairs)[batch.groups], batch.groups >= 0  # [B, G]
+        if self.settings.loss == "softmax":
+            return logits.masked_fill(~is_real, -torch.inf).logsumexp(1) - logits[:, 0]
+        # The positive weighs as much as all its negatives.
+        negatives = (F.softplus(logits) * is_real)[:, 1:].sum(1) / (is_real.sum(1) - 1).clamp(min=1)
+        return F.softplus(-logits[:, 0]) + negatives
+
+    def _candidates(
+        self, dataset: Dataset, context: Context, retriever: str, depth: int, for_mining: bool = False
+    ) -> tuple[list[Query], list[Ranking]]:
+        """Found once: the retriever does not change."""
+        if (asked := (dataset, retriever, depth, for_mining, context.final)) not in self._found:
+            queries, rows = queries_of(dataset), links_of(dataset).rows
+            if for_mining:
+                rows = mining.candidates(dataset, self.settings.mine_held_out)
+            elif not context.final:
+                queries = queries[:: -(-len(queries) // self.settings.validation_queries)]
+            self._found[asked] = queries, candidates.retrieve(retriever, dataset, queries, rows, depth, context)
+        return self._found[asked]
+
+    def before_epoch(self, model: CrossEncoder, dataset: Dataset, context: Context) -> dict[str, Tensor]:
+        shared, settings = {"epoch": torch.tensor(context.epoch)}, self.settings
+        if settings.mine:
+            with torch.random.fork_rng([]):  # a resumed run loads the retriever in another epoch
+                found = self._candidates(dataset, context, settings.retriever, settings.depth, for_mining=True)
+            shared["mined"] = candidates.draw_negatives(dataset, *found, settings.mine)
+            log.info("Mined %.1f negatives per example.", (shared["mined"] != 0).sum(1).float().mean())
+        return shared
+
+    def evaluate(self, model: CrossEncoder, dataset: Dataset, context: Context) -> graftwork.Evaluation:
+        options = context.options if context.final else EvaluateOptions()
+        retriever, depth = options.retriever or self.settings.retriever, options.depth or self.settings.depth
+        queries, found = self._candidates(dataset, context, retriever, max(depth, evaluation.SHALLOWEST))
+        return evaluation.evaluate(model, self.tokens, dataset, queries, found, depth, context)
+
+    def monitor_for(self, validation: Dataset) -> graftwork.Monitor:
+        """Real queries decide where there are any."""
+        mark = mark_of(validation) if links_of(validation).is_made_up.all() else ""
+        return graftwork.Monitor(mark + HEADLINE, "max")
+
+    def predict(self, model: CrossEncoder, rows: Sequence[Record], options: Any) -> list[graftwork.Output]:
+        queries, passages = [], []
+        for row in rows:
+            query = row.text("query") or row.text("question")
+            passage = row.text("document") or row.text("passage") or row.text("text")
+            if not query or not passage:
+                raise UserError(f'{row.place}: a reranker scores pairs. Give rows with a "query" and a "document".')
+            queries.append(query)
+            passages.append(join_texts(row.text("title"), passage))
+        logits = score_texts(model, self.tokens, queries, passages).double()
+        return [graftwork.Output({"score": float(logit.sigmoid()), "logit": float(logit)}) for logit in logits]
+
+    def exporters(self) -> Mapping[str, graftwork.Exporter]:
+        from graftwork_retrieval.rerank.export import CrossEncoderExporter, NoPeftExporter
+
+        exporters: dict[str, graftwork.Exporter] = {"sentence-transformers": CrossEncoderExporter()}
+        if self._has_new_head and "base" not in self.assets:
+            exporters["peft"] = NoPeftExporter()
+        return exporters
+
+    @classmethod
+    def sample(cls, folder: Path) -> graftwork.Sample:
+        """The code search of `retrieval`'s demo."""
+        sample = demo.sample(folder)
+        first, second = map(json.loads, (folder / "test.jsonl").read_text(encoding="utf-8").splitlines()[:2])
+        rows = [{"query": first["query"], "document": row["positive"]["text"]} for row in (first, second)]
+        settings = {"task.max_length": 64, "task.depth": 10, "task.validation_queries": 60, "train.steps": 24}
+        return replace(sample, base=_DEMO_BASE, settings=settings, rows=rows)
