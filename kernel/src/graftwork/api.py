@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graftwork.data.in_memory import Data, Given, as_data
+from graftwork.data.in_memory import Data, Given, as_data, as_training_data
 from graftwork.host import as_guest
 from graftwork.run.folder import RunFolder
 from graftwork.settings.layers import ConfigFiles, Overrides, to_layer, user_layers
@@ -42,6 +42,7 @@ def train(
     """Train, and return the run at its best checkpoint.
 
     `data` and `val` are paths, or lists of dicts, DataFrames, `datasets.Dataset`s or indexable torch Datasets.
+    `data` may also be a list of paths, which `train.data_weights` weighs.
     `settings` is `{"adapter": "lora", "train.epochs": 3}`, the same nested or as Hydra's config, or
     `["train.epochs=3"]`. What the user can fix raises `UserError`. SIGTERM and Ctrl-C save, then raise `Interrupted`.
     Each of `callbacks` is called with every `Event`.
@@ -68,9 +69,8 @@ def resume(
     """
     from graftwork.training import start
 
-    return _trained(
-        start.resume(Path(run), _data(data, "data"), _data(val, "val"), _path(base), to_layer(settings), callbacks)
-    )
+    moved = None if data is None else as_training_data(data)
+    return _trained(start.resume(Path(run), moved, _data(val, "val"), _path(base), to_layer(settings), callbacks))
 
 
 @as_guest()
@@ -133,7 +133,7 @@ def _request(
 
     name, layers = task if isinstance(task, str) else register(task), user_layers(config, settings)
     base = None if base is None else str(base)
-    return Request(name, as_data(data), _data(val, "val"), base, preset, layers, skip_bad)
+    return Request(name, as_training_data(data), _data(val, "val"), base, preset, layers, skip_bad)
 
 
 def _data(given: Given | None, name: str) -> Data | None:

@@ -52,6 +52,8 @@ _SETTINGS = {
     "train.holdout": "validation has a loader of its own. Give val_loader",
     "train.max_examples": "the loader chooses the examples. Give it a torch.utils.data.Subset",
     "train.average": "the module is left with its last weights. Keep an average in on_train_batch_end",
+    "train.keep_base": "the module is left with its last weights. Average them with the first ones yourself",
+    "train.data_weights": "the loader chooses the examples. Give it a WeightedRandomSampler",
     "train.frozen": "that would round the module's own weights for good. Leave it out",
     "train.compile": "the module's layers are left as they are. Call layer.compile() yourself",
     "train.recompute": "the module's layers are left as they are. Use torch.utils.checkpoint",

@@ -16,6 +16,9 @@ Task = Annotated[str, typer.Argument(metavar="TASK", help="See `graftwork list t
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="See `graftwork show`.")]
 Data = Annotated[Path, typer.Option(help="A file or folder, in a format of the task.")]
+SeveralData = Annotated[
+    list[Path], typer.Option(help="A file or folder, in a format of the task; may be repeated (train.data_weights).")
+]
 Val = Annotated[Path | None, typer.Option(help="Validation data. Without it: the data's own, or a part held out.")]
 Out = Annotated[Path | None, typer.Option(help="A new folder for the run. Default: runs/TASK-DATE-TIME.")]
 Base = Annotated[str | None, typer.Option(help="Where the weights start: a hub name, a folder, a run or a checkpoint.")]
@@ -26,7 +29,7 @@ SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Go on without bad row
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Checkpoint = Annotated[str, typer.Option(help="best, last, or a step.")]
 Device = Annotated[str, typer.Option(help="See `graftwork list devices`.")]
-Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16. auto: fp32 on a CPU, else as the run trained.")]
+Precision = Annotated[str, typer.Option(help="fp32, bf16, fp16 or int8. auto: fp32 on a CPU, else as trained.")]
 
 
 def print_json(value: Any) -> None:

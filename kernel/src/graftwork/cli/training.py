@@ -18,7 +18,7 @@ from graftwork.unpackaged import plugin_options
 
 def train(
     task: options.Task,
-    data: options.Data,
+    data: options.SeveralData,
     overrides: options.Overrides = None,
     val: options.Val = None,
     out: options.Out = None,
@@ -38,17 +38,17 @@ def train(
 def resume(
     run: options.Run,
     overrides: options.Overrides = None,
-    data: Annotated[Path | None, typer.Option(help="Where the data is now, if it has moved.")] = None,
+    data: Annotated[list[Path] | None, typer.Option(help="Where the data is now, if it has moved.")] = None,
     val: Annotated[Path | None, typer.Option(help="Likewise for the validation data.")] = None,
     base: options.MovedBase = None,
 ) -> None:
     """Continue a run from its last checkpoint."""
-    print(graftwork.resume(run, data=data, val=val, base=base, settings=overrides).path)
+    print(graftwork.resume(run, data=data or None, val=val, base=base, settings=overrides).path)
 
 
 def check(
     task: options.Task,
-    data: options.Data,
+    data: options.SeveralData,
     overrides: options.Overrides = None,
     val: options.Val = None,
     base: options.Base = None,
@@ -133,7 +133,7 @@ def demo(
     layers = [to_layer(sample.settings), to_layer(overrides)]
     run = graftwork.load(start.train(Request(name, sample.data, None, sample.base, sample.preset, layers, False), out))
 
-    monitor, dataset = run.task.monitor.name, run.dataset(sample.data)
+    monitor, dataset = run.manifest()["monitor"]["name"], run.dataset(sample.data)
     before, after = (
         run._measure(model, dataset, run._context(None, final=False)).metrics for model in (run._load(False), run.model)
     )

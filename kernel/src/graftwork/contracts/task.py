@@ -153,8 +153,9 @@ class Task(Stateful, ABC):
     whole share, and uses `step.chunked` and `step.gather`."""
     prepared_by: ClassVar[Sequence[str] | None] = None
     """The settings that shape `prepare`'s result, and so key its cache. By default all."""
-    output: ClassVar[Literal["values", "embedding", "audio"]] = "values"
-    """`embedding`: outputs have `values["embedding"]`. `audio`: they have `files[".wav"]`."""
+    output: ClassVar[Literal["values", "embedding", "score", "audio"]] = "values"
+    """`embedding`: outputs have `values["embedding"]`. `audio`: they have `files[".wav"]`.
+    `score`: a row is a `query` and a `document`, and its output has `values["score"]`, from 0 to 1."""
     file_fields: ClassVar[Sequence[str]] = ()
     """Fields of a row that `predict` opens as files. A server refuses them."""
     monitor: Monitor = Monitor()
@@ -171,6 +172,10 @@ class Task(Stateful, ABC):
     @abstractmethod
     def read(self, source: Source) -> Iterable[Example]:
         """Yield examples; hand bad rows to `source.reject`. Needs no base and no assets."""
+
+    def defaults_for(self, examples: Iterable[Example]) -> Mapping[str, Any]:
+        """Laid over `defaults` for these training examples. They are read already, so nothing here may shape that."""
+        return {}
 
     def fit(self, examples: Iterable[Example]) -> None:
         """Store in `self.assets` what is learned from the training examples before step 1.
@@ -299,6 +304,10 @@ class Task(Stateful, ABC):
         """Figures beyond the losses. Called in every process; the first process's result counts."""
         return Evaluation()
 
+    def monitor_for(self, validation: Dataset) -> Monitor:
+        """Where the figures that `evaluate` gives depend on the data. By default `monitor`."""
+        return self.monitor
+
     # Use
 
     def read_input(self, source: Source) -> Iterable[Record]:
@@ -308,6 +317,13 @@ class Task(Stateful, ABC):
     def predict(self, model: Any, rows: Sequence[Record], options: Any) -> Iterable[Output]:
         """One output per row, in order, whatever the other rows. `--text` arrives as the field `text`."""
         raise UserError(f"{type(self).__name__} does not predict. Use `graftwork evaluate` on its runs.")
+
+    def split_row(self, row: Record, options: Any) -> Sequence[Mapping[str, Any]]:
+        """Rows whose audio, one after another, is this row's, so that a server can send each as it is ready.
+
+        Raise `UserError` if `predict` would refuse any of them. It may be called while `predict` runs.
+        """
+        return [row]
 
     def format_predictions(self, results: Iterable[tuple[Record, Output]]) -> tuple[str, Iterator[str]]:
         """A file name and its lines, for the outputs' values. By default JSON lines."""

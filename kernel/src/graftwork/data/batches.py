@@ -3,26 +3,62 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graftwork.seeds import derive_seed
 
-
-def steps_per_epoch(examples: int, batch_size: int, limit: int | None) -> int:
-    return math.ceil(min(examples, limit or examples) / batch_size)
+if TYPE_CHECKING:
+    from graftwork.data.store import Dataset
+    from graftwork.settings.schema import TrainSettings
 
 
 class Plan:
-    """Which examples make each step. Every epoch has each example once; its short last batch is kept."""
+    """Which examples make each step. An epoch has each example once, or as its data's weight says.
 
-    def __init__(self, lengths: np.ndarray, batch_size: int, seed: int, limit: int | None = None) -> None:
+    Its short last batch is kept. `origins` gives each example's place in `weights`.
+    """
+
+    def __init__(
+        self,
+        lengths: np.ndarray,
+        batch_size: int,
+        seed: int,
+        limit: int | None = None,
+        weights: Sequence[float] = (),
+        origins: np.ndarray | None = None,
+    ) -> None:
         self.lengths, self.batch_size, self.seed = lengths, batch_size, seed
-        self._examples = np.arange(len(lengths))
+        examples = np.arange(len(lengths))
         if limit and limit < len(lengths):  # not the first ones: a file is often sorted by label
-            self._examples = np.random.RandomState(0).permutation(len(lengths))[:limit]
-        self.steps_per_epoch = steps_per_epoch(len(lengths), batch_size, limit)
+            examples = np.random.RandomState(0).permutation(len(lengths))[:limit]
+        self._pools, self.drawn = [examples], [len(examples)]
+        """How many examples of each data an epoch has."""
+        if weights and origins is not None:
+            self._pools = [examples[origins[examples] == origin] for origin in range(len(weights))]
+            self.drawn = [math.ceil(round(w * len(pool), 6)) for w, pool in zip(weights, self._pools, strict=True)]
+        self.steps_per_epoch = math.ceil(sum(self.drawn) / batch_size)
         self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    @classmethod
+    def of(cls, dataset: Dataset, settings: TrainSettings, lengths: np.ndarray | None = None) -> Plan:
+        """Without `lengths`, it serves only to count."""
+        lengths = np.zeros(len(dataset), np.int8) if lengths is None else lengths
+        weights = settings.data_weights or [1.0] * len(dataset._names)
+        origins = dataset.origins() if weights else None
+        return cls(lengths, settings.batch_size, settings.seed, settings.max_examples, weights, origins)
+
+    def _of_epoch(self, epoch: int) -> np.ndarray:
+        """Each data is gone through in a ring, so that under a weight below 1 every example has its turn."""
+        parts = []
+        for origin, (pool, count) in enumerate(zip(self._pools, self.drawn, strict=True)):
+            if count != len(pool):
+                ring = np.random.RandomState(derive_seed(self.seed, "ring", origin) % 2**32).permutation(pool)
+                pool = ring[np.arange(epoch * count, (epoch + 1) * count) % len(ring)]
+            parts.append(pool)
+        return np.concatenate(parts)
 
     def batch(self, step: int) -> np.ndarray:
         """The examples of the update that follows `step` finished ones, longest first."""
@@ -30,7 +66,7 @@ class Plan:
         if epoch != self._epoch:
             # NumPy keeps this generator's stream fixed between releases, so old runs resume in their order.
             generator = np.random.RandomState(derive_seed(self.seed, "order", epoch) % 2**32)
-            self._epoch, self._order = epoch, generator.permutation(self._examples)
+            self._epoch, self._order = epoch, generator.permutation(self._of_epoch(epoch))
         indices = self._order[place * self.batch_size : (place + 1) * self.batch_size]
         return indices[np.argsort(-self.lengths[indices], kind="stable")]
 

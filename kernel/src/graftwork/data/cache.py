@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import filelock
+import numpy as np
 import platformdirs
 
 from graftwork.data.store import Dataset, DatasetWriter
@@ -110,6 +111,8 @@ def _write(task: Task, reading: Reading, folder: Path) -> None:
                         writer.add(item)
         finally:
             writer.close()
+        if reading.names:
+            writer.note_origins(reading.names, np.delete(table.origins(), list(causes)))
     index = {"tables": list(reading.tables), "problems": problems, "checksums": _checksums(folder)}
     (folder / "index.json").write_text(json.dumps(index), encoding="utf-8")
 

@@ -35,6 +35,37 @@ class InMemory:
 Data = Path | InMemory
 
 
+class Several(tuple[Path, ...]):
+    """`--data`, given more than once."""
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self))
+
+    def names(self) -> list[str]:
+        """For their figures: the shortest ending of each path that tells it from the others."""
+        paths = [Path(os.path.abspath(path)).parts[1:] for path in self]
+        names = []
+        for parts in paths:
+            if paths.count(parts) > 1:
+                raise UserError(f"--data {Path(os.sep, *parts)}: it is given twice. Use train.data_weights instead.")
+            endings = (parts[-length:] for length in range(1, len(parts)))
+            own = (ending for ending in endings if sum(other[-len(ending) :] == ending for other in paths) == 1)
+            names.append("-".join(next(own, parts)))
+        return names
+
+
+def as_training_data(given: Given | Data) -> Data | Several:
+    """A list that begins with a path is one of several data, and no list of texts."""
+    listed = given if isinstance(given, list | tuple) and all(isinstance(p, str | os.PathLike) for p in given) else ()
+    if listed and (isinstance(listed[0], os.PathLike) or os.path.exists(listed[0])):
+        return Several(map(Path, listed)) if len(listed) > 1 else Path(listed[0])
+    return as_data(given)
+
+
+def each(data: Data | Several) -> Sequence[Data]:
+    return data if isinstance(data, Several) else [data]
+
+
 def as_data(given: Given | Data, name: str = "data") -> Data:
     if isinstance(given, str | os.PathLike):
         return Path(given)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
 import pickle
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graftwork.data.in_memory import NAMES, Data, InMemory, is_table
+from graftwork.data.in_memory import NAMES, Data, InMemory, Several, each, is_table
 from graftwork.data.shards import SPLITS, find_shards
 from graftwork.data.source import Example, Source
 from graftwork.errors import Problem, UserError, report
@@ -69,76 +70,98 @@ class _Spool:
 class Examples:
     """A split that can be iterated any number of times."""
 
-    def __init__(self, spool: _Spool, chosen: np.ndarray | None = None) -> None:
-        self._spool, self._chosen = spool, chosen
+    def __init__(self, parts: Mapping[int, tuple[_Spool, np.ndarray]]) -> None:
+        self.parts = dict(sorted(parts.items()))
+        """By the number of the `--data`: a spool, and which of its examples belong here."""
 
     def __len__(self) -> int:
-        return self._spool.count if self._chosen is None else int(self._chosen.sum())
+        return sum(int(chosen.sum()) for _, chosen in self.parts.values())
 
     def __iter__(self) -> Iterator[Example]:
-        return (example for index, example in enumerate(self._spool) if self._chosen is None or self._chosen[index])
+        return itertools.chain.from_iterable(itertools.compress(*part) for part in self.parts.values())
 
     def hashes(self) -> np.ndarray:
-        hashes = np.array(self._spool.hashes, np.uint64)
-        return hashes if self._chosen is None else hashes[self._chosen]
+        every = ((np.array(spool.hashes, np.uint64), chosen) for spool, chosen in self.parts.values())
+        return np.concatenate([hashes if chosen.all() else hashes[chosen] for hashes, chosen in every])
 
     def groups(self) -> np.ndarray:
-        groups = np.array(self._spool.groups, np.uint64)
-        return groups if self._chosen is None else groups[self._chosen]
+        return np.concatenate([np.array(spool.groups, np.uint64)[chosen] for spool, chosen in self.parts.values()])
+
+    def origins(self) -> np.ndarray:
+        return np.repeat(list(self.parts), [chosen.sum() for _, chosen in self.parts.values()])
 
 
 class Reading:
     """All that `task.read` made of `--data` and `--val`."""
 
-    def __init__(self, task: Task, data: Data, val: Data | None, scratch: Path, options: Any = None) -> None:
+    def __init__(self, task: Task, data: Data | Several, val: Data | None, scratch: Path, options: Any = None) -> None:
         self.path, self.val, self._options = data, val, options
+        self.names = data.names() if isinstance(data, Several) else []
+        """Of several `--data`. What `--val` brings counts as one more, without a name."""
         self.problems: list[Problem] = []
         self.has_named_splits = val is not None
-        self._spools: dict[str, _Spool] = {}
+        self._spools: list[dict[str, _Spool]] = [{} for _ in range(len(self.names) + 1)]
         self._scratch = scratch
         self.inputs: set[str] = set()
         """The files that were read, as far as that can be seen."""
         require_path("--data", data)
         try:
-            # --val replaces the data's own validation split.
-            self._read(task, data, lambda split: None if val and split == "val" else split)
+            for own, spools in zip(each(data), self._spools, strict=False):
+                # --val replaces the data's own validation split.
+                self._read(task, own, spools, lambda split: None if val and split == "val" else split)
+                if self.names and "train" not in spools:
+                    raise UserError(report(self.problems) or f"--data {own}: it has no training example. Leave it out.")
             if val:
                 require_path("--val", val)
                 self._read_validation(task, val)
         finally:
             with writing(scratch):
-                for spool in self._spools.values():
+                for spool in (spool for spools in self._spools for spool in spools.values()):
                     spool.file.close()
-        self.tables = {name: Examples(spool) for name, spool in self._spools.items()}
+        self.tables: dict[str, Examples] = {}
+        for origin, spools in enumerate(self._spools):
+            for name, spool in spools.items():
+                self._set_part(name, origin, spool, np.ones(spool.count, bool))
         if not any(split in self.tables for split in SPLITS):
             raise UserError(
                 report(self.problems) or f"{data}:1: there is no usable row. See `graftwork show` for formats."
             )
-        self.fingerprint = hash_json({name: s.content.hexdigest() for name, s in self._spools.items() if s.hashes})
+        contents = [{name: s.content.hexdigest() for name, s in spools.items() if s.hashes} for spools in self._spools]
+        self.fingerprint = hash_json(contents if self.names else contents[0])
         self._held_out = 0
 
     @property
     def digest(self) -> str:
         """Covers all that `prepare` can see; the fingerprint leaves out ids and paths."""
-        spools = {name: [s.everything.hexdigest(), s.needed.tolist()] for name, s in self._spools.items()}
-        return hash_json([self._held_out, spools])
+        spools = [{name: [s.everything.hexdigest(), s.needed.tolist()] for name, s in o.items()} for o in self._spools]
+        return hash_json([self._held_out, self.names, spools])
 
     @property
     def counts(self) -> dict[str, int]:
         return {split: len(self.tables[split]) for split in SPLITS if split in self.tables}
 
     def hold_out(self, share: float) -> None:
-        """Where there is no validation split, make one of the groups with the lowest hashes."""
-        if "val" in self.tables or "train" not in self.tables or not share:
+        """Where a `--data` has no validation split, make one of its groups with the lowest hashes."""
+        if self.val or self._held_out or not share:
             return
-        spool = self._spools["train"]
-        groups = np.array(spool.groups, np.uint64)
-        free = ~np.isin(groups, np.array(spool.needed or [groups.max()], np.uint64))  # one group always trains
-        lowest = np.sort(groups[free])[: min(max(1, round(share * len(groups))), MAX_HELD_OUT)]
-        if len(lowest):
-            held = free & (groups <= lowest[-1])
-            self._held_out = int(held.sum())
-            self.tables |= {"train": Examples(spool, ~held), "val": Examples(spool, held)}
+        lacking = {
+            n: spools["train"] for n, spools in enumerate(self._spools) if {*spools} & {*SPLITS[:2]} == {"train"}
+        }
+        groups = {origin: np.array(spool.groups, np.uint64) for origin, spool in lacking.items()}
+        # One group always trains.
+        needed = np.array([g for n, spool in lacking.items() for g in spool.needed or [groups[n].max()]], np.uint64)
+        lowest = [np.empty(0, np.uint64)]
+        for own in groups.values():
+            lowest.append(np.sort(own[~np.isin(own, needed)])[: min(max(1, round(share * len(own))), MAX_HELD_OUT)])
+        for origin, spool in lacking.items():
+            if (held := np.isin(groups[origin], np.concatenate(lowest))).any():  # a group may be in several data
+                self._held_out += int(held.sum())
+                self._set_part("train", origin, spool, ~held)
+                self._set_part("val", origin, spool, held)
+
+    def _set_part(self, name: str, origin: int, spool: _Spool, chosen: np.ndarray) -> None:
+        others = self.tables[name].parts if name in self.tables else {}
+        self.tables[name] = Examples(others | {origin: (spool, chosen)})
 
     def summary(self) -> str:
         parts = [f"{count:,} {split}" for split, count in self.counts.items()]
@@ -161,11 +184,12 @@ class Reading:
         # A file without splits is all validation; of a folder with splits, only that one counts.
         named = {example.split for example in task.read(Source(val))}
         wanted = next((split for split in ("val", "test") if split in named), "train")
-        self._read(task, val, lambda split: split if split not in SPLITS else "val" if split == wanted else None)
-        if "val" not in self._spools:
+        spools = self._spools[-1]
+        self._read(task, val, spools, lambda name: name if name not in SPLITS else "val" if name == wanted else None)
+        if "val" not in spools:
             raise UserError(report(self.problems) or f"{val}:1: there is no usable row. Leave --val out, or fix it.")
 
-    def _read(self, task: Task, data: Data, route: Callable[[str], str | None]) -> None:
+    def _read(self, task: Task, data: Data, spools: dict[str, _Spool], route: Callable[[str], str | None]) -> None:
         source = Source(data, self._options)
         # Where no file could give the same examples, arrays need not be spelt out to have the same fingerprint.
         plain = _plain if source.data is None or is_table(source.data) else _plain_or_hashed
@@ -181,9 +205,9 @@ class Reading:
             if routed := route(owner):
                 split = table + colon + routed
                 try:
-                    if split not in self._spools:
-                        self._spools[split] = _Spool(self._scratch / f"{len(self._spools)}.spool")
-                    self._spools[split].add(example, plain)
+                    if split not in spools:
+                        spools[split] = _Spool(self._scratch / f"{sum(map(len, self._spools))}.spool")
+                    spools[split].add(example, plain)
                 except OSError:
                     with writing(self._scratch):
                         raise
@@ -191,13 +215,13 @@ class Reading:
         self.inputs.update(map(str, source._files))
 
 
-def require_path(option: str, path: Data) -> None:
-    if isinstance(path, InMemory):
-        return
-    if str(path) in NAMES:
-        raise UserError(f"{path}: the run was given this from Python, and holds no copy. Give it again, or its file.")
-    if not os.path.exists(path) and not find_shards(path):
-        raise UserError(f"{option} {path}: there is no such file or folder. Check the path.")
+def require_path(option: str, data: Data | Several) -> None:
+    for path in (own for own in each(data) if not isinstance(own, InMemory)):
+        if str(path) in NAMES:
+            cause = "the run was given this from Python, and holds no copy. Give it again, or its file."
+            raise UserError(f"{path}: {cause}")
+        if not os.path.exists(path) and not find_shards(path):
+            raise UserError(f"{option} {path}: there is no such file or folder. Check the path.")
 
 
 def _plain(value: Any) -> Any:

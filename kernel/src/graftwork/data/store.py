@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import json
 import math
 from array import array
@@ -15,6 +17,8 @@ from graftwork.seeds import example_seed
 
 if TYPE_CHECKING:
     import torch
+
+_ORIGINS = "origins.json"
 
 
 class Item(dict[str, Any]):
@@ -43,6 +47,9 @@ class Dataset:
         self.shared: Mapping[str, Any] = {}
         """What `Task.before_epoch` returned for this epoch; empty outside training."""
         self._count: int = layout["count"]
+        several = json.loads((folder / _ORIGINS).read_text("utf-8")) if (folder / _ORIGINS).exists() else {}
+        self._names: list[str] = several.get("names", [])
+        self._sizes: list[int] = several.get("sizes", [self._count])
         self._kinds: dict[str, str] = {}
         self._values: dict[str, np.ndarray] = {}
         self._offsets: dict[str, np.ndarray] = {}
@@ -81,6 +88,33 @@ class Dataset:
             return np.diff(self._offsets[field])
         arrays = [self.lengths(name) for name, kind in self._kinds.items() if kind == "array"]
         return np.max([np.ones(self._count, np.int64), *arrays], axis=0)
+
+    def origins(self) -> np.ndarray:
+        """For each item, the number of the `--data` that it came from, counting from 0."""
+        return np.repeat(np.arange(len(self._sizes)), self._sizes)
+
+    @functools.cached_property
+    def _parts(self) -> dict[str, Dataset]:
+        """By name, what each of several `--data` has of this split, with its own tables."""
+        parts = {}
+        for origin, name in enumerate(self._names):
+            if self._sizes[origin]:
+                tables: dict[str, Dataset] = {}
+                tables |= {key: t._only(origin, tables) for key, t in self.tables.items() if t._sizes[origin]}
+                parts[name] = tables[self.split]
+        return parts
+
+    def _only(self, origin: int, tables: Mapping[str, Dataset]) -> Dataset:
+        part, start, count = copy.copy(self), sum(self._sizes[:origin]), self._sizes[origin]
+        vars(part).pop("_parts", None)
+        part.tables, part.shared, part._count, part._names, part._sizes = tables, {}, count, [], [count]
+        bounds = {name: offsets[start : start + count + 1] for name, offsets in self._offsets.items()}
+        part._offsets = {name: own - own[0] for name, own in bounds.items()}
+        part._values = {
+            name: values[bounds[name][0] : bounds[name][-1]] if name in bounds else values[start : start + count]
+            for name, values in self._values.items()
+        }
+        return part
 
     def _take(self, indices: Sequence[int], seed: int = 0, step: int = 0) -> list[Item]:
         """A field at a time, which for a batch is several times faster than `get`."""
@@ -162,6 +196,11 @@ class DatasetWriter:
                 self._fields[name] = _FieldWriter(self.folder / str(len(self._fields)), name, kind)
             self._fields[name].add(kind, rows)
         self.count += 1
+
+    def note_origins(self, names: Sequence[str], origins: np.ndarray) -> None:
+        """Of several `--data`, whose items follow each other."""
+        sizes = np.bincount(origins, minlength=len(names)).tolist()
+        (self.folder / _ORIGINS).write_text(json.dumps({"names": names, "sizes": sizes}), encoding="utf-8")
 
     def close(self) -> None:
         layout = {"count": self.count, "fields": [field.close() for field in self._fields.values()]}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -25,6 +26,8 @@ class Job:
     config: Config
     base: BaseRecord | None
     assets: Path
+    inherited: Mapping[str, Any] | None = None
+    """Of a new run: the task's settings that its base has fixed."""
 
     def task(self, device: torch.device | None = None, weights: Literal["now", "streamed", "never"] = "now") -> Task:
         base = (

@@ -43,12 +43,18 @@ class Config:
         return {group: named.get(group, dumped.get(group)) for group in GROUPS}
 
 
-def compose(task: str, preset: str | None, user: list[Layer], inherited: Mapping[str, Any] | None = None) -> Config:
+def compose(
+    task: str,
+    preset: str | None,
+    user: list[Layer],
+    inherited: Mapping[str, Any] | None = None,
+    for_data: Mapping[str, Any] | None = None,
+) -> Config:
     """Defaults, the task's defaults, the preset, then the `user`'s layers. `inherited` task settings are fixed."""
     task_class = component("task", task)
     if preset is not None and preset not in task_class.presets:
         raise UserError(f'--preset {preset}: "{task}" has no such preset. {suggest(preset, task_class.presets)}')
-    layers = [to_layer(task_class.defaults, f"defaults of {task}")]
+    layers = [to_layer(defaults, f"defaults of {task}") for defaults in (task_class.defaults, for_data)]
     chosen = to_layer(task_class.presets.get(preset), f"--preset {preset}")
     if "adapter" in _choose(task, [*layers, chosen, *user]):
         layers.append(to_layer(task_class.adapter_defaults, f"defaults of {task}"))

@@ -125,6 +125,12 @@ class TrainSettings(Settings):
         ge=0,
         lt=1,
     )
+    keep_base: float = setting(
+        0.0,
+        "Evaluate, predict and export a mean of the trained weights and the base's, which get this share.",
+        ge=0,
+        lt=1,
+    )
     recompute: bool = setting(False, "Activation checkpointing: less memory, about a third more time.")
     compile: bool = setting(False, "Run the model's blocks through torch.compile: faster steps after a slow start.")
     log_grad_norms: bool = setting(False, "Log a gradient norm per parameter.")
@@ -136,6 +142,9 @@ class TrainSettings(Settings):
         0.05, "Share held out for validation where the data has none; at most 2,000 examples.", ge=0, lt=1
     )
     max_examples: int | None = setting(None, "Train on so many examples only: to overfit one batch, say.", ge=1)
+    data_weights: list[pydantic.PositiveFloat] = setting(
+        [], "For each --data, how often an epoch has each of its examples: 2,0.5. Empty: once."
+    )
     cache: bool = setting(True, "Reuse data that an earlier run prepared in the same way.")
     checkpoint_every: int = setting(0, "Steps between checkpoints; 0: by the clock and on a new best only.", ge=0)
     checkpoint_minutes: float = setting(10, "Longest time between checkpoints.", gt=0)
@@ -150,4 +159,6 @@ class TrainSettings(Settings):
     def _one_length(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("steps and epochs both give the length; keep one")
+        if self.average and self.keep_base:
+            raise ValueError("average and keep_base both say which weights are used; set one to 0")
         return self

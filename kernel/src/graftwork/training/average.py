@@ -1,4 +1,4 @@
-"""A moving average of the trainable weights."""
+"""Weights to evaluate and use in place of the trained ones: their moving average, or a mean with their start."""
 
 from __future__ import annotations
 
@@ -36,3 +36,25 @@ class Average:
             held = parameter.detach().clone()
             parameter.copy_(self.tensors[name])
             self.tensors[name] = held
+
+
+class MeanWithStart(Average):
+    """`decay` times the weights at the start, plus the rest times the trained ones (WiSE-FT).
+
+    It follows each update by its share, so that a resumed run needs nothing but this and the weights.
+    """
+
+    def __init__(self, parameters: Mapping[str, Tensor], decay: float) -> None:
+        self._previous: dict[str, Tensor] = {}
+        super().__init__(parameters, decay)
+
+    def include(self, parameters: Mapping[str, Tensor]) -> None:
+        super().include(parameters)
+        self._previous = {name: p.detach().clone() for name, p in parameters.items()} | self._previous
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        for name, parameter in self.parameters.items():
+            previous = self._previous[name]
+            self.tensors[name].sub_(previous.sub_(parameter), alpha=1 - self.decay)
+            previous.copy_(parameter)

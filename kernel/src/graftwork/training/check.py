@@ -38,7 +38,7 @@ def check(request: Request, data_only: bool) -> dict[str, Any]:
         settings = resolve(config, device).train
         job = request.job(scratch / "inherited")
         reading = preparation.read(job, request.data, request.val, scratch)
-        job = Job(job.config.with_train(**dict(settings)), job.base, scratch / "assets")
+        job = Job(request.final_config(job, reading, settings, device), job.base, scratch / "assets")
         with device.session(0, 1, settings.precision), keeping_generators(device):
             with preparation.listing_bad_rows(reading, request.skip_bad):
                 preparation.fit(job, reading, scratch / "inherited", device)
@@ -60,7 +60,7 @@ def _try_steps(job: Job, prepared: Path, device: Device, estimate: dict[str, Any
     """One process's share of the longest batch for the memory, then of an ordinary one for the time."""
     settings, task, dataset = job.config.train, job.task(), cache.open_prepared(prepared)["train"]
     lengths, processes = np.asarray(task.lengths(dataset), np.int64), settings.processes * settings.nodes
-    plan = Plan(lengths, settings.batch_size, settings.seed, settings.max_examples)
+    plan = Plan.of(dataset, settings, lengths)
     found = {
         "lengths": {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())},
         "facts": list(task.describe(dataset)),

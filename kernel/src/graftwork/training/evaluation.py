@@ -10,7 +10,7 @@ import torch
 
 from graftwork.contracts.step import Context, Step
 from graftwork.contracts.task import Evaluation
-from graftwork.data.batches import divide
+from graftwork.data.batches import Plan, divide
 from graftwork.data.store import Dataset
 from graftwork.errors import UserError
 from graftwork.progress import track
@@ -22,9 +22,27 @@ from graftwork.training.objective import EXAMPLES, MicroBatch, Objective, Term, 
 SEED = derive_seed("evaluation")
 
 
-@torch.no_grad()
 def evaluate(objective: Objective, dataset: Dataset, settings: TrainSettings, context: Context) -> Evaluation:
-    """The caller sets eval mode and autocast. Whole batches go to a process, so the layout changes no figure."""
+    """The caller sets eval mode and autocast.
+
+    Of several data, each is evaluated by itself, as `NAME/FIGURE`. `FIGURE` is their mean, by their shares of an epoch.
+    """
+    if not dataset._parts:
+        return _evaluate_one(objective, dataset, settings, context)
+    shares = dict(zip(dataset._names, Plan.of(dataset.tables["train"], settings).drawn, strict=True))
+    results = {name: _evaluate_one(objective, part, settings, context) for name, part in dataset._parts.items()}
+    metrics = {}
+    for figure in dict.fromkeys(figure for result in results.values() for figure in result.metrics):
+        having = {name: result.metrics[figure] for name, result in results.items() if figure in result.metrics}
+        metrics[figure] = float(np.average([*having.values()], weights=[max(1, shares[name]) for name in having]))
+    metrics |= {f"{name}/{key}": value for name, result in results.items() for key, value in result.metrics.items()}
+    media = {f"{name}-{file}": content for name, result in results.items() for file, content in result.media.items()}
+    return Evaluation(metrics, media)
+
+
+@torch.no_grad()
+def _evaluate_one(objective: Objective, dataset: Dataset, settings: TrainSettings, context: Context) -> Evaluation:
+    """Whole batches go to a process, so the layout changes no figure."""
     task, device, world = objective.task, objective.references.device, context._world
     size = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
     # Shuffled, since neighbours in a file are alike, and a coupled loss would find few negatives among them.

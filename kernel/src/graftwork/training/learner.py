@@ -35,7 +35,7 @@ from graftwork.run.checkpoints import Checkpoint
 from graftwork.seeds import derive_seed
 from graftwork.settings.schema import TrainSettings
 from graftwork.training import memory
-from graftwork.training.average import Average
+from graftwork.training.average import Average, MeanWithStart
 from graftwork.training.compiling import compile_blocks
 from graftwork.training.feed import Feed
 from graftwork.training.objective import Objective, overrides
@@ -93,7 +93,7 @@ class Learner:
         self.weights = dict(model.named_parameters())
         self.parameters = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
         """All that have ever been trainable."""
-        self.plan = Plan(self.lengths, settings.batch_size, settings.seed, settings.max_examples)
+        self.plan = Plan.of(dataset, settings, self.lengths)
         self.epoch, self.total_steps = 0, total_steps(settings, self.plan.steps_per_epoch)
         self.buffers = list(persistent_buffers(model).values())
         if settings.micro_batch_size == "auto":
@@ -107,6 +107,8 @@ class Learner:
             for name, held in chosen_phases.items()
         ]
         self.average = Average({}, settings.average) if settings.average else None
+        if settings.keep_base:
+            self.average = MeanWithStart({}, settings.keep_base)
         self._set_up_optimizers()
         self.feed = Feed(world.device, overrides(task, "augment"))
         self.has_after_step = overrides(task, "after_step")

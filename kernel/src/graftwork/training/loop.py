@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,7 @@ class Loop:
         if self.validation is None and type(self.schedule).evaluated is not Schedule.evaluated:
             cause = "it follows the evaluations, and this run has none. Give --val, or choose another schedule."
             raise UserError(cause, place=f"schedule={config.names['schedule']}")
+        self.monitor = self.task.monitor if self.validation is None else self.task.monitor_for(self.validation)
         self.evaluate_every = settings.evaluate_every or min(1000, per_epoch * math.ceil(self.total / per_epoch / 20))
         self.state = states.State() if start is None else states.restore(start, learner, self.schedule)
         self._requests = Requests(self.state.figures)
@@ -70,6 +71,8 @@ class Loop:
         """Go on until finished or paused. Returns the signal that paused it, or 0."""
         if self.is_main:
             self.metrics = MetricsLog(self.run, self.state.metrics_bytes)
+            if self.monitor != self.task.monitor:
+                update_manifest(self.run, monitor=asdict(self.monitor))
         self.stopper.deferring = True
         try:
             self._emit("started")
@@ -172,7 +175,7 @@ class Loop:
 
     def _evaluate(self, state: states.State) -> tuple[Mapping[str, float], tuple[Path, ...]]:
         """Also notes a new best in `state`."""
-        learner, monitor = self.learner, self.task.monitor
+        learner, monitor = self.learner, self.monitor
         if self.validation is None:
             return {}, ()
         context = Context(self.world, epoch=max(0, state.shared_epoch), options=self.task.EvaluateOptions())

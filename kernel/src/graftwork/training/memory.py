@@ -26,6 +26,7 @@ from graftwork.training.objective import MicroBatch
 from graftwork.training.request import strategy_of
 
 if TYPE_CHECKING:
+    from graftwork.settings.schema import TrainSettings
     from graftwork.training.learner import Learner
 
 log = logging.getLogger("graftwork")
@@ -102,7 +103,7 @@ def _needed(job: Job, config: Config, device: Device) -> int:
     weights = frozen.total_bytes(model, frozen.forms(model, task.blocks(model), settings.frozen))
     trainable = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     shares = strategy_of(settings).shares(settings)
-    averaged = trainable if settings.average else 0
+    averaged = trainable * _copies_for_averaging(settings)
     return round(shares[0] * (weights + averaged) + trainable * (shares[1] + shares[2] * optimizer))
 
 
@@ -157,7 +158,7 @@ def largest_that_fits(learner: Learner, longest: list[int]) -> int:
     """Halve until the longest examples pass, with room left for all that a step holds besides."""
     world, settings, count = learner.world.alone(), learner.settings, len(longest)
     _, gradients, state = learner.strategy.shares(settings)
-    copies = gradients + state * (3 if settings.average else 2)
+    copies = gradients + state * (2 + _copies_for_averaging(settings))
     reserved = round(copies * sum(parameter.nbytes for parameter in learner.parameters.values()))
     buffers = [buffer.clone() for buffer in learner.buffers]
     while count > 1:
@@ -211,3 +212,7 @@ def _explaining(advice: str) -> Iterator[None]:
         if not is_too_large and not isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise
         raise UserError(f"Out of memory {advice}") from error
+
+
+def _copies_for_averaging(settings: TrainSettings) -> int:
+    return 2 if settings.keep_base else 1 if settings.average else 0

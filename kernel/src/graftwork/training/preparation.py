@@ -14,7 +14,8 @@ from typing import Any
 from graftwork.contracts.device import Device, draw_from_host, keeping_generators
 from graftwork.contracts.task import Task
 from graftwork.data import cache
-from graftwork.data.in_memory import Data, InMemory
+from graftwork.data.batches import Plan
+from graftwork.data.in_memory import Data, InMemory, Several, each
 from graftwork.data.reading import Reading
 from graftwork.data.shards import find_shards
 from graftwork.errors import Problem, UserError, report
@@ -28,7 +29,7 @@ log = logging.getLogger("graftwork")
 _INPUTS = "inputs.json"
 
 
-def read(job: Job, data: Data, val: Data | None, scratch: Path) -> Reading:
+def read(job: Job, data: Data | Several, val: Data | None, scratch: Path) -> Reading:
     reading = read_seeded(job.task(), data, val, scratch)
     reading.hold_out(job.config.train.holdout)
     log.info("%s", reading.summary())
@@ -37,7 +38,7 @@ def read(job: Job, data: Data, val: Data | None, scratch: Path) -> Reading:
     return reading
 
 
-def read_seeded(task: Task, data: Data, val: Data | None, scratch: Path, options: Any = None) -> Reading:
+def read_seeded(task: Task, data: Data | Several, val: Data | None, scratch: Path, options: Any = None) -> Reading:
     """A Dataset with random transforms must give the same examples when the run is resumed."""
     with keeping_generators(cpu := choose_device("cpu")):
         cpu.seed(0)
@@ -83,6 +84,10 @@ def prepare_for_training(
         raise UserError(f"{report(problems)} No training example is left.", problems=problems)
     report_bad_rows(problems, skip_bad)
     task.validate(tables["train"], job.config.train.batch_size)
+    if reading.names:
+        drawn = Plan.of(tables["train"], job.config.train).drawn
+        shares = (f"{name} {n:,} ({n / sum(drawn):.0%})" for name, n in zip(reading.names, drawn, strict=True))
+        log.info("Examples in an epoch: %s", ", ".join(shares))
     for fact in task.describe(tables["train"]):
         log.info("%s", fact)
     if "val" not in tables and job.config.train.evaluate_every != 0:
@@ -120,7 +125,7 @@ def remember(run: Path, job: Job, reading: Reading, prepared: Path) -> None:
     )
 
 
-def recall(run: Path, job: Job, data: Data, val: Data | None) -> Path | None:
+def recall(run: Path, job: Job, data: Data | Several, val: Data | None) -> Path | None:
     """The run's prepared folder, if it is intact and neither the files nor the task's code have changed."""
     roots = _on_disk(data, val)
     if roots is None:
@@ -133,11 +138,11 @@ def recall(run: Path, job: Job, data: Data, val: Data | None) -> Path | None:
         return None
 
 
-def _on_disk(data: Data, val: Data | None) -> list[Path] | None:
+def _on_disk(data: Data | Several, val: Data | None) -> list[Path] | None:
     """`None` if either is in memory, where only reading it shows a change."""
-    if isinstance(data, InMemory) or isinstance(val, InMemory):
-        return None
-    return [data, val] if val else [data]
+    given = [*each(data), val] if val else each(data)
+    paths = [path for path in given if isinstance(path, Path)]
+    return paths if len(paths) == len(given) else None
 
 
 def _stamp(run: Path, job: Job, roots: Sequence[Path], inputs: Sequence[str]) -> str:
@@ -147,8 +152,9 @@ def _stamp(run: Path, job: Job, roots: Sequence[Path], inputs: Sequence[str]) ->
     own = os.path.abspath(run) + os.sep  # the run may lie inside the data's folder
     found = {path: os.stat(path) for path in paths if not path.startswith(own) and os.path.isfile(path)}
     times = {path: [each.st_size, each.st_mtime_ns, each.st_ctime_ns] for path, each in found.items()}
+    order = list(map(os.path.abspath, roots))
     code = cache.source_of(component("task", job.config.names["task"]))
-    return files.hash_json([times, job.config.to_json()["task"], _versions(job), code])
+    return files.hash_json([times, order, job.config.to_json()["task"], _versions(job), code])
 
 
 def _versions(job: Job) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 from graftwork.contracts.device import Device
 from graftwork.contracts.strategy import Strategy
 from graftwork.contracts.task import Task
-from graftwork.data.in_memory import Data
-from graftwork.data.reading import require_path
-from graftwork.errors import UserError
+from graftwork.data.in_memory import Data, Several, each
+from graftwork.data.reading import Reading, require_path
+from graftwork.errors import UserError, counted
 from graftwork.model import frozen
 from graftwork.model.assembly import BASE_WEIGHTS
 from graftwork.model.base import BaseRecord, pin
@@ -31,15 +32,21 @@ from graftwork.settings.schema import TrainSettings, marked
 @dataclass(frozen=True)
 class Request:
     task: str
-    data: Data
+    data: Data | Several
     val: Data | None
     base: str | None
     preset: str | None
     layers: list[Layer]
     skip_bad: bool
 
-    def config(self, inherited: dict[str, Any] | None = None) -> Config:
-        return compose(self.task, self.preset, self.layers, inherited)
+    def config(self, inherited: Mapping[str, Any] | None = None, for_data: Mapping[str, Any] | None = None) -> Config:
+        config = compose(self.task, self.preset, self.layers, inherited, for_data)
+        if (weights := len(config.train.data_weights)) not in (0, len(each(self.data))):
+            cause = (
+                f"{counted(weights, 'weight')} for {len(each(self.data))} --data. Give one for each, in their order."
+            )
+            raise UserError(cause, place="train.data_weights")
+        return config
 
     def require_paths(self) -> None:
         require_path("--data", self.data)
@@ -58,7 +65,13 @@ class Request:
             return Job(self.config(), None, assets)
         is_run = os.path.exists(Path(self.base, "run.json"))
         record, inherited = (self._from_run if is_run else self._from_model)(self.base, task, Assets(assets))
-        return Job(self.config(inherited), record, assets)
+        return Job(self.config(inherited), record, assets, inherited)
+
+    def final_config(self, job: Job, reading: Reading, resolved: TrainSettings, device: Device) -> Config:
+        """With the task's defaults for this data, and on the processes that were decided before it was read."""
+        for_data = job.task().defaults_for(reading.tables.get("train", ()))
+        config = self.config(job.inherited, for_data) if for_data else job.config
+        return resolve(config.with_train(processes=resolved.processes, nodes=resolved.nodes), device)
 
     def _from_model(self, given: str, task: type[Task], assets: Assets) -> tuple[BaseRecord, dict[str, Any]]:
         """The base's record, and the task settings that it fixes."""

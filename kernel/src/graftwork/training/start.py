@@ -22,8 +22,8 @@ from graftwork import host
 from graftwork.contracts.device import Device, keeping_generators
 from graftwork.contracts.event import Callback
 from graftwork.data import cache
-from graftwork.data.batches import steps_per_epoch
-from graftwork.data.in_memory import NAMES, Data, recorded
+from graftwork.data.batches import Plan
+from graftwork.data.in_memory import NAMES, Data, Several, each, recorded
 from graftwork.data.reading import Reading
 from graftwork.data.shards import find_shards
 from graftwork.distributed import launchers
@@ -77,7 +77,7 @@ def train(request: Request, out: Path | None, callbacks: Sequence[Callback] = ()
 
 def resume(
     run: Path,
-    data: Data | None,
+    data: Data | Several | None,
     val: Data | None,
     base: Path | None,
     changes: Layer,
@@ -223,7 +223,7 @@ def _create(run: Path, request: Request, resolved: Config, device: Device, scrat
         files.remove(run / folder.INHERITED)
     with files.atomic(run / folder.INHERITED) as partial:
         shutil.copytree(job.assets, partial)
-    config = job.config.with_train(**dict(resolved.train))  # the base has fixed only settings of the task
+    config = request.final_config(job, reading, resolved.train, device)
     data = {"fingerprint": reading.fingerprint, "examples": reading.counts, "skip_bad": request.skip_bad}
     manifest = {
         "format_version": folder.FORMAT_VERSION,
@@ -242,7 +242,7 @@ def _create(run: Path, request: Request, resolved: Config, device: Device, scrat
 
 @contextmanager
 def _old_run(
-    run: Path, data: Data | None, val: Data | None, base: Path | None, config: Config, device: Device
+    run: Path, data: Data | Several | None, val: Data | None, base: Path | None, config: Config, device: Device
 ) -> Iterator[WorkerSpec]:
     with folder.hold(run):
         manifest = RunFolder(run).manifest()
@@ -261,7 +261,10 @@ def _old_run(
         bases.require_unchanged(job.base, manifest["created"])
         if "assets" in manifest and (not job.assets.is_dir() or files.hash_path(job.assets) != manifest["assets"]):
             raise UserError(f"{job.assets}: these files have changed since the run began. Restore them from a copy.")
-        data = data or Path(manifest["data"]["path"])
+        paths = [Path(path) for path in (manifest["data"]["path"], *manifest["data"].get("others", ()))]
+        data = data or (Several(paths) if len(paths) > 1 else paths[0])
+        if len(each(data)) != len(paths):
+            raise UserError(f"--data: the run began with {len(paths)} of them. Give as many, in the same order.")
         val = val or (manifest["data"]["val"] and Path(manifest["data"]["val"]))
         if any(isinstance(path, Path) and str(path) in NAMES for path in (data, val)):
             raise UserError(
@@ -271,8 +274,7 @@ def _old_run(
             )
         manifest["data"] |= _paths(data, val)
         prepared = preparation.recall(run, job, data, val) or _read_again(run, job, data, val, manifest, device)
-        examples = len(cache.open_prepared(prepared)["train"])
-        per_epoch = steps_per_epoch(examples, config.train.batch_size, config.train.max_examples)
+        per_epoch = Plan.of(cache.open_prepared(prepared)["train"], config.train).steps_per_epoch
         if (total := total_steps(config.train, per_epoch)) < step:
             raise UserError(f"train.steps: the run is at step {step}, beyond {total}. Give the whole new length.")
 
@@ -289,8 +291,10 @@ def _old_run(
             raise
 
 
-def _read_again(run: Path, job: Job, data: Data, val: Data | None, manifest: dict[str, Any], device: Device) -> Path:
-    for option, path in (("--data", data), ("--val", val)):
+def _read_again(
+    run: Path, job: Job, data: Data | Several, val: Data | None, manifest: dict[str, Any], device: Device
+) -> Path:
+    for option, path in (*(("--data", own) for own in each(data)), ("--val", val)):
         if isinstance(path, Path) and not path.exists() and not find_shards(path):
             raise UserError(f"{path}: the run's data is not there. If it has moved, give its place with {option}.")
     with files.scratch_folder() as scratch:
@@ -334,8 +338,9 @@ def _say_how_to_resume(run: Path) -> None:
             log.info("Stopped. Continue with: %s", folder.resume_command(run))
 
 
-def _paths(data: Data, val: Data | None) -> dict[str, str | None]:
-    return {"path": recorded(data), "val": recorded(val) if val else None}
+def _paths(data: Data | Several, val: Data | None) -> dict[str, Any]:
+    first, *others = map(recorded, each(data))
+    return {"path": first, "val": recorded(val) if val else None} | ({"others": others} if others else {})
 
 
 def _unused_name(task: str) -> Path:

@@ -53,6 +53,8 @@ class Zero(Strategy):
             return "one process has nothing to shard. Set train.processes"
         if settings.precision == "fp16" or settings.average:
             return "it takes neither fp16 nor train.average. Use bf16 without an average, or train.strategy=ddp"
+        if settings.keep_base:
+            return "it does not take train.keep_base. Set that to 0, or use train.strategy=ddp"
         return None
 
     @classmethod
