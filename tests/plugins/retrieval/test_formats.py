@@ -177,7 +177,7 @@ def test_a_separate_corpus_adds_documents_to_search(write):
         ({"data": FORMATS["trec"]["data"]}, "Give task.queries=FILE"),
         ({"data": "query,positive,split\na,b,test\nc,d,\n"}, 'data:3: "" is no split'),
         (FORMATS["beir"] | {"data/corpus.jsonl": [{"number": "7", "text": "x"}]}, "holds the id"),
-        ({"data/readme.md": "hello"}, "holds neither"),
+        ({"data/pairs.csv": "query,positive\na,b\n"}, "holds neither"),
         (
             FORMATS["beir"] | {"data/corpus.jsonl": [*CORPUS, {"_id": "7", "text": "x"}]},
             'corpus.jsonl:4: duplicate id "7"',

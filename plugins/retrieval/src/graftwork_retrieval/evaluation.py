@@ -8,11 +8,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from graftwork import Context, Dataset, UserError, atomic
-from graftwork_retrieval import ranking
+from graftwork import Context, Dataset, Evaluation, UserError, atomic
+from graftwork_retrieval import details, ranking
 from graftwork_retrieval.data.prepared import links_of
 from graftwork_retrieval.data.reading import UNMATCHED
 from graftwork_retrieval.metrics import in_trec_order, paired_interval, per_query
@@ -23,6 +24,9 @@ from graftwork_retrieval.settings import MEASURES, RetrievalSettings
 log = logging.getLogger("graftwork")
 
 HEADLINE = "ndcg@10"
+MADE_UP = "made_up_"
+"""Begins the name of each figure and file that comes from made-up queries."""
+_MADE_UP_DOCUMENTS = 500
 _IN_TRAINING = (HEADLINE, "mrr@10", "recall@1", "recall@10", "recall@100")
 _FOR_TIES = 10
 """Searched beyond the deepest measure, so that equal scores at its edge are ordered as trec_eval orders them."""
@@ -110,17 +114,43 @@ def _hybrid(dense: Ranking, lexical: Ranking, weight: float) -> Ranking:
     return ranking.fuse(dense, lexical, weight)
 
 
+def mark_of(dataset: Dataset) -> str:
+    return MADE_UP if links_of(dataset).is_made_up.any() else ""
+
+
+def correlations(model: BiEncoder, dataset: Dataset, context: Context) -> dict[str, float]:
+    """Of scored pairs: between the model's similarities and the data's."""
+    from scipy import stats
+
+    links, width = links_of(dataset), context.options.dimensions
+    own = np.flatnonzero(links.is_scored)[context.share(int(links.is_scored.sum()))]
+    wanted = dataset.column("similarity")[links.is_scored]
+    models: dict[str, Any] = {"": model}
+    if context.untrained and context.options.baselines:
+        models["base/"] = context.untrained()
+    figures = {}
+    for column, each in models.items():
+        queries = each.encode([dataset.get("tokens", index) for index in own], "query", width)
+        products = queries * each.encode(links.tokens(links.positives[own]), "document", width)
+        found = np.concatenate(context.gather(products.sum(1).cpu().numpy()))
+        varies = np.ptp(found) and np.ptp(wanted)  # else no order can be told
+        figures[f"{column}spearman"] = stats.spearmanr(found, wanted).statistic if varies else 0.0
+        figures[f"{column}pearson"] = stats.pearsonr(found, wanted).statistic if varies else 0.0
+    return figures
+
+
 def during_training(
     model: BiEncoder, dataset: Dataset, context: Context, settings: RetrievalSettings
 ) -> dict[str, float]:
-    names = [name for name in dict.fromkeys((*_IN_TRAINING, settings.monitor)) if name != "loss"]
-    trial, queries = Trial(dataset, context, settings.validation_documents), queries_of(dataset)
+    names, mark = [name for name in dict.fromkeys((*_IN_TRAINING, settings.monitor)) if "@" in name], mark_of(dataset)
+    others = min(settings.validation_documents, _MADE_UP_DOCUMENTS) if mark else settings.validation_documents
+    trial, queries = Trial(dataset, context, others), queries_of(dataset)
     found = trial.dense(model, queries, _depth(names))
-    return {name: values.mean() for name, values in trial.measure(queries, found, names).items()}
+    return {mark + name: values.mean() for name, values in trial.measure(queries, found, names).items()}
 
 
-def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> dict[str, float]:
-    options = context.options
+def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> Evaluation:
+    options, mark = context.options, mark_of(dataset)
     if options.trec_run and options.trec_run.exists():
         raise UserError(f"trec_run={options.trec_run}: it exists, and nothing is overwritten. Name a new file.")
     names = list(dict.fromkeys([HEADLINE, *(f"{measure}@{depth}" for measure in MEASURES for depth in options.depths)]))
@@ -134,8 +164,11 @@ def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> dict[str, f
     figures = {name: values.mean() for name, values in own.items()}
     if options.trec_run:
         _write_trec_run(options.trec_run, queries, [trial.named(each) for each in found], depth - _FOR_TIES)
+    if mark:
+        log.warning("These queries are made up, and say little about real ones. Label a few dozen, and evaluate those.")
+    rows = details.describe(trial, queries, found, own[HEADLINE])
     if not options.baselines or context.untrained is None:
-        return figures
+        return Evaluation(_marked(figures, mark), details.as_files(rows, None, mark))
 
     base = context.untrained()
     assert isinstance(base, BiEncoder)
@@ -149,14 +182,22 @@ def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> dict[str, f
         if system == "hybrid":
             figures["hybrid/model_weight"] = weight
             continue
+        if system == "base":
+            base_rows = details.describe(trial, queries, rankings, theirs[HEADLINE])
         gain = own[HEADLINE] - theirs[HEADLINE]
         low, high = paired_interval(gain)
         figures |= {f"{system}/gain": gain.mean(), f"{system}/gain_low": low, f"{system}/gain_high": high}
-        if not context.seen_in_training:
+        if not context.seen_in_training and not mark:
             log.info("%s", _verdict(system, gain.mean(), low, high, context.chose_checkpoint))
-    if context.seen_in_training:
+    if context.seen_in_training and not mark:
         log.info("There is no verdict against the baselines. For one, evaluate on queries that training never saw.")
-    return figures
+    return Evaluation(_marked(figures, mark), details.as_files(rows, base_rows, mark))
+
+
+def _marked(figures: dict[str, float], mark: str) -> dict[str, float]:
+    """`base/ndcg@10` becomes `base/made_up_ndcg@10`."""
+    parts = (name.rpartition("/") for name in figures)
+    return {column + slash + mark + name: figures[column + slash + name] for column, slash, name in parts}
 
 
 def _verdict(system: str, gain: float, low: float, high: float, chose_checkpoint: bool) -> str:

@@ -18,7 +18,8 @@ Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", 
 class RetrievalSettings(Settings):
     columns: dict[str, str] = setting(
         {},
-        "Other column names: task.columns.query=…, .positive, .negative, .grade, .split. "
+        "Other column names: task.columns.query=…, .positive, .negative, .grade, .score, .teacher, .split; "
+        "of documents, .id, .title, .text. "
         "The fields that .query_extra and .document_extra name are appended to the text.",
         reading=True,
     )
@@ -29,6 +30,12 @@ class RetrievalSettings(Settings):
         None, "A file of documents, for data that has none or names them by id.", reading=True
     )
     queries: Path | None = setting(None, "A file of queries, for data that names them by id.", reading=True)
+    threshold: float | None = setting(
+        None, "The lowest rating of a relevant pair. null: ratings are learned as they are (CoSENT).", reading=True
+    )
+    made_up_queries: int = setting(1536, "How many to make where the data has none; at most 8 a passage.", ge=2)
+    generator: str | None = setting(None, "A language model that writes those queries. null: spans of the passages.")
+    generator_prompt: str | None = setting(None, "What it is asked, with {passage}. null: one that suits its kind.")
     max_length: int | None = setting(None, "Tokens kept of a document. null: the base's own.", ge=4)
     query_length: int | None = setting(
         None, "Tokens kept of a query. null: the base's own, else as of a document.", ge=4
@@ -55,7 +62,11 @@ class RetrievalSettings(Settings):
     )
     mine_held_out: bool = setting(False, "Also mine documents that are relevant only to validation or test queries.")
 
-    monitor: str = setting("ndcg@10", "The figure that picks the best checkpoint: MEASURE@DEPTH, or loss.")
+    teacher: str | None = setting(None, "A cross-encoder or a rerank run to distil from. null: scores in the data.")
+    teacher_weight: float = setting(1.0, "Of the KL divergence from the teacher, beside the contrastive loss.", ge=0)
+    teacher_temperature: float = setting(1.0, "Divides the teacher's scores.", gt=0)
+
+    monitor: str = setting("ndcg@10", "The figure that picks the best checkpoint: MEASURE@DEPTH, spearman, loss.")
     validation_documents: int = setting(
         20_000, "Documents that validation searches besides the relevant ones. `evaluate` searches all.", ge=0
     )
@@ -65,11 +76,23 @@ class RetrievalSettings(Settings):
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and Path(os.path.abspath(path))  # the run may be resumed from another folder
 
+    @pydantic.field_validator("generator", "teacher")
+    @classmethod
+    def _absolute_if_a_folder(cls, name: str | None) -> str | None:
+        return os.path.abspath(name) if name and os.path.isdir(name) else name or None
+
+    @pydantic.field_validator("generator_prompt")
+    @classmethod
+    def _has_a_passage(cls, prompt: str | None) -> str | None:
+        if prompt is not None and "{passage}" not in prompt:
+            raise ValueError("write {passage} where the passage belongs")
+        return prompt
+
     @pydantic.field_validator("monitor")
     @classmethod
     def _known_measure(cls, name: str) -> str:
-        if not re.fullmatch(rf"loss|({'|'.join(MEASURES)})@[1-9]\d*", name):
-            raise ValueError(f"choose loss, or one of {', '.join(MEASURES)} with a depth, such as recall@100")
+        if not re.fullmatch(rf"loss|spearman|({'|'.join(MEASURES)})@[1-9]\d*", name):
+            raise ValueError(f"choose loss, spearman, or one of {', '.join(MEASURES)} with a depth, such as recall@100")
         return name
 
 
@@ -88,4 +111,5 @@ class EvaluateOptions(Settings):
     header: list[str] = setting([], "As task.header. Empty: the run's, where this data has no header.")
     corpus: Path | None = setting(None, "As task.corpus. null: the run's, else the data's own.")
     queries: Path | None = setting(None, "As task.queries. null: the run's, else the data's own.")
+    threshold: float | None = setting(None, "As task.threshold. null: the run's.")
     trec_run: Path | None = setting(None, "Write the rankings to this new file, in TREC's format.")

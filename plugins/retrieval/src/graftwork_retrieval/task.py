@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from graftwork_hf import pin_revision
 from graftwork_retrieval import demo, evaluation, mining
 from graftwork_retrieval.data import prepared, reading
 from graftwork_retrieval.data.collections import CORPUS, key
-from graftwork_retrieval.loss import first_occurrences, is_among, multi_label_nce
+from graftwork_retrieval.loss import cosent, divergence, first_occurrences, is_among, multi_label_nce
 from graftwork_retrieval.model import BiEncoder, LayerNorm
 from graftwork_retrieval.recipe import ASSET, SIDES, Recipe, Side
 from graftwork_retrieval.recipe.reading import read_recipe
@@ -27,7 +28,14 @@ from graftwork_retrieval.settings import EvaluateOptions, PredictOptions, Retrie
 from graftwork_retrieval.sides import side_and_text
 from graftwork_retrieval.tokens import Tokens
 
+if TYPE_CHECKING:
+    from graftwork_retrieval.generator import Generator
+    from graftwork_retrieval.teacher import Teacher
+
 log = logging.getLogger("graftwork")
+
+_MINED_FOR_A_TEACHER = 3
+_WITHOUT_LABELS = {"train.epochs": 1, "train.keep_base": 0.5, "task.dropout": 0.0}
 
 
 class Retrieval(graftwork.Task):
@@ -62,7 +70,9 @@ class Retrieval(graftwork.Task):
         }
     }
     formats = """
+        Documents alone: a folder of Markdown, text, HTML, PDF and Word files, or records with a text
         A table (CSV, TSV, JSON lines, Parquet) with query, positive and, if you have them, negative_1, negative_2, …
+        Scored pairs: query, document and score; or sentence1, sentence2 and score
         A BEIR, MTEB or MS MARCO folder: corpus, queries and qrels
         A folder of files named train, dev and test, perhaps with a corpus; a Hugging Face data set on disk
         DPR or ReLiK, Tevatron, FlagEmbedding, SQuAD, LlamaIndex
@@ -71,7 +81,7 @@ class Retrieval(graftwork.Task):
     """
     needs_base = True
     coupled = True
-    prepared_by = ("max_length", "query_length", "query_prefix", "document_prefix")
+    prepared_by = ("max_length", "query_length", "query_prefix", "document_prefix", "generator", "generator_prompt")
     output = "embedding"
 
     def __init__(self, settings: Any, assets: graftwork.Assets, base: graftwork.Base | None) -> None:
@@ -100,8 +110,35 @@ class Retrieval(graftwork.Task):
     def temperature(self) -> float:
         return self.settings.temperature or (self.recipe.cosine_temperature if self.recipe.cosine else 1.0)
 
+    @functools.cached_property
+    def _generator(self) -> Generator:
+        from graftwork_retrieval.generator import Generator
+
+        assert self.settings.generator
+        return Generator(self.settings.generator, self.settings.generator_prompt, self.device)
+
+    @functools.cached_property
+    def _teacher(self) -> Teacher:
+        from graftwork_retrieval.teacher import Teacher
+
+        assert self.settings.teacher
+        return Teacher(self.settings.teacher, self.device, sum(t.max_length for t in self.recipe.towers.values()))
+
     def read(self, source: graftwork.Source) -> Iterable[Example]:
-        return reading.read(source, self.settings)
+        return reading.read(source, self.settings, self._tokens_to_cut_by)
+
+    def _tokens_to_cut_by(self) -> Tokens | None:
+        """Data is read before `fit` has stored the recipe."""
+        if self.base is None:
+            return None
+        is_stored = ASSET in self.assets or "base" in self.assets
+        recipe = self._base_recipe() if is_stored else read_recipe(self.base, self.settings, warn=False)
+        recipe = recipe.with_settings(self.settings.model_copy(update=self._lengths()))
+        return Tokens(self.base, recipe.towers["document"], "document")
+
+    def defaults_for(self, examples: Iterable[Example]) -> Mapping[str, Any]:
+        made_up = Counter(bool(example.values["made_from"]) for example in examples)
+        return _WITHOUT_LABELS if made_up[True] > made_up[False] else {}
 
     def fit(self, examples: Iterable[Example]) -> None:
         assert self.base is not None
@@ -127,7 +164,11 @@ class Retrieval(graftwork.Task):
         return {name: getattr(self.settings, name) or inherited.get(name) for name in ("max_length", "query_length")}
 
     def prepare(self, examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
-        rows = [example.values for example in examples]
+        rows = [dict(example.values) for example in examples]
+        made_up = [row for row in rows if row.get("made_from")]
+        if made_up and self.settings.generator:
+            for row, query in zip(made_up, self._generator.queries([row["made_from"] for row in made_up]), strict=True):
+                row.update({"query": query, "generated": True} if query else {})
         if examples[0].split == CORPUS:
             tokens, cut = self.tokens["document"]([row["text"] for row in rows])
         else:
@@ -140,6 +181,8 @@ class Retrieval(graftwork.Task):
                 item["text"] = item.pop("query")
             if "negatives" in item:
                 item["negatives"] = np.array(item["negatives"], np.int64)
+                item |= {name: np.array(item[name], np.float32) for name in ("score", "negative_scores", "similarity")}
+                item |= {"made_up": bool(item.pop("made_from")), "generated": "generated" in item}
             yield item | {"tokens": ids, "cut": was_cut, "same": key(ids.tobytes())}
 
     def lengths(self, dataset: Dataset) -> np.ndarray:
@@ -162,6 +205,14 @@ class Retrieval(graftwork.Task):
             if listed > 8 and self.settings.negatives is None:
                 fact += "; task.negatives bounds them, and the time of a step"
             yield fact
+        if made_up := int(prepared.links_of(dataset).is_made_up.sum()):
+            written = int(dataset.column("generated").sum())
+            origin = "spans of the passages; task.generator has a language model write them"
+            if self.settings.generator:
+                origin = f"{written:,} by {self.settings.generator}; spans replace those that failed the filter"
+            yield f"Made-up queries: {made_up:,} ({origin})"
+        elif self.settings.generator:
+            yield "task.generator is not used: the data has queries. Give the documents as another --data."
 
     def render(self, item: Item, dataset: Dataset) -> str:
         links = prepared.links_of(dataset)
@@ -172,6 +223,15 @@ class Retrieval(graftwork.Task):
     def validate(self, dataset: Dataset, batch_size: int) -> None:
         links = prepared.links_of(dataset)
         queries, same = np.unique(dataset.column("same")), links.same
+        if self.settings.teacher:
+            self._teacher  # noqa: B018  loaded now, so that a wrong name is told before step 1
+        if links.is_scored.all():
+            if batch_size == 1 or not np.ptp(dataset.column("similarity")):
+                raise UserError(
+                    "Scored pairs are learned by comparing them, so nothing would be learned. "
+                    "train.batch_size must be above 1, and the scores must differ."
+                )
+            return
 
         def is_negative_for_some_query(pool: np.ndarray) -> bool:
             different = len(np.unique(same[pool]))
@@ -184,7 +244,7 @@ class Retrieval(graftwork.Task):
             for index in np.flatnonzero(dataset.lengths("negatives")).tolist()
         ):
             return
-        mines = self.settings.mine and self.settings.mine_probability
+        mines = self._to_mine(dataset) and self.settings.mine_probability
         if mines and is_negative_for_some_query(mining.candidates(dataset, self.settings.mine_held_out)):
             return
         if batch_size == 1:
@@ -223,31 +283,62 @@ class Retrieval(graftwork.Task):
                 if isinstance(stage, LayerNorm):
                     yield graftwork.Group(stage.parameters(), lr=self.settings.layer_norm_lr)
 
-    def loss(self, model: BiEncoder, batch: prepared.Batch, step: Step) -> Tensor:
+    def loss(self, model: BiEncoder, batch: prepared.Batch, step: Step) -> graftwork.Losses:
         queries = step.chunked(functools.partial(model, side="query"), batch.queries)  # [B, D]
         own = step.chunked(functools.partial(model, side="document"), batch.passages)
         passages, keys = step.gather(own), step.gather(batch.passage_keys)  # [P, D], [P]: of all processes
-        is_known = is_among(keys, batch.known)  # [B, P]
-        is_negative = first_occurrences(keys) & ~is_known
-        losses = []
+        is_negative = first_occurrences(keys) & ~is_among(keys, batch.known)  # [B, P]
+        if batch.teacher is not None and batch.groups is not None:
+            # What the teacher prefers to the positive may be one that nobody has labelled.
+            preferred = torch.where(batch.teacher > batch.teacher[:, :1], batch.groups, batch.groups[:, :1])
+            is_negative &= ~is_among(keys, batch.passage_keys[preferred].sort().values)
+        terms = defaultdict[str, list[Tensor]](list)
         with torch.autocast(queries.device.type, enabled=False):
             for width in sorted({*self.settings.matryoshka, model.width}):
-                asked = model.narrow(queries, width) / self.temperature
-                positive = (asked * model.narrow(own, width)[batch.positives]).sum(1)
-                losses.append(multi_label_nce(positive, asked @ model.narrow(passages, width).T, is_negative))
-        return torch.stack(losses).mean(0)
+                asked, documents = model.narrow(queries, width) / self.temperature, model.narrow(own, width)
+                positive = (asked * documents[batch.positives]).sum(1)
+                contrastive = multi_label_nce(positive, asked @ model.narrow(passages, width).T, is_negative)
+                if batch.similarities is not None:
+                    contrastive = contrastive * batch.similarities.isnan()
+                    ordering = cosent(step.gather(positive), step.gather(batch.similarities))  # of the whole batch
+                    terms["cosent"].append(ordering * ~batch.similarities.isnan())
+                if batch.teacher is not None and batch.groups is not None:
+                    teacher = batch.teacher / self.settings.teacher_temperature
+                    terms["distillation"].append(divergence((asked @ documents.T).gather(1, batch.groups), teacher))
+                terms["contrastive"].append(contrastive)
+        means = {name: torch.stack(values).mean(0) for name, values in terms.items()}
+        if len(means) == 1:
+            return means["contrastive"]
+        weights = {"distillation": self.settings.teacher_weight}
+        return {name: graftwork.Sum(values, weights.get(name, 1.0)) for name, values in means.items()}
+
+    def _to_mine(self, dataset: Dataset) -> int:
+        """A teacher needs negatives to score."""
+        has_listed = self.settings.negatives != 0 and prepared.links_of(dataset).listed.any()
+        return self.settings.mine or (_MINED_FOR_A_TEACHER if self.settings.teacher and not has_listed else 0)
 
     def before_epoch(self, model: BiEncoder, dataset: Dataset, context: Context) -> dict[str, Tensor]:
         shared = {} if self.settings.negatives is None else {"epoch": torch.tensor(context.epoch)}
-        if self.settings.mine:
-            shared["mined"] = mining.mine(model, dataset, context, self.settings)
+        if count := self._to_mine(dataset):
+            shared["mined"] = mining.mine(model, dataset, context, self.settings.model_copy(update={"mine": count}))
             log.info("Mined %.1f negatives per example.", (shared["mined"] != 0).sum(1).float().mean())
+        if self.settings.teacher:
+            shared["teacher"] = self._teacher.scores(dataset, shared, self.settings.negatives, context)
         return shared
 
     def evaluate(self, model: BiEncoder, dataset: Dataset, context: Context) -> graftwork.Evaluation:
+        if prepared.links_of(dataset).has_scores:
+            return graftwork.Evaluation(evaluation.correlations(model, dataset, context))
         if context.final:
-            return graftwork.Evaluation(evaluation.in_full(model, dataset, context))
+            return evaluation.in_full(model, dataset, context)
         return graftwork.Evaluation(evaluation.during_training(model, dataset, context, self.settings))
+
+    def monitor_for(self, validation: Dataset) -> graftwork.Monitor:
+        """Real queries decide where there are any."""
+        links = prepared.links_of(validation)
+        if "@" not in self.monitor.name or (~links.is_made_up & ~links.is_scored).any():
+            return self.monitor
+        return graftwork.Monitor("spearman" if links.has_scores else evaluation.MADE_UP + self.monitor.name, "max")
 
     def embed(
         self, model: BiEncoder, texts: Sequence[str], side: Side, width: int | None = None, tokens: Tokens | None = None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from graftwork import Record, Records, Source, UserError
 from graftwork_retrieval.data import names
@@ -16,6 +16,9 @@ from graftwork_retrieval.data.cells import Extra
 from graftwork_retrieval.data.collections import CORPUS_NAMES, QUERY_NAMES, Text, find_named, read_texts
 from graftwork_retrieval.data.layout import Layout
 from graftwork_retrieval.settings import RetrievalSettings
+
+if TYPE_CHECKING:
+    from graftwork_retrieval.tokens import Tokens
 
 Companion = Literal["corpus", "queries"]
 
@@ -31,6 +34,8 @@ class DataFile:
     split: str | None
     settings: RetrievalSettings
     layouts: Sequence[type[Layout]]
+    tokens: Callable[[], Tokens | None] = lambda: None
+    """Of the model's documents, where there is a model."""
     _queries: dict[Path, dict[str, Text]] = field(default_factory=dict)
     """By file, and shared by the files of one folder."""
 
@@ -105,7 +110,9 @@ class DataFile:
     @functools.cached_property
     def columns(self) -> dict[str, str]:
         """The user's choice of columns. Under `evaluate`, the run's own counts only where this file has them."""
-        chosen = {role: name for role, name in self._stated_columns.items() if role not in names.EXTRAS}
+        chosen = {
+            role: name for role, name in self._stated_columns.items() if role not in (*names.EXTRAS, names.TEACHER)
+        }
         if not chosen or self.source.options is None or self.source.options.columns is not None:
             return chosen
         try:
@@ -115,6 +122,18 @@ class DataFile:
         inner = next(iter(first.values())) if len(first) == 1 else None
         present = {*first, *map(names.normalise, inner if isinstance(inner, dict) else ())}
         return {role: name for role, name in chosen.items() if not name or names.normalise(name) in present}
+
+    @property
+    def teacher_column(self) -> str | None:
+        """Empty if scores are not to be read. An evaluation has no use for them."""
+        stated = self._stated_columns.get(names.TEACHER)
+        is_unwanted = self.settings.teacher or (stated and self.source.options is not None)
+        return "" if is_unwanted else stated and names.normalise(stated)
+
+    @property
+    def threshold(self) -> float | None:
+        given: float | None = getattr(self.source.options, "threshold", None)
+        return self.settings.threshold if given is None else given
 
     def extra(self, role: str) -> Extra:
         return Extra(self._stated_columns.get(role) or self.settings.columns.get(role), f"task.columns.{role}")

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from graftwork import Record, Source, UserError
+from graftwork_retrieval.data.scores import parse_score
 
 _LABELS = ("label", "score", "relevance", "relevant", "grade")
 _MEANS_RELEVANT = re.compile(
@@ -25,7 +26,10 @@ _WORDS = {
 _BINARY = ({0, 1}, {-1, 1})
 
 
-def parse_grade(text: str) -> int | None:
+def parse_grade(text: str, threshold: float | None = None) -> int | None:
+    """With a `threshold`, any number is a rating: 0 below it."""
+    if threshold is not None and (rating := parse_score(text)) is not None:
+        return 0 if rating < threshold else max(1, parse_grade(text) or 1)
     text = _WORDS.get(text.lower().replace(" ", "_"), text)
     whole = re.fullmatch(r"([+-]?\d{1,9})([.,]0{1,2})?", text)
     return int(whole[1]) if whole else None
@@ -74,6 +78,8 @@ def _is_binary(values: Counter[str]) -> bool:
 def _advice(name: str, grades: set[int | None]) -> str:
     marks_none_irrelevant = bool(grades) and all(grade is None or grade > 0 for grade in grades)
     if _NEGATES.search(name) or None in grades or marks_none_irrelevant:
+        if not _NEGATES.search(name) and len(grades) != 2 and name in _LABELS:
+            return f"If it rates them, set task.columns.score={name}, perhaps with a task.threshold."
         return f"If it tells relevant pairs from others, write it as 1 and 0, and set task.columns.grade={name}."
     return f"If it holds grades (0: irrelevant), set task.columns.grade={name}."
 

@@ -18,6 +18,8 @@ class Passage:
     text: str | None = None
     id: str = ""
     grade: int = 1
+    score: float | None = None
+    """A teacher's."""
 
 
 @dataclass
@@ -31,6 +33,10 @@ class Judged:
     prefix: str | None = None
     positives: list[Passage] = field(default_factory=list)
     negatives: list[Passage] = field(default_factory=list)
+    similarity: float | None = None
+    """Of a scored pair, whose one passage is then no more relevant than this says."""
+    made_up: bool = False
+    """Whether a program wrote the query. Figures on such queries are marked."""
 
 
 class SharedNegatives(list[Passage]):

@@ -7,7 +7,9 @@ import re
 QUERY = ["query", "question", "anchor", "query_text"]
 POSITIVE = ["positive", "pos", "passage", "document", "answer", "context", "positives", "positive_passage"]
 POSITIVE_LISTS = ["positive_ctxs", "positive_passages", "positive_document_ids"]
-TEXTS = [*QUERY, *POSITIVE, *POSITIVE_LISTS, "negative", "neg"]
+FIRST = ["sentence1", "sentence_1", "sentence_a", "text1", "text_1"]
+SECOND = ["sentence2", "sentence_2", "sentence_b", "text2", "text_2"]
+TEXTS = [*QUERY, *POSITIVE, *POSITIVE_LISTS, *FIRST, *SECOND, "negative", "neg"]
 
 QUERY_ID = ["query_id", "qid", "queryid"]
 DOCUMENT_ID = ["corpus_id", "doc_id", "docid", "document_id", "pid", "passage_id"]
@@ -17,6 +19,7 @@ GRADE = ["score", "relevance", "grade", "label", "rel"]
 
 EXTRAS = ("query_extra", "document_extra")
 """Roles of `task.columns` that name a field to append to the text."""
+TEACHER = "teacher"
 SKIPPED = "skipped_"
 """Starts the name of a column that `task.header` passes over."""
 HEADER_HINT = (

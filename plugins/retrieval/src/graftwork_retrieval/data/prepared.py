@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,12 +31,18 @@ class Links:
         """The corpus row of each example's positive."""
         order = np.argsort(dataset.column("same"), kind="stable")
         self._queries, self._answers = dataset.column("same")[order], self.positives[order]
-        listings, lengths = dataset.column("listing"), dataset.lengths("negatives")
+        origins, lengths = dataset.origins(), dataset.lengths("negatives")
+        listings = dataset.column("listing") * (origins[-1] + 1) + origins  # each --data numbers its own
         longest_first = np.lexsort((-lengths, listings))
         self.holders = longest_first[np.searchsorted(listings[longest_first], listings)]
         """For each example, the one whose field `negatives` has its list."""
         self.listed = lengths[self.holders]
         """How many negatives each example lists."""
+        self.is_scored = ~np.isnan(dataset.column("similarity"))
+        """Whether each example is a scored pair, whose passage need not be relevant."""
+        self.is_made_up = dataset.column("made_up")
+        self.has_scores = bool(self.is_scored.any())
+        self.has_teacher = bool(len(dataset.column("negative_scores")))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         return self._rows[np.searchsorted(self._keys, keys)]
@@ -48,7 +55,7 @@ class Links:
         return [self.corpus.get("tokens", row) for row in rows]
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=16)
 def links_of(dataset: Dataset) -> Links:
     return Links(dataset)
 
@@ -83,30 +90,51 @@ class Batch:
     passage_keys: Tensor  # [P]
     positives: Tensor  # [B]: each pair's passage
     known: Tensor  # [B, K]: the sorted keys of all positives of each pair's query, the last repeated to fill the row
+    similarities: Tensor | None = None  # [B]: of scored pairs, NaN for the others; None if the data has none
+    groups: Tensor | None = None  # [B, G]: each pair's positive and then its own negatives; None without a teacher
+    teacher: Tensor | None = None  # [B, G]: their scores, NaN where there is none
+
+
+def group_of(index: int, dataset: Dataset, shared: Mapping[str, Any], limit: int | None) -> tuple[np.ndarray, Any]:
+    """The corpus rows of an example's positive and its negatives of this epoch, and the data's scores of the first."""
+    links = links_of(dataset)
+    listed, scores = (dataset.get(name, links.holders[index]) for name in ("negatives", "negative_scores"))
+    if limit is not None and len(listed) > limit:
+        listed, scores = (np.roll(each, -int(shared.get("epoch", 0)) * limit)[:limit] for each in (listed, scores))
+    mined = shared["mined"][index].numpy() if "mined" in shared else listed[:0]
+    rows = np.append(links.positives[index], links.find(np.append(listed, mined[mined != 0])))
+    return rows, np.append(dataset.get("score", index), scores)
+
+
+def _padded(rows: Sequence[np.ndarray], width: int, filling: float) -> Tensor:
+    return torch.from_numpy(np.stack([np.pad(row, (0, width - len(row)), constant_values=filling) for row in rows]))
 
 
 def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -> Batch:
     links, shared = links_of(dataset), dataset.shared
-    positives = links.positives[[item.index for item in items]]
-    rows = [positives]
-    for item in items:
-        listed = dataset.get("negatives", links.holders[item.index])
-        if listed_limit is not None and len(listed) > listed_limit:
-            listed = np.roll(listed, -int(shared.get("epoch", 0)) * listed_limit)[:listed_limit]
-        rows.append(links.find(listed))
-        if "mined" in shared:
-            mined = shared["mined"][item.index].numpy()
-            rows.append(links.find(mined[mined != 0]))
-    every = np.concatenate(rows)
+    indices = [item.index for item in items]
+    groups, scores = zip(*(group_of(index, dataset, shared, listed_limit) for index in indices), strict=True)
+    every = np.concatenate([links.positives[indices], *groups])
     keys, first, place = np.unique(links.same[every], return_index=True, return_inverse=True)
     passages = links.tokens(every[first])
     order = np.argsort([-len(tokens) for tokens in passages], kind="stable")  # equal lengths share a call of attention
     known = [np.sort(links.same[links.known(item["same"])]) for item in items]
     widest = max(map(len, known))
-    return Batch(
+    places = np.argsort(order)[place]
+    batch = Batch(
         Texts.of([item["tokens"] for item in items]),
         Texts.of([passages[index] for index in order]),
         torch.from_numpy(keys[order]),
-        torch.from_numpy(np.argsort(order)[place[: len(items)]]),
+        torch.from_numpy(places[: len(items)]),
         torch.from_numpy(np.stack([row.take(range(widest), mode="clip") for row in known])),
     )
+    if links.has_scores:
+        batch.similarities = torch.from_numpy(dataset.column("similarity")[indices])
+    if "teacher" in shared or links.has_teacher:
+        sizes = [len(group) for group in groups]
+        batch.groups = _padded(np.split(places[len(items) :], np.cumsum(sizes)[:-1]), max(sizes), 0)
+        if "teacher" in shared:
+            batch.teacher = shared["teacher"][indices, : max(sizes)]
+        else:
+            batch.teacher = _padded(scores, max(sizes), np.nan)
+    return batch

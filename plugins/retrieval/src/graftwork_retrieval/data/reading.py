@@ -6,8 +6,9 @@ A query's listed negatives are written out with one of its pairs only. All that 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import graftwork
 from graftwork import Example, Source, UserError
@@ -17,6 +18,9 @@ from graftwork_retrieval.data.files import DataFile
 from graftwork_retrieval.data.layout import Judged, Passage, SharedNegatives
 from graftwork_retrieval.settings import RetrievalSettings
 
+if TYPE_CHECKING:
+    from graftwork_retrieval.tokens import Tokens
+
 UNMATCHED = "unmatched"
 """Judgments that make no example, because their document is missing or not relevant. They count in the metrics."""
 
@@ -24,8 +28,12 @@ _SPELT_OUT = 2_000_000
 """Up to so many of one query's positives times its negatives, each pair's fingerprint has the whole list."""
 
 
-def read(source: Source, settings: RetrievalSettings) -> Iterator[Example]:
-    data = DataFile(source, source.path, None, settings, list(graftwork.components("retrieval_layout").values()))
+def read(
+    source: Source, settings: RetrievalSettings, tokens: Callable[[], Tokens | None] = lambda: None
+) -> Iterator[Example]:
+    """`tokens` is asked only where documents are to be cut into passages."""
+    layouts = list(graftwork.components("retrieval_layout").values())
+    data = DataFile(source, source.path, None, settings, layouts, tokens)
     layout = data.layout()
     corpus, own_documents = data.companion("corpus", search=layout.uses_corpus), list(layout.documents())
     pairs = _Pairs(source, has_corpus=bool(corpus or own_documents))
@@ -46,7 +54,8 @@ class _Listing:
     """A list of negatives, looked up."""
 
     number: int
-    found: dict[Found, None]
+    found: Mapping[Found, float | None]
+    """With a teacher's scores."""
     content: list[int] | int
     is_written: bool = False
 
@@ -76,20 +85,29 @@ class _Pairs:
 
         count = row.negatives.positives if isinstance(row.negatives, SharedNegatives) else len(relevant)
         if listing is None:
-            listing = self._list([found for passage in row.negatives if (found := self._find(passage, row))], count)
+            listed = {found: passage.score for passage in row.negatives if (found := self._find(passage, row))}
+            listing = self._list(listed, count)
             if isinstance(row.negatives, SharedNegatives):
                 self._shared[id(row.negatives)] = row.negatives, listing
         if any(found in listing.found for found in relevant):
-            listing = self._list([found for found in listing.found if found not in relevant], count)
+            listing = self._list({found: s for found, s in listing.found.items() if found not in relevant}, count)
 
         query = {"query": row.query, "query_id": row.id or f"{key(row.query) % 2**64:016x}", "prefix": row.prefix}
         for passage, found in positives:
             if found:
                 negatives = [] if listing.is_written else [identity for identity, _ in listing.found]
+                scores = [] if listing.is_written or passage.score is None else list(listing.found.values())
                 listing.is_written = True
-                own = {"positive": found[0], "grade": passage.grade, "listing": listing.number, "negatives": negatives}
-                content = [row.query, row.prefix, found[1], passage.grade, listing.content]
-                yield Example(query | own, row.place, row.split, row.query, content)
+                own: dict[str, Any] = {"positive": found[0], "grade": passage.grade, "listing": listing.number}
+                content: list[Any] = [row.query, row.prefix, found[1], passage.grade, listing.content]
+                own |= {"negatives": negatives, "score": passage.score, "negative_scores": scores}
+                own["similarity"] = row.similarity
+                own["made_from"] = passage.text or "" if row.made_up else ""
+                if row.similarity is not None or (passage.score is not None and listing.found):
+                    content += [row.similarity, passage.score, scores]
+                # Held out by passage: another made-up query of the same one would give the answer away.
+                group = passage.text if row.made_up else row.query
+                yield Example(query | own, row.place, row.split, group, content)
 
         unmatched = [passage for passage, found in positives if not found]
         if not row.positives:
@@ -115,8 +133,7 @@ class _Pairs:
             self._missing.append((row.place, passage.id))
         return found
 
-    def _list(self, negatives: Sequence[Found], positives: int) -> _Listing:
-        found = dict.fromkeys(negatives)
+    def _list(self, found: Mapping[Found, float | None], positives: int) -> _Listing:
         contents = [content for _, content in found]
         if positives * len(contents) > _SPELT_OUT:
             return _Listing(next(self._numbers), found, key(str(contents)))

@@ -9,6 +9,7 @@ from graftwork_retrieval.data import names
 from graftwork_retrieval.data.files import DataFile
 from graftwork_retrieval.data.grades import find_grade, parse_grade
 from graftwork_retrieval.data.layout import Judged, Layout, Passage
+from graftwork_retrieval.data.scores import parse_score
 from graftwork_retrieval.layouts.table import has_splits, split_in
 
 Judgment = tuple[str, str | None, str, str, str]
@@ -66,9 +67,11 @@ class Judgments(Layout):
         queries = [file.data.queries() for file in self.together]
         for number, file in enumerate(self.together):
             for place, split, query, document, written in file.judgments():
-                grade = parse_grade(written)
+                grade = parse_grade(written, self.data.threshold)
                 if grade is None or not query or not document:
-                    reject(place, f'a judgment needs two ids and a whole number, not "{query} {document} {written}".')
+                    cause = f'a judgment needs two ids and a whole number, not "{query} {document} {written}".'
+                    is_rating = grade is None and parse_score(written) is not None
+                    reject(place, f"{cause} For ratings, set task.threshold." if is_rating else cause)
                     continue
                 origins.setdefault((split, query), (place, number))
                 if grades.setdefault((split, query), {}).setdefault(document, grade) != grade:

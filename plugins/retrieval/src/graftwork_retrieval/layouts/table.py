@@ -15,6 +15,7 @@ from graftwork_retrieval.data.files import DataFile, is_word
 from graftwork_retrieval.data.grades import find_grade, parse_grade
 from graftwork_retrieval.data.layout import Judged, Layout, SharedNegatives
 from graftwork_retrieval.data.made_records import MadeRecords
+from graftwork_retrieval.data.scores import RATINGS, TeacherScores, find_ratings, parse_score
 
 _SAMPLE = 50
 _MEANINGLESS = ("id", "_id", "idx", "index", "__index_level_0__", *names.QUERY_ID)
@@ -63,11 +64,12 @@ class Table(Layout):
         used |= {name for name in self.records.columns if name.startswith(names.SKIPPED)}
         if self.columns["positive"] == "pos":
             used.add("prompt")
-        if "grade" not in data.columns | self.columns and not any(map(names.is_negative, self.records.columns)):
-            others = [name for name in self.records.columns if name not in used]
-            if grade := find_grade(data.source, data.path, self.records, others, self.columns["query"]):
-                self.columns["grade"] = grade
-                data.source.note(f"{data.path}: grade = {grade}")
+        first, of_passages = next(iter(self.records), Record({})), [self.columns["positive"], *self.negatives]
+        self.teacher = TeacherScores(first, self.records.columns, of_passages, data.teacher_column)
+        if self.teacher.columns:
+            data.source.note(f"{data.path}: a teacher's scores = {', '.join(self.teacher.columns)}")
+        used.update(self.teacher.columns)
+        self._find_labels([name for name in self.records.columns if name not in used])
         self.records.report_unused({*used, *self.columns.values()})
         if "doc_topic" in self.records.columns and not self.query_fields.extra.field:
             data.source.note("To append doc_topic to each query, as ReLiK can, set task.columns.query_extra=doc_topic.")
@@ -84,22 +86,54 @@ class Table(Layout):
         if not self.uses_corpus:
             self.passages.report(self.data.source, self.data.path, "passages")
 
+    def _find_labels(self, unused: list[str]) -> None:
+        """Ratings are learned as they are, unless a threshold makes grades of them."""
+        data, columns = self.data, self.columns
+        is_open = not {"grade", "score"} & {*data.columns, *columns}
+        if is_open and not any(map(names.is_negative, self.records.columns)):
+            # Beside a `positive` or an `answer`, a score is as often some miner's or filter's.
+            may_be_rated = data.threshold is not None or not re.match("pos|answer", columns["positive"])
+            if may_be_rated and (ratings := find_ratings(self.records, unused)):
+                columns["score"] = ratings
+            elif data.threshold is not None and (named := [name for name in RATINGS if name in unused]):
+                columns["score"] = named[0]
+            elif grade := find_grade(data.source, data.path, self.records, unused, columns["query"]):
+                columns["grade"] = grade
+                data.source.note(f"{data.path}: grade = {grade}")
+        if "score" in columns and "grade" in columns:
+            raise UserError("task.columns.score and task.columns.grade both name the labels. Keep one.")
+        if "score" in columns and data.threshold is not None:
+            columns["grade"] = columns.pop("score")
+            data.source.note(
+                f'{data.path}: pairs are relevant where "{columns["grade"]}" is {data.threshold:g} or more'
+            )
+        elif "score" in columns:
+            data.source.note(
+                f'{data.path}: scored pairs: the higher "{columns["score"]}", the more similar. '
+                "To learn only relevant or not, set task.threshold."
+            )
+        elif "grade" not in columns and data.threshold is not None and data.source.options is None:
+            data.source.warn(f"{data.path}: task.threshold is not used, since no column holds ratings.")
+
     def _match(self) -> dict[str, str]:
         data, present = self.data, self.records.columns
         # DPR has `answers` beside its passages, and a list of passages leaves no doubt. Ids count only without texts.
         lists = [name for name in names.POSITIVE_LISTS if name in present][:1]
-        positives = (lists, names.POSITIVE, names.POSITIVE_ID, names.DOCUMENT_ID)
+        positives = (lists, names.POSITIVE, names.SECOND, names.POSITIVE_ID, names.DOCUMENT_ID)
+        queries = (names.QUERY, names.FIRST, names.QUERY_ID)
         roles = {
-            "query": next((each for each in (names.QUERY, names.QUERY_ID) if {*each} & {*present}), names.QUERY),
+            "query": next((each for each in queries if {*each} & {*present}), names.QUERY),
             "positive": next((each for each in positives if {*each} & {*present}), names.POSITIVE),
             "negative": sorted(filter(names.is_negative, present), key=_negative_order)[:1],
             "grade": [],
+            "score": [],
             "split": [],
         }
         chosen = {role: name for role, name in data.columns.items() if name}
         for name in names.GRADE:
-            if name in data.header and name in present:
-                chosen.setdefault("grade", name)
+            if name in data.header and name in present and name not in chosen.values():
+                is_rating = name == "score" and find_ratings(self.records, [name]) and not data.companion("queries")
+                chosen.setdefault("score" if is_rating else "grade", name)
         if "split" not in data.columns and data.split is None and has_splits(self.records):
             chosen["split"] = "split"
         try:
@@ -185,11 +219,18 @@ class Table(Layout):
             )
         if "grade" in columns:
             written = record.text(columns["grade"])
-            if (grade := parse_grade(written)) is None:
-                raise UserError(f'the grade "{written}" is no whole number. Write 0 for irrelevant.')
+            if (grade := parse_grade(written, self.data.threshold)) is None:
+                fix = "Write 0 for irrelevant." if parse_score(written) is None else "For ratings, set task.threshold."
+                raise UserError(f'the grade "{written}" is no whole number. {fix}')
             row.positives = [replace(passage, grade=grade) for passage in row.positives]
         for name in self.negatives:
             row.negatives += self.passages.read(record, name, self.uses_corpus or name.endswith("_ids"))
+        scored = self.teacher.add_to(record, [*row.positives, *row.negatives])
+        row.positives, row.negatives = scored[: len(row.positives)], scored[len(row.positives) :]
+        if "score" in columns:
+            row.similarity = parse_score(written := record.text(columns["score"]))
+            if row.similarity is None:
+                raise UserError(f'the score "{written}" is no number. Fill it in, or remove the row.')
         if columns["positive"] == "pos" and isinstance(prompt := record.get("prompt"), str) and prompt:
             row.prefix = prompt  # FlagEmbedding's own, with its trailing space
         return row

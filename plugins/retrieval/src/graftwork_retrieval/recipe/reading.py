@@ -26,7 +26,7 @@ _KNOWN_KEYS = {"__version__", "model_type", "prompts", "default_prompt_name", "s
 _ROUTE_NAMES = {"query": ("question", "queries", "qry"), "document": ("passage", "doc", "corpus", "documents")}
 
 
-def read_recipe(base: Base, settings: RetrievalSettings) -> Recipe:
+def read_recipe(base: Base, settings: RetrievalSettings, warn: bool = True) -> Recipe:
     """Before `with_settings`. The settings only say whether the user has answered what the folder leaves open."""
     unused: list[str] = []
     try:
@@ -34,7 +34,7 @@ def read_recipe(base: Base, settings: RetrievalSettings) -> Recipe:
     except (KeyError, TypeError, AttributeError, ValueError, SyntaxError) as error:
         cause = f"its sentence-transformers files are damaged ({first_line(error)}). Save or copy the model again."
         raise refusal(base, cause) from error
-    if unused:
+    if unused and warn:
         log.warning("--base %s: not used: %s.", base.name, "; ".join(dict.fromkeys(unused)))
     return recipe
 
