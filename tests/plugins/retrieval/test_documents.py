@@ -15,11 +15,12 @@ from runs import assert_same_run, lines
 
 import graftwork
 from graftwork import Base, Source, UserError
-from graftwork_retrieval import generator
+from graftwork_retrieval import caution, generator
 from graftwork_retrieval.data.conversion import Section
 from graftwork_retrieval.data.cutting import Cutter
 from graftwork_retrieval.data.passages import read_passages
-from graftwork_retrieval.recipe import TowerRecipe
+from graftwork_retrieval.recipe import Recipe, TowerRecipe
+from graftwork_retrieval.settings import RetrievalSettings
 from graftwork_retrieval.tokens import Tokens
 
 MINUTES = """---
@@ -185,6 +186,41 @@ def test_documents_alone_train_near_the_base_and_their_figures_are_marked(train,
     assert_same_run(run, graftwork.resume(paused.path, settings=["train.cache=false"]))
 
 
+def test_a_base_moves_far_only_if_the_language_is_unknown_or_it_cannot_search(base, monkeypatch):
+    recipe = Recipe(dict.fromkeys(("query", "document"), TowerRecipe("", 64, 96)), separate=False, cosine=True)
+    probe = caution.Probe(Base(str(base)), recipe, RetrievalSettings(), torch.device("cpu"))
+    assert probe.quotations_found(["a", "b", "c", "d"]) == (1, 1)  # each is its own quotation
+    vocabulary = {word: n for n, word in enumerate(["[UNK]", "the", "key", "pot", "der", "to", "##pf"])}
+    probe.tokens["document"].tokenizer = transformers.BertTokenizer(vocab=vocabulary)
+    english, german = ["The key, the pot 12345 extraordinarily"], ["Der Topf, der Topf und"]
+    assert [caution.share_split(probe.tokens["document"].tokenizer, texts) for texts in (english, german)] == [0, 0.6]
+
+    def kept(texts, found, is_run=False):
+        monkeypatch.setattr(probe, "quotations_found", lambda passages: found)
+        return caution.defaults(texts, probe, is_run)["train.keep_base"]
+
+    assert kept(german, (0.9, 1)) == kept(english, (0.3, 1)) < 0.5
+    assert kept(english, (0.9, 1)) == kept(english, (0.3, 0.3)) == kept(english, (0.3, 1), is_run=True) >= 0.9
+
+
+def test_training_hides_a_quotation_from_its_passage_and_its_source_is_no_negative(train, write):
+    words = [f"{a}{b}" for a in "abcdefghijklm" for b in "nopqrstuvw"]
+    folder = write("docs/long.md", " ".join(words[:80])).parent
+    write("docs/short.md", " ".join(words[80:120]))
+    run = train(folder, "train.steps=0", "train.holdout=0")
+    dataset, tokenizer = run.dataset(folder, "train"), run.task.tokens["document"].tokenizer
+    corpus, kinds = dataset.tables["corpus"], set()
+    for item in dataset:
+        item.step = 1
+        batch = run.task.collate([item], dataset)
+        assert {row["same"] for row in corpus if item["text"] in row["text"]} <= set(batch.known[0].tolist())
+        (positive,) = (row["text"] for row in corpus if row["key"] == item["positive"])
+        seen = tokenizer.decode(batch.passages.ids, skip_special_tokens=True)
+        assert seen.split() in (positive.split(), positive.replace(item["text"], "").split())
+        kinds.add((item["text"] in positive, item["text"] in seen))
+    assert kinds == {(False, False), (True, False), (True, True)}
+
+
 def test_real_queries_choose_the_checkpoint_and_each_data_is_searched_by_itself(train, docs, beir):
     run = train([docs, beir], "task.made_up_queries=40", "train.keep_base=0")
     (last,) = lines(run, "val")
@@ -236,7 +272,7 @@ def test_generated_queries_are_filtered_and_trained_on(train, write, base, monke
 
 
 def test_each_querys_rank_and_those_that_moved_most_are_written(train, beir, tmp_path):
-    run = train(beir, "optimizer.lr=0.1")
+    run = train(beir, "optimizer.lr=0.01")
     figures = run.evaluate(beir, options={"trec_run": tmp_path / "trec"}, out=tmp_path / "out")
     rows, gained, lost = (
         [json.loads(line) for file in tmp_path.glob(f"out/{name}.jsonl") for line in file.read_text().splitlines()]

@@ -69,7 +69,8 @@ class Request:
 
     def final_config(self, job: Job, reading: Reading, resolved: TrainSettings, device: Device) -> Config:
         """With the task's defaults for this data, and on the processes that were decided before it was read."""
-        for_data = job.task().defaults_for(reading.tables.get("train", ()))
+        task = job.task(device.torch_device(0))
+        for_data = task.defaults_for(reading.tables["train"]) if "train" in reading.tables else {}
         config = self.config(job.inherited, for_data) if for_data else job.config
         return resolve(config.with_train(processes=resolved.processes, nodes=resolved.nodes), device)
 

@@ -22,7 +22,7 @@ def describe(
 ) -> list[dict[str, Any]]:
     """`rank` is that of the first relevant passage, or `None` if the search did not reach one."""
     corpus, rows = trial.links.corpus, []
-    relevant = {corpus.get("id", row): row for row in trial.links.positives}
+    relevant = {corpus.get("id", row): row for row in trial.links.relevant}
 
     def shown(row: int | None) -> str:
         text = "(not in the corpus)" if row is None else str(corpus.get("text", row))

@@ -43,6 +43,7 @@ class Query:
 def queries_of(dataset: Dataset) -> list[Query]:
     links, queries = links_of(dataset), dict[tuple[str, str], Query]()
     judged = [(item, links.corpus.get("id", links.positives[item.index])) for item in dataset]
+    judged += [(item, links.corpus.get("id", links.find(item["quoted"]))) for item, _ in judged if item["made_up"]]
     judged += [(item, item["document"]) for item in dataset.tables.get(f"{UNMATCHED}:{dataset.split}") or ()]
     if dataset.split == "val":  # it may have been held out
         asked = {(item["query_id"], item["text"]) for item, _ in judged}
@@ -65,9 +66,9 @@ class Trial:
         self.rows = self.links.rows
         if others is not None and len(self.rows) > others:
             # The lowest keys: a fixed sample that is unrelated to the file's order.
-            rest = np.setdiff1d(self.rows, self.links.positives)
+            rest = np.setdiff1d(self.rows, self.links.relevant)
             self.rows = np.union1d(
-                self.links.positives, rest[np.argsort(self.links.corpus.column("key")[rest])[:others]]
+                self.links.relevant, rest[np.argsort(self.links.corpus.column("key")[rest])[:others]]
             )
 
     def dense(self, model: BiEncoder, queries: Sequence[Query], depth: int) -> list[Ranking]:

@@ -61,7 +61,8 @@ class Generator:
         search, seen = Bm25.of(different), set[str]()
         devices = [] if self.runtime.device.type == "cpu" else None
         with torch.random.fork_rng(devices), self.runtime.inferring(), quiet():
-            torch.manual_seed(key(*passages) % 2**63)
+            seed = torch.default_generator.manual_seed if devices == [] else torch.manual_seed
+            seed(key(*passages) % 2**63)
             for _ in range(_TRIES):
                 wanted = sorted((n for n, query in enumerate(found) if query is None), key=lambda n: len(passages[n]))
                 starts = range(0, len(wanted), _AT_ONCE)

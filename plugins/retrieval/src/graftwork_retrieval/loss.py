@@ -2,9 +2,52 @@
 
 from __future__ import annotations
 
+import functools
+from collections import defaultdict
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from graftwork import Losses, Step, Sum
+from graftwork_retrieval.data.prepared import Batch
+from graftwork_retrieval.model import BiEncoder
+from graftwork_retrieval.settings import RetrievalSettings
+
+_COSENT_TEMPERATURE = 0.05
+"""Its authors', for cosines. e5's own 0.01 would let the one worst pair of a batch decide the step."""
+
+
+def batch_losses(model: BiEncoder, batch: Batch, step: Step, settings: RetrievalSettings, temperature: float) -> Losses:
+    """For each pair, averaged over the widths that are trained. B pairs, P passages, D dimensions."""
+    for_cosent = temperature / _COSENT_TEMPERATURE if model.cosine and not settings.temperature else 1.0
+    queries = step.chunked(functools.partial(model, side="query"), batch.queries)  # [B, D]
+    own = step.chunked(functools.partial(model, side="document"), batch.passages)
+    passages, keys = step.gather(own), step.gather(batch.passage_keys)  # [P, D], [P]: of all processes
+    is_negative = first_occurrences(keys) & ~is_among(keys, batch.known)  # [B, P]
+    if batch.teacher is not None and batch.groups is not None:
+        # What the teacher prefers to the positive may be one that nobody has labelled.
+        preferred = torch.where(batch.teacher > batch.teacher[:, :1], batch.groups, batch.groups[:, :1])
+        is_negative &= ~is_among(keys, batch.passage_keys[preferred].sort().values)
+    terms = defaultdict[str, list[Tensor]](list)
+    with torch.autocast(queries.device.type, enabled=False):
+        for width in sorted({*settings.matryoshka, model.width}):
+            asked, documents = model.narrow(queries, width) / temperature, model.narrow(own, width)
+            positive = (asked * documents[batch.positives]).sum(1)
+            contrastive = multi_label_nce(positive, asked @ model.narrow(passages, width).T, is_negative)
+            if batch.similarities is not None:
+                contrastive = contrastive * batch.similarities.isnan()
+                ordering = cosent(step.gather(positive) * for_cosent, step.gather(batch.similarities))  # of all pairs
+                terms["cosent"].append(ordering * ~batch.similarities.isnan())
+            if batch.teacher is not None and batch.groups is not None:
+                teacher = batch.teacher / settings.teacher_temperature
+                terms["distillation"].append(divergence((asked @ documents.T).gather(1, batch.groups), teacher))
+            terms["contrastive"].append(contrastive)
+    means = {name: torch.stack(values).mean(0) for name, values in terms.items()}
+    if len(means) == 1:
+        return means["contrastive"]
+    weights = {"distillation": settings.teacher_weight}
+    return {name: Sum(values, weights.get(name, 1.0)) for name, values in means.items()}
 
 
 def multi_label_nce(positive: Tensor, scores: Tensor, is_negative: Tensor) -> Tensor:

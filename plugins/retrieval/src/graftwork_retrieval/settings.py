@@ -33,7 +33,7 @@ class RetrievalSettings(Settings):
     threshold: float | None = setting(
         None, "The lowest rating of a relevant pair. null: ratings are learned as they are (CoSENT).", reading=True
     )
-    made_up_queries: int = setting(1536, "How many to make where the data has none; at most 8 a passage.", ge=2)
+    made_up_queries: int = setting(3072, "How many to make where the data has none; at most 8 a passage.", ge=2)
     generator: str | None = setting(None, "A language model that writes those queries. null: spans of the passages.")
     generator_prompt: str | None = setting(None, "What it is asked, with {passage}. null: one that suits its kind.")
     max_length: int | None = setting(None, "Tokens kept of a document. null: the base's own.", ge=4)
@@ -49,6 +49,7 @@ class RetrievalSettings(Settings):
     layer_norm_lr: float | None = setting(None, "The rate of those LayerNorms. null: the optimizer's.", gt=0)
     projection: int | None = setting(None, "Add a linear map to this width.", architecture=True, ge=1)
     similarity: Literal["cosine", "dot"] | None = setting(None, "null: the base's, else cosine.", architecture=True)
+    embedding_lr: float | None = setting(None, "The rate of the token embeddings. null: the optimizer's.", gt=0)
     dropout: float | None = setting(None, "Every dropout rate of the encoder. null: the base's.", ge=0, lt=1)
 
     temperature: float | None = setting(None, "Divides scores. null: 0.05 for cosine (e5: 0.01), 1 for dot.", gt=0)

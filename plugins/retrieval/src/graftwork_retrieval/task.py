@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,10 +15,10 @@ from torch import Tensor, nn
 import graftwork
 from graftwork import Context, Dataset, Example, Item, Record, Step, UserError
 from graftwork_hf import pin_revision
-from graftwork_retrieval import demo, evaluation, mining
+from graftwork_retrieval import caution, demo, evaluation, mining
 from graftwork_retrieval.data import prepared, reading
 from graftwork_retrieval.data.collections import CORPUS, key
-from graftwork_retrieval.loss import cosent, divergence, first_occurrences, is_among, multi_label_nce
+from graftwork_retrieval.loss import batch_losses
 from graftwork_retrieval.model import BiEncoder, LayerNorm
 from graftwork_retrieval.recipe import ASSET, SIDES, Recipe, Side
 from graftwork_retrieval.recipe.reading import read_recipe
@@ -35,7 +34,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("graftwork")
 
 _MINED_FOR_A_TEACHER = 3
-_WITHOUT_LABELS = {"train.epochs": 1, "train.keep_base": 0.5, "task.dropout": 0.0}
 
 
 class Retrieval(graftwork.Task):
@@ -128,17 +126,19 @@ class Retrieval(graftwork.Task):
         return reading.read(source, self.settings, self._tokens_to_cut_by)
 
     def _tokens_to_cut_by(self) -> Tokens | None:
-        """Data is read before `fit` has stored the recipe."""
-        if self.base is None:
-            return None
+        return self.base and Tokens(self.base, self._recipe_before_fit().towers["document"], "document")
+
+    def _recipe_before_fit(self) -> Recipe:
+        assert self.base is not None
         is_stored = ASSET in self.assets or "base" in self.assets
         recipe = self._base_recipe() if is_stored else read_recipe(self.base, self.settings, warn=False)
-        recipe = recipe.with_settings(self.settings.model_copy(update=self._lengths()))
-        return Tokens(self.base, recipe.towers["document"], "document")
+        return recipe.with_settings(self.settings.model_copy(update=self._lengths()))
 
     def defaults_for(self, examples: Iterable[Example]) -> Mapping[str, Any]:
-        made_up = Counter(bool(example.values["made_from"]) for example in examples)
-        return _WITHOUT_LABELS if made_up[True] > made_up[False] else {}
+        if self.base is None or not all(example.values.get("made_from") for example in examples):
+            return {}
+        probe = caution.Probe(self.base, self._recipe_before_fit(), self.settings, self.device)
+        return caution.defaults([example.values["made_from"] for example in examples], probe, "base" in self.assets)
 
     def fit(self, examples: Iterable[Example]) -> None:
         assert self.base is not None
@@ -168,7 +168,7 @@ class Retrieval(graftwork.Task):
         made_up = [row for row in rows if row.get("made_from")]
         if made_up and self.settings.generator:
             for row, query in zip(made_up, self._generator.queries([row["made_from"] for row in made_up]), strict=True):
-                row.update({"query": query, "generated": True} if query else {})
+                row.update({"query": query, "generated": True, "quoted": row["positive"]} if query else {})
         if examples[0].split == CORPUS:
             tokens, cut = self.tokens["document"]([row["text"] for row in rows])
         else:
@@ -182,8 +182,15 @@ class Retrieval(graftwork.Task):
             if "negatives" in item:
                 item["negatives"] = np.array(item["negatives"], np.int64)
                 item |= {name: np.array(item[name], np.float32) for name in ("score", "negative_scores", "similarity")}
+                item["rest"] = self._without_quotation(item["made_from"], item["text"])
                 item |= {"made_up": bool(item.pop("made_from")), "generated": "generated" in item}
             yield item | {"tokens": ids, "cut": was_cut, "same": key(ids.tobytes())}
+
+    def _without_quotation(self, passage: str, query: str) -> np.ndarray:
+        """The tokens of a made-up query's passage without that query, for two in three (inverse cloze); else none."""
+        if len(passage) < 3 * len(query) or query not in passage or not key(query) % 3:
+            return np.empty(0, np.int32)
+        return self.tokens["document"]([passage.replace(query, "", 1)])[0][0]
 
     def lengths(self, dataset: Dataset) -> np.ndarray:
         links = prepared.links_of(dataset)
@@ -278,39 +285,16 @@ class Retrieval(graftwork.Task):
         return [name for name in linear if name.split(".")[2] == "encoder"]
 
     def parameter_groups(self, model: Any) -> Iterator[graftwork.Group]:
+        if self.settings.embedding_lr:
+            tables = dict.fromkeys(tower.encoder.get_input_embeddings() for tower in model.towers.values())
+            yield from (graftwork.Group(table.parameters(), lr=self.settings.embedding_lr) for table in tables)
         for tower in model.towers.values():
             for stage in tower.head:
                 if isinstance(stage, LayerNorm):
                     yield graftwork.Group(stage.parameters(), lr=self.settings.layer_norm_lr)
 
     def loss(self, model: BiEncoder, batch: prepared.Batch, step: Step) -> graftwork.Losses:
-        queries = step.chunked(functools.partial(model, side="query"), batch.queries)  # [B, D]
-        own = step.chunked(functools.partial(model, side="document"), batch.passages)
-        passages, keys = step.gather(own), step.gather(batch.passage_keys)  # [P, D], [P]: of all processes
-        is_negative = first_occurrences(keys) & ~is_among(keys, batch.known)  # [B, P]
-        if batch.teacher is not None and batch.groups is not None:
-            # What the teacher prefers to the positive may be one that nobody has labelled.
-            preferred = torch.where(batch.teacher > batch.teacher[:, :1], batch.groups, batch.groups[:, :1])
-            is_negative &= ~is_among(keys, batch.passage_keys[preferred].sort().values)
-        terms = defaultdict[str, list[Tensor]](list)
-        with torch.autocast(queries.device.type, enabled=False):
-            for width in sorted({*self.settings.matryoshka, model.width}):
-                asked, documents = model.narrow(queries, width) / self.temperature, model.narrow(own, width)
-                positive = (asked * documents[batch.positives]).sum(1)
-                contrastive = multi_label_nce(positive, asked @ model.narrow(passages, width).T, is_negative)
-                if batch.similarities is not None:
-                    contrastive = contrastive * batch.similarities.isnan()
-                    ordering = cosent(step.gather(positive), step.gather(batch.similarities))  # of the whole batch
-                    terms["cosent"].append(ordering * ~batch.similarities.isnan())
-                if batch.teacher is not None and batch.groups is not None:
-                    teacher = batch.teacher / self.settings.teacher_temperature
-                    terms["distillation"].append(divergence((asked @ documents.T).gather(1, batch.groups), teacher))
-                terms["contrastive"].append(contrastive)
-        means = {name: torch.stack(values).mean(0) for name, values in terms.items()}
-        if len(means) == 1:
-            return means["contrastive"]
-        weights = {"distillation": self.settings.teacher_weight}
-        return {name: graftwork.Sum(values, weights.get(name, 1.0)) for name, values in means.items()}
+        return batch_losses(model, batch, step, self.settings, self.temperature)
 
     def _to_mine(self, dataset: Dataset) -> int:
         """A teacher needs negatives to score."""

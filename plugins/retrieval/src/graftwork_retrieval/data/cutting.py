@@ -33,7 +33,8 @@ class Cutter:
             own = [heading for heading in section.headings[-1:] if heading not in in_a_title]  # so that it is not lost
             in_a_title.update(own)
             title = " > ".join(headings)
-            for text in self._cut("\n\n".join([*own, section.text]).strip(), title):
+            lines = "\n\n".join([*own, section.text]).replace("\xa0", " ").split("\n")
+            for text in self._cut("\n".join(map(str.rstrip, lines)).strip(), title):
                 yield section, title, text
 
     def _title(self, headings: tuple[str, ...]) -> tuple[str, ...]:

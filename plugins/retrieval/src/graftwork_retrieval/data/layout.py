@@ -35,8 +35,8 @@ class Judged:
     negatives: list[Passage] = field(default_factory=list)
     similarity: float | None = None
     """Of a scored pair, whose one passage is then no more relevant than this says."""
-    made_up: bool = False
-    """Whether a program wrote the query. Figures on such queries are marked."""
+    made_from: Passage | None = None
+    """Of a made-up query: the passage that it comes from, which is never its negative. Its figures are marked."""
 
 
 class SharedNegatives(list[Passage]):

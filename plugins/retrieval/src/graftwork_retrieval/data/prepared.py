@@ -29,8 +29,13 @@ class Links:
         self.same = self.corpus.column("same")
         self.positives = self.find(dataset.column("positive"))
         """The corpus row of each example's positive."""
-        order = np.argsort(dataset.column("same"), kind="stable")
-        self._queries, self._answers = dataset.column("same")[order], self.positives[order]
+        # The passage that a made-up query is taken from answers it too.
+        quotes = np.flatnonzero(dataset.column("quoted") != dataset.column("positive"))
+        queries = np.append(dataset.column("same"), dataset.column("same")[quotes])
+        order = np.argsort(queries, kind="stable")
+        self._queries = queries[order]
+        self._answers = np.append(self.positives, self.find(dataset.column("quoted")[quotes]))[order]
+        self.relevant = np.unique(self._answers)
         origins, lengths = dataset.origins(), dataset.lengths("negatives")
         listings = dataset.column("listing") * (origins[-1] + 1) + origins  # each --data numbers its own
         longest_first = np.lexsort((-lengths, listings))
@@ -117,6 +122,9 @@ def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -
     every = np.concatenate([links.positives[indices], *groups])
     keys, first, place = np.unique(links.same[every], return_index=True, return_inverse=True)
     passages = links.tokens(every[first])
+    for item, own in zip(items, place, strict=False):
+        if item.step and len(item["rest"]):
+            passages[own] = item["rest"]
     order = np.argsort([-len(tokens) for tokens in passages], kind="stable")  # equal lengths share a call of attention
     known = [np.sort(links.same[links.known(item["same"])]) for item in items]
     widest = max(map(len, known))

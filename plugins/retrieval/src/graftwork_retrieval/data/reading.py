@@ -80,6 +80,9 @@ class _Pairs:
                     f"{row.place}: documents are named by id, and there is no corpus. Give task.corpus=FILE."
                 )
             yield from self.documents.add(passage, row.place)
+        if row.made_from:
+            yield from self.documents.add(row.made_from, row.place, used=False)
+        quoted = row.made_from and self.documents.find(row.made_from)
         positives = [(passage, self._find(passage, row)) for passage in row.positives]
         relevant = {found for _, found in positives if found}
 
@@ -102,11 +105,12 @@ class _Pairs:
                 content: list[Any] = [row.query, row.prefix, found[1], passage.grade, listing.content]
                 own |= {"negatives": negatives, "score": passage.score, "negative_scores": scores}
                 own["similarity"] = row.similarity
-                own["made_from"] = passage.text or "" if row.made_up else ""
+                own["made_from"] = (passage.text or "") if row.made_from else ""
+                own["quoted"] = (quoted or found)[0]
                 if row.similarity is not None or (passage.score is not None and listing.found):
                     content += [row.similarity, passage.score, scores]
                 # Held out by passage: another made-up query of the same one would give the answer away.
-                group = passage.text if row.made_up else row.query
+                group = passage.text if row.made_from else row.query
                 yield Example(query | own, row.place, row.split, group, content)
 
         unmatched = [passage for passage, found in positives if not found]

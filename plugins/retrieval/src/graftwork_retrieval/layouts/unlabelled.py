@@ -1,4 +1,4 @@
-"""Documents alone. The queries are made up: each is a few consecutive words of a passage, or of the next one."""
+"""Documents alone. The queries are made up: each is a few consecutive words of a passage, or of one beside it."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ _BARE = {"id", "_id", "title", "source", "url", *names.DOCUMENT_ID}
 _OF_LABELLED = {*names.QUERY, *names.QUERY_ID, *names.FIRST, *names.POSITIVE_LISTS, "positive", "pos", "queries"}
 _WORDS = (7, 16)
 _PER_PASSAGE = 8
-_FROM_NEIGHBOUR = 0.3
-"""Real queries are not all quotations. Words from beside a passage are about its matter, and are not in it."""
+_FROM_NEIGHBOUR = 0.7
+"""Quotations are too easy to learn from. Words from beside a passage are about its matter, and are not in it."""
 _LONGEST_WORD = 40
 """Characters. Beyond that, the script has no spaces, and three characters count as a word."""
 
@@ -75,7 +75,8 @@ class Unlabelled(Layout):
             beside = [other for other in passages[max(0, number - 1) : number + 2] if _go_together(passage, other)]
             origin = draw.choice(beside) if beside and draw.random() < _FROM_NEIGHBOUR else passage
             query = _span(origin.text.removeprefix(origin.title).strip() or origin.text, draw)
-            yield Judged(query, passage.place, data.split, positives=[Passage(passage.text, passage.id)], made_up=True)
+            positive, quoted = (Passage(each.text, each.id) for each in (passage, origin))
+            yield Judged(query, passage.place, data.split, positives=[positive], made_from=quoted)
 
 
 def _go_together(passage: Text, other: Text) -> bool:

@@ -1,0 +1,101 @@
+"""How far to move from the base where all queries are made up.
+
+They help a base that is weak on the documents, and harm one that is strong. Figures on them rise in both cases, so
+the base is judged by two other signs: whether its tokenizer knows the language, and whether it can search at all.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from graftwork import Base, Inference
+from graftwork_retrieval.encoders import load_encoder_config
+from graftwork_retrieval.model import BiEncoder
+from graftwork_retrieval.ranking import Bm25
+from graftwork_retrieval.recipe import SIDES, Recipe
+from graftwork_retrieval.settings import RetrievalSettings
+from graftwork_retrieval.tokens import Tokens
+
+log = logging.getLogger("graftwork")
+
+_ALWAYS = {"train.epochs": 1, "optimizer.lr": 7e-5, "task.dropout": 0.0}
+_FOR_A_WEAK_BASE = _ALWAYS | {"train.keep_base": 0.25, "task.embedding_lr": 7e-4}
+_FOR_A_STRONG_BASE = _ALWAYS | {"train.keep_base": 0.9}
+_SPANS_FOR_A_STRONG_BASE = 512
+_FOREIGN, _FOREIGN_TO_A_MULTILINGUAL, _MULTILINGUAL_TOKENS = 0.42, 0.7, 100_000
+"""The share of short words that are split into pieces, from which the language counts as unknown.
+
+A vocabulary that many languages share splits up to half the words of those that it knows.
+"""
+_NO_RETRIEVER = 0.6
+"""The share of BM25's hits below which a base has not learned to search."""
+_PROBED, _WIDEST_PROBED = 96, 1024
+_SHORT_WORD = re.compile(r"\b[^\W\d_\u0e00-\u109f\u2e80-\ud7ff]{3,8}\b")
+"""Long words are split in any language, and scripts without spaces have none to count."""
+
+
+class Probe:
+    """The base, before there is a run."""
+
+    def __init__(self, base: Base, recipe: Recipe, settings: RetrievalSettings, device: torch.device) -> None:
+        self.base, self.recipe, self.settings, self.device = base, recipe, settings, device
+        self.tokens = {side: Tokens(base, recipe.towers[side], side) for side in SIDES}
+
+    def is_small(self) -> bool:
+        """A large model may fit only in the form that training gives it."""
+        tower = self.recipe.towers["document"]
+        return bool(load_encoder_config(self.base, tower.folder, tower.adapted).hidden_size <= _WIDEST_PROBED)
+
+    def quotations_found(self, passages: Sequence[str]) -> tuple[float, float]:
+        """How often the base, and BM25, rank first the passage from which a few words are taken."""
+        openings = [text.split()[:48] for text in passages]  # a corpus's row may go on beyond what the model sees
+        queries = [" ".join(words[len(words) // 2 :][:12]) for words in openings]
+        runtime, unpooled = Inference(self.device.type), {side: self.tokens[side].unpooled() for side in SIDES}
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)  # for the layers that settings add
+            model = runtime.place(BiEncoder(self.base, self.recipe, self.settings, unpooled))
+        with runtime.inferring():
+            asked = model.encode(self.tokens["query"](queries)[0], "query")
+            best = (asked @ model.encode(self.tokens["document"](passages)[0], "document").T).argmax(1).tolist()
+        own = sum(number == found for number, found in enumerate(best))
+        lexical = sum(number in hits for number, hits in enumerate(Bm25.of(passages).search(queries, 1)))
+        return own / len(passages), lexical / len(passages)
+
+
+def defaults(passages: Iterable[str], probe: Probe, is_run: bool) -> Mapping[str, Any]:
+    """A base that `is_run` has learned to search."""
+    texts = [text[:2000] for text in dict.fromkeys(passages) if re.search(r"\w", text[:2000])]
+    tokenizer = probe.tokens["document"].tokenizer
+    split = share_split(tokenizer, texts)
+    evidence = f"its tokenizer splits {split:.0%} of their short words"
+    is_weak = split >= (_FOREIGN if len(tokenizer) < _MULTILINGUAL_TOKENS else _FOREIGN_TO_A_MULTILINGUAL)
+    if texts and not is_weak and not is_run and probe.is_small():
+        own, lexical = probe.quotations_found(texts[:_PROBED])
+        evidence += f", and it finds the source of {own:.0%} of quotations (BM25: {lexical:.0%})"
+        is_weak = own < _NO_RETRIEVER * lexical
+    if is_weak:
+        log.info("The base seems weak on these documents: %s. So it is trained in earnest.", evidence)
+        return _FOR_A_WEAK_BASE
+    log.info(
+        "The base seems to suit these documents: %s. Made-up queries could harm it, so by default the run stays close "
+        "to it (train.keep_base), and will search much as it does. To gain more, train on real queries.",
+        evidence,
+    )
+    return _FOR_A_STRONG_BASE | ({} if probe.settings.generator else {"train.max_examples": _SPANS_FOR_A_STRONG_BASE})
+
+
+def share_split(tokenizer: Any, texts: Iterable[str]) -> float:
+    """Of the running words, those that are no single token."""
+    counts = Counter(word for text in texts for word in _SHORT_WORD.findall(text))
+    if not counts:
+        return 0.0
+    # After a space, as in a text: byte-level vocabularies hold that as part of the word.
+    rows = tokenizer([f" {word}" for word in counts], add_special_tokens=False)["input_ids"]
+    is_split = (len(ids) > 1 or tokenizer.unk_token_id in ids for ids in rows)
+    return sum(count for count, split in zip(counts.values(), is_split, strict=True) if split) / counts.total()
