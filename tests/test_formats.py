@@ -42,3 +42,12 @@ def test_an_index_of_each_version_opens_with_its_run(version, tmp_path, monkeypa
     index = Index("index", device="cpu")
     for mode, scores in json.loads(Path("expected.json").read_text()).items():
         assert {hit.id: hit.score for hit in index.search("who bakes", mode=mode)} == pytest.approx(scores, abs=1e-4)
+
+
+def test_an_index_of_format_2_filters_and_is_updated(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAMPLES / "index-2", tmp_path / "sample"))
+    assert {hit.id for hit in Index("index", device="cpu").search("who bakes", where={"year": 2020})} == {"1", "3"}
+    with Path("documents.jsonl").open("a") as file:
+        file.write('{"id": "4", "text": "bo eats", "year": 2021}\n')
+    updated = graftwork_retrieval.build_index(None, None, "index", update=True, device="cpu")
+    assert {hit.id for hit in updated.search("who bakes", where={"year": 2021})} == {"2", "4"}

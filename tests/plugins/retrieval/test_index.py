@@ -72,7 +72,7 @@ def test_the_reported_recall_of_faiss_holds_for_other_queries():
 
 
 def test_an_interrupted_build_leaves_no_index_and_continues(run, beir, tmp_path, monkeypatch):
-    monkeypatch.setattr("graftwork_retrieval.index.building._CHUNK", 8)
+    monkeypatch.setattr("graftwork_retrieval.index.draft.CHUNK", 8)
     whole, embed, encoded = build_index(run.path, beir, tmp_path / "whole"), Retrieval.embed, []
 
     def stopping(self, model, texts, *rest):
@@ -92,7 +92,8 @@ def test_an_interrupted_build_leaves_no_index_and_continues(run, beir, tmp_path,
     assert not list(tmp_path.glob(".*"))
 
 
-def test_an_index_follows_its_run_and_refuses_another(run, train, beir, cli, tmp_path):
+def test_an_index_that_needs_its_run_follows_it_and_refuses_another(train, beir, cli, tmp_path):
+    run = train(beir, "task.layer_norm=true")
     build_index(run.path, beir, tmp_path / "index")
     moved = shutil.move(run.path, tmp_path / "moved")
     assert "--run" in cli("search", tmp_path / "index", "abc").err

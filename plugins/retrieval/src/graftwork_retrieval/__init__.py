@@ -45,6 +45,11 @@ def graftwork_retrieval_layouts() -> list[Component]:
     ]
 
 
+@hookimpl(optionalhook=True)
+def graftwork_searchers() -> list[Component]:
+    return [Component("index", "A folder made by `graftwork index`", "graftwork_retrieval.index.serving:IndexSearcher")]
+
+
 @hookimpl
 def graftwork_commands() -> list[Component]:
     return [

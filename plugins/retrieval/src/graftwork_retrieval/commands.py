@@ -11,25 +11,38 @@ from typing import Annotated, Any
 
 import typer
 
-from graftwork import Source, UserError, atomic
+from graftwork import UserError
 
 log = logging.getLogger("graftwork")
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A retrieval run.")]
 Checkpoint = Annotated[str, typer.Option(help="best, last, or a step.")]
 Device = Annotated[str, typer.Option(help="See `graftwork list devices`.")]
-Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16. auto: fp32 on a CPU, else as the run trained.")]
+Precision = Annotated[str, typer.Option(help="fp32, bf16, fp16 or int8. auto: fp32 on a CPU, else as trained.")]
 Columns = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[columns.ROLE=NAME]...", help="Other names for id, title and text; extra is appended."),
+    typer.Argument(
+        metavar="[KEY=VALUE]...",
+        help="columns.ROLE=NAME names the id, title, text, or an extra to append. "
+        "A model that is no run takes task.query_prefix, task.document_prefix, task.pooling and task.similarity.",
+    ),
 ]
+_OF_A_MODEL = ("query_prefix", "document_prefix", "pooling", "similarity")
 
 
 def index(
-    run: Run,
-    data: Annotated[Path, typer.Option(help="A file of documents (id, title, text), or a folder with a corpus.")],
-    out: Annotated[Path, typer.Option(help="A new folder.")],
+    out: Annotated[Path, typer.Option(help="A new folder; with --update, the index.")],
+    run: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="A retrieval run, or a bi-encoder's name or folder.")
+    ] = None,
     columns: Columns = None,
+    data: Annotated[Path | None, typer.Option(help="A folder of documents, or a file of records.")] = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Encode what is new or changed, and drop what is gone.")
+    ] = False,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Go on without bad files and rows, and list them.")
+    ] = False,
     hybrid: Annotated[
         bool, typer.Option("--hybrid", help="Add BM25, at the weight that is best in validation.")
     ] = False,
@@ -47,16 +60,22 @@ def index(
     """Encode a corpus for search. If it is interrupted, the same command continues it."""
     from graftwork_retrieval.index.building import build_index
 
-    roles = {}
+    roles, settings = {}, {}
     for text in columns or ():
-        role, equals, name = text.removeprefix("task.").removeprefix("columns.").partition("=")
+        key, equals, value = text.removeprefix("task.").partition("=")
         if not equals:
             raise UserError(f'"{text}" names no column. Write columns.text=NAME.')
-        roles[role] = name
-    built = build_index(
+        if key in _OF_A_MODEL:
+            settings[key] = value
+        else:
+            roles[key.removeprefix("columns.")] = value
+    build_index(
         run,
         data,
         out,
+        update=update,
+        skip_bad=skip_bad,
+        settings=settings,
         dimensions=dimensions,
         hybrid=hybrid,
         val=val,
@@ -68,7 +87,6 @@ def index(
         device=device,
         precision=precision,
     )
-    log.info("Indexed %s documents.", f"{len(built):,}")
     print(out)
 
 
@@ -78,8 +96,14 @@ def search(
     input: Annotated[Path | None, typer.Option(help="A file of queries: records, or a .txt with one a line.")] = None,
     top: Annotated[int, typer.Option("--top", "-k", min=1, help="Hits per query.")] = 10,
     mode: Annotated[str | None, typer.Option(help="dense, exact, bm25 or hybrid. Default: the best it has.")] = None,
-    run: Annotated[Path | None, typer.Option(help="Where the index's run is, if it has moved.")] = None,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=VALUE", help="Only such documents; may be repeated.")
+    ] = None,
+    rerank: Annotated[str | None, typer.Option(help="A cross-encoder's name or folder, or a rerank run.")] = None,
+    rerank_depth: Annotated[int, typer.Option(min=1, help="Candidates that it orders; at least --top.")] = 20,
+    run: Annotated[Path | None, typer.Option(help="Where the index's model is, if it has moved.")] = None,
     device: Device = "auto",
+    precision: Precision = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="An array of hits; for --input, a line per query.")] = False,
 ) -> None:
     """Search an index."""
@@ -87,31 +111,48 @@ def search(
         raise UserError("Give either a QUERY or --input FILE.")
     if query is not None and not query.strip():
         raise UserError("The query is empty. Give the words to search for.")
-    from graftwork_retrieval.data.collections import Text, read_texts
+    wanted: dict[str, list[str]] = {}
+    for condition in where or ():
+        name, equals, value = condition.partition("=")
+        if not (equals and name.strip()):
+            raise UserError(f"--where {condition}: write FIELD=VALUE, such as source=minutes.md.")
+        wanted.setdefault(name.strip(), []).append(value)
     from graftwork_retrieval.index.searching import Index
 
-    queries = [Text("1", query or "", "")]
-    if input:
-        source = Source(input)
-        queries = list(read_texts(source, input, "queries"))
-        for each in queries:
-            if not each.text:
-                source.reject(each.place, "the query is empty. Fill it in, or remove the row.")
-        source.raise_problems()
-        if not queries:
-            raise UserError(f"{input}:1: the file holds no query. Add one.")
-    found = Index(index, run=run, device=device).search_many([each.text for each in queries], top, mode)
-    for each, hits in zip(queries, found, strict=True):
+    queries = _read_queries(input) if input else [("1", query or "")]
+    opened = Index(index, run=run, device=device, precision=precision)
+    found = opened.search_many(
+        [text for _, text in queries], top, mode, where=wanted, rerank=rerank, rerank_depth=rerank_depth
+    )
+    for (name, text), hits in zip(queries, found, strict=True):
         if as_json:
             listed = [{"rank": rank, **dataclasses.asdict(hit)} for rank, hit in enumerate(hits, start=1)]
-            print(json.dumps({"id": each.id, "query": each.text, "hits": listed} if input else listed))
+            print(json.dumps({"id": name, "query": text, "hits": listed} if input else listed))
             continue
         if input:
-            print(f"\n{_one_line(each.text)}")
+            print(f"\n{_one_line(text)}")
         for rank, hit in enumerate(hits, start=1):
-            print(f"{rank:3}  {hit.score:7.4f}  {_one_line(hit.id)}  {_one_line(hit.text)}")
+            similarity = "" if hit.similarity in (None, hit.score) else f"  (similarity {hit.similarity:.3f})"
+            page = f" p. {hit.fields['page']}" if "page" in hit.fields else ""
+            print(f"{rank:3}  {hit.score:7.4f}{similarity}  {_one_line(hit.id + page)}  {_one_line(hit.text)}")
         if not hits:
-            log.info("No document has any of these words.")
+            causes = [" and ".join(where)] if where else []
+            log.info("No document has %s.", " and ".join(causes + ["any of these words"] * (mode == "bm25")))
+
+
+def _read_queries(path: Path) -> list[tuple[str, str]]:
+    from graftwork import Source
+    from graftwork_retrieval.data.collections import read_texts
+
+    source = Source(path)
+    queries = list(read_texts(source, path, "queries"))
+    for each in queries:
+        if not each.text:
+            source.reject(each.place, "the query is empty. Fill it in, or remove the row.")
+    source.raise_problems()
+    if not queries:
+        raise UserError(f"{path}:1: the file holds no query. Add one.")
+    return [(each.id, each.text) for each in queries]
 
 
 def _one_line(text: str) -> str:
@@ -132,6 +173,7 @@ def mine(
     device: Device = "auto",
 ) -> None:
     """Write each training query with its positives and hard negatives, in a format that `train` reads."""
+    from graftwork import atomic
     from graftwork_retrieval import mining
     from graftwork_retrieval.task import open_run
 

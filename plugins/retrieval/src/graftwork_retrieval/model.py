@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import safetensors.torch
@@ -15,6 +15,7 @@ from graftwork import Base, UserError, to_device, track
 from graftwork_hf import Packed, find_file
 from graftwork_retrieval.data.prepared import Texts
 from graftwork_retrieval.encoders import load_encoder
+from graftwork_retrieval.pooling import pool, pool_packed
 from graftwork_retrieval.recipe import SIDES, Recipe, Side, Stage, TowerRecipe
 from graftwork_retrieval.settings import RetrievalSettings
 
@@ -61,32 +62,6 @@ class Truncate(nn.Module):
         return vectors[:, : self.outputs]
 
 
-def pool(
-    states: Tensor,
-    modes: Sequence[str],
-    positions: Tensor,
-    lengths: Tensor,
-    first: int,
-    total: Callable[[Tensor], Tensor],
-    highest: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """Token states to one vector per text, packed or padded: `total` and `highest` reduce over a text's tokens.
-
-    `positions` and `lengths` are per token, shaped to broadcast over `states`. Tokens before `first` are left out.
-    """
-    counted = (positions >= first) & (positions < lengths)
-    pooled = []
-    for mode in modes:
-        if mode == "max":
-            pooled.append(highest(states.masked_fill(~counted, -1e9)))
-            continue
-        chosen = {"cls": positions == first, "lasttoken": positions == lengths - 1}.get(mode, counted)
-        weights = (chosen * (positions + 1) if mode == "weightedmean" else chosen).to(states.dtype)
-        mass = total(weights).clamp(min=1e-9)
-        pooled.append(total(states * weights) / (mass.sqrt() if mode == "mean_sqrt_len_tokens" else mass))
-    return torch.cat(pooled, dim=-1)
-
-
 class Tower(nn.Module):
     def __init__(
         self, base: Base, recipe: TowerRecipe, settings: RetrievalSettings, packed: Packed | None = None
@@ -118,16 +93,8 @@ class Tower(nn.Module):
 
     def forward(self, texts: Texts, first: int) -> Tensor:
         """B texts -> [B, width]"""
-        packing = texts.packing
-        states = self.packed(texts.ids, packing).float()  # [N, D]
-        lengths = packing.offsets.diff()[packing.sequence]
-
-        def highest(rows: Tensor) -> Tensor:
-            return torch.stack([text.amax(0) for text in packing.split(rows)])
-
-        return self.finish(
-            pool(states, self.pooling, packing.positions[:, None], lengths[:, None], first, packing.sum, highest)
-        )
+        states = self.packed(texts.ids, texts.packing).float()  # [N, D]
+        return self.finish(pool_packed(states, self.pooling, texts.packing, first))
 
     def padded(self, input_ids: Tensor, attention_mask: Tensor, first: int) -> Tensor:
         """The same for a batch padded on the right, as exports take it. [B, T] -> [B, width]"""

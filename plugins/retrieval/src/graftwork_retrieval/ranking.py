@@ -96,17 +96,21 @@ class Bm25:
         index.index(words, show_progress=False)
         return cls(index)
 
-    def search(self, queries: Sequence[str], depth: int) -> list[Ranking]:
-        """Only documents that share a word with the query."""
+    def search(self, queries: Sequence[str], depth: int, among: np.ndarray | None = None) -> list[Ranking]:
+        """Only documents that share a word with the query, and are `among` those rows."""
         import bm25s
 
-        rankings = []
+        rankings: list[Ranking] = []
         for words in bm25s.tokenize(
             queries, token_pattern=r"\w+", stopwords=None, return_ids=False, show_progress=False
         ):
             known = [word for word in words if word in self.index.vocab_dict]
-            scores = torch.from_numpy(self.index.get_scores(known)) if known else torch.empty(0)
-            values, rows = scores.topk(min(depth, int((scores > 0).sum())))
+            if not known:
+                rankings.append({})
+                continue
+            scores = torch.from_numpy(self.index.get_scores(known)[slice(None) if among is None else among])
+            values, places = scores.topk(min(depth, int((scores > 0).sum())))
+            rows = places.numpy() if among is None else among[places.numpy()]
             rankings.append(dict(zip(rows.tolist(), values.tolist(), strict=True)))
         return rankings
 

@@ -61,6 +61,7 @@ class Retriever:
             with tempfile.TemporaryDirectory() as folder:
                 read_recipe(base, chosen).with_settings(chosen).save(assets := Assets(Path(folder)))
                 pretrained = {"name": base.name, "revision": base.revision, "recipe": assets[ASSET]}
+            pretrained["settings"] = {key: str(value) for key, value in given.items()}
             return cls.of_pretrained(pretrained, device, precision)
 
     @classmethod

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import functools
-import json
+import dataclasses
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import torch
 
-from graftwork import Run, RunFolder, UserError
+from graftwork import UserError
 from graftwork_retrieval import index
 from graftwork_retrieval.index import vectors as neighbours
-from graftwork_retrieval.ranking import FUSION_DEPTH, Bm25, Ranking, fuse
-from graftwork_retrieval.task import Retrieval, open_run
+from graftwork_retrieval.index.fields import Where
+from graftwork_retrieval.index.stored import Generation
+from graftwork_retrieval.ranking import FUSION_DEPTH, fuse
 
+if TYPE_CHECKING:
+    from graftwork_retrieval.rerank.scoring import Reranker
+
+PathLike = str | os.PathLike[str]
 _MODES = ("dense", "exact", "bm25", "hybrid")
 
 
@@ -25,113 +29,137 @@ _MODES = ("dense", "exact", "bm25", "hybrid")
 class Hit:
     id: str
     score: float
+    """What the hits are ordered by: the similarity, BM25's score, the hybrid's, or a reranker's from 0 to 1."""
     text: str
+    title: str = ""
+    fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    similarity: float | None = None
+    """The plain one between the vectors. Unlike a hybrid score, it compares across queries. `None` in mode bm25."""
 
 
 class Index:
-    """An index, checked against its checksums. `run` says where its run is now, if that has moved."""
+    """An index, checked against its checksums. Each search sees the latest update.
+
+    `run` says where its model is now, if that has moved.
+    """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, run: str | os.PathLike[str] | None = None, device: str = "auto"
+        self, path: PathLike, *, run: PathLike | None = None, device: str = "auto", precision: str = "auto"
     ) -> None:
-        self.path, self._given_run, self._device = Path(path), run, device
-        self._manifest = manifest = _read_manifest(self.path)
-        self._vectors = np.memmap(self.path / index.VECTORS, "<f4", "c", shape=(len(self), manifest["dimensions"]))
-        self._offsets = np.memmap(self.path / index.OFFSETS, "<i8", "r")
+        self.path, self._given_run, self._device, self._precision = Path(path), run, device, precision
+        self._generation = Generation.current(self.path)
+        self._encoders: dict[str, Any] = {}
+        self._rerankers: dict[str, Reranker] = {}
 
     def __len__(self) -> int:
-        return int(self._manifest["documents"])
+        return len(self._latest().vectors)
 
-    def search(self, query: str, top: int = 10, mode: str | None = None) -> list[Hit]:
-        """`mode`: dense (through FAISS where the index has it), exact, bm25 or hybrid. By default the best it has."""
-        return self.search_many([query], top, mode)[0]
+    def search(
+        self,
+        query: str,
+        top: int = 10,
+        mode: str | None = None,
+        *,
+        where: Where | None = None,
+        rerank: PathLike | None = None,
+        rerank_depth: int = 20,
+    ) -> list[Hit]:
+        """`mode`: dense (through FAISS where the index has it), exact, bm25 or hybrid. By default the best it has.
 
-    def search_many(self, queries: Sequence[str], top: int = 10, mode: str | None = None) -> list[list[Hit]]:
-        weight = self._manifest["hybrid_weight"]
-        mode = mode or ("dense" if weight is None else "hybrid")
-        if mode not in _MODES or top < 1:
+        `where` admits documents that have each field's value, or one of a list of values. `rerank`, a cross-encoder's
+        name or folder or a run, orders the best `rerank_depth` anew, and at least `top`.
+        """
+        return self.search_many([query], top, mode, where=where, rerank=rerank, rerank_depth=rerank_depth)[0]
+
+    def search_many(
+        self,
+        queries: Sequence[str],
+        top: int = 10,
+        mode: str | None = None,
+        *,
+        where: Where | None = None,
+        rerank: PathLike | None = None,
+        rerank_depth: int = 20,
+    ) -> list[list[Hit]]:
+        if mode not in (None, "", *_MODES) or top < 1:
             raise UserError(f"--mode {mode} --top {top}: choose a mode of {', '.join(_MODES)}, and at least one hit.")
-        if mode in ("bm25", "hybrid") and weight is None:
-            raise UserError(f"--mode {mode}: {self.path} holds no BM25. Build it again with --hybrid.")
         for number, query in enumerate(queries, start=1):
             if not query.strip():
                 raise UserError(f"Query {number} is empty. Give the words to search for.")
-        if mode == "hybrid":
-            depth = max(top, FUSION_DEPTH)
-            pairs = zip(self._dense(queries, depth, exact=False), self._bm25.search(queries, depth), strict=True)
-            rankings = [fuse(dense, lexical, weight) for dense, lexical in pairs]
+        while True:
+            generation = self._latest()
+            try:
+                found = self._find(generation, queries, max(top, rerank_depth) if rerank else top, mode, where)
+                break
+            except (OSError, RuntimeError, ValueError):
+                if not generation.is_replaced():  # else an update has cleared a file away before its first use
+                    raise
+        if rerank:
+            found = [_reranked(self._reranker(rerank), *each)[:top] for each in zip(queries, found, strict=True)]
+        return found
+
+    def _latest(self) -> Generation:
+        if self._generation.is_replaced():
+            self._generation = Generation.current(self.path)
+        return self._generation
+
+    def _find(
+        self, generation: Generation, queries: Sequence[str], top: int, mode: str | None, where: Where | None
+    ) -> list[list[Hit]]:
+        manifest, vectors = generation.manifest, generation.vectors
+        weight = manifest["hybrid_weight"]
+        mode = mode or ("dense" if weight is None else "hybrid")
+        if mode in ("bm25", "hybrid") and weight is None:
+            raise UserError(f"--mode {mode}: the index holds no BM25. Add it with `graftwork index --update --hybrid`.")
+        among = generation.rows_where(where) if where else None
+        if not queries or (among is not None and not len(among)):
+            return [[] for _ in queries]
+        depth, asked = max(top, FUSION_DEPTH) if mode == "hybrid" else top, None
+        if mode == "bm25":
+            rankings = generation.bm25.search(queries, top, among)
         else:
-            rankings = self._bm25.search(queries, top) if mode == "bm25" else self._dense(queries, top, mode == "exact")
-        with (self.path / index.DOCUMENTS).open("rb") as file:
+            asked = self._encoder(generation).embed(queries, "query", manifest["dimensions"])
+            if mode == "exact" or manifest["faiss_recall"] is None:
+                rankings = neighbours.exact(vectors, asked, depth, among)
+            else:
+                rankings = neighbours.approximate(generation.faiss, vectors, asked, depth, among)
+        if mode == "hybrid":
+            pairs = zip(rankings, generation.bm25.search(queries, depth, among), strict=True)
+            rankings = [fuse(dense, lexical, weight) for dense, lexical in pairs]
 
-            def hit(row: int, score: float) -> Hit:
-                file.seek(self._offsets[row])
-                return Hit(score=score, **json.loads(file.readline()))
+        def hit(number: int, row: int, score: float) -> Hit:
+            similarity = None if asked is None else score
+            if asked is not None and mode == "hybrid":
+                similarity = float(vectors[row] @ asked[number].numpy())
+            return Hit(score=score, similarity=similarity, **generation.document(row))
 
-            return [[hit(*entry) for entry in list(ranking.items())[:top]] for ranking in rankings]
+        return [[hit(number, *entry) for entry in list(each.items())[:top]] for number, each in enumerate(rankings)]
 
-    def _dense(self, queries: Sequence[str], depth: int, exact: bool) -> list[Ranking]:
-        run, task = self._run
-        model: Any = run.model
-        with run.inferring():
-            asked = task.embed(model, queries, "query", self._manifest["dimensions"])
-        if exact or self._manifest["faiss_recall"] is None:
-            return neighbours.exact(self._vectors, asked, depth)
-        return neighbours.approximate(self._faiss, self._vectors, asked, depth)
+    def _encoder(self, generation: Generation) -> Any:
+        """By the model, since the folder may be built anew with another."""
+        manifest = generation.manifest
+        if manifest["model"] not in self._encoders:
+            encoder: Any
+            if index.QUERY_ENCODER in manifest["files"] and not self._given_run:
+                from graftwork_retrieval.index.query_encoder import QueryEncoder
 
-    @functools.cached_property
-    def _run(self) -> tuple[Run, Retrieval]:
-        """Vectors of another model would give plausible and wrong results, so only its own is accepted."""
-        stored = self._manifest["run"]
-        places = (
-            [Path(self._given_run)]
-            if self._given_run
-            else [self.path.resolve() / stored["relative"], Path(stored["path"])]
-        )
-        found = [place for place in places if (place / "run.json").exists()]
-        if not found:
-            raise UserError(f"{self.path}: its run is not at {places[-1]}. Say where it is now with --run.")
-        for place in found:
-            if stored["step"] in RunFolder(place).checkpoints():
-                run, task = open_run(place, stored["step"], self._device)
-                if run.identity == self._manifest["model"]:
-                    return run, task
-        raise UserError(
-            f"{self.path}: it was built with another model than {os.path.normpath(found[0])} holds now "
-            f"(a checkpoint of step {stored['step']}). Give that run with --run, or build the index again."
-        )
+                encoder = QueryEncoder(self.path / index.QUERY_ENCODER, self._device, self._precision)
+            else:
+                from graftwork_retrieval.index import origin
 
-    @functools.cached_property
-    def _bm25(self) -> Bm25:
-        import bm25s
+                encoder = origin.reopen(manifest, self.path, self._given_run, self._device, self._precision)
+            self._encoders = {manifest["model"]: encoder}
+        return self._encoders[manifest["model"]]
 
-        return Bm25(bm25s.BM25.load(self.path / index.BM25, mmap=True, allow_pickle=False, show_progress=False))
+    def _reranker(self, name: PathLike) -> Reranker:
+        if (key := os.fspath(name)) not in self._rerankers:
+            from graftwork_retrieval.rerank.scoring import Reranker
 
-    @functools.cached_property
-    def _faiss(self) -> Any:
-        return neighbours.import_faiss().read_index(str(self.path / index.FAISS))
+            self._rerankers[key] = Reranker(name, device=self._device, precision=self._precision)
+        return self._rerankers[key]
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
-    if not (path / index.MANIFEST).is_file():
-        raise UserError(f"{path}: not an index; it holds no {index.MANIFEST}. Make one with `graftwork index`.")
-    try:
-        manifest: dict[str, Any] = json.loads((path / index.MANIFEST).read_text(encoding="utf-8"))
-        if manifest["format_version"] > index.FORMAT_VERSION:
-            raise UserError(
-                f"{path}: the index has format version {manifest['format_version']}. Upgrade graftwork-retrieval."
-            )
-        present = index.checksums(path)
-        wrong = [name for name, expected in manifest["files"].items() if present.get(name) != expected]
-        whole = {"run", "model", "hybrid_weight", "faiss_recall"} <= manifest.keys()
-        if not wrong and not (
-            whole and (path / index.VECTORS).stat().st_size == 4 * manifest["documents"] * manifest["dimensions"]
-        ):
-            wrong = [index.MANIFEST]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        wrong = [index.MANIFEST]
-    if wrong:
-        raise UserError(
-            f"{path}: the index is damaged; {wrong[0]} is missing or altered. Build it again, or restore it."
-        )
-    return manifest
+def _reranked(reranker: Reranker, query: str, hits: Sequence[Hit]) -> list[Hit]:
+    scores = torch.sigmoid(reranker.score([query] * len(hits), [hit.text for hit in hits]).double()).tolist()
+    scored = (dataclasses.replace(hit, score=score) for hit, score in zip(hits, scores, strict=True))
+    return sorted(scored, key=lambda hit: -hit.score)

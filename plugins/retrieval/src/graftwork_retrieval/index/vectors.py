@@ -13,24 +13,46 @@ from graftwork import UserError
 from graftwork_retrieval.ranking import Ranking, as_rankings, top_k
 
 _BLOCK = 65_536
+_GATHERED = 4096
+"""Rows of a filter that are copied together at a time, and then still in the cache."""
+_FEW = 20_000
 _WANTED_RECALL = 0.95
 _TRIAL_QUERIES = 200
 _RESCORED = 3
 """FAISS holds a byte per dimension. So many times the depth are fetched, then scored exactly."""
 
 
-def exact(vectors: np.ndarray, queries: Tensor, depth: int) -> list[Ranking]:
-    starts = range(0, len(vectors), _BLOCK)
-    blocks = (
-        (torch.from_numpy(vectors[s : s + _BLOCK]), torch.arange(s, min(s + _BLOCK, len(vectors)))) for s in starts
-    )
+def exact(vectors: np.ndarray, queries: Tensor, depth: int, among: np.ndarray | None = None) -> list[Ranking]:
+    """`among` are the rows that may be found; by default all."""
+    if among is None:
+        spans = ((start, min(start + _BLOCK, len(vectors))) for start in range(0, len(vectors), _BLOCK))
+        blocks = ((torch.from_numpy(vectors[start:end]), torch.arange(start, end)) for start, end in spans)
+    else:
+        parts = (among[start : start + _GATHERED] for start in range(0, len(among), _GATHERED))
+        blocks = ((torch.from_numpy(vectors.take(rows, 0)), torch.from_numpy(rows)) for rows in parts)
     return as_rankings(*top_k(queries.cpu(), blocks, depth))
 
 
-def approximate(index: Any, vectors: np.ndarray, queries: Tensor, depth: int) -> list[Ranking]:
+def approximate(
+    index: Any, vectors: np.ndarray, queries: Tensor, depth: int, among: np.ndarray | None = None
+) -> list[Ranking]:
+    """A filter leaves fewer rows in each list, so more lists are probed, until scoring its rows exactly is cheaper."""
+    parameters = None
+    if among is not None:
+        if len(among) <= _FEW:
+            return exact(vectors, queries, depth, among)
+        faiss, is_allowed = import_faiss(), np.zeros(len(vectors), bool)
+        is_allowed[among] = True
+        selector = faiss.IDSelectorBitmap(np.packbits(is_allowed, bitorder="little"))
+        lists = min(index.nlist, math.ceil(index.nprobe * len(vectors) / len(among)))
+        parameters = faiss.SearchParametersIVF(sel=selector, nprobe=lists)
     asked, rankings = queries.cpu().numpy(), []
-    for query, rows in zip(asked, index.search(asked, min(_RESCORED * depth, len(vectors)))[1], strict=True):
+    candidates = index.search(asked, min(_RESCORED * depth, len(vectors)), params=parameters)[1]
+    for query, rows in zip(asked, candidates, strict=True):
         rows = rows[rows >= 0]
+        if among is not None and len(rows) < _RESCORED * depth:  # its rows lie far from the query
+            rankings += exact(vectors, torch.from_numpy(query[None]), depth, among)
+            continue
         scores = vectors[rows] @ query
         best = np.argsort(-scores, kind="stable")[:depth]
         rankings.append(dict(zip(rows[best].tolist(), scores[best].tolist(), strict=True)))
@@ -45,17 +67,22 @@ def import_faiss() -> Any:
     return faiss
 
 
-def build_faiss(vectors: np.ndarray, queries: Tensor | None) -> tuple[Any, float]:
+def build_faiss(vectors: np.ndarray, queries: Tensor | None, earlier: Any = None) -> tuple[Any, float]:
     """An inverted file that probes as few lists as reach the wanted recall@10; and the recall, on other queries.
 
-    Without real `queries`, documents stand in for them, each with itself left out.
+    Without real `queries`, documents stand in for them, each with itself left out. An `earlier` index is emptied
+    and keeps its centroids, unless the corpus has outgrown them.
     """
     faiss, generator = import_faiss(), np.random.default_rng(0)
     count, width = vectors.shape
     lists = max(1, min(round(math.sqrt(count)), count // 40))
-    index = faiss.index_factory(width, f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
-    index.cp.min_points_per_centroid, index.cp.niter = 1, 10
-    index.train(vectors[np.sort(generator.choice(count, min(count, 64 * lists), replace=False))])
+    if earlier is not None and 0.8 <= earlier.nlist / lists <= 1.25:
+        index, lists = earlier, earlier.nlist
+        index.reset()
+    else:
+        index = faiss.index_factory(width, f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
+        index.cp.min_points_per_centroid, index.cp.niter, index.nprobe = 1, 10, 1
+        index.train(vectors[np.sort(generator.choice(count, min(count, 64 * lists), replace=False))])
     for start in range(0, count, _BLOCK):
         index.add(vectors[start : start + _BLOCK])
 
@@ -69,7 +96,6 @@ def build_faiss(vectors: np.ndarray, queries: Tensor | None) -> tuple[Any, float
         return [set([row for row in each if row != itself][:10]) for each, itself in zip(rankings, own, strict=True)]
 
     truth = nearest(exact(vectors, asked, 11))
-    index.nprobe = 1
     while True:
         found = nearest(approximate(index, vectors, asked, 11))
         recalls = np.array([len(a & b) / len(b) if b else 1.0 for a, b in zip(found, truth, strict=True)])

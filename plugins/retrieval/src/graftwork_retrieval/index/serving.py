@@ -1,0 +1,33 @@
+"""An index as `graftwork serve` asks for it, through the hook `graftwork_searchers`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from graftwork import Inference, UserError
+from graftwork_retrieval import index
+from graftwork_retrieval.index.searching import Index
+
+
+class IndexSearcher:
+    @staticmethod
+    def opens(path: Path) -> bool:
+        return (path / index.MANIFEST).is_file()
+
+    def __init__(self, path: Path, *, device: str, precision: str, rerank: str | None) -> None:
+        self.device = Inference(device, precision).device
+        self._index, self._rerank = Index(path, device=device, precision=precision), rerank
+        self._index.search("one", 1, rerank=rerank, rerank_depth=1)  # loads the models
+
+    def search(self, queries: Sequence[str], rerank: bool | None = None, **options: Any) -> list[list[dict[str, Any]]]:
+        if rerank and not self._rerank:
+            raise UserError("rerank: this server has no reranker. Start it with --rerank MODEL.")
+        found = self._index.search_many(queries, rerank=None if rerank is False else self._rerank, **options)
+        return [[{"rank": rank, **dataclasses.asdict(hit)} for rank, hit in enumerate(hits, start=1)] for hits in found]
+
+    def score(self, queries: Sequence[str], documents: Sequence[str]) -> list[float]:
+        assert self._rerank
+        return self._index._reranker(self._rerank).score(queries, documents).double().sigmoid().tolist()
