@@ -11,6 +11,7 @@ import graftwork
 from graftwork_serve.app import build_app
 from graftwork_serve.limits import Limits
 from graftwork_serve.listening import listen, resolve, url_of
+from graftwork_serve.searching import SearchService
 from graftwork_serve.server import Server
 from graftwork_serve.service import Service
 
@@ -32,23 +33,29 @@ def served_run(tmp_path_factory):
 
 @pytest.fixture
 def serving(served_run):
-    """Starts a real server on loopback, in a thread: of a kind of served_tasks.py, or of any run's path."""
+    """Starts a real server on loopback, in a thread: of a kind of served_tasks.py, a run or an index."""
     with ExitStack() as stack:
 
-        def start(kind="echo", options=(), key=None, grace=60, **limits):
-            run = graftwork.load(kind if isinstance(kind, Path) else served_run(kind))
-            service = stack.enter_context(Service(run, options, Limits.of(run.task.output, **limits)))
+        def start(kind="echo", options=(), key=None, grace=60, rerank=None, **limits):
+            path, run, task = kind if isinstance(kind, Path) else served_run(kind), None, None
+            if (path / "index.json").exists():
+                searcher = graftwork.component("searcher", "index")(path, device="cpu", precision="auto", rerank=rerank)
+                service = SearchService(searcher, path, Limits(**limits), bool(rerank))
+            else:
+                task = (run := graftwork.load(path)).task
+                service = Service(run, options, Limits.of(task.output, **limits))
+            stack.enter_context(service)
             listener = stack.enter_context(listen(resolve("127.0.0.1", 0)))
             url, server = url_of(listener), Server(build_app(service, key, local_only=not key), service, grace)
             thread = threading.Thread(target=server.run, args=[[listener]])
             thread.start()
             stack.callback(thread.join)
             stack.callback(setattr, server, "should_exit", True)
-            if hasattr(run.task, "gate"):
-                stack.callback(run.task.gate.set)
+            if hasattr(task, "gate"):
+                stack.callback(task.gate.set)
             # verify=False only spares loading certificates, which plain HTTP has no use for.
             client = stack.enter_context(httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60))
             address = listener.getsockname()
-            return SimpleNamespace(url=url, http=client, run=run, task=run.task, address=address, uvicorn=server)
+            return SimpleNamespace(url=url, http=client, run=run, task=task, address=address, uvicorn=server)
 
         yield start

@@ -1,4 +1,4 @@
-"""The routes that every task has."""
+"""The application, and the routes that every task has."""
 
 import base64
 import importlib.metadata
@@ -15,7 +15,8 @@ from graftwork_serve.guard import Guard
 from graftwork_serve.limits import Refusal
 from graftwork_serve.responses import error_response, json_response, response_of, to_json
 from graftwork_serve.schemas import Error, Predictions, PredictRequest
-from graftwork_serve.service import Service
+from graftwork_serve.searching import SearchService, add_rerank, add_search
+from graftwork_serve.service import BaseService, Service
 
 _REFUSALS = {413: "The body is too large.", 422: "The input cannot be used.", 429: "The queue is full."}
 _MOST_PROBLEMS = 5
@@ -23,7 +24,7 @@ STALLED_SECONDS = 30.0
 """A task that calls no module for so long cannot be paused, and keeps every request waiting."""
 
 
-def build_app(service: Service, api_key: str | None, local_only: bool) -> FastAPI:
+def build_app(service: BaseService, api_key: str | None, local_only: bool) -> FastAPI:
     version = importlib.metadata.version("graftwork-serve")
     app = FastAPI(title="graftwork", version=version, description=_description(service), redoc_url=None)
     app.add_middleware(Guard, limits=service.limits, api_key=api_key, local_only=local_only)
@@ -38,13 +39,24 @@ def build_app(service: Service, api_key: str | None, local_only: bool) -> FastAP
     @app.get("/health")
     async def health() -> Response:
         """Answers once the model is loaded, and while it works. Counts the rows `waiting` and `running`."""
-        batcher, run = service.batcher, service.run
-        about = {"task": service.task_name, "output": run.task.output, "step": run.step}
-        about |= {"waiting": batcher.waiting, "running": batcher.running}
+        batcher = service.batcher
+        about = service.about() | {"waiting": batcher.waiting, "running": batcher.running}
         if batcher.seconds_of_this_turn > STALLED_SECONDS:
             return json_response({"status": "stalled", **about}, 503)
         return json_response({"status": "ok", **about})
 
+    if isinstance(service, SearchService):
+        add_search(router, service)
+        if service.reranks:
+            add_rerank(router, service)
+    else:
+        assert isinstance(service, Service)
+        _add_routes_of_a_run(router, service)
+    app.include_router(router)
+    return app
+
+
+def _add_routes_of_a_run(router: APIRouter, service: Service) -> None:
     @router.post("/predict", response_model=Predictions)
     async def predict(asked: PredictRequest, request: Request) -> Response:
         """What `graftwork predict` gives for each row."""
@@ -55,8 +67,8 @@ def build_app(service: Service, api_key: str | None, local_only: bool) -> FastAP
         return response_of(_as_json(outputs), "application/json")
 
     compatible.add_routes(router, service)
-    app.include_router(router)
-    return app
+    if service.run.task.output == "score":
+        add_rerank(router, service)
 
 
 def _as_json(outputs: list[Output]) -> list[bytes]:
@@ -72,7 +84,9 @@ def _as_json(outputs: list[Output]) -> list[bytes]:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        return error_response(_explain(error), 422)
+        has_options = not request.url.path.endswith(("/search", "/rerank"))
+        hint = 'options of predict go in "options"' if has_options else "/docs lists those of this route"
+        return error_response(_explain(error, hint), 422)
     if isinstance(error, HTTPException):
         response = error_response(f"{error.detail}. The routes are described at /docs.", error.status_code)
         response.headers.update(error.headers or {})
@@ -81,7 +95,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(str(error), error.status)
 
 
-def _explain(error: RequestValidationError) -> str:
+def _explain(error: RequestValidationError, hint: str) -> str:
     """A line for each field. pydantic reports every member of a union apart, under the member's name."""
     causes: dict[str, list[str]] = {}
     for problem in error.errors():
@@ -89,16 +103,15 @@ def _explain(error: RequestValidationError) -> str:
         where = ".".join(path[:2]) if path[0] in ("options", "rows") else path[0]
         cause = problem["msg"].replace("Input should be ", "it should be ")
         if problem["type"] == "extra_forbidden":
-            cause = 'there is no such field; options of predict go in "options"'
+            cause = f"there is no such field; {hint}"
         if cause not in causes.setdefault(where, []):
             causes[where].append(cause)
     return "\n".join(f"{where}: {', or '.join(each)}." for where, each in list(causes.items())[:_MOST_PROBLEMS])
 
 
-def _description(service: Service) -> str:
-    options = "".join(f"\n- `{name}`: {meaning}" for name, meaning in service.options.open.items()) or " none."
+def _description(service: BaseService) -> str:
     limits = service.limits
     return (
-        f"A run of the task `{service.task_name}`. A request holds at most {limits.body:,} bytes and {limits.queue:,} "
-        f"rows, and a text {limits.chars:,} characters.\n\nOptions that a request may set:{options}"
+        f"{service.describe()}\n\nA request holds at most {limits.body:,} bytes and {limits.queue:,} rows, "
+        f"and a text {limits.chars:,} characters."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import logging
 import sys
@@ -19,7 +20,7 @@ log = logging.getLogger("graftwork")
 
 
 def serve(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or an index.")],
     options: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Options of predict, for every request.")
     ] = None,
@@ -32,8 +33,9 @@ def serve(
     checkpoint: Annotated[str, typer.Option(help="best, last, or a step.")] = "best",
     device: Annotated[str, typer.Option(help="See `graftwork list devices`.")] = "auto",
     precision: Annotated[
-        str, typer.Option(help="fp32, bf16 or fp16. auto: the fast path on a GPU, else fp32.")
+        str, typer.Option(help="fp32, bf16, fp16 or int8. auto: the fast path on a GPU, else fp32.")
     ] = "auto",
+    rerank: Annotated[str | None, typer.Option(help="For an index: a cross-encoder, or a rerank run.")] = None,
     max_batch: Annotated[int | None, typer.Option(min=1, help="Rows predicted at once. Default: 64; speech 8.")] = None,
     max_queue: Annotated[int | None, typer.Option(min=1, help="Rows that may wait. Default: 2048; speech 64.")] = None,
     max_chars: Annotated[
@@ -48,8 +50,15 @@ def serve(
     ] = None,
     grace: Annotated[float, typer.Option(min=1, max=86400, help="Seconds from SIGTERM or Ctrl-C to the exit.")] = 8,
 ) -> None:
-    """Offer a run's predictions over HTTP, and print the address once it answers."""
-    RunFolder(run).manifest()
+    """Offer a run's predictions or an index's search over HTTP, and print the address once it answers."""
+    searchers = () if (run / "run.json").exists() or not run.is_dir() else graftwork.components("searcher").values()
+    searcher = next((each for each in searchers if each.opens(run)), None)
+    if searcher is None:
+        RunFolder(run).manifest()
+        if rerank:
+            raise UserError(f"--rerank: it orders an index's hits, and {run} is a run. Leave it out.")
+    elif options or checkpoint != "best":
+        raise UserError(f"{(options or ['--checkpoint'])[0]}: that is for a run, and {run} is an index. Leave it out.")
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]):
         raise UserError("--api-key: a key is ASCII text without spaces, and not empty. Choose another.")
     if api_key and no_auth:
@@ -63,24 +72,24 @@ def serve(
 
     with listen(address) as listener:  # first, so that a port in use is told before a model is loaded
         from graftwork_serve.app import build_app
+        from graftwork_serve.searching import SearchService
         from graftwork_serve.server import Server
-        from graftwork_serve.service import Service
+        from graftwork_serve.service import BaseService, Service
 
-        loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision)
-        limits = Limits.of(
-            loaded.task.output,
-            batch=max_batch,
-            queue=max_queue,
-            chars=max_chars,
-            body=max_body,
-            answer=max_answer,
-            seconds=max_seconds,
-        )
-        with Service(loaded, options or [], limits) as service:
+        chosen = {"batch": max_batch, "queue": max_queue, "chars": max_chars, "body": max_body}
+        limits = functools.partial(Limits.of, **chosen, answer=max_answer, seconds=max_seconds)
+        service: BaseService
+        if searcher:
+            opened = searcher(run, device=device, precision=precision, rerank=rerank)
+            service, served = SearchService(opened, run, limits("values"), bool(rerank)), str(run)
+        else:
+            loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision)
+            service, served = Service(loaded, options or [], limits(loaded.task.output)), f"{run} at step {loaded.step}"
+        with service:
             server = Server(build_app(service, api_key, local_only=not (api_key or no_auth)), service, grace)
             url = url_of(listener)
-            log.info("Serving %s at step %d. The routes are described at %s/docs.", run, loaded.step, url)
-            if service.has_sides:
+            log.info("Serving %s. The routes are described at %s/docs.", served, url)
+            if isinstance(service, Service) and service.has_sides:
                 log.info('Ask for the model "%s:document" or "%s:query".', service.name, service.name)
             _tune_interpreter()
             print(url, flush=True)

@@ -11,12 +11,10 @@ _OPTIONS = "Options of predict; the server's description lists those that a requ
 _MOST_KEYS = 100
 
 
-class _Request(BaseModel):
+class Body(BaseModel):
     """pydantic reports each bad element, on the event loop. So objects are small, and lists fail at the first."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    options: dict[str, bool | int | float | str | None] = Field({}, description=_OPTIONS)
 
     @model_validator(mode="before")
     @classmethod
@@ -28,6 +26,10 @@ class _Request(BaseModel):
             if isinstance(part, dict) and len(part) > _MOST_KEYS:
                 raise PydanticCustomError("too_many_keys", f"an object in it has over {_MOST_KEYS} keys")
         return {name: value for name, value in body.items() if value is not None}
+
+
+class _Request(Body):
+    options: dict[str, bool | int | float | str | None] = Field({}, description=_OPTIONS)
 
 
 class PredictRequest(_Request):

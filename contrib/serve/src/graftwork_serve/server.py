@@ -14,7 +14,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from graftwork_serve.connections import Arrivals, Connection
-from graftwork_serve.service import Service
+from graftwork_serve.service import BaseService
 
 # Shares of the grace time. What is left after the last is for Python to exit in.
 _REFUSE_AT, _DISCONNECT_AT, _KILL_AT = 0.5, 0.55, 0.9
@@ -23,7 +23,7 @@ _REFUSE_AT, _DISCONNECT_AT, _KILL_AT = 0.5, 0.55, 0.9
 class Server(uvicorn.Server):
     """`run` returns after a signal, whose number is then `signal`."""
 
-    def __init__(self, app: FastAPI, service: Service, grace: float) -> None:
+    def __init__(self, app: FastAPI, service: BaseService, grace: float) -> None:
         protocol: Any = functools.partial(Connection, arrivals=Arrivals(service.limits))
         quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
         super().__init__(uvicorn.Config(app, http=protocol, lifespan="off", ws="none", proxy_headers=False, **quiet))

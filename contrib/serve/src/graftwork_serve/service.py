@@ -1,15 +1,18 @@
-"""A loaded run, and the way from a request to its task."""
+"""What is served, and the way from a request to its model."""
 
 from __future__ import annotations
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, Self
 
+import torch
 from starlette.requests import Request
 
-from graftwork import Output, Run, Task, UserError
+from graftwork import Output, Record, Run, Task, UserError
 from graftwork_serve.batcher import Batcher
 from graftwork_serve.calls import Calls
 from graftwork_serve.limits import Limits, Refusal
@@ -17,21 +20,16 @@ from graftwork_serve.options import Options
 from graftwork_serve.rows import check_rows
 
 
-class Service:
+class BaseService(ABC):
     """Use it in a `with`, which loads the model on a thread that runs it."""
 
-    def __init__(self, run: Run, options: Sequence[str], limits: Limits) -> None:
-        self.run, self.limits, self.options = run, limits, Options(run, options)
-        self.name = run.path.resolve().name.encode(errors="replace").decode()
-        self.task_name: str = run.manifest()["settings"]["task"]["name"]
-        if type(run.task).predict is Task.predict:
-            raise UserError(f'{run.path}: the task "{self.task_name}" does not predict, so there is nothing to serve.')
-        self.has_sides = run.task.output == "embedding" and self.options.accepts("side", "query", "document")
-        self._session = ExitStack()
+    def __init__(self, path: Path, device: torch.device, limits: Limits) -> None:
+        self.name = path.resolve().name.encode(errors="replace").decode()
+        self.limits, self._device, self._session = limits, device, ExitStack()
 
     def __enter__(self) -> Self:
-        self._calls = Calls(self.run.device)
-        self.batcher = Batcher(self.run.predict, self._calls, self.limits)
+        self._calls = Calls(self._device)
+        self.batcher = Batcher(self._run_batch, self._calls, self.limits)
         try:
             self._calls.first_thread.submit(self._load).result()
         except BaseException:
@@ -41,6 +39,61 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self._calls.close(self._session.close)
+
+    @abstractmethod
+    def about(self) -> dict[str, Any]:
+        """For `/health`."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """For `/docs`."""
+
+    @abstractmethod
+    async def predict(
+        self, request: Request, rows: Sequence[str | Mapping[str, Any]], options: Mapping[str, Any]
+    ) -> list[Output]:
+        """Check a request's rows, and wait for their outputs."""
+
+    @abstractmethod
+    def _run_batch(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
+        """On one of the model's threads."""
+
+    def _load(self) -> None:
+        """What is to be done on such a thread before the first request."""
+
+    async def _answer(
+        self, request: Request, records: Sequence[Record], characters: Sequence[int], options: Mapping[str, Any]
+    ) -> list[Output]:
+        answer = self.batcher.submit(records, characters, options)
+        client_gone = asyncio.ensure_future(request.receive())  # the body is read, so nothing else can arrive
+        client_gone.add_done_callback(lambda _: answer.cancel())
+        try:
+            await asyncio.wait([answer])
+        finally:
+            client_gone.cancel()
+        if answer.cancelled():
+            raise Refusal("The client closed the connection.", 400)
+        return answer.result()
+
+
+class Service(BaseService):
+    def __init__(self, run: Run, options: Sequence[str], limits: Limits) -> None:
+        super().__init__(run.path, run.device, limits)
+        self.run, self.options = run, Options(run, options)
+        self.task_name: str = run.manifest()["settings"]["task"]["name"]
+        if type(run.task).predict is Task.predict:
+            raise UserError(f'{run.path}: the task "{self.task_name}" does not predict, so there is nothing to serve.')
+        self.has_sides = run.task.output == "embedding" and self.options.accepts("side", "query", "document")
+
+    def about(self) -> dict[str, Any]:
+        return {"task": self.task_name, "output": self.run.task.output, "step": self.run.step}
+
+    def describe(self) -> str:
+        options = "".join(f"\n- `{name}`: {meaning}" for name, meaning in self.options.open.items()) or " none."
+        return f"A run of the task `{self.task_name}`.\n\nOptions that a request may set:{options}"
+
+    def _run_batch(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
+        return self.run.predict(rows, options)
 
     def _load(self) -> None:
         model, options = self.run.model, self.options.merge({})
@@ -64,13 +117,4 @@ class Service:
         options = self.options.merge(options)
         if max(characters) > self.limits.batch_characters and self.run.device.type == "cpu":
             options = self.options.for_long_rows(options)
-        answer = self.batcher.submit(records, characters, options)
-        client_gone = asyncio.ensure_future(request.receive())  # the body is read, so nothing else can arrive
-        client_gone.add_done_callback(lambda _: answer.cancel())
-        try:
-            await asyncio.wait([answer])
-        finally:
-            client_gone.cancel()
-        if answer.cancelled():
-            raise Refusal("The client closed the connection.", 400)
-        return answer.result()
+        return await self._answer(request, records, characters, options)
