@@ -70,3 +70,39 @@ def cli(capsys):
 def pytest_make_parametrize_id(val, argname):
     """Bytes stay out of ids: a gzip header holds the time, and workers must collect the same ids."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_whisper():
+    """`evaluate` of a speech run goes on without word errors, as it does offline. Tests of those put it back."""
+    from graftwork import UserError
+    from graftwork_audio import judging
+
+    def absent(name, device):
+        raise UserError(f"the tests do not load {name}.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(judging, "Transcriber", absent)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _export_equal_parts_once():
+    """Matcha's formats share the parts of their graphs, and each takes torch seconds to export."""
+    import hashlib
+
+    from graftwork_matcha.export import graph
+
+    parts, export_part = {}, graph.export_part
+
+    def remembering(part, examples, name):
+        digest = hashlib.sha256(repr([name, part, [example.shape for example in examples]]).encode())
+        for tensor in [*part.parameters(), *part.buffers()]:
+            digest.update(tensor.detach().numpy().tobytes())
+        if digest.digest() not in parts:
+            parts[digest.digest()] = export_part(part, examples, name)
+        return parts[digest.digest()]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(graph, "export_part", remembering)
+        yield

@@ -30,7 +30,7 @@ def test_derived_mels_equal_another_library_s(rate):
     from transformers.audio_utils import mel_filter_bank
 
     mel = Mel.derive(MelSettings(), rate)
-    assert (mel.sample_rate, mel.hop / mel.sample_rate) == (min(rate, 24000), 0.016)
+    assert (mel.sample_rate, mel.hop) == ((22050, 256) if rate >= 22050 else (rate, 0.016 * rate))
     filters = mel_filter_bank(mel.fft // 2 + 1, mel.bins, 0, mel.f_max, mel.sample_rate, "slaney", "slaney")
     samples = say("abc", rate=mel.sample_rate)
     padded = F.pad(torch.tensor(samples)[None], [(mel.fft - mel.hop) // 2] * 2, "reflect")[0]

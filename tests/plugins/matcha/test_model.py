@@ -64,7 +64,7 @@ def test_the_parity_vectors(speakers):
     z, y, time, frames = noise[0].T, mel[0].T, torch.tensor([0.3]), Clips([24])
 
     assert sum(parameter.numel() for parameter in model.parameters()) == expected["parameters"]
-    means, log_durations, voices = model.encode(TOKENS, Clips([9]), speaker)
+    means, log_durations, _, voices = model.encode(TOKENS, Clips([9]), speaker)
     assert means[1, :3].tolist() == near(expected["mean"])
     assert log_durations[:3].tolist() == near(expected["log-durations"])
     assert model.decoder(z, y, frames, time, voices)[5, :3].tolist() == near(expected["decoder"])

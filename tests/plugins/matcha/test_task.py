@@ -63,7 +63,7 @@ def test_conformance(tmp_path):
 
 def test_it_learns_each_speaker_s_tones(run):
     first, last = lines(run, "train")[0], lines(run, "val")[-1]
-    assert all(last[name] < first[name] for name in ("duration", "prior", "flow"))
+    assert all(last[name] < first[name] for name in ("duration", "prior", "refined", "flow"))
     assert [pitch(run, "e", "ann"), pitch(run, "e", "bob"), pitch(run, "b", "ann")] == pytest.approx(
         [1550, 1085, 800], rel=0.13
     )
@@ -75,13 +75,14 @@ def test_the_defaults_are_the_ljspeech_preset():
 
 def test_fifteen_clips_one_to_validate_and_all_shorter_than_the_crop(tmp_path):
     settings = {"task.out_size": 400, "task.samples": 3, "train.log_grad_norms": True, "train.log_every": 1}
-    run = train(tmp_path, write_corpus(tmp_path, 15), **settings)
+    run = train(tmp_path, data := write_corpus(tmp_path, 15), **settings)
     assert run.manifest()["data"]["examples"] == {"train": 14, "val": 1}
     assert all(np.isfinite(line["loss"]) for line in lines(run, "val"))
     assert any("decoder.out.weight" in name for name in lines(run, "train")[0])
     written = {file.name: file.read_bytes()[:4] for file in (run.path / "media" / "step-00000002").iterdir()}
     pictures = {f"{name}-0.png": b"\x89PNG" for name in ("original", "encoder", "decoder", "alignment")}
-    assert written == pictures | {"said-0.wav": b"RIFF"}
+    assert written == pictures | {"said-0.wav": b"RIFF", "original-0.wav": b"RIFF", "text-0.txt": written["text-0.txt"]}
+    assert (run.path / "media" / "step-00000002" / "text-0.txt").read_text() == run.dataset(data, "val")[0]["text"]
 
 
 def test_the_only_clip_with_a_letter_or_a_speaker_is_not_held_out(tmp_path):
@@ -95,7 +96,7 @@ def test_bad_rows_are_named_before_step_one_or_skipped(cli, tmp_path):
     data = write_corpus(tmp_path, 8)
     data.write_text(data.read_text() + f"wavs/0.wav|ann|{'ab' * 40}\nwavs/gone.wav|ann|ab\nwavs/1.wav|bob|\n")
     soundfile.write(tmp_path / "v.wav", say("abba"), 8000)
-    (tmp_path / "val.txt").write_text("v.wav|ann|abba\nv.wav|374|abba\nv.wav|ann|abz\n")
+    (tmp_path / "val.txt").write_text("v.wav|ann|abba\nv.wav|374|abba\nv.wav|ann|azz\n")
     command = ["train", "matcha", "--data", data, "--val", tmp_path / "val.txt", "--out", tmp_path / "run"]
     command += ["--preset", "small", *WORDS, "train.steps=1"]
     causes = ["list.txt:9: .*161 tokens", "list.txt:10: .*gone.wav", "list.txt:11: .*empty"]
@@ -120,7 +121,7 @@ def test_predict_writes_inside_out_and_reports_its_speed(cli, run, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "speaker", "cause"),
-    [("ab☃", "ann", '"☃"'), ("ab 7%", "ann", '"7".*"%"'), ("ab", "cy", '"cy".*ann, bob'), ("?!", "ann", "punctuation")],
+    [("aдз", "ann", '"д".*"з"'), ("ab", "cy", '"cy".*ann, bob'), ("?!", "ann", "punctuation")],
 )
 def test_what_cannot_be_said_is_named(cli, run, tmp_path, text, speaker, cause):
     result = cli("predict", run.path, "--text", text, "--out", tmp_path, f"speaker={speaker}")
@@ -129,10 +130,45 @@ def test_what_cannot_be_said_is_named(cli, run, tmp_path, text, speaker, cause):
 
 def test_long_text_is_its_sentences_with_pauses(run, capsys):
     whole, first, second = map(sound, run.predict(["Abc. Dee!", "abc", "dee"], {"speaker": "ann"}))
-    assert "leaving out . !" in capsys.readouterr().err
+    assert re.search(r"leaving out \.,.*\n.*leaving out !", capsys.readouterr().err)
     assert len(whole) == len(first) + 1600 + len(second)
     assert not whole[len(first) : -len(second)].any()
     assert np.corrcoef(whole[-len(second) :], second)[0, 1] > 0.99
+
+
+def test_the_rows_of_its_sentences_sound_as_the_whole_row(run):
+    row, options = graftwork.Record({"text": "Abc. Abc. Dee abe!", "speaker": "bob"}), {"length_scale": 1.5}
+    rows = run.task.split_row(row, run.options(options))
+    assert [each["text"] for each in rows] == ["Abc.", "Abc.", "Dee abe!"]
+    whole, parts = sound(run.predict([row], options)[0]), np.concatenate([*map(sound, run.predict(rows, options))])
+    assert len(whole) == len(parts) and np.corrcoef(whole, parts)[0, 1] > 0.99
+
+
+def test_symbols_that_the_corpus_lacked_give_way(run, capsys):
+    odd, plain = run.predict(["abé’dc☃z", "abedc"], {"speaker": "ann"})
+    assert odd.files == plain.files and 'saying "e" for "é", leaving out ’ ☃ z' in capsys.readouterr().err
+
+
+def test_skip_bad_speaks_the_good_rows(cli, run, tmp_path):
+    (tmp_path / "rows.csv").write_text("id,text,speaker\none,abc,bob\ntwo,zzz,bob\nthree,ab,cy\nfour,de,ann\n")
+    command = ["predict", run.path, "--input", tmp_path / "rows.csv", "--out", tmp_path / "said"]
+    assert cli(*command).code == 2 and not list(tmp_path.rglob("*.wav"))
+    result = cli(*command, "--skip-bad")
+    assert result.code == 0 and re.search(r'rows.csv:3: .*"z".*\n.*rows.csv:4: .*"cy".*\n2 bad rows', result.err)
+    assert sorted(file.stem for file in tmp_path.rglob("*.wav")) == ["four", "one"]
+    assert "No other row is left" in cli("predict", run.path, "--text", "zzz", "speaker=ann", "--skip-bad").err
+    wrong_option = cli(*command, "--skip-bad", "vocoder=hifigan")
+    assert wrong_option.code == 2 and "bad row" not in wrong_option.err
+
+
+def test_the_picture_of_the_alignment_is_of_the_recording(run, corpus, monkeypatch):
+    drawn = {}
+    monkeypatch.setattr("graftwork_matcha.task.picture", lambda values, title, **_: drawn.setdefault(title, values))
+    monkeypatch.setattr(run.task, "settings", run.task.settings.model_copy(update={"samples": 1}))
+    dataset = run.dataset(corpus, "val")
+    with run.inferring() as context:
+        run.task._samples(run.model, dataset, context)
+    assert drawn["alignment with the recording"].shape == (len(dataset[0]["mel"]), len(dataset[0]["tokens"]))
 
 
 def test_the_options_of_synthesis(run):
@@ -141,7 +177,7 @@ def test_the_options_of_synthesis(run):
 
     usual = said()
     assert np.array_equal(usual, said()) and len(said(length_scale=2)) == 2 * len(usual)
-    assert not any(np.array_equal(usual, other) for other in (said(seed=1), said(steps=2), said(temperature=0.2)))
+    assert not any(np.array_equal(usual, other) for other in (said(seed=1), said(steps=3), said(temperature=0.2)))
     assert np.array_equal(said(temperature=0), said(temperature=0, seed=1))
 
 
@@ -214,7 +250,7 @@ def test_an_original_checkpoint_as_the_base(tmp_path, speakers):
     assert run.task.speakers.names == (["0", "1", "2", "cy"] if speakers else [])
 
     tokens, speaker, original = torch.tensor([0, 50, 0, 83, 0, 54, 0, 57]), torch.tensor([1]), Padded(weights, True, 4)
-    means, _, voices = run.model.encode(tokens, Clips([8]), speaker)
+    means, _, _, voices = run.model.encode(tokens, Clips([8]), speaker)
     ids, mask = pad([tokens])
     torch.testing.assert_close(means, original.encode(ids, mask, speaker)[0][0].T, atol=1e-4, rtol=0)
     expected = original.decode(-means.T[None], means.T[None], mask, torch.tensor([0.5]), speaker)[0].T

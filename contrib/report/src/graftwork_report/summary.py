@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from graftwork import Assets, RunFolder, UserError
+from graftwork import RunFolder, UserError
 from graftwork_report.curves import Curve
 
 _BOOKKEEPING = ("step", "split", "examples", "seconds")
@@ -83,6 +83,7 @@ class Summary:
         """As they would be typed."""
         base, data = self.manifest["base"] or {}, self.manifest["data"] or {}
         flat = {"--data": data.get("path"), "--val": data.get("val"), "--base": base.get("given")}
+        flat["further --data"] = ", ".join(data.get("others") or ())
         flat["base revision"] = (base.get("revision") or base.get("sha256") or "")[:12]
         flat["data fingerprint"] = (data.get("fingerprint") or "")[:12]
         settings = {key: str(value) for key, value in flat.items() if value} | flat_settings(self.manifest)
@@ -93,9 +94,10 @@ class Summary:
 
     def _as_fitted(self, name: str, asked: dict[str, Any]) -> dict[str, Any]:
         """A task fills in what a group of settings leaves open, and may store the result as an asset of that name."""
-        assets = Assets(self.path / "assets")
-        with suppress(UserError):
-            if name in assets and isinstance(fitted := assets.load(name), dict):
+        with suppress(OSError, ValueError):  # not by `Assets`, which imports torch
+            if name.isidentifier() and isinstance(
+                fitted := json.loads((self.path / f"assets/{name}.json").read_bytes()), dict
+            ):
                 return {key: fitted.get(key) if value is None else value for key, value in asked.items()}
         return asked
 

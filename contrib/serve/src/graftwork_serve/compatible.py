@@ -2,18 +2,15 @@
 
 import base64
 from datetime import datetime
-from typing import Any
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
-from starlette.concurrency import run_in_threadpool
 
-from graftwork_serve.limits import Refusal, TaskRefusal
-from graftwork_serve.responses import json_response, response_of
-from graftwork_serve.schemas import EmbeddingsRequest, SpeechRequest
+from graftwork_serve.limits import Refusal
+from graftwork_serve.responses import json_response
+from graftwork_serve.schemas import EmbeddingsRequest
 from graftwork_serve.service import Service
 
-_STOCK_VOICES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 _SIDES = {
     "query": "query",
     "search_query": "query",
@@ -28,7 +25,9 @@ def add_routes(router: APIRouter, service: Service) -> None:
         _add_embeddings(router, service)
         _add_models(router, service)
     elif service.run.task.output == "audio":
-        _add_speech(router, service)
+        from graftwork_serve.speech import add_speech  # with its libraries for sound
+
+        add_speech(router, service)
         _add_models(router, service)
 
 
@@ -86,39 +85,3 @@ def _add_embeddings(router: APIRouter, service: Service) -> None:
         tokens = sum(output.values.get("tokens", 0) for output in outputs)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return json_response({"object": "list", "data": data, "model": name, "usage": usage})
-
-
-def _add_speech(router: APIRouter, service: Service) -> None:
-    from graftwork_serve.sound import MEDIA_TYPES, encode
-
-    documented: dict[int | str, dict[str, Any]] = {200: {"content": {kind: {} for kind in MEDIA_TYPES.values()}}}
-    not_speakers = {""}
-
-    @router.post("/v1/audio/speech", response_class=Response, responses=documented)
-    async def speech(asked: SpeechRequest, request: Request) -> Response:
-        """As OpenAI's. `default`, or one of OpenAI's voices that is no speaker here, means the server's own."""
-        options = dict(asked.options)
-        voice = asked.voice if isinstance(asked.voice, str) else asked.voice.id
-        if asked.speed != 1:
-            if "length_scale" not in service.options.open:
-                raise Refusal(f'speed: the task "{service.task_name}" speaks at one speed. Leave the field out.')
-            usual = service.run.options(service.options.merge(options)).length_scale
-            options["length_scale"] = (usual or 1) / asked.speed
-        row = {"text": asked.input}
-        if voice not in not_speakers:
-            row["speaker"] = voice
-        try:
-            (output,) = await service.predict(request, [row], options)
-        except TaskRefusal as refusal:
-            # Clients must name a voice, and many name OpenAI's. Only the task knows its speakers, so it is asked first.
-            if "speaker" not in row or voice not in _STOCK_VOICES.split():
-                raise
-            try:
-                (output,) = await service.predict(request, [asked.input], options)
-            except TaskRefusal as second:
-                if str(second) == str(refusal):  # nothing is gained by saying it twice
-                    raise
-                raise Refusal(f"voice: {refusal}\nWith the server's own voice instead: {second}") from None
-            not_speakers.add(voice)
-        sound = await run_in_threadpool(encode, output.files[".wav"], asked.response_format)
-        return response_of([sound], MEDIA_TYPES[asked.response_format])

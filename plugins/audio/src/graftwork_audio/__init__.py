@@ -25,6 +25,7 @@ def graftwork_vocoders() -> list[Component]:
             "griffin-lim", "Estimates phases; needs no weights", "graftwork_audio.vocoders.griffin_lim:GriffinLim"
         ),
         Component("hifigan", "A HiFi-GAN generator that you supply", "graftwork_audio.vocoders.hifigan:HifiGan"),
+        Component("vocos", "Vocos, from the hub or a folder", "graftwork_audio.vocoders.vocos:Vocos"),
     ]
 
 

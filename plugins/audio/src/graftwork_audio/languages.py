@@ -1,23 +1,89 @@
-"""What a corpus's texts show of their language, as far as a front end depends on it."""
+"""Codes of languages, and what texts show of theirs."""
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Annotated
 
-from graftwork import Example, UserError
+import pydantic
+
+from graftwork import Example, UserError, suggest
+
+__all__ = ["Language", "fitting_language"]
 
 log = logging.getLogger("graftwork")
 
-_PHONEMES = re.compile(r"[\u0250-\u02af\u02c8\u02cc\u02d0]|\b[A-Z]{1,2} [AEIOU][AEHORWY][012]\b")
-"""IPA's own letters and marks, or ARPAbet's vowels with their stress."""
-_COMMON_WORDS = {
-    "the", "and", "of", "to", "you", "that", "it", "with", "this", "for", "have", "not",
-    "but", "they", "what", "his", "her", "she", "are", "were", "from", "there", "would",
-}  # fmt: skip
-"""About a fifth of English prose, and next to nothing of other languages'."""
+ENGLISH = "en-us"
+_USUAL_VARIETY = {
+    "en": ENGLISH,
+    "fr": "fr-fr",
+    "zh": "cmn",
+    "zh-cn": "cmn",
+    "no": "nb",
+    "pt-pt": "pt",
+    "en-uk": "en-gb",
+}
+_ONLY_IN_ESPEAK = ("cmn", "hyw", "nci", "piqd", "py", "qdb", "qya", "sjn")
+_ISO_CODES = {"cmn": "zh", "nb": "no"}
+_PHONEMES = re.compile(r"[\u02c8\u02cc\u02d0]|\b[A-Z]{1,2} [AEIOU][AEHORWY][012]\b")
+"""IPA's marks of stress and length, or ARPAbet's vowels with their stress."""
+_IPA_LETTERS = re.compile(r"[\u0250-\u02af]")
+"""Some are in the alphabets of Azerbaijani and of African languages too."""
+_LEAST_MARGIN = 30.0
+"""Nats by which another language must be likelier. Names and loan words in a sentence seldom make half of that."""
+_MOST_TEXTS = 2000
+
+
+def _to_code(typed: str) -> str:
+    code = typed.strip().lower().replace("_", "-")
+    if re.fullmatch(r"[a-z]+(-[a-z0-9]+)*", code) and primary(code) in (*_names(), *_ONLY_IN_ESPEAK):
+        is_redundant = code == f"{primary(code)}-{primary(code)}"  # de-de
+        return _USUAL_VARIETY.get(code) or (_to_code(primary(code)) if is_redundant else code)
+    by_name = {name.lower(): each for each, name in _names().items()}
+    hint = f'Write it as "{by_name[code]}".' if code in by_name else suggest(code, ["de", "en-us", "es", "fr", "ru"])
+    raise ValueError(f'"{typed}" is no code of a language. {hint} `espeak-ng --voices` lists them')
+
+
+Language = Annotated[str, pydantic.AfterValidator(_to_code)]
+"""The type of a setting: a code as espeak-ng has them, such as `de` or `pt-br`."""
+
+
+def primary(language: str) -> str:
+    """`pt` of `pt-br`."""
+    return language.partition("-")[0]
+
+
+def iso_code(language: str) -> str:
+    """The code that other libraries than espeak-ng know."""
+    return _ISO_CODES.get(primary(language), primary(language))
+
+
+def name_of(language: str) -> str:
+    return _names().get(iso_code(language), language)
+
+
+@functools.cache
+def _names() -> Mapping[str, str]:
+    from babel import Locale
+
+    return {code: name for code, name in Locale("en").languages.items() if "_" not in code}
+
+
+def other_language(text: str, language: str) -> str | None:
+    """The code of the language that `text` is evidently in, if that is not `language`."""
+    if text.isascii() and len(text) < 20 and primary(language) == "en":
+        return None  # too little to go on, which spares loading the classifier
+    import py3langid
+
+    ranked = py3langid.rank(" ".join(re.findall(r"\D+", unicodedata.normalize("NFC", text).lower())))
+    (best, score), own = ranked[0], dict(ranked).get(iso_code(language))
+    if own is None or "latn" in language or best not in _names() or best == "zxx":
+        return None
+    return best if score - own > _LEAST_MARGIN else None
 
 
 def has_dotless_i(examples: Iterable[Example]) -> bool:
@@ -30,49 +96,48 @@ def has_dotless_i(examples: Iterable[Example]) -> bool:
     return marked >= max(2, count / 4)
 
 
-def require_english(examples: Iterable[Example], has_base: bool) -> None:
-    """English rules make some phonemes of any text, so a corpus in another language would train without a fault."""
-    fix = "Set task.front_end=characters, which takes any script as it is written."
-    if has_base:
-        fix = "The base has learned English phonemes. Train without it, with task.front_end=characters."
-    count = words = common = 0
-    foreign: list[tuple[Example, str]] = []
-    accented: list[str] = []
+def fitting_language(examples: Iterable[Example], asked: str | None, inherited: str | None = None) -> str | None:
+    """For `Task.fit`: what was `asked`; else a base's language or English, unless the texts are in another."""
+    language = asked or inherited or ENGLISH
+    if not (other := corpus_language(examples, language)):
+        return language
+    fix = f"If they are, set task.language={other}." if asked else f"Set task.language={other}, to have numbers spoken."
+    log.warning("--data: the texts look like %s, not %s. %s", name_of(other), name_of(language), fix)
+    return asked
+
+
+def corpus_language(examples: Iterable[Example], language: str) -> str | None:
+    """Another language that most of the corpus is evidently in. Single texts in one are warned of."""
+    texts: dict[str, str] = {}
     for example in examples:
-        text = unicodedata.normalize("NFC", example.values["text"])
-        count += 1
-        if cause := _not_english_spelling(text):
-            foreign.append((example, cause))
-        for word in re.findall(r"[^\W\d_]+", text.lower()):
-            words += 1
-            if word in _COMMON_WORDS:
-                common += 1
-            elif not word.isascii():
-                accented.append(word)
-
-    reads = "and task.front_end=phonemes reads only English spelling"
-    lacks_common_words = common < 0.03 * words
-    if foreign:
-        example, cause = foreign[0]
-        message = (
-            f'{example.place}: "{example.values["text"][:40]}" is {cause}, {reads}. '
-            f"Such texts: {len(foreign):,} of {count:,}."
+        if len(texts) < _MOST_TEXTS:
+            texts.setdefault(example.values["text"], example.place)
+    if other := other_language(" ".join(texts)[:20_000], language):
+        return other
+    strays = [(text, other) for text in texts if len(text) >= 6 and (other := other_language(text, language))]
+    if strays:
+        text, other = strays[0]
+        log.warning(
+            '%s: "%s" looks like %s, and would be read as %s. Such texts: %s of %s. Respell or remove them.',
+            *(texts[text], text[:40], name_of(other), name_of(language), f"{len(strays):,}", f"{len(texts):,}"),
         )
-        if len(foreign) > count / 10:
-            raise UserError(f"{message} {fix}")
-        log.warning("%s Respell or remove them.", message)
-    elif lacks_common_words and len(accented) > 0.03 * words and len(set(accented)) > 1:
-        shown = ", ".join(list(dict.fromkeys(accented))[:3])
-        raise UserError(f"--data: the texts, with words such as {shown}, are not English, {reads}. {fix}")
-    elif lacks_common_words and words >= max(30, 3 * count):  # sentences; a list of words has no "the" either
-        log.warning("--data: the texts do not look English, %s. If they are not: %s", reads, fix)
-
-
-def _not_english_spelling(text: str) -> str | None:
-    if _PHONEMES.search(text):
-        return "written with phonetic symbols"
-    letters = [letter for letter in text if letter.isalpha()]
-    other = sum(not (letter.isascii() or "LATIN" in unicodedata.name(letter, "")) for letter in letters)
-    if other > len(letters) / 4:
-        return "in another script than Latin"
     return None
+
+
+def refuse_phonetic_spelling(examples: Iterable[Example], language: str) -> None:
+    """espeak-ng would read out the name of each phonetic symbol, and the run would train without a fault."""
+    count, phonetic = 0, []
+    for example in examples:
+        count += 1
+        text = example.values["text"]
+        if _PHONEMES.search(text) or (primary(language) == "en" and _IPA_LETTERS.search(text)):
+            phonetic.append(example)
+    if not phonetic:
+        return
+    message = (
+        f'{phonetic[0].place}: "{phonetic[0].values["text"][:40]}" is written with phonetic symbols, and '
+        f"task.front_end=phonemes reads only ordinary spelling. Such texts: {len(phonetic):,} of {count:,}."
+    )
+    if len(phonetic) > count / 10:
+        raise UserError(f"{message} Set task.front_end=ipa, or task.front_end=characters for other symbols.")
+    log.warning("%s Respell or remove them.", message)

@@ -25,10 +25,12 @@ class MelSettings(Settings):
     """What the user asks for, usually as `task.mel`. `Mel.fit` fills in the rest from the corpus."""
 
     sample_rate: int | None = setting(
-        None, "Hz; other audio is resampled. null: the corpus's commonest, at most 24,000.", ge=MIN_RATE, le=MAX_RATE
+        None, "Hz; other audio is resampled. null: the corpus's commonest, at most 22,050.", ge=MIN_RATE, le=MAX_RATE
     )
-    hop: int | None = setting(None, "Samples between frames. null: 16 ms.", ge=8, le=8192)
-    fft: int | None = setting(None, "Samples in a frame's window. null: two hops, or 32 ms if longer.", ge=16, le=16384)
+    hop: int | None = setting(None, "Samples between frames. null: 256 at 22,050 Hz, else 16 ms.", ge=8, le=8192)
+    fft: int | None = setting(
+        None, "Samples in a frame's window. null: 1,024 at 22,050 Hz, else 32 ms; at least two hops.", ge=16, le=16384
+    )
     bins: int | None = setting(None, "Mel filters. null: 80, or 64 under 16 kHz.", ge=1, le=512)
     f_min: float | None = setting(None, "Lowest frequency, in Hz. null: 0.", ge=0)
     f_max: float | None = setting(None, "Highest frequency, in Hz. null: half the sample rate, at most 8,000.", gt=0)
@@ -93,9 +95,10 @@ class Mel:
     @classmethod
     def derive(cls, settings: MelSettings, corpus_rate: int) -> Mel:
         """`settings`, with what they leave open chosen for audio at `corpus_rate`. No statistics yet."""
-        rate = settings.sample_rate or min(corpus_rate, 24000)
-        hop = settings.hop or 2 * round(0.008 * rate)
-        fft = settings.fft or max(2 * hop, 4 * round(0.008 * rate))
+        usual = cls()
+        rate = settings.sample_rate or min(corpus_rate, usual.sample_rate)
+        hop = settings.hop or (usual.hop if rate == usual.sample_rate else 2 * round(0.008 * rate))
+        fft = settings.fft or max(2 * hop, usual.fft if rate == usual.sample_rate else 4 * round(0.008 * rate))
         bins = settings.bins or (64 if rate < 16000 else 80)
         mel = cls(rate, hop, fft, bins, settings.f_min or 0.0, settings.f_max or min(rate / 2, 8000.0))
         if not mel.f_min < mel.f_max <= rate / 2:

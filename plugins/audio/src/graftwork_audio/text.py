@@ -1,23 +1,32 @@
-"""Front ends: from text to a model's symbols, as characters or as English phonemes."""
+"""Front ends: from text to a model's symbols, as characters or as phonemes."""
 
 from __future__ import annotations
 
-import functools
 import logging
-import re
 import string
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from graftwork import Assets, Example, UserError, first_line
-from graftwork_audio.demo import INSTALL_ESPEAK
-from graftwork_audio.languages import has_dotless_i, require_english
-from graftwork_audio.prompts import ABBREVIATIONS
+from graftwork import Assets, Example, UserError
+from graftwork_audio import phonemes
+from graftwork_audio.languages import (
+    ENGLISH,
+    corpus_language,
+    fitting_language,
+    has_dotless_i,
+    name_of,
+    primary,
+    refuse_phonetic_spelling,
+)
+from graftwork_audio.spoken import spoken_form
+from graftwork_audio.substitutes import named
 
 __all__ = ["MATCHA_SYMBOLS", "FrontEnd", "FrontEndKind"]
 
-FrontEndKind = Literal["characters", "phonemes"]
+log = logging.getLogger("graftwork")
+
+FrontEndKind = Literal["characters", "phonemes", "ipa"]
 
 MATCHA_SYMBOLS = (
     '_;:,.!?¡¿—…"«»“” '
@@ -28,15 +37,18 @@ MATCHA_SYMBOLS = (
 )
 """The table of Matcha-TTS's checkpoints. The apostrophe is there twice, and the second one is used."""
 
-_ABBREVIATION = re.compile(rf"\b({'|'.join(ABBREVIATIONS)})\.")
-
 
 class FrontEnd:
     """A way to spell text, and a table of symbols whose row 0 is the blank."""
 
-    def __init__(self, kind: FrontEndKind, symbols: Sequence[str], *, dotless_i: bool = False) -> None:
-        """`dotless_i`: as in Turkish, the small letter of I is ı, and that of İ is i."""
-        self.kind, self.symbols, self._dotless_i = kind, list(symbols), dotless_i
+    def __init__(
+        self, kind: FrontEndKind, symbols: Sequence[str], *, dotless_i: bool = False, language: str | None = None
+    ) -> None:
+        """`dotless_i`: as in Turkish, the small letter of I is ı, and that of İ is i.
+
+        Without a `language`, characters are taken as they are written, and phonemes are Matcha-TTS's English ones.
+        """
+        self.kind, self.symbols, self.language, self._dotless_i = kind, list(symbols), language, dotless_i
         self._ids = {symbol: row for row, symbol in enumerate(self.symbols) if row}
 
     @classmethod
@@ -44,37 +56,44 @@ class FrontEnd:
         return cls(**assets.load("text"))
 
     def store(self, assets: Assets) -> None:
+        optional = {"dotless_i": self._dotless_i, "language": self.language}
         stored: dict[str, Any] = {"kind": self.kind, "symbols": self.symbols}
-        if self._dotless_i:
-            stored["dotless_i"] = True
-        assets.save("text", stored)
+        assets.save("text", stored | {name: value for name, value in optional.items() if value})
 
     @classmethod
-    def fit(cls, assets: Assets, kind: FrontEndKind, examples: Iterable[Example]) -> FrontEnd:
-        """For `Task.fit`. Characters are those of the corpus, after a base's; phonemes have a fixed table."""
-        if "text" in assets:
-            front_end = cls.load(assets)
-        elif kind == "phonemes":
-            front_end = cls(kind, MATCHA_SYMBOLS)
-        else:
-            front_end = cls(kind, [""], dotless_i=has_dotless_i(examples))
-        if front_end.kind == "characters":
-            found = {symbol for example in examples for symbol in front_end.spell(example.values["text"])}
-            symbols = front_end.symbols + sorted(front_end.unknown(found))
-            front_end = cls("characters", symbols, dotless_i=front_end._dotless_i)
-        else:
-            require_english(examples, has_base="text" in assets)
-            _espeak()  # its absence is one error, not one for each row
+    def fit(
+        cls, assets: Assets, kind: FrontEndKind, examples: Iterable[Example], language: str | None = None
+    ) -> FrontEnd:
+        """For `Task.fit`. The corpus's symbols follow a base's. The language is by default the base's, or English."""
+        base = cls.load(assets) if "text" in assets else None
+        kind, known = base.kind if base else kind, base.symbols if base else [""]
+        if kind == "phonemes":
+            language = _language_of_phonemes(examples, language, base)
+        elif kind == "characters" and (language or base is None or base.language):
+            language = fitting_language(examples, language, base.language if base else None)
+        dotless_i = base._dotless_i if base else kind == "characters" and has_dotless_i(examples)
+        speller = cls(kind, known, dotless_i=dotless_i, language=language)
+        found = {symbol for example in examples for symbol in speller.spell(example.values["text"])}
+        front_end = cls(kind, known + sorted(speller.unknown(found)), dotless_i=dotless_i, language=language)
         front_end.store(assets)
         return front_end
 
     def spell(self, text: str) -> str:
-        """The symbols for `text`, one per code point. Not for several threads at once."""
+        """The symbols for `text`, one per code point."""
+        if self.kind == "ipa":
+            return " ".join(unicodedata.normalize("NFD", text).split())
+        if self.language:
+            text = spoken_form(text, self.language, numbers=self.kind == "characters")
         if self.kind == "phonemes":
-            return _english_phonemes(text)
+            return phonemes.phonemes(text, self.language) if self.language else phonemes.matcha_phonemes(text)
         if self._dotless_i:
             text = unicodedata.normalize("NFC", text).replace("I", "ı").replace("İ", "i")
         return characters(text)
+
+    @property
+    def silent(self) -> str:
+        """Symbols that other versions of espeak-ng write, and `spell` never does."""
+        return phonemes.SILENT.get(primary(self.language or ENGLISH), "") if self.kind == "phonemes" else ""
 
     def unknown(self, spelling: Iterable[str]) -> list[str]:
         return [symbol for symbol in dict.fromkeys(spelling) if symbol not in self._ids]
@@ -82,13 +101,13 @@ class FrontEnd:
     def encode(self, spelling: str) -> list[int]:
         """Rows of the table, with blanks around and between: 2n + 1. Else a `UserError`, without a place."""
         if unknown := self.unknown(spelling):
-            named = ", ".join(f'"{symbol}" (U+{ord(symbol):04X})' for symbol in unknown[:10])
+            shown = named(unknown)
             if self.kind == "phonemes":
-                raise UserError(f"the text is pronounced with {named}, unknown among the phonemes. Respell the word.")
+                raise UserError(f"the text is pronounced with {shown}, unknown among the phonemes. Respell the word.")
             known = "".join(self.symbols[1:121])
             if len(self.symbols) > 121:
                 known += "…"
-            raise UserError(f'the text has {named}, unknown from the training data. Write it with "{known}".')
+            raise UserError(f'the text has {shown}, unknown from the training data. Write it with "{known}".')
         if not any(map(str.isalnum, spelling)):
             raise UserError("the text has nothing that can be pronounced. Write words.")
         ids = [0] * (2 * len(spelling) + 1)
@@ -104,26 +123,18 @@ def characters(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text.lower()).split())
 
 
-def _english_phonemes(text: str) -> str:
-    """Matcha-TTS's english_cleaners2."""
-    backend, unidecode = _espeak()
-    plain = _ABBREVIATION.sub(lambda match: ABBREVIATIONS[match[1]], unidecode(text).lower())
-    plain = " ".join(re.sub(r"[\x00-\x1f]", " ", plain).split())  # espeak reads control codes as commands
-    phonemes = " ".join(backend.phonemize([plain], strip=True)) if plain else ""
-    return " ".join(re.sub(r"[()\[\]{}]", "", phonemes).split())
-
-
-@functools.cache
-def _espeak() -> tuple[Any, Any]:
-    otherwise = "A new run can do without: task.front_end=characters."
-    try:
-        from phonemizer.backend import EspeakBackend
-        from unidecode import unidecode
-    except ImportError as error:
-        raise UserError(f"Phonemes need an extra: pip install 'graftwork-audio[phonemes]'. {otherwise}") from error
-    quiet = logging.Logger("phonemizer", logging.CRITICAL)  # it warns whenever espeak joins two words
-    try:
-        options = {"preserve_punctuation": True, "with_stress": True, "language_switch": "remove-flags"}
-        return EspeakBackend("en-us", logger=quiet, **options), unidecode
-    except (OSError, RuntimeError) as error:
-        raise UserError(f"Phonemes need espeak-ng ({first_line(error)}). {INSTALL_ESPEAK} {otherwise}") from error
+def _language_of_phonemes(examples: Iterable[Example], asked: str | None, base: FrontEnd | None) -> str | None:
+    """Any language's rules make some phonemes of any text, so a corpus in another would train without a fault."""
+    language = asked or (base.language if base else ENGLISH)
+    rules = language or ENGLISH
+    refuse_phonetic_spelling(examples, rules)
+    if asked:
+        fitting_language(examples, asked)
+    elif other := corpus_language(examples, rules):
+        otherwise = "" if base else " Or take any script as it is written, with task.front_end=characters."
+        raise UserError(
+            f"--data: the texts look like {name_of(other)}, and would get the phonemes of {name_of(rules)}. "
+            f"Say which they are: task.language={other}, or {rules}.{otherwise}"
+        )
+    phonemes.espeak_voice(rules)  # its absence is one error, not one for each row
+    return language

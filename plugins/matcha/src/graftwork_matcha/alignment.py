@@ -59,7 +59,8 @@ def _compiled() -> Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]:
 
 
 def token_of_each_frame(durations: Tensor) -> Tensor:
-    """One clip's durations [T], which may be fractions -> [frames], at least one. Can be traced."""
+    """One clip's durations [T], which may be fractions -> [frames], at least one. Can be exported."""
     ends = durations.cumsum(0)
-    frames = torch.arange(ends[-1].floor().clamp(min=1).long(), device=ends.device)  # type: ignore[call-overload]
-    return (ends[None, :-1] <= frames[:, None]).long().sum(1)
+    count = ends[-1].floor().clamp(min=1).long().item()
+    torch._check(count >= 1)
+    return (ends[None, :-1] <= torch.arange(count, device=ends.device)[:, None]).long().sum(1)

@@ -106,22 +106,33 @@ class Clips:
 
 
 class OneClip(Clips):
-    """A single clip whose length is a tensor, so that a traced graph serves any length."""
+    """A single clip, whose length may be symbolic: an exported graph serves any length, with few operations."""
 
-    def __init__(self, length: Tensor) -> None:
-        self._length = length
-        self._place(length[None], length[None] * 0, torch.arange(length) * 0)  # type: ignore[call-overload]
+    def __init__(self, length: int) -> None:
+        self._length, self._windows = length, {}
+        self.lengths, self.starts = torch.full([1], length), torch.zeros(1, dtype=torch.int64)
+        self.positions, self.owners = torch.arange(length), torch.zeros(length, dtype=torch.int64)
 
     @functools.cached_property
     def halved(self) -> Clips:
         return OneClip((self._length + 1) // 2)
 
-    def mean(self, rows: Tensor) -> Tensor:
-        return rows.mean(0, keepdim=True)
+    def spread(self, values: Tensor) -> Tensor:
+        return values.expand(self._length, *values.shape[1:])
+
+    def windows(self, rows: Tensor, size: int = 3) -> Tensor:
+        padded = F.pad(rows, (0, 0, size // 2, size // 2))
+        return torch.cat([padded.narrow(0, shift, self._length) for shift in range(size)], 1)
+
+    def group_norm(self, rows: Tensor, norm: nn.GroupNorm) -> Tensor:
+        groups = rows.unflatten(1, (norm.num_groups, -1))
+        centred = groups - groups.mean((0, 2), keepdim=True)
+        scale = ((centred * centred).mean((0, 2), keepdim=True) + norm.eps).rsqrt()
+        return (centred * scale).flatten(1) * norm.weight + norm.bias
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
-        q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
-        return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)
+        weights = (query.transpose(0, 1) @ key.permute(1, 2, 0) * query.shape[2] ** -0.5).softmax(2)
+        return (weights @ value.transpose(0, 1)).transpose(0, 1).flatten(1)
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:

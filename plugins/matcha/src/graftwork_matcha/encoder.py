@@ -90,8 +90,8 @@ class Encoder(nn.Module):
 
     def forward(
         self, tokens: Tensor, clips: Clips, voices: Tensor | None, shift: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """tokens [N] -> means [N, bins], log-durations [N]. A clip's voice is appended, and its shift added."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """tokens [N] -> means [N, bins], log-durations [N], states [N, W]. A voice is appended, and a shift added."""
         states = self.prenet(self.embedding(tokens) * self.scale, clips)
         if voices is not None:
             states = torch.cat([states, clips.spread(voices)], 1)
@@ -103,4 +103,4 @@ class Encoder(nn.Module):
         for layer in self.layers:
             states = layer(states, clips, cos, sin)
         # Detached: guessing durations must not bend the means.
-        return self.mean(states).float(), self.duration(states.detach(), clips).float()
+        return self.mean(states).float(), self.duration(states.detach(), clips).float(), states

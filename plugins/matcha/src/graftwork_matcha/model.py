@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from graftwork_matcha.alignment import search_durations
 from graftwork_matcha.clips import Clips
 from graftwork_matcha.decoder import Decoder
 from graftwork_matcha.encoder import Encoder
+from graftwork_matcha.refiner import Refiner
 from graftwork_matcha.settings import MatchaSettings
 
 _LONGEST_TOKEN = 1000  # frames; an untrained model's guess may overflow
@@ -42,6 +44,17 @@ class Draws:
     """[frames of all windows, bins]"""
 
 
+class Encoded(NamedTuple):
+    means: Tensor
+    """[N tokens, bins]"""
+    log_durations: Tensor
+    """[N]"""
+    states: Tensor
+    """[N, W]"""
+    voices: Tensor | None
+    """[B, V], for the decoder"""
+
+
 class MatchaModel(nn.Module):
     """With `appends_voices`, a speaker's vector joins the inputs of encoder and decoder, as in the original.
 
@@ -59,35 +72,46 @@ class MatchaModel(nn.Module):
         self.shifts = nn.Embedding(speakers, settings.encoder_width) if speakers > 1 and not appends_voices else None
         if self.shifts is not None:
             nn.init.zeros_(self.shifts.weight)
+        self.refiner = Refiner(settings, bins, voice_width) if settings.refiner_layers else None
+        self.usual_steps = 10 if self.refiner is None else 2
 
-    def encode(self, tokens: Tensor, clips: Clips, speakers: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The tokens' means [N, bins] and log-durations [N], and the voices [B, V] for the decoder."""
+    def encode(self, tokens: Tensor, clips: Clips, speakers: Tensor) -> Encoded:
         voices, shifts = (None if table is None else table(speakers) for table in (self.voices, self.shifts))
-        means, log_durations = self.encoder(tokens, clips, voices, shifts)
-        return means, log_durations, voices
+        means, log_durations, states = self.encoder(tokens, clips, voices, shifts)
+        return Encoded(means, log_durations, states, voices)
+
+    def first_guess(self, encoded: Encoded, token_of_frame: Tensor, frames: Clips) -> Tensor:
+        """The frames [M, bins] that the flow is told to aim near."""
+        means = encoded.means.index_select(0, token_of_frame)
+        return means if self.refiner is None else means + self.refiner(encoded.states, token_of_frame, frames)
+
+    def align(self, batch: Batch) -> tuple[Encoded, Tensor]:
+        """Also each token's frames [N] in the recordings."""
+        encoded = self.encode(batch.tokens, Clips(batch.token_packing.lengths, batch.mels.device), batch.speakers)
+        return encoded, search_durations(encoded.means, batch.token_packing, batch.mels, batch.frame_packing)
 
     def losses(self, batch: Batch, draws: Draws) -> dict[str, Tensor]:
-        """Sums: `duration` over tokens, `prior` and `flow` over the windows' frames and bins."""
+        """Sums: `duration` over tokens, `prior` and `flow` over the windows' frames and bins, `refined` over all."""
         device, mels = batch.mels.device, batch.mels
-        tokens = Clips(batch.token_packing.lengths, device)
-        means, log_durations, voices = self.encode(batch.tokens, tokens, batch.speakers)
-        durations = search_durations(means, batch.token_packing, mels, batch.frame_packing)
+        encoded, durations = self.align(batch)
         token_of_frame = torch.repeat_interleave(durations, output_size=len(mels))
+        sums = {"duration": (encoded.log_durations - durations.log()).square().sum()}
 
         frames = Clips([len(window) for window in draws.windows], device)
         starts = batch.frame_packing.offsets[:-1] + to_device(torch.tensor([w.start for w in draws.windows]), device)
         kept = frames.spread(starts) + frames.positions
-        mels, means = mels.index_select(0, kept), means.index_select(0, token_of_frame[kept])
+        mels, guess = mels.index_select(0, kept), encoded.means.index_select(0, token_of_frame[kept])
+        sums["prior"] = 0.5 * ((mels - guess).square().sum() + mels.numel() * math.log(2 * math.pi))
+        if self.refiner is not None:
+            refined = self.first_guess(encoded, token_of_frame, Clips(batch.frame_packing.lengths, device))
+            sums["refined"] = (refined - batch.mels).abs().sum()
+            guess = refined.detach().index_select(0, kept)  # the flow's gradient is mostly noise to it
 
         # A straight line from noise to speech; the decoder learns its direction.
         direction = mels - (1 - self.sigma_min) * draws.noise
         noisy = draws.noise + frames.spread(draws.time)[:, None] * direction
-        velocity = self.decoder(noisy, means, frames, draws.time, voices)
-        return {
-            "duration": (log_durations - durations.log()).square().sum(),
-            "prior": 0.5 * ((mels - means).square().sum() + mels.numel() * math.log(2 * math.pi)),
-            "flow": (velocity - direction).square().sum(),
-        }
+        velocity = self.decoder(noisy, guess, frames, draws.time, encoded.voices)
+        return sums | {"flow": (velocity - direction).square().sum()}
 
     def flow(self, noise: Tensor, means: Tensor, clips: Clips, voices: Tensor | None, steps: int) -> Tensor:
         """Equal Euler steps from `noise` [M, bins] to normalised mels."""

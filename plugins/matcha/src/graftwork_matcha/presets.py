@@ -19,24 +19,26 @@ LJSPEECH: dict[str, Any] = {
 
 SMALL: dict[str, Any] = {
     "task.front_end": "characters",
-    **{f"task.mel.{name}": None for name in ("sample_rate", "hop", "fft")},
-    "task.mel.bins": 48,
+    **{f"task.mel.{name}": None for name in ("sample_rate", "hop", "fft", "bins")},
     "task.shortcut": True,
-    "task.encoder_width": 64,
-    "task.encoder_feed_forward": 128,
+    "task.encoder_width": 96,
+    "task.encoder_feed_forward": 192,
     "task.encoder_layers": 2,
     "task.duration_width": 64,
     "task.speaker_width": 32,
+    # The refiner makes the words, so the flow adds only fine detail, for which little width and context do.
+    "task.refiner_layers": 4,
     "task.decoder_width": 64,
-    "task.decoder_middle": 1,
+    "task.decoder_middle": 0,
+    "task.decoder_layers": 0,
     "task.decoder_head_width": 32,
-    "task.out_size": 128,  # two seconds, so that long clips do not mean few steps
+    "task.out_size": 64,
     # A constant rate under a moving average is good whenever the clock stops it.
     "optimizer.lr": 2e-3,
     "schedule.warmup": 100,
     "train.average": 0.998,
     "train.clip_norm": 1.0,
-    "train.batch_size": 16,
+    "train.batch_size": 8,
     "train.precision": "fp32",  # at this width, casting costs more than bf16 saves
     "train.steps": 20_000,
     "train.evaluate_every": 500,

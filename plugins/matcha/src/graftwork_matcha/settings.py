@@ -7,7 +7,8 @@ from typing import Any, Self
 import pydantic
 
 from graftwork import setting
-from graftwork_audio.corpus import CorpusSettings
+from graftwork_audio.judging import JudgeOptions, VoiceSettings
+from graftwork_audio.languages import Language
 from graftwork_audio.mels import MelSettings
 from graftwork_audio.text import FrontEndKind
 from graftwork_audio.vocoders import VocoderOptions
@@ -19,9 +20,9 @@ def _size(default: int, description: str, **limits: int) -> Any:
     return setting(default, description, architecture=True, **{"ge": 1} | limits)
 
 
-class MatchaSettings(CorpusSettings):
+class MatchaSettings(VoiceSettings):
     front_end: FrontEndKind = setting(
-        "phonemes", "characters: any script. phonemes: English, by espeak-ng.", architecture=True
+        "phonemes", "characters: any script. phonemes: by espeak-ng. ipa: the texts are phonemes.", architecture=True
     )
     mel: MelSettings = setting(MelSettings(), "The spectrogram.", architecture=True)
 
@@ -31,9 +32,11 @@ class MatchaSettings(CorpusSettings):
     encoder_heads: int = _size(2, "Its attention heads.")
     duration_width: int = _size(256, "Width of the duration predictor.")
     speaker_width: int = _size(64, "Width of a speaker's vector, where there are several speakers.", multiple_of=2)
+    refiner_layers: int = _size(0, "Layers that smooth the tokens' means into frames; far faster in short runs.", ge=0)
+    refiner_width: int = _size(128, "Their width.")
     decoder_width: int = _size(256, "Width of the flow decoder.", multiple_of=NORM_GROUPS)
     decoder_middle: int = _size(2, "Its stages between the two down and the two up.", ge=0)
-    decoder_layers: int = _size(1, "Transformer layers in each stage.")
+    decoder_layers: int = _size(1, "Transformer layers in each stage.", ge=0)
     decoder_heads: int = _size(2, "Their attention heads.")
     decoder_head_width: int = _size(64, "Width of one head.")
     shortcut: bool = setting(
@@ -57,10 +60,22 @@ class MatchaSettings(CorpusSettings):
         return self
 
 
-class SynthesisOptions(VocoderOptions):
-    speaker: str | None = setting(None, "Who speaks, in rows that name nobody.")
-    steps: int = setting(10, "Steps of the flow; more are slower and a little finer.", ge=1, le=1000)
+class VoiceOptions(VocoderOptions):
+    """What an export fixes, or takes as its defaults."""
+
+    steps: int | None = setting(
+        None, "Steps of the flow; more are slower and a little finer. null: 10, or 2 after a refiner.", ge=1, le=1000
+    )
     temperature: float = setting(0.667, "Scale of the starting noise; lower is steadier and flatter.", ge=0, le=5)
     length_scale: float = setting(1.0, "Stretches the speech: 1.2 is slower, 0.8 faster.", ge=0.1, le=5)
+
+
+class SynthesisOptions(VoiceOptions):
+    speaker: str | None = setting(None, "Who speaks, in rows that name nobody.")
+    language: Language | None = setting(None, "Whose words numbers are read in. null: the run's.")
     seed: int = setting(0, "Seeds the noise.", ge=0, lt=2**32)
     batch_size: int = setting(16, "Sentences spoken at once. Bounds memory, and changes no result.", ge=1)
+
+
+class EvaluateOptions(JudgeOptions, SynthesisOptions):
+    pass

@@ -7,12 +7,17 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork import UserError
+from graftwork import Record, UserError
+from graftwork_audio.mels import Mel
 from graftwork_audio.prompts import located, split_sentences
+from graftwork_audio.spoken import spoken_form
+from graftwork_audio.substitutes import with_known_symbols
 from graftwork_audio.text import FrontEnd
+from graftwork_audio.vocoders import load_vocoder
 from graftwork_matcha.alignment import token_of_each_frame
 from graftwork_matcha.clips import Clips
 from graftwork_matcha.model import MatchaModel, to_durations
@@ -22,13 +27,14 @@ log = logging.getLogger("graftwork")
 
 MAX_FRAMES = 12_000
 """In one sentence: over two minutes."""
-_UNSPOKEN = set(".,;:!?¡¿…\"'“”„‘’«»()[]{}-–—。，、！？")
 
 
 @dataclass(frozen=True)
 class Sentence:
     tokens: Sequence[int]
     speaker: int
+    text: str = ""
+    """As it was written. Where its words are spoken apart, the first has it."""
 
 
 @dataclass(frozen=True)
@@ -40,19 +46,31 @@ class Speech:
     token_of_frame: Tensor
 
 
-def to_sentences(text: str, speaker: int, front_end: FrontEnd, place: str) -> list[Sentence]:
-    """Punctuation that the training data lacked is left out, with a warning; any other unknown symbol is an error."""
-    spellings = [front_end.spell(sentence) for sentence in split_sentences(text)]
-    if marks := [symbol for symbol in front_end.unknown("".join(spellings)) if symbol in _UNSPOKEN]:
-        log.warning("%s: leaving out %s, which the training data did not have.", place, " ".join(marks))
-        removal = str.maketrans({mark: "" if mark in "'’" else " " for mark in marks})
-        spellings = [" ".join(spelling.translate(removal).split()) for spelling in spellings]
-    if front_end.unknown(" "):  # trained on single words, or on a script without spaces
-        spellings = [word for spelling in spellings for word in spelling.split()]
-    spoken = [spelling for spelling in spellings if any(map(str.isalnum, spelling))]
-    with located(place):
-        front_end.encode("".join(spellings))  # names all unknown symbols at once
-        return [Sentence(front_end.encode(spelling), speaker) for spelling in spoken]
+def to_sentences(row: Record, speaker: int, front_end: FrontEnd, language: str | None = None) -> list[Sentence]:
+    """A symbol that the training data lacked is replaced or left out, with a warning."""
+    with located(row.place):
+        texts = split_sentences(row.text("text"), language=language or front_end.language)
+        sentences, warnings = [], []
+        for text in texts:
+            spelling, warning = with_known_symbols(_spell(text, front_end, language), front_end.symbols[1:])
+            warnings.append(warning)
+            # Without a space, it was trained on single words, or on a script without spaces.
+            parts = spelling.split() if front_end.unknown(" ") else [spelling]
+            for number, part in enumerate(part for part in parts if any(map(str.isalnum, part))):
+                sentences.append(Sentence(front_end.encode(part), speaker, "" if number else text))
+        if not sentences:
+            raise UserError("the text has nothing that can be pronounced. Write words.")
+    for warning in filter(None, dict.fromkeys(warnings)):
+        log.warning("%s: %s.", row.place, warning)
+    return sentences
+
+
+def _spell(text: str, front_end: FrontEnd, language: str | None) -> str:
+    if front_end.kind == "phonemes" and not front_end.language:
+        text = spoken_form(text, "en-us", numbers=False)
+    elif language and front_end.kind != "ipa":
+        text = spoken_form(text, language)
+    return front_end.spell(text)
 
 
 def synthesise(model: MatchaModel, sentences: Sequence[Sentence], options: SynthesisOptions) -> Iterator[Speech]:
@@ -63,18 +81,27 @@ def synthesise(model: MatchaModel, sentences: Sequence[Sentence], options: Synth
         clips = Clips([len(sentence.tokens) for sentence in batch], device)
         tokens = torch.tensor([token for sentence in batch for token in sentence.tokens], device=device)
         speakers = torch.tensor([sentence.speaker for sentence in batch], device=device)
-        means, log_durations, voices = model.encode(tokens, clips, speakers)
-        if log_durations.isnan().any():
+        encoded = model.encode(tokens, clips, speakers)
+        if encoded.log_durations.isnan().any():
             raise UserError("The model gives no numbers: its training has diverged. Use an earlier --checkpoint.")
 
-        durations = clips.packing.split(to_durations(log_durations, options.length_scale))
+        durations = clips.packing.split(to_durations(encoded.log_durations, options.length_scale))
         paths = [token_of_each_frame(_bounded(each)) for each in durations]
-        aligned = [mean[path] for mean, path in zip(clips.packing.split(means), paths, strict=True)]
-        noise = [_noise(sentence, each.shape, options.seed) for sentence, each in zip(batch, aligned, strict=True)]
         frames = Clips([len(path) for path in paths], device)
+        guess = model.first_guess(encoded, torch.cat(paths) + frames.spread(clips.starts), frames)
+        guesses = frames.packing.split(guess)
+        noise = [_noise(sentence, each.shape, options.seed) for sentence, each in zip(batch, guesses, strict=True)]
         start_at = torch.cat(noise).to(device) * options.temperature
-        mels = model.flow(start_at, torch.cat(aligned), frames, voices, options.steps)
-        yield from map(Speech, aligned, frames.packing.split(mels), paths)
+        mels = model.flow(start_at, guess, frames, encoded.voices, options.steps or model.usual_steps)
+        yield from map(Speech, guesses, frames.packing.split(mels), paths)
+
+
+def speak(
+    model: MatchaModel, sentences: Sequence[Sentence], mel: Mel, options: SynthesisOptions
+) -> Iterator[np.ndarray]:
+    vocoder = load_vocoder(mel, options)
+    for speech in synthesise(model, sentences, options):
+        yield vocoder(mel.denormalise(speech.mel)).cpu().numpy()
 
 
 def _bounded(durations: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 import graftwork
 from graftwork import (
     Assets,
+    Base,
     Context,
     Dataset,
     Evaluation,
@@ -32,28 +34,36 @@ from graftwork import (
     Step,
     Sum,
     UserError,
+    to_device,
 )
 from graftwork_audio.corpus import FORMATS, read_corpus
 from graftwork_audio.demo import VOICES, WORDS, demo_corpus
+from graftwork_audio.judging import Judge, spread_over
 from graftwork_audio.mels import Mel
 from graftwork_audio.pictures import picture
-from graftwork_audio.prompts import read_prompt
+from graftwork_audio.prompts import (
+    PAUSE,
+    join_sentences,
+    read_pause,
+    read_prompt,
+    sentence_rows,
+    warn_of_other_language,
+)
 from graftwork_audio.speakers import Speakers
+from graftwork_audio.substitutes import with_known_symbols
 from graftwork_audio.text import FrontEnd
-from graftwork_audio.vocoders import load_vocoder
-from graftwork_audio.waves import in_parallel, wav_bytes
+from graftwork_audio.vocoders import describe_fit, load_vocoder
+from graftwork_audio.waves import in_parallel, load_audio, wav_bytes
 from graftwork_matcha import presets
 from graftwork_matcha.decoder import Stage
 from graftwork_matcha.encoder import EncoderLayer
 from graftwork_matcha.model import Batch, Draws, MatchaModel
-from graftwork_matcha.onnx_export import OnnxExporter
-from graftwork_matcha.settings import MatchaSettings, SynthesisOptions
-from graftwork_matcha.synthesis import Sentence, synthesise, to_sentences
+from graftwork_matcha.refiner import RefinerLayer
+from graftwork_matcha.settings import EvaluateOptions, MatchaSettings, SynthesisOptions
+from graftwork_matcha.synthesis import Sentence, speak, synthesise, to_sentences
 from graftwork_matcha.upstream import import_checkpoint
 
 log = logging.getLogger("graftwork")
-
-_PAUSE = 0.2  # seconds between sentences
 
 
 class Matcha(graftwork.Task):
@@ -61,6 +71,7 @@ class Matcha(graftwork.Task):
 
     Settings = MatchaSettings
     PredictOptions = SynthesisOptions
+    EvaluateOptions = EvaluateOptions
     settings: MatchaSettings
     defaults = presets.LJSPEECH
     adapter_defaults = presets.ADAPTER
@@ -68,6 +79,10 @@ class Matcha(graftwork.Task):
     formats = FORMATS
     prepared_by = ()  # the assets say it all
     output = "audio"
+
+    def __init__(self, settings: MatchaSettings, assets: Assets, base: Base | None) -> None:
+        super().__init__(settings, assets, base)
+        self.monitor, self._judge = settings.monitor, Judge(settings)
 
     @functools.cached_property
     def mel(self) -> Mel:
@@ -81,13 +96,17 @@ class Matcha(graftwork.Task):
     def speakers(self) -> Speakers:
         return Speakers.load(self.assets)
 
+    @property
+    def _language(self) -> str | None:
+        return self.front_end.language or ("en-us" if self.front_end.kind == "phonemes" else None)
+
     # Data
 
     def read(self, source: Source) -> Iterable[Example]:
-        return read_corpus(source, self.settings)
+        return self._judge.noting_recordings(read_corpus(source, self.settings), source)
 
     def fit(self, examples: Iterable[Example]) -> None:
-        FrontEnd.fit(self.assets, self.settings.front_end, examples)
+        FrontEnd.fit(self.assets, self.settings.front_end, examples, self.settings.language)
         Mel.fit(self.assets, self.settings.mel, examples)
         speakers = Speakers.fit(self.assets, examples)
         if "model" not in self.assets:
@@ -99,6 +118,10 @@ class Matcha(graftwork.Task):
             text, seconds = example.values["text"], example.values["seconds"]
             spelling = self.front_end.spell(text)
             try:
+                if self.front_end.unknown(spelling):  # outside the training data
+                    spelling, warning = with_known_symbols(spelling, self.front_end.symbols[1:])
+                    if warning:
+                        log.warning("%s: %s.", example.place, warning)
                 tokens, speaker = self.front_end.encode(spelling), self.speakers.of_example(example)
             except UserError as error:
                 yield Problem(example.place, str(error))
@@ -110,7 +133,11 @@ class Matcha(graftwork.Task):
                     "and each token needs one. Check that they belong together, or lower task.mel.hop.",
                 )
             else:
-                yield {"tokens": np.array(tokens), "mel": mel, "speaker": speaker, "seconds": seconds, "text": text}
+                about = {"speaker": speaker, "seconds": seconds, "text": text, "audio": example.values["audio"]}
+                yield {"tokens": np.array(tokens), "mel": mel, **about}
+
+    def validate(self, dataset: Dataset, batch_size: int) -> None:
+        self._judge.check(self._language)
 
     def describe(self, dataset: Dataset) -> Iterable[str]:
         mel = self.mel
@@ -119,7 +146,9 @@ class Matcha(graftwork.Task):
             f"Mels: {mel.bins} bins of {mel.f_min:g} to {mel.f_max:g} Hz, from audio resampled where it is not at "
             f"{mel.sample_rate} Hz; window {mel.fft}, hop {mel.hop}; mean {mel.mean:.2f}, deviation {mel.std:.2f}"
         )
-        yield f"Text: {self.front_end.kind}, {len(self.front_end.symbols)} symbols"
+        yield from describe_fit(mel)
+        language = f" of {self.front_end.language}" if self.front_end.language else ""
+        yield f"Text: {self.front_end.kind}{language}, {len(self.front_end.symbols)} symbols"
 
     def render(self, item: Item, dataset: Dataset) -> str:
         speaker = f"{self.speakers.names[item['speaker']]}: " if self.speakers else ""
@@ -163,57 +192,84 @@ class Matcha(graftwork.Task):
         return fresh
 
     def blocks(self, model: nn.Module) -> Iterable[nn.Module]:
-        return [module for module in model.modules() if isinstance(module, EncoderLayer | Stage)]
+        return [module for module in model.modules() if isinstance(module, EncoderLayer | RefinerLayer | Stage)]
 
     # Learning
 
     def counts(self, batch: tuple[Batch, Draws]) -> Mapping[str, int]:
         clips, draws = batch
-        return {"duration": len(clips.tokens), "prior": draws.noise.numel(), "flow": draws.noise.numel()}
+        counts = {"duration": len(clips.tokens), "prior": draws.noise.numel(), "flow": draws.noise.numel()}
+        return counts | {"refined": clips.mels.numel()} if self.settings.refiner_layers else counts
 
     def loss(self, model: MatchaModel, batch: tuple[Batch, Draws], step: Step) -> Mapping[str, Sum]:
         sums = model.losses(*batch)
         return {name: Sum(total, float(name != "prior" or self.settings.prior_loss)) for name, total in sums.items()}
 
     def evaluate(self, model: MatchaModel, dataset: Dataset, context: Context) -> Evaluation:
-        count = 0 if context.final else min(self.settings.samples, len(dataset))
-        items = [dataset[number * len(dataset) // count] for number in range(count)]
-        sentences = [Sentence(item["tokens"].tolist(), int(item["speaker"])) for item in items]
-        spoken = list(synthesise(model, sentences, SynthesisOptions()))  # in every process: weights may be sharded
-        media = {}
-        for number, (item, speech) in enumerate(zip(items, spoken, strict=True) if context.is_main else ()):
+        def say(items: list[Item]) -> Iterator[np.ndarray]:
+            return speak(model, [_as_sentence(item) for item in items], self.mel, context.options)
+
+        is_phonetic = self.front_end.kind == "ipa"
+        judged = self._judge.evaluate(dataset, context, say, self.mel.sample_rate, self._language, is_phonetic)
+        return Evaluation(judged.metrics, {**judged.media, **self._samples(model, dataset, context)})
+
+    def _samples(self, model: MatchaModel, dataset: Dataset, context: Context) -> dict[str, bytes]:
+        items = spread_over(dataset, 0 if context.final else self.settings.samples)
+        # In every process: the weights may be sharded.
+        spoken = list(synthesise(model, [_as_sentence(item) for item in items], SynthesisOptions()))
+        aligned = [model.align(to_device(self.collate([item], dataset)[0], context.device))[1] for item in items]
+        media, rate = {}, self.mel.sample_rate
+        for number, (item, speech, durations) in enumerate(zip(items, spoken, aligned, strict=True)):
+            if not context.is_main:
+                break
             limits = float(item["mel"].min()), float(item["mel"].max())
             for name, mel in {"original": item["mel"], "encoder": speech.means, "decoder": speech.mel}.items():
-                media[f"{name}-{number}.png"] = picture(mel, f"{name}: {item['text']}", limits=limits)
-            path = nn.functional.one_hot(speech.token_of_frame, len(item["tokens"]))
-            media[f"alignment-{number}.png"] = picture(path, f"alignment: {item['text']}", rows="token")
-            samples = load_vocoder(self.mel)(self.mel.denormalise(speech.mel))
-            media[f"said-{number}.wav"] = wav_bytes(samples, self.mel.sample_rate)
-        return Evaluation(media=media)
+                media[f"{name}-{number}.png"] = picture(mel, name, limits=limits)
+            path = nn.functional.one_hot(torch.repeat_interleave(durations.cpu()))
+            media[f"alignment-{number}.png"] = picture(path, "alignment with the recording", rows="token")
+            media[f"text-{number}.txt"] = item["text"].encode(errors="replace")
+            media[f"said-{number}.wav"] = wav_bytes(load_vocoder(self.mel)(self.mel.denormalise(speech.mel)), rate)
+            if os.path.isfile(item["audio"]):
+                media[f"original-{number}.wav"] = wav_bytes(load_audio(item["audio"], rate), rate)
+        return media
 
     # Use
 
     def predict(self, model: MatchaModel, rows: Sequence[Record], options: SynthesisOptions) -> list[Output]:
-        vocoder, rate = load_vocoder(self.mel, options), self.mel.sample_rate
-        texts = [
-            to_sentences(*read_prompt(row, self.speakers, options.speaker), self.front_end, row.place) for row in rows
-        ]
-        started, outputs = time.perf_counter(), []
-        spoken = synthesise(model, list(itertools.chain(*texts)), options)
-        pause = torch.zeros(round(_PAUSE * options.length_scale * rate))
-        for sentences in texts:
-            parts = [vocoder(self.mel.denormalise(next(spoken).mel)).cpu() for _ in sentences]
-            samples = torch.cat([piece for part in parts for piece in (pause, part)][1:])
+        load_vocoder(self.mel, options)  # before any row is looked at, so that a server without it does not start
+        texts, pauses = [self._sentences(row, options) for row in rows], [read_pause(row) for row in rows]
+        started, outputs, rate = time.perf_counter(), [], self.mel.sample_rate
+        spoken = speak(model, list(itertools.chain(*texts)), self.mel, options)
+        for sentences, pause in zip(texts, pauses, strict=True):
+            parts = itertools.islice(spoken, len(sentences))
+            samples = join_sentences(parts, rate, pause, PAUSE * options.length_scale)
             outputs.append(Output({"seconds": len(samples) / rate}, {".wav": wav_bytes(samples, rate)}))
         if outputs:
             took, seconds = time.perf_counter() - started, sum(output.values["seconds"] for output in outputs)
             log.info("Made %.1f s of speech in %.1f s: real-time factor %.3f", seconds, took, took / seconds)
         return outputs
 
+    def split_row(self, row: Record, options: SynthesisOptions) -> list[dict[str, Any]]:
+        texts = [sentence.text for sentence in self._sentences(row, options) if sentence.text]
+        return sentence_rows(row, texts, PAUSE * options.length_scale)
+
+    def _sentences(self, row: Record, options: SynthesisOptions) -> list[Sentence]:
+        _, speaker = read_prompt(row, self.speakers, options.speaker)
+        sentences = to_sentences(row, speaker, self.front_end, options.language)
+        if self._language and self.front_end.kind != "ipa":
+            warn_of_other_language(row, self._language)
+        return sentences
+
     def exporters(self) -> Mapping[str, Exporter]:
-        return {"onnx": OnnxExporter()}
+        from graftwork_matcha.export import mel_graph, voices
+
+        return {"onnx": mel_graph.Onnx(), "piper": voices.Piper(), "sherpa-onnx": voices.Sherpa()}
 
     @classmethod
     def sample(cls, folder: Path) -> Sample:
         rows = [{"id": f"{word}-{voice}", "text": word, "speaker": voice} for word in WORDS[:2] for voice in VOICES]
         return Sample(demo_corpus(folder), preset="small", settings=presets.DEMO, rows=rows)
+
+
+def _as_sentence(item: Item) -> Sentence:
+    return Sentence(item["tokens"].tolist(), int(item["speaker"]))

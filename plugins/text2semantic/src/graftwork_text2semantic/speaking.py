@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import logging
 import os
@@ -16,13 +17,37 @@ import numpy as np
 import torch
 
 import graftwork
-from graftwork import Base, Context, Dataset, Evaluation, Example, Item, Output, Problem, Record, UserError, setting
+from graftwork import (
+    Assets,
+    Base,
+    Context,
+    Dataset,
+    Evaluation,
+    Example,
+    Item,
+    Output,
+    Problem,
+    Record,
+    UserError,
+    setting,
+)
 from graftwork_audio.codecs.base import Codec, CodecRequest, load_codec, make_codec, stored_codec
-from graftwork_audio.corpus import FORMATS, CorpusSettings, read_corpus
-from graftwork_audio.mels import MelSettings
-from graftwork_audio.prompts import located, read_prompt
+from graftwork_audio.corpus import FORMATS, read_corpus
+from graftwork_audio.judging import Judge, JudgeOptions, VoiceSettings, spread_over
+from graftwork_audio.languages import Language, fitting_language
+from graftwork_audio.mels import Mel, MelSettings
+from graftwork_audio.prompts import (
+    join_sentences,
+    located,
+    read_pause,
+    read_prompt,
+    sentence_rows,
+    split_sentences,
+    warn_of_other_language,
+)
 from graftwork_audio.speakers import Speakers
-from graftwork_audio.vocoders import VocoderOptions
+from graftwork_audio.spoken import spoken_form
+from graftwork_audio.vocoders import VocoderOptions, describe_fit
 from graftwork_audio.waves import load_audio, wav_bytes
 from graftwork_hf import load_tokenizer
 from graftwork_text2semantic.codes import MOST_CODEBOOKS, Codebooks, encode_takes, ready_codes, unigram_entropy
@@ -39,7 +64,7 @@ _FASTEST_SPEECH = 80
 _FRAMES_FOR_ENTROPY = 2_000_000
 
 
-class SpeakingSettings(CorpusSettings):
+class SpeakingSettings(VoiceSettings):
     codec: str | None = setting(
         None, "A name from `graftwork list codecs`, a hub name or a folder. null: kmeans, or none for ready codes."
     )
@@ -58,11 +83,12 @@ class SpeakingSettings(CorpusSettings):
 
 class SpeakingOptions(SamplingOptions, VocoderOptions):
     speaker: str | None = setting(None, "For rows that name none.")
+    language: Language | None = setting(None, "Whose words numbers are read in. null: the run's.")
     reference: Path | None = setting(None, "A clip whose voice to go on in, or a .npy file of its codes.")
     reference_text: str | None = setting(None, "What the reference says.")
-    max_frames: int | None = setting(None, "Stop here, with a warning. null: where the context ends.", ge=1)
+    max_frames: int | None = setting(None, "Stop a sentence here, with a warning. null: where the context ends.", ge=1)
     codec: str | None = setting(None, "For a run that was trained on ready codes: the codec that makes them sound.")
-    batch_size: int = setting(16, "Rows generated at once. Bounds memory.", ge=1, le=1024)
+    batch_size: int = setting(16, "Sentences generated at once. Bounds memory.", ge=1, le=1024)
 
 
 @dataclass(frozen=True)
@@ -102,6 +128,11 @@ class SpeakingTask(graftwork.Task):
     output = "audio"
     file_fields = ("reference",)
     PredictOptions = SpeakingOptions
+    EvaluateOptions = JudgeOptions
+
+    def __init__(self, settings: Any, assets: Assets, base: Base | None) -> None:
+        super().__init__(settings, assets, base)
+        self.monitor, self._judge = settings.monitor, Judge(settings)
 
     @abstractmethod
     def prompt(self, text: str, speaker: str) -> np.ndarray:
@@ -115,9 +146,23 @@ class SpeakingTask(graftwork.Task):
     def generate(self, model: Any, requests: list[Request], options: Any) -> list[Speech]:
         """One batch."""
 
-    def speakable(self, text: str) -> str:
-        """A text to predict as the model should read it, or a `UserError` without a place."""
-        return text
+    def speakable(self, text: str) -> tuple[str, str]:
+        """A text to predict as the model should read it, and a warning or "". Else a `UserError` without a place."""
+        return text, ""
+
+    def fit_language(self, examples: Iterable[Example]) -> None:
+        """For the start of `fit`."""
+        inherited = self.language
+        vars(self)["language"] = fitting_language(examples, self.settings.language, inherited)
+        self.assets.save("language", {"code": self.language})
+
+    @functools.cached_property
+    def language(self) -> str | None:
+        return self.assets.load("language")["code"] if "language" in self.assets else None
+
+    def in_words(self, text: str, language: str | None = None) -> str:
+        language = language or self.language
+        return spoken_form(text, language) if language else text
 
     @property
     def describes_voices(self) -> bool:
@@ -150,7 +195,7 @@ class SpeakingTask(graftwork.Task):
         examples = read_corpus(
             source, self.settings, codes=True, prefer_codes=prefer_codes, descriptions=self.describes_voices
         )
-        for example in examples:
+        for example in self._judge.noting_recordings(examples, source):
             values = dict(example.values)
             try:
                 if "codes" in values:
@@ -189,7 +234,7 @@ class SpeakingTask(graftwork.Task):
         if not len(codes):
             raise UserError("the clip is shorter than one of the codec's frames. Remove it.")
         speaker = self.speakers.of_example(example)
-        prompt = self.prompt(values["text"], values.get("voice_description") or self._name(speaker))
+        prompt = self.prompt(self.in_words(values["text"]), values.get("voice_description") or self._name(speaker))
         if len(codes) > self.room(prompt):
             raise UserError(
                 f"too long for the context: its {len(prompt):,} prompt tokens leave room for "
@@ -198,7 +243,13 @@ class SpeakingTask(graftwork.Task):
             )
         seconds = len(codes) * self.codec.hop / self.codec.sample_rate if self.codec else 0.0
         small = codes.astype(np.min_scalar_type(self.codebooks.size - 1))
-        return {"text": values["text"], "prompt": prompt, "speaker": speaker, "seconds": seconds, "codes": small}
+        about = {"text": values["text"], "speaker": speaker, "seconds": seconds, "audio": values.get("audio", "")}
+        return {"prompt": prompt, "codes": small, **about}
+
+    def validate(self, dataset: Dataset, batch_size: int) -> None:
+        if self.settings.word_errors and not self.codec:
+            raise UserError("task.word_errors: without a codec there is nothing to hear. Set task.codec.")
+        self._judge.check(self.language)
 
     def _name(self, speaker: int) -> str:
         return self.speakers.names[speaker] if self.speakers and speaker != NO_SPEAKER else ""
@@ -206,6 +257,8 @@ class SpeakingTask(graftwork.Task):
     def describe(self, dataset: Dataset) -> Iterator[str]:
         if self.codec:
             yield from self.speakers.describe(dataset)
+        if "mel" in self.assets:
+            yield from describe_fit(Mel.load(self.assets))
         codes = dataset.column("codes")[:, 0]
         entropy = unigram_entropy(codes[:: 1 + len(codes) // _FRAMES_FOR_ENTROPY])
         yield (
@@ -229,22 +282,35 @@ class SpeakingTask(graftwork.Task):
     # Speech
 
     def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
-        count = min(self.settings.samples, len(dataset))
-        if context.final or not context.is_main or not count:
+        if not context.is_main:
             return Evaluation()
-        items, options = [dataset[len(dataset) * number // count] for number in range(count)], self.PredictOptions()
+        codec, judged = self.codec, Evaluation()
+        if codec:
+
+            def say(items: list[Item]) -> Iterator[np.ndarray]:
+                return (codec.decode(speech.codes, context.options) for speech in self._retell(model, items))
+
+            judged = self._judge.evaluate(dataset, context, say, codec.sample_rate, self.language)
+        media, items = dict(judged.media), spread_over(dataset, 0 if context.final else self.settings.samples)
+        for number, (item, speech) in enumerate(zip(items, self._retell(model, items), strict=True)):
+            media[f"text-{number}.txt"] = item["text"].encode(errors="replace")
+            for name, codes in (("said", speech.codes), ("original", item["codes"][:, 0])):
+                if codec:
+                    media[f"{name}-{number}.wav"] = wav_bytes(codec.decode(codes), codec.sample_rate)
+                else:
+                    media[f"{name}-{number}.json"] = json.dumps(codes.T.tolist()).encode()
+        return Evaluation(judged.metrics, media)
+
+    def _retell(self, model: Any, items: list[Item]) -> Iterator[Speech]:
         requests = [
             Request(i["prompt"], int(i["speaker"]), self._no_codes(), min(self.room(i["prompt"]), 2 * len(i["codes"])))
             for i in items
         ]
-        media = {}
-        for number, (item, speech) in enumerate(zip(items, self.generate(model, requests, options), strict=True)):
-            for name, codes in (("said", speech.codes), ("original", item["codes"][:, 0])):
-                if self.codec:
-                    media[f"{name}-{number}.wav"] = wav_bytes(self.codec.decode(codes), self.codec.sample_rate)
-                else:
-                    media[f"{name}-{number}.json"] = json.dumps(codes.T.tolist()).encode()
-        return Evaluation(media=media)
+        return self._in_batches(model, requests, self.PredictOptions())
+
+    def _in_batches(self, model: Any, requests: list[Request], options: Any) -> Iterator[Speech]:
+        for start in range(0, len(requests), options.batch_size):
+            yield from self.generate(model, requests[start : start + options.batch_size], options)
 
     def predict(self, model: Any, rows: Sequence[Record], options: Any) -> Iterator[Output]:
         codec = self._codec_for(options.codec)
@@ -254,40 +320,55 @@ class SpeakingTask(graftwork.Task):
             codec.decode(self._no_codes(), options)
         if options.reference and options.reference_text:
             reference(str(options.reference))
-        requests = [self._request(row, options, reference) for row in rows]  # every row is checked before any is said
-        for start in range(0, len(rows), options.batch_size):
-            batch = requests[start : start + options.batch_size]
-            for row, request, speech in zip(rows[start:], batch, self.generate(model, batch, options), strict=False):
-                if not speech.stopped:
-                    fix = "Raise max_frames" if request.limit == options.max_frames else "Shorten the text"
-                    log.warning(
-                        "%s: the model had not stopped after %d frames, so the speech is cut there. %s, or train on.",
-                        row.place,
-                        request.limit,
-                        fix,
-                    )
-                yield self._output(request, speech, codec, options)
+        # Every row is checked before any is said.
+        texts, pauses = [self._requests(row, options, reference) for row in rows], [read_pause(row) for row in rows]
+        spoken = self._in_batches(model, [request for text in texts for _, request in text], options)
+        for row, text, pause in zip(rows, texts, pauses, strict=True):
+            requests, speeches = [request for _, request in text], list(itertools.islice(spoken, len(text)))
+            if cut := [request for request, speech in zip(requests, speeches, strict=True) if not speech.stopped]:
+                log.warning(
+                    "%s: the model had not stopped after %d frames, so the speech is cut there. %s, or train on.",
+                    row.place,
+                    cut[0].limit,
+                    "Raise max_frames" if cut[0].limit == options.max_frames else "Shorten the text",
+                )
+            yield self._output(requests, speeches, pause, codec, options)
 
-    def _request(self, row: Record, options: Any, reference: Any) -> Request:
+    def split_row(self, row: Record, options: Any) -> list[dict[str, Any]]:
+        # Encoding the reference would run a model. Whatever it leaves no room for is refused when it is spoken.
+        text = self._requests(row, options, lambda path: self._no_codes())
+        return sentence_rows(row, [sentence for sentence, _ in text])
+
+    def _requests(self, row: Record, options: Any, reference: Any) -> list[tuple[str, Request]]:
+        """Each sentence of the row, with its request."""
         own = bool(row.text("reference") or row.text("reference_text"))
         path = _beside(row.place, row.text("reference")) if own else options.reference and str(options.reference)
         transcript = row.text("reference_text") if own else options.reference_text
         unnamed = bool(path) and not (row.text("speaker") or options.speaker) and len(self.speakers) > 1
         text, speaker = read_prompt(row, Speakers([]) if unnamed else self.speakers, options.speaker)
-        speaker = NO_SPEAKER if unnamed else speaker
+        speaker, requests, warnings = NO_SPEAKER if unnamed else speaker, [], []
         with located(row.place):
             if bool(path) != bool(transcript):
                 raise UserError("a reference needs both reference=CLIP and reference_text=WHAT_IT_SAYS. Give both.")
             codes = reference(path) if path else self._no_codes()
             voice = self._description(row, options) or self._name(speaker)
-            prompt = self.prompt(self.speakable(f"{transcript} {text}" if path else text), voice)
-            if (room := self.room(prompt) - len(codes)) < 1:
-                beside = f" and the reference's {len(codes):,} frames" if path else ""
-                raise UserError(
-                    f"the prompt's {len(prompt):,} tokens{beside} leave no room for speech in the model's context. "
-                    "Shorten it, or use several rows."
-                )
-        return Request(prompt, speaker, codes, min(room, options.max_frames or room))
+            for sentence in split_sentences(text, language=options.language or self.language):
+                written = f"{transcript} {sentence}" if path else sentence
+                said, warning = self.speakable(self.in_words(written, options.language))
+                prompt = self.prompt(said, voice)
+                if (room := self.room(prompt) - len(codes)) < 1:
+                    beside = f" and the reference's {len(codes):,} frames" if path else ""
+                    raise UserError(
+                        f"the prompt's {len(prompt):,} tokens{beside} leave no room for speech in the model's "
+                        "context. Shorten the sentence."
+                    )
+                requests.append((sentence, Request(prompt, speaker, codes, min(room, options.max_frames or room))))
+                warnings.append(warning)
+        for warning in filter(None, dict.fromkeys(warnings)):
+            log.warning("%s: %s.", row.place, warning)
+        if self.language:
+            warn_of_other_language(row, self.language)
+        return requests
 
     def _description(self, row: Record, options: Any) -> str:
         given: str | None = getattr(options, "voice_description", None)
@@ -321,13 +402,21 @@ class SpeakingTask(graftwork.Task):
             lambda name: make_codec(CodecRequest(name, count, size), (), self.assets, "codec").to(self.device)
         )
 
-    def _output(self, request: Request, speech: Speech, codec: Codec | None, options: Any) -> Output:
-        values: dict[str, Any] = {"frames": len(speech.codes), "stopped": speech.stopped}
+    def _output(
+        self, requests: list[Request], speeches: list[Speech], pause: float, codec: Codec | None, options: Any
+    ) -> Output:
+        codes = np.concatenate([speech.codes for speech in speeches])
+        values: dict[str, Any] = {"frames": len(codes), "stopped": all(speech.stopped for speech in speeches)}
         if codec is None:
-            return Output(values | {"codes": speech.codes.T.tolist()})
+            return Output(values | {"codes": codes.T.tolist()})
         # Decoded together and cut afterwards: a neural codec takes the voice from what came before.
-        samples = codec.decode(np.concatenate([request.reference, speech.codes]), options)
-        samples = samples[len(request.reference) * codec.hop :]
+        parts = (
+            codec.decode(np.concatenate([request.reference, speech.codes]), options)[
+                len(request.reference) * codec.hop :
+            ]
+            for request, speech in zip(requests, speeches, strict=True)
+        )
+        samples = join_sentences(parts, codec.sample_rate, pause)
         values["seconds"] = len(samples) / codec.sample_rate
         return Output(values, {".wav": wav_bytes(samples, codec.sample_rate)})
 

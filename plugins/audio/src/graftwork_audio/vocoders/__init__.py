@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from abc import ABC, abstractmethod
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import ClassVar
 
 import pydantic
-from torch import Tensor
+from torch import Tensor, nn
 
 from graftwork import Settings, UserError, component, setting
 from graftwork_audio.mels import Mel
 
-__all__ = ["Vocoder", "VocoderOptions", "load_vocoder"]
+__all__ = ["Vocoder", "VocoderOptions", "describe_fit", "load_vocoder"]
 
 
 class VocoderOptions(Settings):
     """A base for a speech task's `PredictOptions`."""
 
     vocoder: str = setting("griffin-lim", "What turns mels into sound; see `graftwork list vocoders`.")
-    vocoder_path: Path | None = setting(None, "The vocoder's weights, a file or a folder, where it needs any.")
+    vocoder_path: Path | None = setting(None, "The vocoder's weights: a file, a folder, or for vocos a hub name.")
 
     @pydantic.field_validator("vocoder")
     @classmethod
@@ -30,8 +33,8 @@ class VocoderOptions(Settings):
 
     @pydantic.field_validator("vocoder_path")
     @classmethod
-    def _exists(cls, path: Path | None) -> Path | None:
-        if path is not None:
+    def _exists(cls, path: Path | None, info: pydantic.ValidationInfo) -> Path | None:
+        if path is not None and not _is_hub_name(info.data.get("vocoder", ""), path):
             path = Path(os.path.expanduser(path)).absolute()
             _modified(path)
         return path
@@ -40,12 +43,19 @@ class VocoderOptions(Settings):
 class Vocoder(ABC):
     """Made for one run's `mel`. A subclass with weights loads `path`, and calls `require` with what they expect."""
 
+    takes_hub_names: ClassVar[bool] = False
+    """Whether `path` may be a hub name. It is relative then, and otherwise absolute."""
+
     def __init__(self, mel: Mel, path: Path | None) -> None:
         self.mel, self.path = mel, path
 
     @abstractmethod
     def __call__(self, mel: Tensor) -> Tensor:
         """Log-mel [frames, bins], not normalised -> samples [frames × hop], on its device. Nothing is random."""
+
+    def exportable(self) -> nn.Module:
+        """A module on the CPU that computes the same, for any number of frames, and that `torch.export` can take."""
+        raise UserError(f"{type(self).__name__} cannot be put in an ONNX graph. Choose another vocoder.")
 
     def require(self, **trained_for: float) -> None:
         """Refuse a run whose mel differs in any of these fields of `Mel`: the result would be noise."""
@@ -65,7 +75,24 @@ def load_vocoder(mel: Mel, options: VocoderOptions | None = None) -> Vocoder:
     """The vocoder that `options` name; by default Griffin-Lim. The last few stay loaded."""
     options = options or VocoderOptions()
     path = options.vocoder_path
-    return _load(options.vocoder, mel, path, _modified(path) if path else 0)
+    return _load(options.vocoder, mel, path, _modified(path) if path and path.is_absolute() else 0)
+
+
+def describe_fit(mel: Mel) -> list[str]:
+    """For `Task.describe`: a line if released vocoders will not take the run's mels, before it is too late."""
+    usual = replace(Mel(), mean=mel.mean, std=mel.std)
+    if mel == usual:
+        return []
+    differing = [name for name, value in asdict(usual).items() if value != getattr(mel, name)]
+    settings = " ".join(f"task.mel.{name}={getattr(usual, name):g}" for name in differing)
+    return [
+        f"Released HiFi-GAN and Vocos weights do not take these mels, so Griffin-Lim will speak. They take {settings}"
+    ]
+
+
+def _is_hub_name(vocoder: str, path: Path) -> bool:
+    is_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix()) and not os.path.exists(path.parent)
+    return bool(vocoder and is_like_one and component("vocoder", vocoder).takes_hub_names)
 
 
 def _modified(path: Path) -> int:

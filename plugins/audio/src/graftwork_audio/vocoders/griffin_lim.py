@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
 
 import torch
@@ -12,71 +11,115 @@ from torch import Tensor, nn
 from graftwork import UserError
 from graftwork_audio.mels import Mel
 from graftwork_audio.vocoders import Vocoder
+from graftwork_audio.vocoders.fourier import Fourier, overlap_add
 
 _UNMIXING_ROUNDS, _PHASE_ROUNDS, _MOMENTUM = 30, 48, 0.95
 _LOUDEST = 6.0  # above any log-mel of sound in [-1, 1]; an untrained model's may overflow
+_FIRST_PHASES = 127
+"""Frames of random phases, which repeat: a graph can hold those, and cannot draw as torch does."""
 
 
-class _Spectrum(nn.Module):
-    """A module, because a server can pause or drop long work only where one is called."""
+class _FastFourier(nn.Module):
+    """As `Fourier`, by FFT. A module, because a server can pause or drop long work only where one is called."""
 
-    def __init__(self, window: Tensor, hop: int) -> None:
+    window: Tensor
+
+    def __init__(self, window: Tensor, hop: int, frequencies: int) -> None:
         super().__init__()
-        self.window, self.hop = window, hop
+        self.hop, self.frequencies = hop, frequencies
+        self.register_buffer("window", window.clone())
 
-    def forward(self, samples: Tensor) -> Tensor:
-        spectrum: Tensor = torch.fft.rfft(samples.unfold(0, len(self.window), self.hop) * self.window)
-        return spectrum
+    def forward(self, samples: Tensor, frames: int) -> Tensor:
+        windows = samples.flatten().unfold(0, len(self.window), self.hop)[:frames]
+        spectrum: Tensor = torch.fft.rfft(windows * self.window)
+        return spectrum[:, : self.frequencies]
+
+    def to_samples(self, spectrum: Tensor) -> Tensor:
+        return overlap_add(torch.fft.irfft(spectrum, len(self.window)) * self.window, self.hop)
+
+
+class _Search(nn.Module):
+    """T frames, and the F frequencies that the mel filters cover."""
+
+    filters: Tensor
+    first_phases: Tensor
+
+    def __init__(self, mel: Mel) -> None:
+        super().__init__()
+        # Only windows that overlap by three quarters constrain each other's phases well: add frames between.
+        self.finer = 2 if mel.fft < 4 * mel.hop and mel.hop % 2 == 0 else 1
+        self.hop, frequencies = mel.hop // self.finer, int(mel.filters.any(0).nonzero().max()) + 1
+        self.fast = _FastFourier(mel.window, self.hop, frequencies)
+        self.register_buffer("filters", mel.filters[:, :frequencies].clone())
+        phases = torch.rand(_FIRST_PHASES, frequencies, generator=torch.Generator().manual_seed(0))
+        self.register_buffer("first_phases", 2 * torch.pi * phases)
+
+    def forward(self, mel: Tensor) -> Tensor:
+        bounded = mel.float().nan_to_num(-20.0).clamp(-20.0, _LOUDEST)
+        if self.finer > 1:
+            bounded = F.interpolate(bounded.T[None], scale_factor=self.finer, mode="linear")[0].T
+        frames, window = bounded.shape[0], self.fast.window
+        coverage = overlap_add(window.square().expand(frames, -1), self.hop).clamp(min=1e-2)
+        phases = self.first_phases[torch.arange(frames, device=mel.device) % _FIRST_PHASES]
+        samples = self.search(self.magnitudes(bounded.exp()), phases, coverage).flatten()
+        start = (len(window) - self.hop) // 2
+        return samples[start : start + frames * self.hop]
+
+    def magnitudes(self, mel: Tensor) -> Tensor:
+        """[T, bins] -> a spectrum [T, F] with that mel. Multiplicative updates keep it smooth and positive."""
+        shares = self.filters / self.filters.sum(0).clamp(min=1e-12)
+        magnitudes = (mel / self.filters.sum(1)) @ shares
+        for _ in range(_UNMIXING_ROUNDS):
+            magnitudes = magnitudes * ((mel / (magnitudes @ self.filters.T).clamp(min=1e-12)) @ shares)
+        return magnitudes
+
+    def search(self, magnitudes: Tensor, phases: Tensor, coverage: Tensor) -> Tensor:
+        """Griffin and Lim's iteration, with momentum."""
+        wanted = torch.polar(magnitudes, phases)
+        previous = torch.zeros_like(wanted)
+        for _ in range(_PHASE_ROUNDS):
+            found = self.fast(self.fast.to_samples(wanted) / coverage, len(magnitudes))
+            ahead, previous = torch.view_as_real(found - _MOMENTUM / (1 + _MOMENTUM) * previous), found
+            scale = magnitudes * (ahead[..., 0].square() + ahead[..., 1].square() + 1e-20).rsqrt()
+            wanted = torch.view_as_complex(ahead * scale[..., None])
+        return self.fast.to_samples(wanted) / coverage
+
+
+class _SearchInGraph(_Search):
+    """The same without complex numbers and FFTs, and with a loop that stays one."""
+
+    def __init__(self, mel: Mel) -> None:
+        super().__init__(mel)
+        self.fourier = Fourier(mel.window, self.hop, self.filters.shape[1])
+
+    def search(self, magnitudes: Tensor, phases: Tensor, coverage: Tensor) -> Tensor:
+        def advance(rounds: Tensor, wanted: Tensor, previous: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            found = self.fourier.to_spectrum(self.fourier.to_samples(wanted) / coverage, wanted.shape[0])
+            real, imaginary = (found - _MOMENTUM / (1 + _MOMENTUM) * previous).chunk(2, 1)
+            scale = magnitudes * (real * real + imaginary * imaginary + 1e-20).rsqrt()
+            return rounds + 1, torch.cat([real * scale, imaginary * scale], 1), found
+
+        wanted = torch.cat([magnitudes * phases.cos(), magnitudes * phases.sin()], 1)
+        start = (torch.tensor(0), wanted, torch.zeros_like(wanted))
+        _, wanted, _ = torch.while_loop(lambda rounds, *_: rounds < _PHASE_ROUNDS, advance, start)
+        return self.fourier.to_samples(wanted) / coverage
 
 
 class GriffinLim(Vocoder):
-    """Griffin and Lim's iteration, with momentum."""
-
     def __init__(self, mel: Mel, path: Path | None) -> None:
         if path:
-            raise UserError(f"vocoder_path={path}: griffin-lim takes no weights. Add vocoder=hifigan, or leave it out.")
+            raise UserError(
+                f"vocoder_path={path}: griffin-lim takes no weights. Add vocoder=vocos or hifigan, or leave it out."
+            )
         super().__init__(mel, path)
+        self._search = _Search(mel)
 
     def __call__(self, mel: Tensor) -> Tensor:
         if not len(mel):
             return mel.new_zeros(0, dtype=torch.float32)
         with torch.autocast(mel.device.type, enabled=False):
-            # Only windows that overlap by three quarters constrain each other's phases well: add frames between.
-            finer = 2 if self.mel.fft < 4 * self.mel.hop and self.mel.hop % 2 == 0 else 1
-            bounded = mel.float().nan_to_num(-20).clamp(-20, _LOUDEST)
-            frames = F.interpolate(bounded.T[None], scale_factor=finer, mode="linear")[0].T
-            return self._samples(self._magnitudes(frames.exp()), self.mel.hop // finer)
+            samples: Tensor = self._search.to(mel.device)(mel)
+        return samples
 
-    def _magnitudes(self, mel: Tensor) -> Tensor:
-        """[T, bins] -> a spectrum [T, F] with that mel. Multiplicative updates keep it smooth and positive."""
-        filters = self.mel.filters.to(mel.device)
-        shares = filters / filters.sum(0).clamp(min=1e-12)
-        magnitudes = (mel / filters.sum(1)) @ shares
-        for _ in range(_UNMIXING_ROUNDS):
-            magnitudes = magnitudes * ((mel / (magnitudes @ filters.T).clamp(min=1e-12)) @ shares)
-        return magnitudes
-
-    def _samples(self, magnitudes: Tensor, hop: int) -> Tensor:
-        fft, window = self.mel.fft, self.mel.window.to(magnitudes.device)
-        count, hops = len(magnitudes), math.ceil(fft / hop)
-
-        def overlap_add(frames: Tensor) -> Tensor:
-            parts = F.pad(frames, (0, hops * hop - fft)).view(count, hops, hop)
-            total = frames.new_zeros(count + hops - 1, hop)
-            for shift in range(hops):
-                total[shift : shift + count] += parts[:, shift]
-            return total.flatten()[: (count - 1) * hop + fft]
-
-        coverage = overlap_add(window.square().expand(count, -1)).clamp(min=1e-2)
-
-        def to_samples(phases: Tensor) -> Tensor:
-            return overlap_add(torch.fft.irfft(magnitudes * phases.sgn(), fft) * window) / coverage
-
-        generator = torch.Generator().manual_seed(0)
-        phases = torch.randn(magnitudes.shape, dtype=torch.complex64, generator=generator).to(magnitudes.device)
-        previous, analyse = torch.zeros_like(phases), _Spectrum(window, hop)
-        for _ in range(_PHASE_ROUNDS):
-            spectrum = analyse(to_samples(phases))
-            phases, previous = spectrum + _MOMENTUM * (spectrum - previous), spectrum
-        start = (fft - hop) // 2
-        return to_samples(phases)[start : start + count * hop]
+    def exportable(self) -> nn.Module:
+        return _SearchInGraph(self.mel)

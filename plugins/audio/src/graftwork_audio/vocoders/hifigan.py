@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graftwork import UserError, first_line
 from graftwork_audio.checkpoints import load_checkpoint
@@ -70,6 +71,9 @@ class HifiGan(Vocoder):
             return mel.new_zeros(0, dtype=torch.float32)
         samples: Tensor = self.generator.to(mel.device)(mel.float()[None])[0]
         return samples.float()
+
+    def exportable(self) -> nn.Module:
+        return copy.deepcopy(self.generator).cpu()  # it takes a mel without a batch axis too
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -1,0 +1,99 @@
+"""OpenAI's route for speech. A text of several sentences is sent as each is ready."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import StreamingResponse
+
+from graftwork import Output, UserError
+from graftwork_serve.limits import Refusal, TaskRefusal
+from graftwork_serve.responses import response_of
+from graftwork_serve.rows import check_rows
+from graftwork_serve.schemas import SpeechRequest
+from graftwork_serve.service import Service
+from graftwork_serve.sound import MEDIA_TYPES, Stream, encode
+
+_STOCK_VOICES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
+_RETRY_SECONDS = 0.05
+
+Row = Mapping[str, Any]
+
+
+def add_speech(router: APIRouter, service: Service) -> None:
+    documented: dict[int | str, dict[str, Any]] = {200: {"content": {kind: {} for kind in MEDIA_TYPES.values()}}}
+    not_speakers = {""}
+
+    @router.post("/v1/audio/speech", response_class=Response, responses=documented)
+    async def speech(asked: SpeechRequest, request: Request) -> Response:
+        """As OpenAI's. `default`, or one of OpenAI's voices that is no speaker here, means the server's own."""
+        options, format = dict(asked.options), asked.response_format
+        voice = asked.voice if isinstance(asked.voice, str) else asked.voice.id
+        if asked.speed != 1:
+            if "length_scale" not in service.options.open:
+                raise Refusal(f'speed: the task "{service.task_name}" speaks at one speed. Leave the field out.')
+            usual = service.run.options(service.options.merge(options)).length_scale
+            options["length_scale"] = (usual or 1) / asked.speed
+
+        async def begin(row: Row) -> tuple[Output, Sequence[Row]]:
+            """The first sentence, spoken, and the others. What can be refused is, before any sound is sent."""
+            # Many readers of FLAC need the length in its header.
+            first, *others = [row] if format == "flac" else await _sentences(service, row, options)
+            (output,) = await service.predict(request, [first], options)
+            return output, others
+
+        row = {"text": asked.input}
+        try:
+            first, others = await begin(row if voice in not_speakers else {**row, "speaker": voice})
+        except TaskRefusal as refusal:
+            # Clients must name a voice, and many name OpenAI's. Only the task knows its speakers, so it is asked first.
+            if voice in not_speakers or voice not in _STOCK_VOICES.split():
+                raise
+            try:
+                first, others = await begin(row)
+            except TaskRefusal as second:
+                if str(second) == str(refusal):  # nothing is gained by saying it twice
+                    raise
+                raise Refusal(f"voice: {refusal}\nWith the server's own voice instead: {second}") from None
+            not_speakers.add(voice)
+        if not others:
+            return response_of([await run_in_threadpool(encode, first.files[".wav"], format)], MEDIA_TYPES[format])
+        pieces = _stream(service, first, others, options, format)
+        return StreamingResponse(pieces, 200, {"X-Content-Type-Options": "nosniff"}, MEDIA_TYPES[format])
+
+
+async def _sentences(service: Service, row: Row, options: Row) -> Sequence[Row]:
+    (record,), _ = check_rows([row], service.run.task.file_fields, service.limits)
+    chosen = service.run.options(service.options.merge(options))
+    try:
+        sentences = await run_in_threadpool(service.run.task.split_row, record, chosen)
+    except UserError as error:
+        raise TaskRefusal(str(error)) from error
+    return sentences if len(sentences) > 1 else [row]
+
+
+async def _stream(
+    service: Service, spoken: Output, rows: Sequence[Row], options: Row, format: str
+) -> AsyncIterator[bytes]:
+    """A failure after the first bytes can only break the connection off, which clients report."""
+    with Stream(format) as stream:
+        for row in rows:
+            sound = await run_in_threadpool(stream.add, spoken.files[".wav"])
+            # One sentence ahead, so that a client that has stopped reading costs no more work.
+            following = asyncio.ensure_future(_speak(service, row, options))
+            try:
+                yield sound
+                spoken = await following
+            finally:
+                following.cancel()
+        yield await run_in_threadpool(stream.add, spoken.files[".wav"], True)
+
+
+async def _speak(service: Service, row: Row, options: Row) -> Output:
+    records, characters = check_rows([row], service.run.task.file_fields, service.limits)
+    while service.batcher.waiting >= service.limits.queue:  # it is too late to answer "try again"
+        await asyncio.sleep(_RETRY_SECONDS)
+    (output,) = await service.batcher.submit(records, characters, service.options.merge(options))
+    return output

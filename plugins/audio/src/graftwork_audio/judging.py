@@ -1,0 +1,191 @@
+"""How well a voice is understood: word and character error rates by Whisper, beside those of the real recordings."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import logging
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from graftwork import Context, Dataset, Evaluation, Example, Item, Monitor, Source, UserError, setting, track
+from graftwork_audio.corpus import CorpusSettings
+from graftwork_audio.languages import Language, iso_code
+from graftwork_audio.spoken import spoken_form
+from graftwork_audio.transcribing import Transcriber
+from graftwork_audio.vocoders import VocoderOptions
+from graftwork_audio.waves import load_audio, wav_bytes
+
+__all__ = ["Judge", "JudgeOptions", "VoiceSettings", "spread_over"]
+
+log = logging.getLogger("graftwork")
+
+_DEFAULT = "openai/whisper-base"
+_WITHOUT_SPACES = ("ja", "km", "lo", "my", "th", "yue", "zh")
+_AT_ONCE, _WORST = 8, 5
+
+
+class VoiceSettings(CorpusSettings):
+    """A base for the settings of a task that speaks."""
+
+    language: Language | None = setting(
+        None, "The texts' language, as `espeak-ng --voices` names it: de, en-gb, pt-br. null: the base's, or English."
+    )
+    word_errors: int = setting(
+        0, "Validation sentences whose word errors are measured in training; these then choose the best step.", ge=0
+    )
+    transcriber: str = setting(_DEFAULT, "The Whisper model that measures word errors: a hub name or a folder.")
+
+    @property
+    def monitor(self) -> Monitor:
+        return Monitor("wer") if self.word_errors else Monitor()
+
+
+class JudgeOptions(VocoderOptions):
+    """A base for such a task's `EvaluateOptions`."""
+
+    sentences: int = setting(64, "Sentences whose word errors are measured, spread over the data. 0: none.", ge=0)
+    transcriber: str | None = setting(None, "The Whisper model that listens. null: the run's task.transcriber.")
+    language: Language | None = setting(None, "The language that it listens for. null: the run's.")
+
+
+def spread_over(dataset: Dataset, count: int) -> list[Item]:
+    """Up to `count` items, evenly from all parts of the data, and always the same."""
+    count = min(count, len(dataset))
+    return [dataset[number * len(dataset) // count] for number in range(count)]
+
+
+class Judge:
+    """One for each task object. Prepared items need `text` and `seconds`, and their recording's path as `audio`."""
+
+    def __init__(self, settings: VoiceSettings) -> None:
+        self._settings = settings
+        self._transcriber: Transcriber | None = None
+        self._heard_in_recordings: dict[tuple[str, str | None], str] = {}
+        self._moved: dict[tuple[str, str], str] = {}
+
+    def noting_recordings(self, examples: Iterable[Example], source: Source) -> Iterator[Example]:
+        """For `Task.read`. Prepared data is cached by content, so its paths may be of a copy that is gone."""
+        for example in examples:
+            if source.options is not None and "audio" in example.values:
+                self._moved[os.path.basename(example.values["audio"]), example.values["text"]] = example.values["audio"]
+            yield example
+
+    def check(self, language: str | None) -> None:
+        """For `Task.validate`: what would stop the first evaluation is told before step 1."""
+        if self._settings.word_errors:
+            self._load(self._settings.transcriber, torch.device("cpu"), language)
+            self._transcriber = None
+
+    def evaluate(
+        self,
+        dataset: Dataset,
+        context: Context,
+        speak: Callable[[list[Item]], Iterable[np.ndarray]],
+        rate: int,
+        language: str | None,
+        is_phonetic: bool = False,
+    ) -> Evaluation:
+        """For `Task.evaluate`, in every process. `speak` says the items' texts, as samples at `rate`.
+
+        With `is_phonetic`, the texts are no words, and what is heard in each recording stands in for its text.
+        """
+        options: JudgeOptions = context.options
+        items = spread_over(dataset, options.sentences if context.final else self._settings.word_errors)
+        language = options.language or language
+        if items and context.is_main:
+            try:
+                self._load(options.transcriber or self._settings.transcriber, context.device, language)
+            except UserError as error:
+                if not context.final or options.model_fields_set & {"sentences", "transcriber", "language"}:
+                    raise
+                log.warning("No word errors are measured: %s", error)
+                return Evaluation()
+        said = list(track(speak(items), "Speaking", len(items))) if items else []
+        if not said or not context.is_main:
+            return Evaluation()
+
+        paths = [self._recording(item) for item in items]
+        heard, in_recordings = self._hear(said, rate, language), self._hear_recordings(paths, rate, language)
+        if is_phonetic and not in_recordings:
+            raise UserError("The texts are phonemes, so word errors need the recordings. Check that they are in place.")
+        texts = in_recordings if is_phonetic else [item["text"] for item in items]
+        metrics = error_rates(texts, heard, language)
+        if in_recordings and not is_phonetic:
+            metrics |= {
+                f"recordings/{name}": value for name, value in error_rates(texts, in_recordings, language).items()
+            }
+
+        rows, media = [], {}
+        for number, text in enumerate(texts):
+            row = {"wer": error_rates([text], [heard[number]], language)["wer"], "text": text}
+            row |= {"said": f"voice-{number}.wav", "heard": heard[number]}
+            media[row["said"]] = wav_bytes(said[number], rate)
+            if in_recordings:
+                row |= {"recording": f"recording-{number}.wav", "heard in the recording": in_recordings[number]}
+                media[row["recording"]] = wav_bytes(load_audio(paths[number], rate), rate)
+            rows.append(row)
+        rows.sort(key=lambda row: -row["wer"])
+        media["sentences.jsonl"] = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+        if context.final:
+            self._tell(rows, len(dataset))
+        return Evaluation(metrics, media)
+
+    def _tell(self, rows: list[dict[str, Any]], available: int) -> None:
+        assert self._transcriber is not None
+        more = f" of {available:,}; sentences=N takes more" if available > len(rows) else ""
+        log.info("Error rates as %s hears %s sentences%s.", self._transcriber.name, f"{len(rows):,}", more)
+        if worst := [row for row in rows[:_WORST] if row["wer"]]:
+            lines = (f"{row['wer']:5.0%}  {row['text']}\n heard {row['heard'][:300]}" for row in worst)
+            log.info("The worst:\n%s", "\n".join(lines))
+
+    def _load(self, name: str, device: torch.device, language: str | None) -> None:
+        if not importlib.util.find_spec("jiwer"):
+            raise UserError("word errors need an extra: pip install 'graftwork-audio[judge]'")
+        if self._transcriber is None or self._transcriber.name != name:
+            self._transcriber, self._heard_in_recordings = Transcriber(name, device), {}
+        if language:
+            self._transcriber.code(language)
+
+    def _recording(self, item: Item) -> str:
+        path = item.get("audio") or ""
+        return self._moved.get((os.path.basename(path), item["text"]), path)
+
+    def _hear(self, waves: Sequence[np.ndarray], rate: int, language: str | None) -> list[str]:
+        assert self._transcriber is not None
+        starts, heard = range(0, len(waves), _AT_ONCE), []
+        for start in track(starts, "Listening", len(starts)):
+            batch = [torch.tensor(wave) for wave in waves[start : start + _AT_ONCE]]
+            heard += self._transcriber.transcribe(batch, rate, language)
+        return heard
+
+    def _hear_recordings(self, paths: list[str], rate: int, language: str | None) -> list[str]:
+        """Empty unless every item has its recording: figures of different sentences could not be compared."""
+        if not all(map(os.path.isfile, paths)):
+            if any(paths):
+                log.warning("Some recordings are no longer in place, so theirs are not among the error rates.")
+            return []
+        if new := [path for path in paths if (path, language) not in self._heard_in_recordings]:
+            heard = self._hear([load_audio(path, rate) for path in new], rate, language)
+            self._heard_in_recordings |= {(path, language): text for path, text in zip(new, heard, strict=True)}
+        return [self._heard_in_recordings[path, language] for path in paths]
+
+
+def error_rates(texts: Sequence[str], heard: Sequence[str], language: str | None) -> dict[str, float]:
+    """Edits over the length of all texts. Case, punctuation and the way to write a number do not count."""
+    import jiwer
+
+    wanted, found = ([_plain(text, language) for text in side] for side in (texts, heard))
+    return {"wer": float(jiwer.wer(wanted, found)), "cer": float(jiwer.cer(wanted, found))}
+
+
+def _plain(text: str, language: str | None) -> str:
+    text = unicodedata.normalize("NFKC", spoken_form(text, language) if language else text).casefold()
+    kept = (c if unicodedata.category(c)[0] in "LMN" else "" if c in "'’" else " " for c in text)
+    words = "".join(kept).split()
+    return " ".join("".join(words) if language and iso_code(language) in _WITHOUT_SPACES else words)

@@ -1,0 +1,114 @@
+"""Phonemes by espeak-ng, written as Piper writes them, so that a voice hears there what it was trained on."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+import threading
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from graftwork import UserError, first_line, suggest
+from graftwork_audio.demo import INSTALL_ESPEAK
+from graftwork_audio.languages import ENGLISH, primary
+
+__all__ = ["espeak_data", "espeak_voice"]
+
+log = logging.getLogger("graftwork")
+
+_ONE_AT_A_TIME = threading.Lock()  # espeak-ng keeps its state in globals
+_WITHOUT = "A new run can do without: task.front_end=characters."
+_CLAUSE_END = re.compile(r"""[,;:.!?।؟،]+["'”“’»«)\]]*(?:\s+|$)|[，；：。！？、]\s*|\s+[–—]\s+|…\s*""")
+_MARKS = str.maketrans("，、،；：。।！？؟–—…", ",,,;:..!??;;,")
+
+_AS_IN_PIPER = {
+    "de": [(r"\?\?", "ʊɐ"), ("y(?!ː)", "ʏ"), (r"(?<=[bdfɡkptvʃ])ɾ", "r")],
+    "en": [("oː(?=ɹ)", "ɔː")],
+}
+"""Piper brings a newer espeak-ng than any release. These rewrite what 1.51 and 1.52 spell otherwise."""
+SILENT = {"de": "ʲ", "en": "ʲ"}
+"""Marks that only newer versions write, and that tell a model nothing."""
+
+_MATCHA_ABBREVIATIONS = {
+    "mrs": "misess", "mr": "mister", "dr": "doctor", "drs": "doctors", "st": "saint", "co": "company",
+    "jr": "junior", "maj": "major", "gen": "general", "rev": "reverend", "lt": "lieutenant", "hon": "honorable",
+    "sgt": "sergeant", "capt": "captain", "esq": "esquire", "ltd": "limited", "col": "colonel", "ft": "fort",
+}  # fmt: skip
+
+
+def phonemes(text: str, language: str) -> str:
+    """IPA with stress, a code point for each accent, and the mark that ends each clause."""
+    espeak, clauses, start = _espeak(language), [], 0
+    text = _without_commands(text)
+    for end in [*_CLAUSE_END.finditer(text), None]:
+        clause, start = (text[start : end.end()], end.end()) if end else (text[start:], start)
+        with _ONE_AT_A_TIME:
+            sounds = re.sub(r"\([^)]*\)|_", "", espeak.text_to_phonemes(clause))  # (en) marks a foreign word
+        for pattern, replacement in _AS_IN_PIPER.get(primary(language), ()):
+            sounds = re.sub(pattern, replacement, sounds)
+        if sounds := sounds.strip().translate(dict.fromkeys(map(ord, SILENT.get(primary(language), "")))):
+            clauses.append(sounds + (end[0].strip()[0].translate(_MARKS) if end else ""))
+    return unicodedata.normalize("NFD", " ".join(" ".join(clauses).split()))
+
+
+def matcha_phonemes(text: str) -> str:
+    """Matcha-TTS's english_cleaners2: for its checkpoints, and for runs that store no language."""
+    backend, unidecode = _matcha_backend()
+    pattern = rf"\b({'|'.join(_MATCHA_ABBREVIATIONS)})\."
+    plain = _without_commands(re.sub(pattern, lambda match: _MATCHA_ABBREVIATIONS[match[1]], unidecode(text).lower()))
+    with _ONE_AT_A_TIME:
+        sounds = " ".join(backend.phonemize([plain], strip=True)) if plain else ""
+    return " ".join(re.sub(r"[()\[\]{}]", "", sounds).split())
+
+
+def espeak_voice(language: str) -> str:
+    """The name of the language's file in espeak-ng, by which other programs ask for it: `fr` for `fr-fr`."""
+    return str(_espeak(language).voice.identifier).replace("\\", "/").rpartition("/")[2].lower()
+
+
+def espeak_data(language: str) -> Path:
+    """The folder espeak-ng-data, for a program that brings the library without it."""
+    espeak = _espeak(language)
+    if primary(language) == "de" and espeak.version < (1, 52):
+        log.warning(
+            'espeak-ng before 1.52 has no phonemes for the German "ur". graftwork makes up for that, and other '
+            "programs do not: replace the export's espeak-ng-data by that of espeak-ng 1.52 or newer."
+        )
+    return Path(espeak.data_path)
+
+
+def _without_commands(text: str) -> str:
+    return " ".join(re.sub(r"[\x00-\x1f]", " ", text).split())  # espeak reads control codes as commands
+
+
+@functools.cache
+def _espeak(language: str) -> Any:
+    try:
+        from phonemizer.backend.espeak.wrapper import EspeakWrapper
+    except ImportError as error:
+        raise UserError(f"Phonemes need an extra: pip install 'graftwork-audio[phonemes]'. {_WITHOUT}") from error
+    try:
+        espeak = EspeakWrapper()
+        known = {voice.language.lower(): voice.language for voice in espeak.available_voices()}
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"Phonemes need espeak-ng ({first_line(error)}). {INSTALL_ESPEAK} {_WITHOUT}") from error
+    if language not in known:
+        raise UserError(
+            f"task.language={language}: espeak-ng has no such language. {suggest(language, known)} "
+            f"`espeak-ng --voices` lists them all. {_WITHOUT}"
+        )
+    espeak.set_voice(known[language])
+    return espeak
+
+
+@functools.cache
+def _matcha_backend() -> tuple[Any, Any]:
+    _espeak(ENGLISH)
+    from phonemizer.backend import EspeakBackend
+    from unidecode import unidecode
+
+    quiet = logging.Logger("phonemizer", logging.CRITICAL)  # it warns whenever espeak joins two words
+    options = {"preserve_punctuation": True, "with_stress": True, "language_switch": "remove-flags"}
+    return EspeakBackend(ENGLISH, logger=quiet, **options), unidecode

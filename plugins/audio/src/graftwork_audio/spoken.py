@@ -1,0 +1,225 @@
+"""Written forms as a language says them: numbers, dates, times, money, units and abbreviations.
+
+num2words has the words for numbers, and babel the months, units and separators. This finds where they apply.
+"""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import re
+import unicodedata
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+from graftwork_audio.abbreviations import expand_abbreviations
+from graftwork_audio.languages import iso_code
+
+__all__ = ["spoken_form"]
+
+_CURRENCIES = {"$": "USD", "€": "EUR", "£": "GBP", "¥": "JPY", "₹": "INR", "₽": "RUB", "zł": "PLN", "₺": "TRY"}
+_CURRENCY = "|".join([*map(re.escape, _CURRENCIES), r"(?<![A-Za-z])(?:USD|EUR|GBP|CHF)"])
+_UNITS = {
+    "%": "concentr-percent", "°C": "temperature-celsius", "°F": "temperature-fahrenheit", "kg": "mass-kilogram",
+    "km/h": "speed-kilometer-per-hour", "mph": "speed-mile-per-hour", "km": "length-kilometer",
+    "cm": "length-centimeter", "mm": "length-millimeter",
+}  # fmt: skip
+_MILLIONS = r"(?i:thousand|[mb]illion(?:en|s)?|milliarden?|trillion)\b"
+_GERMAN_ENDINGS = {"n": "am im vom zum zur beim dem den des seit ab bis", "": "der die das"}
+"""An ordinal's ending, by the word before it."""
+_LONGEST_NUMBER = 15
+
+
+def spoken_form(text: str, language: str, *, numbers: bool = True) -> str:
+    """`text` in words. What the libraries cannot say in this language stays as it is written.
+
+    Without `numbers`, plain numbers stay too: for espeak-ng, which reads them in more languages.
+    """
+    text = expand_abbreviations(" ".join(unicodedata.normalize("NFC", text).split()), iso_code(language))
+    if re.search(r"\d|&", text) and (reader := _reader(language)):
+        text = reader.read(text, numbers)
+    return " ".join(text.split())
+
+
+@functools.cache
+def _reader(language: str) -> _Reader | None:
+    from babel import localedata
+
+    return _Reader(language) if localedata.exists(iso_code(language)) else None
+
+
+class _Reader:
+    """Each rule is a pattern, and a method that gets its match. Earlier rules leave plain numbers for later ones."""
+
+    def __init__(self, language: str) -> None:
+        from babel import Locale, dates, localedata, numbers
+
+        self.code = iso_code(language)
+        variety = "_".join([self.code, *language.upper().split("-")[1:2]])
+        self.locale = locale = Locale.parse(variety if localedata.exists(variety) else self.code)
+        self.variety, self.decimal = variety, numbers.get_decimal_symbol(locale)
+        self.has_dotted_days = "d." in dates.get_date_format("long", locale).pattern
+        self.is_month_first = dates.get_date_format("short", locale).pattern.startswith("M")
+        full, short = (dates.get_month_names(width, locale=locale) for width in ("wide", "abbreviated"))
+        self.months = {names[n].rstrip("."): full[n] for names in (short, full) for n in names if full[n].isalpha()}
+        if self.code == "en":
+            self.months["Sept"] = full[9]
+
+        month = rf"(?P<month>{'|'.join(map(re.escape, sorted(self.months, key=len, reverse=True))) or '(?!)'})"
+        abbreviated = "|".join(re.escape(name) for name, long in self.months.items() if name != long) or "(?!)"
+        group = "[.,]" if self.decimal not in ".," else re.escape("," if self.decimal == "." else ".")
+        if numbers.get_group_symbol(locale).isspace():
+            group = "[ .]"
+        fraction = r"[.,]" if self.decimal == "," else r"\."  # 3.5 is no group of thousands in any language
+        number = rf"(?P<whole>[1-9]\d{{0,2}}(?:{group}\d{{3}})+(?!\d)|\d+)(?:{fraction}(?P<fraction>\d+))?"
+        start, day = r"(?<![\w.,:/])", r"(?P<day>[12]\d|3[01]|0?[1-9])"
+        year = r"(?:,? (?P<year>[12]\d{3})\b)?"
+        amount, currency = rf"{number}(?: (?P<scale>{_MILLIONS}))?", f"(?P<currency>{_CURRENCY})"
+        money = [rf"{currency} ?{amount}", rf"{start}{amount} ?{currency}(?!\w)"]
+        if not locale.currency_formats["standard"].pattern.startswith("¤"):
+            money.reverse()  # in 3 € 50, the sign belongs where the language usually has it
+        rules: list[tuple[str, Callable[[re.Match[str]], str]]] = [
+            (r"&", self._and),
+            (rf"{start}(?P<y>\d{{4}})-(?P<m>\d\d)-(?P<d>\d\d)\b", self._numeric_date),
+            (rf"{start}(?P<d>\d\d?)(?P<mark>[./])(?P<m>\d\d?)(?P=mark)(?P<y>\d{{4}})\b", self._numeric_date),
+            (rf"\b({abbreviated})\.(?= \d)|(?<=[\d.] )({abbreviated})\.(?!$)", lambda match: match[1] or match[2]),
+            (rf"(?P<before>\w+ )?{start}{day}(?:\.|st|nd|rd|th|er)? (?:of )?{month}\b{year}", self._day_and_month),
+            (rf"\b{month} {day}(?:st|nd|rd|th)?\b(?![.,:]\d){year}", self._month_and_day),
+            (rf"{start}(?P<hour>[01]?\d|2[0-4]):(?P<minute>[0-5]\d)\b(?!:\d)(?P<clock> Uhr\b)?", self._time),
+            (rf"(?<![\w)])[-−](?=\d|{_CURRENCY})", self._minus),
+            *((pattern, self._money) for pattern in money),
+            (rf"{start}{number} ?(?P<unit>{'|'.join(map(re.escape, _UNITS))})(?![\w/])", self._unit),
+        ]
+        if self.code == "de":
+            articles = "|".join(" ".join(_GERMAN_ENDINGS.values()).split())
+            rules.append((rf"\b(?P<before>(?i:{articles}) )(?P<day>\d{{1,3}})\.(?= \w)", self._german_ordinal))
+        if suffix := {"en": "st|nd|rd|th", "fr": "er|ème|e", "nl": "ste|de|e"}.get(self.code, r"\.?º"):
+            rules.append((rf"\b(\d{{1,9}})(?:{suffix})\b", lambda match: self.words(int(match[1]), "ordinal")))
+        self.rules = [(re.compile(pattern), rule) for pattern, rule in rules]
+        self.number = re.compile(number)
+
+    def read(self, text: str, numbers: bool) -> str:
+        for pattern, rule in [*self.rules, (self.number, self._number)] if numbers else self.rules:
+            text = pattern.sub(functools.partial(_or_as_written, rule), text)
+        return text
+
+    def words(self, number: Any, form: str = "cardinal", **options: Any) -> str:
+        from num2words import CONVERTER_CLASSES, num2words
+
+        language = self.variety if self.variety in CONVERTER_CLASSES else self.code
+        try:
+            said = num2words(number, lang=language, to=form, **options)
+        except Exception as error:  # its languages differ in what they offer, and in what they raise for the rest
+            raise LookupError from error
+        if not said or re.search(r"\d", said):
+            raise LookupError
+        return " ".join(re.sub("[-,]", " ", said).split())
+
+    def _number(self, match: re.Match[str]) -> str:
+        whole, fraction = re.sub(r"\D", "", match["whole"]), match["fraction"]
+        if len(whole) > _LONGEST_NUMBER or (len(whole) > 1 and whole[0] == "0"):
+            said = self._digits(whole)
+        elif re.fullmatch(r"1[1-9]\d\d", match[0]):
+            said = self._year(whole)
+        else:
+            said = self.words(int(whole))
+        if fraction:
+            said = self._with_fraction(said, whole, fraction)
+        before, after = match.string[match.start() - 1 : match.start()], match.string[match.end() : match.end() + 1]
+        return f"{' ' if before.isalpha() else ''}{said}{' ' if after.isalpha() else ''}"  # B12, 4K
+
+    def _digits(self, digits: str) -> str:
+        return " ".join(self.words(int(digit)) for digit in digits)
+
+    def _with_fraction(self, said: str, whole: str, fraction: str) -> str:
+        """Digit by digit where the language says 7.7 so, since a float would lose the zero of 1.50."""
+        seven = re.escape(self.words(7))
+        if point := re.fullmatch(rf"{seven} (.+) {seven}", self.words(7.7)):
+            return f"{said} {point[1]} {self._digits(fraction)}"
+        return self.words(float(f"{whole}.{fraction}"))
+
+    def _year(self, digits: str) -> str:
+        return self.words(int(digits), "year" if self.code in ("en", "de", "nl", "da") else "cardinal")
+
+    def _and(self, match: re.Match[str]) -> str:
+        from babel.lists import format_list
+
+        return f" {format_list(['', ''], locale=self.locale).strip()} "
+
+    def _minus(self, match: re.Match[str]) -> str:
+        return self.words(-7).removesuffix(self.words(7)).strip() + " "
+
+    def _numeric_date(self, match: re.Match[str]) -> str:
+        from babel.dates import format_date
+
+        day, month = int(match["d"]), int(match["m"])
+        if self.is_month_first and match.groupdict().get("mark") == "/" and day <= 12:
+            day, month = month, day
+        return format_date(datetime.date(int(match["y"]), month, day), "long", self.locale)
+
+    def _day_and_month(self, match: re.Match[str]) -> str:
+        before, day = match["before"] or "", int(match["day"])
+        if self.code == "en":
+            said = f"{before}{'' if before.lower() == 'the ' else 'the '}{self.words(day, 'ordinal')} of"
+        elif self.code == "de":
+            said = self._german_ordinal(match)
+        elif self.has_dotted_days or (self.code in ("fr", "it") and day == 1):
+            said = before + self.words(day, "ordinal")
+        else:
+            said = before + self.words(day)
+        return f"{said} {self.months[match['month']]}{self._with_year(match)}"
+
+    def _month_and_day(self, match: re.Match[str]) -> str:
+        day = self.words(int(match["day"]), "ordinal" if self.code == "en" else "cardinal")
+        return f"{self.months[match['month']]} {day}{self._with_year(match)}"
+
+    def _with_year(self, match: re.Match[str]) -> str:
+        return f" {self._year(match['year'])}" if match["year"] else ""
+
+    def _german_ordinal(self, match: re.Match[str]) -> str:
+        before = match["before"] or ""
+        endings = (ending for ending, words in _GERMAN_ENDINGS.items() if before.strip().lower() in words.split())
+        return before + self.words(int(match["day"]), "ordinal") + next(endings, "r")
+
+    def _time(self, match: re.Match[str]) -> str:
+        hour, minute = self.words(int(match["hour"])), int(match["minute"])
+        if self.code == "de" and match["clock"]:
+            hour = f"{'ein' if hour == 'eins' else hour} Uhr"
+        if not minute:
+            return f"{hour} o'clock" if self.code == "en" else hour
+        return f"{hour} {'oh ' if self.code == 'en' and minute < 10 else ''}{self.words(minute)}"
+
+    def _amount(self, match: re.Match[str]) -> tuple[Decimal, str]:
+        """The number's value, and how it is written."""
+        value = Decimal(f"{re.sub(r'[^0-9]', '', match['whole'])}.{match['fraction'] or ''}")
+        return value, match.string[match.start("whole") : max(match.end("whole"), match.end("fraction"))]
+
+    def _money(self, match: re.Match[str]) -> str:
+        from babel.numbers import get_currency_name
+
+        currency, (value, written) = _CURRENCIES.get(match["currency"], match["currency"]), self._amount(match)
+        try:
+            if match["scale"] or len(match["fraction"] or "") > 2:
+                name = self.words(Decimal("7.00"), "currency", currency=currency, separator="|").partition("|")[0]
+                return f"{written} {match['scale'] or ''} {name.removeprefix(self.words(7))}"
+            exact = value.quantize(Decimal("0.01"))  # an integer would be taken for cents
+            if value == int(value):
+                return self.words(exact, "currency", currency=currency, separator="|").partition("|")[0].strip()
+            return self.words(exact, "currency", currency=currency, separator=self._and(match).rstrip())
+        except LookupError:
+            return f"{written} {match['scale'] or ''} {get_currency_name(currency, value, self.locale)}"
+
+    def _unit(self, match: re.Match[str]) -> str:
+        from babel.units import format_unit
+
+        value, written = self._amount(match)
+        said = format_unit(value, _UNITS[match["unit"]], "long", format="0", locale=self.locale)
+        return re.sub(r"\d+", written, said, count=1)
+
+
+def _or_as_written(rule: Callable[[re.Match[str]], str], match: re.Match[str]) -> str:
+    try:
+        return rule(match)
+    except (LookupError, ValueError, ArithmeticError):  # no such date, or no such words in this language
+        return match[0]

@@ -1,0 +1,68 @@
+"""What is said in place of a symbol that a model has never read."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Container, Iterator
+
+from graftwork import UserError
+
+__all__ = ["substitutes_for", "with_known_symbols"]
+
+_ALIKE = (
+    "’' ‘' ʼ' `' ´' “\" ”\" „\" «\" »\" –- —, …. !. ?. ;, :, ,. 。. ，, ！! ？? "
+    "øo œe æa łl đd ðd þt ıi qk ck kc xs zs wv vw yi jy "
+    "ʒʃ ʃs θs ðz χx xk çʃ ŋn ɲn ɬl ɫl ɭl ʎl ɾr rɹ rɾ ʁɾ ɹɾ ʏy yʏ ɐə ᵻɪ ɚə ɜə ɒɔ ɔo ɑa aɑ ʌa ɛe ɪi ʊu ʋv βb ɣɡ gɡ ɡg"
+)
+"""Pairs of a symbol and one that sounds near it, the better first."""
+_MOST_LOST = 1 / 3
+
+
+def with_known_symbols(spelling: str, known: Container[str]) -> tuple[str, str]:
+    """`spelling` in `known` symbols, and a warning that says what was changed, or "".
+
+    An unknown symbol gives way to its plain letter or a near sound, or else is left out. Losing over a third of the
+    letters, or a digit, is a `UserError` without a place. Spaces stay.
+    """
+    changes = {symbol: substitute(symbol, known) for symbol in spelling if symbol not in known and symbol != " "}
+    lost = [symbol for symbol, other in changes.items() if symbol.isalnum() and not other]
+    if digits := [symbol for symbol in lost if symbol.isdigit()]:
+        raise UserError(
+            f"the text has {named(digits)}, unknown from the training data. "
+            "Write numbers as words, or name the language whose words they are: language=CODE."
+        )
+    if sum(symbol in lost for symbol in spelling) > _MOST_LOST * sum(map(str.isalnum, spelling)):
+        raise UserError(f"the text has {named(lost)}, unknown from the training data. Spell it another way.")
+
+    def instead(symbol: str) -> str:
+        parts_words = not symbol.isalnum() and not unicodedata.combining(symbol) and symbol not in "'’ʼ‘"
+        return changes[symbol] or (" " if parts_words else "")
+
+    said = "".join(instead(symbol) if symbol in changes else symbol for symbol in spelling)
+    told = [f'saying "{other}" for "{symbol}"' for symbol, other in changes.items() if other and symbol.isalnum()]
+    if left_out := [symbol for symbol, other in changes.items() if not other]:
+        told.append(f"leaving out {' '.join(left_out)}")
+    return " ".join(said.split()), f"{', '.join(told)}, which the training data did not have" if told else ""
+
+
+def substitute(symbol: str, known: Container[str]) -> str:
+    """Known symbols that may stand for `symbol`; "" if there are none."""
+    return next((other for other in _candidates(symbol) if other and all(part in known for part in other)), "")
+
+
+def substitutes_for(known: Container[str]) -> dict[str, str]:
+    """For an export's table: the usual symbols that are not `known`, with what `with_known_symbols` says for them."""
+    usual = [*(pair[0] for pair in _ALIKE.split()), *map(chr, range(0xDF, 0x180))]
+    return {symbol: other for symbol in usual if symbol not in known and (other := substitute(symbol, known))}
+
+
+def named(symbols: list[str]) -> str:
+    return ", ".join(f'"{symbol}" (U+{ord(symbol):04X})' for symbol in symbols[:10])
+
+
+def _candidates(symbol: str) -> Iterator[str]:
+    yield symbol.swapcase()
+    if unicodedata.category(symbol) != "Lm":  # ʲ is no j
+        plain = "".join(part for part in unicodedata.normalize("NFKD", symbol) if not unicodedata.combining(part))
+        yield from (plain.casefold(), plain)
+    yield from (pair[1] for pair in _ALIKE.split() if pair[0] == symbol.lower())

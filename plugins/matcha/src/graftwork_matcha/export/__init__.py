@@ -1,0 +1,1 @@
+"""ONNX: from tokens to a mel, and whole voices for Piper and sherpa-onnx."""

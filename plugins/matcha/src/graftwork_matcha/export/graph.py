@@ -1,0 +1,177 @@
+"""One ONNX graph from several exported modules, so that the flow stays a loop and the decoder is in the file once."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graftwork import UserError
+from graftwork_audio.mels import Mel
+from graftwork_matcha.alignment import token_of_each_frame
+from graftwork_matcha.clips import OneClip
+from graftwork_matcha.model import MatchaModel, to_durations
+
+_OPSET, _IR_VERSION = 18, 9
+"""Low enough for the runtimes in phones and home servers."""
+
+
+def require_onnx(format: str) -> None:
+    try:
+        import onnxruntime  # noqa: F401
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise UserError(f"--format {format} needs an extra: pip install 'graftwork-matcha[onnx]'") from error
+
+
+class _Part(nn.Module):
+    def __init__(self, function: Callable[..., Tensor], weights: nn.Module | None) -> None:
+        super().__init__()
+        self.weights, self._function = weights, [function]  # in a list, or a module would be registered twice
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self._function[0](*inputs)
+
+
+def export_part(part: nn.Module, examples: tuple[Tensor, ...], name: str) -> Any:
+    shapes = tuple({0: torch.export.Dim.DYNAMIC} if len(example) > 3 else None for example in examples)
+    with _quiet(), torch.no_grad():
+        program = torch.export.export(part.eval(), examples, dynamic_shapes=(shapes,), strict=False)
+        exported: Any = torch.onnx.export(program, opset_version=_OPSET, verbose=False)
+    graph = exported.model_proto.graph
+    _make_own(graph, f"{name}/")
+    return graph
+
+
+class Graph:
+    """Nodes in the order in which they are added. Values are known by their names."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+
+    def add(self, operator: str, inputs: Sequence[str], output: str, **attributes: Any) -> str:
+        from onnx import helper
+
+        self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def constant(self, name: str, value: Any, dtype: type = np.float32) -> str:
+        from onnx import numpy_helper
+
+        self.constants.append(numpy_helper.from_array(np.asarray(value, dtype), name))
+        return name
+
+    def call(
+        self,
+        function: Callable[..., Tensor],
+        inputs: Mapping[str, Tensor],
+        output: str,
+        weights: nn.Module | None = None,
+    ) -> None:
+        """Export `function` on these example `inputs`. Those that are longer than 3 may have any length."""
+        graph = export_part(_Part(function, weights), tuple(inputs.values()), output)
+        for name, entry in zip(inputs, graph.input, strict=True):
+            self.add("Identity", [name], entry.name)
+        self.nodes += graph.node
+        self.constants += graph.initializer
+        self.add("Identity", [graph.output[0].name], output)
+
+    def model(self, inputs: Sequence[Any], output: Any, metadata: Mapping[str, object]) -> Any:
+        from onnx import helper
+
+        graph = helper.make_graph(self.nodes, "matcha", inputs, [output], self.constants)
+        opsets = [helper.make_opsetid("", _OPSET)]
+        model = helper.make_model(graph, producer_name="graftwork", opset_imports=opsets, ir_version=_IR_VERSION)
+        helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})
+        return model
+
+
+def declared(name: str, dtype: type, shape: Sequence[int | str]) -> Any:
+    from onnx import helper
+
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+
+
+def add_synthesis(graph: Graph, model: MatchaModel, mel: Mel) -> None:
+    """From `tokens` [T], and `speaker`, `steps`, `temperature` and `length_scale` [1], to `mel` [frames, bins]."""
+    from onnx import TensorProto, helper
+
+    def first_guess(tokens: Tensor, speaker: Tensor, length_scale: Tensor) -> Tensor:
+        encoded = model.encode(tokens, OneClip(tokens.shape[0]), speaker)
+        path = token_of_each_frame(to_durations(encoded.log_durations, length_scale))
+        return model.first_guess(encoded, path, OneClip(path.shape[0]))
+
+    def advance(noisy: Tensor, guess: Tensor, speaker: Tensor, step: Tensor, steps: Tensor) -> Tensor:
+        voices = None if model.voices is None else model.voices(speaker)
+        velocity: Tensor = model.decoder(noisy, guess, OneClip(noisy.shape[0]), step / steps, voices)
+        return noisy + velocity / steps
+
+    def one(dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.zeros(1, dtype=dtype)
+
+    examples = {"tokens": torch.zeros(9, dtype=torch.int64), "speaker": one(), "length_scale": one(torch.float32) + 1}
+    graph.call(first_guess, examples, "guess", model)
+    graph.add("Mul", [graph.add("RandomNormalLike", ["guess"], "noise"), "temperature"], "start")
+
+    body = Graph()
+    body.add("Reshape", ["iteration", body.constant("one_value", [1], np.int64)], "step")
+    frames = {name: torch.zeros(11, mel.bins) for name in ("noisy", "guess")}
+    body.call(advance, frames | {"speaker": one(), "step": one(), "steps": one() + 1}, "advanced", model)
+    body.add("Identity", ["goes_on"], "still_goes_on")
+    shape: list[int | str] = ["frames", mel.bins]
+    carried = [
+        declared("iteration", np.int64, []),
+        declared("goes_on", np.bool_, []),
+        declared("noisy", np.float32, shape),
+    ]
+    results = [declared("still_goes_on", np.bool_, []), declared("advanced", np.float32, shape)]
+    loop = helper.make_graph(body.nodes, "flow", carried, results, body.constants)
+    count = graph.add("Cast", [graph.add("Squeeze", ["steps"], "count")], "trips", to=TensorProto.INT64)
+    graph.add("Loop", [count, graph.constant("always", True, np.bool_), "start"], "normalised", body=loop)
+    scaled = graph.add("Mul", ["normalised", graph.constant("std", mel.std)], "scaled")
+    graph.add("Add", [scaled, graph.constant("mean", mel.mean)], "mel")
+
+
+def session_of(model: Any) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def _make_own(graph: Any, prefix: str) -> None:
+    """Give every value a name that no other part has, and drop the stack traces, which hold this machine's paths."""
+    del graph.value_info[:]
+    for value in [*graph.input, *graph.output, *graph.initializer]:
+        value.name = prefix + value.name
+    for node in graph.node:
+        del node.metadata_props[:]
+        node.name = prefix + node.name
+        for names in (node.input, node.output):
+            names[:] = [name and prefix + name for name in names]  # "" is an input that is left out
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _make_own(attribute.g, prefix)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter talks of its own workings, and `verify` shows whether they worked."""
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for logger in loggers:
+                logger.setLevel(logging.ERROR)
+            yield
+    finally:
+        for logger, level in loggers.items():
+            logger.setLevel(level)

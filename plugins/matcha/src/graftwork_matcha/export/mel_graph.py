@@ -1,0 +1,83 @@
+"""The format `onnx`: one graph from a sentence's tokens to its mel."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graftwork import Exporter, Run
+from graftwork_matcha.export.graph import Graph, add_synthesis, declared, require_onnx, session_of
+from graftwork_matcha.settings import SynthesisOptions
+from graftwork_matcha.synthesis import Sentence, synthesise
+
+FORMAT_VERSION = 1
+SAMPLE_SCALE = 1.25
+"""Exact in binary, so that no rounding moves a frame."""
+
+
+def sample_sentences(task: Any) -> Iterator[Sentence]:
+    """Of other lengths than the export saw, and by the last speaker too."""
+    rows = list({symbol: row for row, symbol in enumerate(task.front_end.symbols) if row}.values())
+    for length, speaker in ((1, 0), (6, 0), (13, max(0, len(task.speakers) - 1))):
+        tokens = [0] * (2 * length + 1)
+        tokens[1::2] = [rows[7 * number % len(rows)] for number in range(length)]
+        yield Sentence(tokens, speaker)
+
+
+def mel_difference(run: Run, sentence: Sentence, steps: int, found: np.ndarray) -> float:
+    """From the trained model's mel, without noise."""
+    task: Any = run.task
+    model: Any = run.model
+    with run.inferring():
+        (speech,) = synthesise(
+            model, [sentence], SynthesisOptions(steps=steps, temperature=0, length_scale=SAMPLE_SCALE)
+        )
+    expected = task.mel.denormalise(speech.mel).cpu().numpy()
+    return float(np.abs(found - expected).max()) if found.shape == expected.shape else np.inf
+
+
+class Onnx(Exporter):
+    tolerance = 5e-3  # in log-mel, after ten passes through the decoder
+
+    def write(self, run: Run, path: Path) -> None:
+        require_onnx("onnx")
+        task: Any = run.task
+        model: Any = run.merged()
+        graph, inputs = Graph(), [declared("tokens", np.int64, ["tokens"])]
+        if len(task.speakers) > 1:
+            inputs.append(declared("speaker", np.int64, [1]))
+        else:
+            graph.constant("speaker", [0], np.int64)
+        inputs.append(declared("steps", np.int64, [1]))
+        inputs += [declared(name, np.float32, [1]) for name in ("temperature", "length_scale")]
+        add_synthesis(graph, model, task.mel)
+        about = {
+            "version": FORMAT_VERSION,
+            "front_end": task.front_end.kind,
+            "language": task.front_end.language,
+            "symbols": task.front_end.symbols,
+            "speakers": task.speakers.names,
+            "mel": asdict(task.mel),
+        }
+        output = declared("mel", np.float32, ["frames", task.mel.bins])
+        path.write_bytes(graph.model(inputs, output, {"graftwork": json.dumps(about)}).SerializeToString())
+
+    def verify(self, run: Run, path: Path) -> float:
+        import onnx
+
+        session, differences = session_of(onnx.load(path, format="protobuf")), []
+        for sentence, steps in zip(sample_sentences(run.task), (1, 3, 10), strict=True):
+            feed = {"tokens": np.int64(sentence.tokens), "speaker": np.int64([sentence.speaker])}
+            feed |= {
+                "steps": np.int64([steps]),
+                "temperature": np.float32([0]),
+                "length_scale": np.float32([SAMPLE_SCALE]),
+            }
+            (found,) = session.run(None, {entry.name: feed[entry.name] for entry in session.get_inputs()})
+            differences.append(mel_difference(run, sentence, steps, found))
+        return float(np.max(differences))

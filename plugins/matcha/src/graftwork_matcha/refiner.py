@@ -1,0 +1,49 @@
+"""From tokens to a first guess at every frame. Rows are frames; see `clips`."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from graftwork_matcha.clips import Clips
+from graftwork_matcha.settings import MatchaSettings
+
+
+class RefinerLayer(nn.Module):
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.norm, self.conv, self.out = nn.LayerNorm(width), nn.Linear(5 * width, width), nn.Linear(width, width)
+        self.drop = nn.Dropout(dropout)
+
+    def forward(self, states: Tensor, clips: Clips) -> Tensor:
+        return states + self.out(self.drop(F.gelu(self.conv(clips.windows(self.norm(states), 5)))))
+
+
+class Refiner(nn.Module):
+    """Convolutions that turn the staircase of the tokens' means into moving formants. The original has none.
+
+    The flow decoder would learn the same, but only from its examples that are nearly all noise, and would repeat
+    the work in each of its steps. This learns it from every frame by regression, and runs once.
+    """
+
+    def __init__(self, settings: MatchaSettings, bins: int, voice_width: int) -> None:
+        super().__init__()
+        width = settings.refiner_width
+        self.token, self.timing = nn.Linear(settings.encoder_width + voice_width, width), nn.Linear(2, width)
+        self.layers = nn.ModuleList(RefinerLayer(width, settings.dropout) for _ in range(settings.refiner_layers))
+        self.norm, self.out = nn.LayerNorm(width), nn.Linear(width, bins)
+        nn.init.zeros_(self.out.weight)
+        nn.init.zeros_(self.out.bias)
+
+    def forward(self, tokens: Tensor, token_of_frame: Tensor, clips: Clips) -> Tensor:
+        """The encoder's states [N, W] and each frame's row among them [M] -> what to add to its mean [M, bins]."""
+        ones = torch.ones_like(token_of_frame)
+        counts = ones.new_zeros(tokens.shape[0]).scatter_add(0, token_of_frame, ones)
+        frames_left = counts.cumsum(0)[token_of_frame] - ones.cumsum(0)  # of the same token, after this one
+        duration = counts[token_of_frame].float()
+        timing = torch.stack([0.5 - (frames_left + 0.5) / duration, duration.log()], 1)
+        states = self.token(tokens).index_select(0, token_of_frame) + self.timing(timing)
+        for layer in self.layers:
+            states = layer(states, clips)
+        return self.out(self.norm(states)).float()

@@ -1,0 +1,88 @@
+"""Exports, in the runtimes that they are for."""
+
+import io
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from jobs.matcha import TINY
+from jobs.speech import say
+
+import graftwork
+from graftwork_audio.text import FrontEnd
+from graftwork_matcha.export.symbol_ids import SymbolIds
+
+needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
+
+GERMAN = [
+    "Guten Morgen, wie geht es dir?",
+    "Er sagte: „Ich komme durch die Tür“, und ging.",
+    "Fünf Brüder – alle aus Italien – trinken Milch!",
+    "Hallo Anna, die Sonne ist heute schön.",
+]
+
+
+@pytest.fixture(scope="module")
+def voice(tmp_path_factory):
+    """A German run of two speakers, and both of its exports."""
+    folder = tmp_path_factory.mktemp("voice")
+    for number in range(len(GERMAN)):
+        soundfile.write(folder / f"{number}.wav", say("abcde" * 8 + "a" * number), 8000)
+    rows = [f"{number}.wav|{'ab'[number % 2]}|{text}\n" for number, text in enumerate(GERMAN)]
+    (folder / "list.txt").write_text("".join(rows), encoding="utf-8")
+    settings = {"task.front_end": "phonemes", "task.language": "de", "train.steps": 3, "train.holdout": 0}
+    settings = TINY | {"task.decoder_layers": 0} | settings
+    run = graftwork.train("matcha", folder / "list.txt", out=folder / "run", preset="small", settings=settings)
+
+    assert run.export("piper", folder / "anna", ["steps=3"]) < 1e-3
+    assert run.export("sherpa-onnx", folder / "sherpa", ["steps=3"]) < 1e-3
+    return run, folder
+
+
+def assert_sounds_as_predicted(run, samples, text, speaker):
+    (output,) = run.predict({"text": text, "speaker": speaker}, {"temperature": 0, "steps": 3})
+    expected = soundfile.read(io.BytesIO(output.files[".wav"]), dtype="float32")[0]
+    assert len(samples) == len(expected)
+    found, wanted = (np.exp(run.task.mel(each / np.abs(each).max())) for each in (np.float32(samples), expected))
+    found *= wanted.mean() / found.mean()
+    assert np.linalg.norm(found - wanted) < 0.1 * np.linalg.norm(wanted)
+
+
+@needs_espeak
+def test_piper_and_sherpa_onnx_say_what_predict_says(voice):
+    import sherpa_onnx
+    from piper import PiperVoice, SynthesisConfig
+
+    run, folder = voice
+    assert sorted(file.name for file in (folder / "anna").iterdir()) == ["anna.onnx", "anna.onnx.json"]
+    assert str(folder.parent).encode() not in (content := (folder / "anna" / "anna.onnx").read_bytes())
+    assert b"site-packages" not in content
+    piper, front_end = PiperVoice.load(folder / "anna" / "anna.onnx"), run.task.front_end
+    for text in GERMAN:
+        (phonemes,) = piper.phonemize(text)
+        theirs = [each - 2 for each in piper.phonemes_to_ids(phonemes) if each > 2]
+        assert theirs == front_end.encode(front_end.spell(text))[1::2], text
+    (chunk,) = piper.synthesize(GERMAN[1], SynthesisConfig(piper.config.speaker_id_map["b"], noise_scale=0))
+    assert chunk.sample_rate == 8000
+    assert_sounds_as_predicted(run, chunk.audio_float_array, GERMAN[1], "b")
+
+    files = {"model": "sherpa.onnx", "tokens": "tokens.txt", "data_dir": "espeak-ng-data"}
+    files = {name: str(folder / "sherpa" / file) for name, file in files.items()}
+    model = sherpa_onnx.OfflineTtsModelConfig(sherpa_onnx.OfflineTtsVitsModelConfig(**files, noise_scale=0))
+    said = sherpa_onnx.OfflineTts(sherpa_onnx.OfflineTtsConfig(model, silence_scale=1)).generate(GERMAN[3], 1)
+    assert said.sample_rate == 8000
+    assert_sounds_as_predicted(run, said.samples, GERMAN[3], "b")
+
+
+def test_letters_that_piper_takes_apart_are_joined_again():
+    import unicodedata
+
+    from piper.phoneme_ids import phonemes_to_ids
+
+    front_end = FrontEnd("characters", ["", *" aeäệ한하k"])
+    ids = SymbolIds(front_end)
+    for text, spelt in {"Ä aệe": "ä aệe", "한하": "한하", "qé": "ke", "☃": ""}.items():
+        sent = phonemes_to_ids(list(unicodedata.normalize("NFD", text)), ids.table)
+        assert ids(torch.tensor(sent)).tolist() == (front_end.encode(spelt) if spelt else [0])
