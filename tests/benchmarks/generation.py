@@ -1,6 +1,7 @@
 """Tokens a second beside transformers' `generate`, on the same untrained weights and with the same sampling.
 
-Both sides run in one process and take turns, so this says nothing of memory.
+Ours is timed in fp32, where it gives the same tokens as transformers, and with `--precision int8`.
+All sides run in one process and take turns, so this says nothing of memory.
 """
 
 import functools
@@ -40,17 +41,25 @@ def rate(generate, rows):
 
 
 def measure(task, run, peer, args):
-    sides = functools.partial(theirs, peer.eval(), run.task.prompt(TEXT, "")), functools.partial(ours, run)
+    runs = {name: graftwork.load(run.path, device=args.device, precision=name) for name in args.precisions}
+    sides = [functools.partial(theirs, peer.eval(), run.task.prompt(TEXT, ""))]
+    sides += [functools.partial(ours, each) for each in runs.values()]
     for generate in sides:
         generate(1)
     for rows in (1, 16):
         rounds = [[rate(generate, rows) for generate in sides] for _ in range(args.rounds)]
-        ratios, rates = [own / other for other, own in rounds], [own for _, own in rounds]
-        print(f"  {task:<14} batch {rows:<3}{harness.spread(rates, 0):>22} tokens/s  speed x{harness.spread(ratios)}")
+        for side, name in enumerate(runs, start=1):
+            rates, ratios = [each[side] for each in rounds], [each[side] / each[0] for each in rounds]
+            figures = f"{harness.spread(rates, 0):>22} tokens/s  speed x{harness.spread(ratios)}"
+            print(f"  {task:<14} {name:<5} batch {rows:<3}{figures}", flush=True)
 
 
 if __name__ == "__main__":
-    args = harness.parser(__doc__).parse_args()
+    arguments = harness.parser(__doc__)
+    arguments.add_argument("--precisions", nargs="+", help="ours. Default: fp32, and int8 on a CPU")
+    arguments.add_argument("--lora", action="store_true", help="speech-lm has an adapter, which the peer has merged")
+    args = arguments.parse_args()
+    args.precisions = args.precisions or (["fp32", "int8"] if args.device == "cpu" else ["fp32"])
     logging.getLogger("graftwork").addHandler(logging.NullHandler())  # each row is cut, with a warning
     with tempfile.TemporaryDirectory() as name:
         data = Path(name) / "rows.jsonl"
@@ -59,6 +68,8 @@ if __name__ == "__main__":
         print(f"\nGenerating {TOKENS} tokens a row ({args.device}, {torch.get_num_threads()} threads)")
         run = graftwork.train("text2semantic", data, out=f"{name}/llama", settings=settings | LLAMA)
         measure("text2semantic", run, llama_like(run.model), args)
+        if args.lora:
+            settings["adapter"] = "lora"
         run = graftwork.train("speech-lm", data, base=BASE, out=f"{name}/lm", settings=settings)
         peer = run.merged().to(args.device)
         peer.config._attn_implementation = "sdpa"

@@ -1,9 +1,9 @@
 import json
 
 import tiny
+from jobs.retrieval import pairs
 
 from graftwork import Sample
-from jobs.retrieval import pairs
 
 
 def job(folder):

@@ -20,6 +20,20 @@ def test_an_epoch_has_each_example_once_and_a_step_needs_no_history(lengths, siz
     assert batches == [Plan(lengths, size, seed).batch(step).tolist() for step in steps]
 
 
+@given(st.lists(st.integers(0, 6), min_size=1, max_size=60).map(np.array), st.integers(2, 5), st.integers(0, 99))
+def test_examples_that_share_work_come_together(keys, size, seed):
+    plan = Plan(np.ones(len(keys), int), len(keys), seed, keys=keys, group_size=size)
+    order = plan.batch(1)
+    assert sorted(order) == list(range(len(keys)))
+    fewest_groups = sum(-(-count // size) for count in np.bincount(keys))
+    assert 1 + np.count_nonzero(np.diff(keys[order])) <= fewest_groups
+
+
+def test_groups_of_one_keep_the_order_that_stored_runs_resume_in():
+    lengths, keys = np.ones(30, int), np.arange(30) % 4
+    assert Plan(lengths, 30, 0, keys=keys).batch(0).tolist() == Plan(lengths, 30, 0).batch(0).tolist()
+
+
 def test_epochs_and_seeds_differ_in_order():
     orders = [Plan(np.ones(30, int), 30, seed).batch(step).tolist() for seed in (0, 1) for step in (0, 1)]
     assert len(set(map(tuple, orders))) == 4

@@ -31,7 +31,7 @@ from graftwork.distributed.world import World
 from graftwork.errors import Problem, UserError, counted, suggest
 from graftwork.host import as_guest
 from graftwork.model import frozen
-from graftwork.model.assembly import Assembly
+from graftwork.model.assembly import Assembly, make_plain
 from graftwork.model.job import choose_device
 from graftwork.model.references import References
 from graftwork.model.stored import StoredModel
@@ -75,6 +75,14 @@ class Run(RunFolder):
     def model(self) -> nn.Module:
         """As it was trained: the adapter is not merged. With `train.average`, the averaged weights."""
         return self._load(trained=True)
+
+    @functools.cached_property
+    def predictor(self) -> nn.Module:
+        """What `predict` runs: `model`, but with the adapter merged where that costs neither memory nor accuracy."""
+        is_exact = self._frozen == "fp32" and self._precision in ("fp32", "int8")
+        if self.adapter is None or not is_exact or "model" in vars(self):
+            return self.model
+        return self._load(trained=True, merged=True)
 
     @functools.cached_property
     def identity(self) -> str:
@@ -185,15 +193,18 @@ class Run(RunFolder):
         if (self._precision, self._frozen) == ("fp32", form):
             return self
         other = copy.copy(self)
-        vars(other).pop("model", None)
+        for loaded in ("model", "predictor"):
+            vars(other).pop(loaded, None)
         other._device, other.device = choose_device("cpu"), torch.device("cpu")
         other._precision, other._frozen, other.task = "fp32", form, self._stored.job.task()  # type: ignore[assignment]
         return other
 
     @as_guest()
-    def _load(self, trained: bool) -> nn.Module:
+    def _load(self, trained: bool, merged: bool = False) -> nn.Module:
         with self._device.session(0, 1, self._precision), torch.autocast(self.device.type, enabled=False):
             model = self._stored.assemble(self.task, self._device, trained)
+            if merged:
+                model = make_plain(model, self.adapter).eval()
             frozen.compress(model, self.task.blocks(model), self._frozen, self.device)
             self._device.tune(place(model, self.device))
         return model
@@ -251,7 +262,7 @@ class Run(RunFolder):
     def _predict_chunk(
         self, rows: list[Record], options: Any, skipped: list[Problem] | None
     ) -> Iterable[tuple[Record, Output]]:
-        model = self.model
+        model = self.predictor
         try:
             with self.inferring():
                 return zip(rows, list(self.task.predict(model, rows, options)), strict=True)

@@ -54,7 +54,7 @@ def test_conformance(tmp_path):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("guidance", [1, 2.5])
 def test_generation_is_the_same_without_the_cache_and_alone(form, guidance, monkeypatch):
-    monkeypatch.setattr("graftwork_text2semantic.llama.blocks._CACHE_GROWTH", 2)
+    monkeypatch.setattr("graftwork_hf.decoding._GROWTH", 2)
     model, layout = untrained(form)
     none = np.zeros((0, layout.rows or 1), np.int64)
     requests = [
@@ -154,7 +154,7 @@ def test_the_bound_warns_and_ids_stay_inside(voice, cli, tmp_path):
     [
         ({"text": "abc", "speaker": "cy"}, {}, 'speaker "cy" .* ann, bob'),
         ({"text": "abc"}, {}, "no speaker is given"),
-        ({"text": "a7é"}, {"speaker": "ann"}, r'no "7" \(U\+0037\), "é"'),
+        ({"text": "aдз"}, {"speaker": "ann"}, r'has "д" \(U\+0434\), "з"'),
         ({"text": "?!"}, {"speaker": "ann"}, "only punctuation"),
         ({"text": "a" * 46}, {"speaker": "ann"}, "47 tokens leave no room"),
         ({"text": "a"}, {"reference": "x.wav"}, "needs both"),

@@ -96,7 +96,7 @@ class Service(BaseService):
         return self.run.predict(rows, options)
 
     def _load(self) -> None:
-        model, options = self.run.model, self.options.merge({})
+        model, options = self.run.predictor, self.options.merge({})
         self._session.enter_context(self.run.inferring())  # held, so that the device is not set up for every batch
         if self.run.task.output == "values":
             return

@@ -192,6 +192,10 @@ class Task(Stateful, ABC):
         """The work in each item, by which a batch is divided. By default its longest array."""
         return dataset.lengths()
 
+    def shared_work(self, dataset: Dataset) -> np.ndarray | None:
+        """A key for each item, equal for those that cost less in one batch than apart; see `train.group_size`."""
+        return None
+
     def describe(self, dataset: Dataset) -> Iterable[str]:
         """Facts about the prepared training data, printed before step 1: the share cut, say."""
         return ()

@@ -19,6 +19,7 @@ class Plan:
     """Which examples make each step. An epoch has each example once, or as its data's weight says.
 
     Its short last batch is kept. `origins` gives each example's place in `weights`.
+    Examples with equal `keys` come in runs of up to `group_size`.
     """
 
     def __init__(
@@ -29,7 +30,10 @@ class Plan:
         limit: int | None = None,
         weights: Sequence[float] = (),
         origins: np.ndarray | None = None,
+        keys: np.ndarray | None = None,
+        group_size: int = 1,
     ) -> None:
+        self._keys, self._group_size = keys, group_size
         self.lengths, self.batch_size, self.seed = lengths, batch_size, seed
         examples = np.arange(len(lengths))
         if limit and limit < len(lengths):  # not the first ones: a file is often sorted by label
@@ -43,12 +47,19 @@ class Plan:
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     @classmethod
-    def of(cls, dataset: Dataset, settings: TrainSettings, lengths: np.ndarray | None = None) -> Plan:
+    def of(
+        cls,
+        dataset: Dataset,
+        settings: TrainSettings,
+        lengths: np.ndarray | None = None,
+        keys: np.ndarray | None = None,
+    ) -> Plan:
         """Without `lengths`, it serves only to count."""
         lengths = np.zeros(len(dataset), np.int8) if lengths is None else lengths
         weights = settings.data_weights or [1.0] * len(dataset._names)
         origins = dataset.origins() if weights else None
-        return cls(lengths, settings.batch_size, settings.seed, settings.max_examples, weights, origins)
+        grouping = keys, settings.group_size
+        return cls(lengths, settings.batch_size, settings.seed, settings.max_examples, weights, origins, *grouping)
 
     def _of_epoch(self, epoch: int) -> np.ndarray:
         """Each data is gone through in a ring, so that under a weight below 1 every example has its turn."""
@@ -67,8 +78,17 @@ class Plan:
             # NumPy keeps this generator's stream fixed between releases, so old runs resume in their order.
             generator = np.random.RandomState(derive_seed(self.seed, "order", epoch) % 2**32)
             self._epoch, self._order = epoch, generator.permutation(self._of_epoch(epoch))
+            if self._keys is not None and self._group_size > 1:
+                self._order = _in_groups(self._order, self._keys, self._group_size, generator)
         indices = self._order[place * self.batch_size : (place + 1) * self.batch_size]
         return indices[np.argsort(-self.lengths[indices], kind="stable")]
+
+
+def _in_groups(order: np.ndarray, keys: np.ndarray, size: int, generator: np.random.RandomState) -> np.ndarray:
+    by_key = order[np.argsort(keys[order], kind="stable")]
+    place_in_key = np.arange(len(order)) - np.searchsorted(keys[by_key], keys[by_key])
+    group = np.cumsum(place_in_key % size == 0) - 1
+    return by_key[np.argsort(generator.permutation(group[-1] + 1)[group], kind="stable")]
 
 
 def divide(batch: np.ndarray, rank: int, processes: int, micro_batch_size: int | None) -> list[np.ndarray]:

@@ -35,7 +35,7 @@ def free(model: nn.Module, parameter: nn.Parameter, first_row: int) -> None:
             # The class is now this module's own, and goes when the rows are folded in.
             own: Any = type(module)
             if is_plain and name == "weight" and own.forward is nn.Linear.forward:
-                own.forward = _multiply_apart
+                own.forward, own.weight_parts = _multiply_apart, _old_and_new
             elif is_plain and own.forward is nn.Embedding.forward and not _depends_on_use(module):
                 own.forward = _look_up_apart
 

@@ -111,6 +111,9 @@ class TrainSettings(Settings):
         "Examples a process runs at once (gradient accumulation). Bounds memory, never changes the gradient. "
         "auto: what fits a CUDA device's memory, or a CPU's cache.",
     )
+    group_size: int = setting(
+        1, "Examples that share work (the queries of one passage) come into a batch together, up to so many.", ge=1
+    )
     seed: int = setting(0, "Seeds the first weights, the order of examples and every random draw.", ge=0, lt=2**63)
     clip_norm: float | None = setting(1.0, "Longest gradient allowed; 0 or null: no clipping.", ge=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(

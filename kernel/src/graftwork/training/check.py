@@ -17,9 +17,7 @@ from graftwork.errors import UserError
 from graftwork.model.job import Job, make_device
 from graftwork.run.files import scratch_folder
 from graftwork.training import memory, preparation
-from graftwork.training.learner import Learner, total_steps
 from graftwork.training.request import Request, resolve, strategy_of
-from graftwork.training.step import take_step
 
 SHOWN = 3
 
@@ -58,9 +56,13 @@ def _about(reading: Reading) -> dict[str, Any]:
 
 def _try_steps(job: Job, prepared: Path, device: Device, estimate: dict[str, Any]) -> dict[str, Any]:
     """One process's share of the longest batch for the memory, then of an ordinary one for the time."""
+    # Here, since they bring Fabric, whose import takes longer than all of --data-only.
+    from graftwork.training.learner import Learner, total_steps
+    from graftwork.training.step import take_step
+
     settings, task, dataset = job.config.train, job.task(), cache.open_prepared(prepared)["train"]
     lengths, processes = np.asarray(task.lengths(dataset), np.int64), settings.processes * settings.nodes
-    plan = Plan.of(dataset, settings, lengths)
+    plan = Plan.of(dataset, settings, lengths, task.shared_work(dataset))
     found = {
         "lengths": {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())},
         "facts": list(task.describe(dataset)),

@@ -93,7 +93,7 @@ class Learner:
         self.weights = dict(model.named_parameters())
         self.parameters = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
         """All that have ever been trainable."""
-        self.plan = Plan.of(dataset, settings, self.lengths)
+        self.plan = Plan.of(dataset, settings, self.lengths, task.shared_work(dataset))
         self.epoch, self.total_steps = 0, total_steps(settings, self.plan.steps_per_epoch)
         self.buffers = list(persistent_buffers(model).values())
         if settings.micro_batch_size == "auto":

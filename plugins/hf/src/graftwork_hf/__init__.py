@@ -2,6 +2,7 @@
 
 from graftwork_hf.causal import TokenBatch
 from graftwork_hf.chat import ChatTemplate
+from graftwork_hf.decoding import Cache, joined
 from graftwork_hf.export import TransformersExporter
 from graftwork_hf.generation import generate
 from graftwork_hf.loading import find_file, load_config, load_model, load_tokenizer, pin_revision, quiet, read_json
@@ -11,6 +12,7 @@ from graftwork_hf.sampling import Sampler, SamplingOptions
 from graftwork_hf.task import CausalLMTask
 
 __all__ = [
+    "Cache",
     "CausalLMTask",
     "ChatTemplate",
     "Packed",
@@ -21,6 +23,7 @@ __all__ = [
     "cross_entropy",
     "find_file",
     "generate",
+    "joined",
     "load_config",
     "load_model",
     "load_tokenizer",

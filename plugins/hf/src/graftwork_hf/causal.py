@@ -48,7 +48,8 @@ class TokenBatch:
 
     def loss(self, model: Any) -> Tensor:
         """The cross-entropy, summed over the labels."""
-        total, _ = cross_entropy(_Head(model), self._states(model), self.labels)
+        head = _Head(model)
+        total, _ = cross_entropy(head if head.scale != 1 or head.cap else head.linear, self._states(model), self.labels)
         return total
 
     def log_likelihoods(self, model: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Continuing prompts, a batch at once. transformers' loop runs the model, since only it knows every kind of cache."""
+"""Continuing prompts, a batch at once: by our own loop for Llama and its like, else by that of transformers."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from graftwork import UserError, to_device
+from graftwork import Packing, UserError, pack, to_device
+from graftwork_hf import llama
 from graftwork_hf.causal import stated_context
+from graftwork_hf.decoding import Cache
 from graftwork_hf.sampling import Sampler, SamplingOptions
 
 
@@ -49,7 +51,11 @@ def generate(
     for group in _groups([len(prompt) for prompt in arrays], limits, context):
         own = [arrays[row] for row in group]
         chooser = sampler(own, options or SamplingOptions(), model.device)
-        continued = _continue(model, own, [limits[row] for row in group], ends, chooser, use_cache)
+        own_limits = [limits[row] for row in group]
+        if use_cache and llama.suits(model, max(map(len, own)) + max(own_limits)):
+            continued = _decode(model, own, own_limits, ends, chooser)
+        else:
+            continued = _continue(model, own, own_limits, ends, chooser, use_cache)
         for row, tokens in zip(group, continued, strict=True):
             length = next((place + 1 for place, token in enumerate(tokens) if token in ends), len(tokens))
             results[row] = tokens[: min(length, limits[row])]
@@ -70,20 +76,49 @@ def _groups(lengths: list[int], limits: list[int], context: int) -> Iterator[lis
         yield group
 
 
+def _decode(
+    model: Any, prompts: list[np.ndarray], limits: list[int], ends: list[int], sampler: Sampler
+) -> list[list[int]]:
+    """A row that has ended leaves the model's batch. The sampler still sees all, each with its last logits."""
+    decoder, cache, device = llama.Decoder(model, sampler.first_token), Cache(), model.device
+    seen, (ids, packing) = to_device((torch.from_numpy(_padded(prompts)), pack(prompts)), device)
+    rows, index = list(range(len(prompts))), torch.arange(len(prompts), device=device)
+    continued: list[list[int]] = [[] for _ in prompts]
+    logits = decoder(ids, packing, cache)
+    packing = Packing([1] * len(rows), device)
+    while True:
+        chosen = sampler.choose(seen, logits.float())
+        seen, tokens = torch.cat([seen, chosen[:, None]], 1), chosen.tolist()  # the step's one wait for the device
+        for row in rows:
+            continued[row].append(tokens[row])
+        kept = [n for n, row in enumerate(rows) if tokens[row] not in ends and len(continued[row]) < limits[row]]
+        if not kept:
+            return continued
+        if len(kept) < len(rows):
+            cache.keep(kept, places := to_device(torch.tensor(kept), device))
+            rows, index, packing = [rows[n] for n in kept], index[places], Packing([1] * len(kept), device)
+        latest = decoder(chosen[index], packing, cache)
+        logits = latest if len(rows) == len(prompts) else logits.index_copy(0, index, latest)
+
+
+def _padded(prompts: list[np.ndarray]) -> np.ndarray:
+    """On the left with each row's own first token, which adds nothing to what a repetition penalty has seen."""
+    width = max(map(len, prompts))
+    return np.stack([np.pad(prompt, (width - len(prompt), 0), "edge") for prompt in prompts])
+
+
 def _continue(
     model: Any, prompts: list[np.ndarray], limits: list[int], ends: list[int], sampler: Sampler, use_cache: bool
 ) -> list[list[int]]:
     """The only wait for the device in a step is transformers' own, to see whether all rows have ended."""
     from transformers import GenerationConfig, LogitsProcessorList
 
-    width = max(map(len, prompts))
-    # Padded with each row's own first token, which adds nothing to what a repetition penalty has seen.
-    padded = np.stack([np.pad(prompt, (width - len(prompt), 0), "edge") for prompt in prompts])
+    width, padded = max(map(len, prompts)), _padded(prompts)
     mask = np.stack([np.arange(width) >= width - len(prompt) for prompt in prompts]).astype(np.int64)
     input_ids, attention_mask, most = to_device([torch.tensor(each) for each in (padded, mask, limits)], model.device)
 
     def leave_one_choice(ids: Tensor, logits: Tensor) -> Tensor:
-        chosen = sampler.choose(ids, logits)
+        chosen = sampler.choose(ids, logits[:, sampler.first_token :])
         if ends:  # a row at its limit must not keep the batch going
             chosen = chosen.masked_fill(most <= ids.shape[1] - width, ends[0])
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)

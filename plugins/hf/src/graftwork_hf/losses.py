@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
 """Every chunk writes the head's whole gradient once, which a GPU's faster products hide less well."""
+_BLOCK, _IN_CACHE = 4096, 2**19
+"""Of `_InBlocks`: the classes in one product, and the logits in one softmax."""
 
 
 def cross_entropy(head: Any, states: Tensor, labels: Tensor, top: int = 0) -> tuple[Tensor, Tensor]:
@@ -26,7 +28,14 @@ def cross_entropy(head: Any, states: Tensor, labels: Tensor, top: int = 0) -> tu
     # fp16 gradients are right only under the loss scale, which is not known before backward.
     scaled = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
     if learning and not scaled:
-        result: tuple[Tensor, Tensor] = _GradientsInForward.apply(head, labels, rows, top, states, *trained)
+        result: tuple[Tensor, Tensor]
+        # A head with new rows under an adapter gives its frozen and its trained rows apart.
+        if device == "cpu" and hasattr(head, "weight_parts") and head.bias is None and not head._forward_hooks:
+            result = _InBlocks.apply(
+                getattr(head, "product", F.linear), labels, rows, top, states, *head.weight_parts()
+            )
+        else:
+            result = _GradientsInForward.apply(head, labels, rows, top, states, *trained)
         return result
 
     def measure(part: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,3 +108,56 @@ class _GradientsInForward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, None, *(gradient * grads[0] for gradient in ctx.saved_tensors)
+
+
+class _InBlocks(torch.autograd.Function):
+    """As `_GradientsInForward`, for a matrix in parts. Autograd would hold three copies of a chunk's logits and three
+    of the matrix's gradient. Here the logits turn into their gradient in place, and the matrix's adds up by blocks.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, product: Any, labels: Tensor, rows: int, top: int, states: Tensor, *parts: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else states.dtype
+        learns = ctx.needs_input_grad[5:]
+        by_part = [
+            states.new_zeros(p.shape, dtype=p.dtype) if own else None for p, own in zip(parts, learns, strict=True)
+        ]
+        blocks, classes = [], 0  # each block's weights, gradient and columns
+        for part, gradient in zip(parts, by_part, strict=True):
+            for start in range(0, len(part), _BLOCK):
+                own = slice(start, end := min(start + _BLOCK, len(part)))
+                columns = slice(classes + start, classes + end)
+                blocks.append((part.detach()[own], None if gradient is None else gradient[own], columns))
+            classes += len(part)
+
+        by_state, measures = torch.zeros_like(states), [(states.new_zeros(()), labels.new_zeros(()))]
+        count = max(1, -(-len(states) // rows))  # of equal size, for each new shape compiles a kernel
+        room = states.new_empty(-(-len(states) // count), classes, dtype=dtype)
+        for chunk, wanted, by_chunk in zip(
+            *(x.chunk(count) for x in (states.to(dtype), labels, by_state)), strict=True
+        ):
+            logits, few = room[: len(chunk)], max(1, _IN_CACHE // classes)
+            for weight, _, columns in blocks:
+                logits[:, columns] = product(chunk, weight)
+            for some, their_labels in zip(logits.split(few), wanted.split(few), strict=True):
+                slope = _log_probabilities(some)
+                measures.append(_measure(slope, their_labels, top))
+                slope.exp_()[torch.arange(len(some)), their_labels] -= 1
+                some.copy_(slope)
+            for weight, gradient, columns in blocks:
+                slope = logits[:, columns].contiguous()
+                by_chunk += product(slope, weight.T)
+                if gradient is not None:
+                    gradient += product(slope.T, chunk.T)
+        ctx.gradients = [by_state, *by_part]
+        loss, hits = (torch.stack(each).sum() for each in zip(*measures, strict=True))
+        ctx.mark_non_differentiable(hits)
+        return loss, hits
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        # Scaled in place and let go, so that autograd takes them as they are. A second backward would find none.
+        gradients = vars(ctx).pop("gradients")
+        return None, None, None, None, *(None if each is None else each.mul_(grads[0]) for each in gradients)

@@ -159,7 +159,8 @@ def _register() -> None:
         if packing is None:
             return sdpa_attention_forward(module, query, key, value, *mask, **options)
         causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-        q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))  # [1, H, N, D] -> [N, H, D]
+        # RoPE widens queries and keys, and backward would keep them so.
+        q, k, v = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))  # -> [N, H, D]
         attended = attention(
             q, k, v, packing, causal=causal, dropout=options.get("dropout", 0.0), scale=options.get("scaling")
         )

@@ -24,15 +24,28 @@ def probabilities(logits: Tensor, options: SamplingOptions) -> Tensor:
     """Temperature, top-k, then top-p, as transformers orders them. [B, C] -> [B, C]"""
     if options.temperature < 1e-6:
         return torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1.0)
-    best, choices = logits.topk(min(options.top_k or logits.shape[1], logits.shape[1]))
-    kept = (best / options.temperature).softmax(1)
+    weights = (logits / options.temperature).softmax(1)
+    if not options.top_k and options.top_p == 1:
+        return weights
+    # Only the least weight that stays is sought. NumPy sorts values ten times as fast as torch does with their places.
+    best = (
+        torch.from_numpy(np.sort(weights.detach().numpy())).flip(1) if weights.is_cpu else weights.sort(1, True).values
+    )
+    best = best[:, : options.top_k or None]
+    least = best[:, -1:]
     if options.top_p < 1:
-        kept = kept.masked_fill(kept.cumsum(1) - kept >= options.top_p, 0)
-    return torch.zeros_like(logits).scatter_(1, choices, kept / kept.sum(1, keepdim=True))
+        sums = best.cumsum(1)
+        last = torch.searchsorted(sums, options.top_p * sums[:, -1:])
+        least = best.gather(1, last.clamp(max=best.shape[1] - 1))
+    weights = weights * (weights >= least)
+    return weights / weights.sum(1, keepdim=True)
 
 
 class Sampler:
     """Chooses for the rows of one batch, on the device and without waiting for it."""
+
+    first_token = 0
+    """A sampler that never chooses the tokens before this one is given no logits for them, which saves their work."""
 
     def __init__(self, prompts: Sequence[np.ndarray], options: SamplingOptions, device: torch.device) -> None:
         self.options, self.device = options, device

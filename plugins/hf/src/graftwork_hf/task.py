@@ -12,6 +12,7 @@ from torch import nn
 
 import graftwork
 from graftwork import Exporter, Output, Record, UserError, setting
+from graftwork_hf.activations import keep_less
 from graftwork_hf.causal import attach_packed, stated_context
 from graftwork_hf.chat import ChatTemplate
 from graftwork_hf.export import TransformersExporter
@@ -81,6 +82,7 @@ class CausalLMTask(graftwork.Task):
     def build(self) -> nn.Module:
         model: nn.Module = self.load_model()
         attach_packed(model)
+        keep_less(model)
         return model
 
     def adapter_targets(self, model: nn.Module) -> Sequence[str]:

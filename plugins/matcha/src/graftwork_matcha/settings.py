@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import pydantic
 
-from graftwork import setting
+from graftwork import Settings, setting
 from graftwork_audio.judging import JudgeOptions, VoiceSettings
 from graftwork_audio.languages import Language
 from graftwork_audio.mels import MelSettings
@@ -68,6 +68,14 @@ class VoiceOptions(VocoderOptions):
     )
     temperature: float = setting(0.667, "Scale of the starting noise; lower is steadier and flatter.", ge=0, le=5)
     length_scale: float = setting(1.0, "Stretches the speech: 1.2 is slower, 0.8 faster.", ge=0.1, le=5)
+
+
+class GraphOptions(Settings):
+    precision: Literal["fp32", "int8"] = setting("fp32", "Of the decoder. int8: smaller and faster, and less exact.")
+
+
+class VoiceExportOptions(GraphOptions, VoiceOptions):
+    pass
 
 
 class SynthesisOptions(VoiceOptions):

@@ -77,7 +77,7 @@ class Retriever:
 
     @functools.cached_property
     def model(self) -> Any:
-        return self._runtime.model if isinstance(self._runtime, Run) else self._runtime.place(self.plain())
+        return self._runtime.predictor if isinstance(self._runtime, Run) else self._runtime.place(self.plain())
 
     def plain(self) -> BiEncoder:
         """A new copy on the CPU, with any adapter merged."""

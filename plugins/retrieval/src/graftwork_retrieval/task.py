@@ -197,6 +197,10 @@ class Retrieval(graftwork.Task):
         listed = links.listed if self.settings.negatives is None else np.minimum(links.listed, self.settings.negatives)
         return dataset.lengths("tokens") + links.corpus.lengths("tokens")[links.positives] * (1 + listed)
 
+    def shared_work(self, dataset: Dataset) -> np.ndarray:
+        links = prepared.links_of(dataset)
+        return np.asarray(links.same[links.positives])
+
     def describe(self, dataset: Dataset) -> Iterator[str]:
         recipe = self.recipe
         for side, table in zip(SIDES, (dataset, dataset.tables[CORPUS]), strict=True):

@@ -38,7 +38,7 @@ class CodeSampler(graftwork_hf.Sampler):
         logits = logits.float()
         if self.options.repetition_penalty != 1:
             # The penalty scales logits, whose level is arbitrary, and far from zero in pretrained models.
-            logits = logits - logits.where(logits.isfinite(), torch.nan).nanmean(1, keepdim=True)
+            logits = logits - logits.nan_to_num(torch.nan, torch.nan, torch.nan).nanmean(1, keepdim=True)
         return super().draw(logits, seen[:, -PENALTY_WINDOW:])
 
     def ends(self, end: Tensor, others: Tensor) -> Tensor:

@@ -6,7 +6,9 @@ Each row of the input and each of the weight has a scale of its own, so no resul
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -45,20 +47,45 @@ class _Product:
 
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
-        self._layouts: dict[bool, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if weight is not self._weight or torch.is_grad_enabled() or not input.numel():
             return products.product(input, weight, bias)
-        rows, row_scales = quantize(input.reshape(-1, input.shape[-1]).float())
-        columns, column_scales = self._quantized(len(rows) <= _FEW_ROWS)
-        result = torch._int_mm(rows, columns).float().mul_(column_scales)  # [M, N]
-        result = result.mul_(row_scales) if bias is None else torch.addcmul(bias, result, row_scales, out=result)
-        return result.view(*input.shape[:-1], -1)
+        return self._bytes.multiply(input.reshape(-1, input.shape[-1]).float(), bias).view(*input.shape[:-1], -1)
 
-    def _quantized(self, for_few_rows: bool) -> tuple[Tensor, Tensor]:
-        """[K, N], [N]"""
-        if for_few_rows not in self._layouts:
-            codes, scales = quantize(self._weight.float())
-            self._layouts[for_few_rows] = codes.T if for_few_rows else codes.T.contiguous(), scales[:, 0]
-        return self._layouts[for_few_rows]
+    @staticmethod
+    def prepare(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """The product with a matrix that a task has made, of several layers say. It keeps the bytes alone."""
+        return functools.partial(_Bytes(weight).multiply, bias=bias)
+
+    @functools.cached_property
+    def _bytes(self) -> _Bytes:
+        return _Bytes(self._weight)
+
+
+class _Bytes:
+    def __init__(self, weight: Tensor) -> None:
+        codes, scales = quantize(weight.detach().float())
+        self._for_few_rows, self._scales = codes.T, scales[:, 0].numpy()  # [K, N], [N]
+
+    def multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        """[M, K] -> [M, N]"""
+        if rows.shape[0] <= _FEW_ROWS:
+            result = self._multiply_few(rows.numpy(force=True))
+            return result if bias is None else result.add_(bias)
+        codes, row_scales = quantize(rows)
+        result = torch._int_mm(codes, self._for_many_rows).float().mul_(torch.from_numpy(self._scales))
+        return result.mul_(row_scales) if bias is None else result.mul_(row_scales).add_(bias)
+
+    def _multiply_few(self, rows: np.ndarray) -> Tensor:
+        """The same arithmetic in NumPy, whose calls cost a fraction of torch's. In decoding they outweigh the work."""
+        scales = np.maximum.reduce(np.abs(rows), 1, keepdims=True, initial=1e-30) / 127
+        codes = np.rint(rows * (1 / scales)).astype(np.int8)
+        result = torch._int_mm(torch.from_numpy(codes), self._for_few_rows).numpy().astype(np.float32)
+        result *= self._scales
+        result *= scales
+        return torch.from_numpy(result)
+
+    @functools.cached_property
+    def _for_many_rows(self) -> Tensor:
+        return self._for_few_rows.contiguous()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,6 +51,17 @@ def export_part(part: nn.Module, examples: tuple[Tensor, ...], name: str) -> Any
     return graph
 
 
+def _in_int8(graph: Any) -> Any:
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", _OPSET)])
+    with tempfile.TemporaryDirectory() as folder:
+        # Seven bits: without VNNI, sums of eight would overflow.
+        quantize_dynamic(model, path := Path(folder, "part.onnx"), ["MatMul"], per_channel=True, reduce_range=True)
+        return onnx.load(path).graph
+
+
 class Graph:
     """Nodes in the order in which they are added. Values are known by their names."""
 
@@ -74,9 +87,11 @@ class Graph:
         inputs: Mapping[str, Tensor],
         output: str,
         weights: nn.Module | None = None,
+        int8: bool = False,
     ) -> None:
         """Export `function` on these example `inputs`. Those that are longer than 3 may have any length."""
         graph = export_part(_Part(function, weights), tuple(inputs.values()), output)
+        graph = _in_int8(graph) if int8 else graph
         for name, entry in zip(inputs, graph.input, strict=True):
             self.add("Identity", [name], entry.name)
         self.nodes += graph.node
@@ -99,8 +114,11 @@ def declared(name: str, dtype: type, shape: Sequence[int | str]) -> Any:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
 
-def add_synthesis(graph: Graph, model: MatchaModel, mel: Mel) -> None:
-    """From `tokens` [T], and `speaker`, `steps`, `temperature` and `length_scale` [1], to `mel` [frames, bins]."""
+def add_synthesis(graph: Graph, model: MatchaModel, mel: Mel, int8: bool) -> None:
+    """From `tokens` [T], and `speaker`, `steps`, `temperature` and `length_scale` [1], to `mel` [frames, bins].
+
+    `int8` is for the decoder, which does most of the work. In the encoder it would change the durations.
+    """
     from onnx import TensorProto, helper
 
     def first_guess(tokens: Tensor, speaker: Tensor, length_scale: Tensor) -> Tensor:
@@ -123,7 +141,7 @@ def add_synthesis(graph: Graph, model: MatchaModel, mel: Mel) -> None:
     body = Graph()
     body.add("Reshape", ["iteration", body.constant("one_value", [1], np.int64)], "step")
     frames = {name: torch.zeros(11, mel.bins) for name in ("noisy", "guess")}
-    body.call(advance, frames | {"speaker": one(), "step": one(), "steps": one() + 1}, "advanced", model)
+    body.call(advance, frames | {"speaker": one(), "step": one(), "steps": one() + 1}, "advanced", model, int8)
     body.add("Identity", ["goes_on"], "still_goes_on")
     shape: list[int | str] = ["frames", mel.bins]
     carried = [

@@ -12,10 +12,12 @@ import numpy as np
 
 from graftwork import Exporter, Run
 from graftwork_matcha.export.graph import Graph, add_synthesis, declared, require_onnx, session_of
-from graftwork_matcha.settings import SynthesisOptions
+from graftwork_matcha.settings import GraphOptions, SynthesisOptions
 from graftwork_matcha.synthesis import Sentence, synthesise
 
 FORMAT_VERSION = 1
+TOLERANCES = {"fp32": 5e-3, "int8": 1.0}
+"""In log-mel, of the worst bin, after ten passes through the decoder."""
 SAMPLE_SCALE = 1.25
 """Exact in binary, so that no rounding moves a frame."""
 
@@ -42,10 +44,11 @@ def mel_difference(run: Run, sentence: Sentence, steps: int, found: np.ndarray) 
 
 
 class Onnx(Exporter):
-    tolerance = 5e-3  # in log-mel, after ten passes through the decoder
+    Options = GraphOptions
 
     def write(self, run: Run, path: Path) -> None:
         require_onnx("onnx")
+        self.tolerance = TOLERANCES[self.options.precision]
         task: Any = run.task
         model: Any = run.merged()
         graph, inputs = Graph(), [declared("tokens", np.int64, ["tokens"])]
@@ -55,7 +58,7 @@ class Onnx(Exporter):
             graph.constant("speaker", [0], np.int64)
         inputs.append(declared("steps", np.int64, [1]))
         inputs += [declared(name, np.float32, [1]) for name in ("temperature", "length_scale")]
-        add_synthesis(graph, model, task.mel)
+        add_synthesis(graph, model, task.mel, self.options.precision == "int8")
         about = {
             "version": FORMAT_VERSION,
             "front_end": task.front_end.kind,

@@ -19,9 +19,9 @@ from graftwork_audio.phonemes import espeak_data, espeak_voice
 from graftwork_audio.text import FrontEnd
 from graftwork_audio.vocoders import load_vocoder
 from graftwork_matcha.export.graph import Graph, add_synthesis, declared, require_onnx, session_of
-from graftwork_matcha.export.mel_graph import SAMPLE_SCALE, mel_difference, sample_sentences
+from graftwork_matcha.export.mel_graph import SAMPLE_SCALE, TOLERANCES, mel_difference, sample_sentences
 from graftwork_matcha.export.symbol_ids import RESERVED, SymbolIds
-from graftwork_matcha.settings import VoiceOptions
+from graftwork_matcha.settings import VoiceExportOptions
 
 log = logging.getLogger("graftwork")
 
@@ -31,9 +31,8 @@ _SOUND_TOLERANCE = 0.1
 
 
 class _Voice(Exporter):
-    Options = VoiceOptions
-    options: VoiceOptions
-    tolerance = 5e-3  # in log-mel
+    Options = VoiceExportOptions
+    options: VoiceExportOptions
     format: str
 
     @abstractmethod
@@ -45,6 +44,7 @@ class _Voice(Exporter):
 
     def write(self, run: Run, path: Path) -> None:
         require_onnx(self.format)
+        self.tolerance = TOLERANCES[self.options.precision]
         task: Any = run.task
         model: Any = run.merged()
         vocoder, ids = load_vocoder(task.mel, self.options).exportable(), SymbolIds(task.front_end)
@@ -66,7 +66,7 @@ class _Voice(Exporter):
             graph.add("Gather", ["scales", graph.constant(f"place_of_{name}", [place], np.int64)], name)
         graph.add("Reshape", ["input", graph.constant("flat", [-1], np.int64)], "ids")
         graph.call(ids, {"ids": torch.full([9], len(RESERVED))}, "tokens", ids)
-        add_synthesis(graph, model, task.mel)
+        add_synthesis(graph, model, task.mel, self.options.precision == "int8")
         graph.call(vocoder, {"mel": torch.zeros(11, task.mel.bins)}, "samples", vocoder)
         graph.add("Clip", ["samples", graph.constant("lowest", -1), graph.constant("highest", 1)], "bounded")
         graph.add("Reshape", ["bounded", graph.constant("one_channel", [1, 1, -1], np.int64)], "output")

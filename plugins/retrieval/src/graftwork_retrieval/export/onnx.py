@@ -6,20 +6,27 @@ import contextlib
 import io
 import json
 import logging
+import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graftwork import Exporter, Run, UserError
+from graftwork import Exporter, Run, Settings, UserError, setting
 from graftwork_retrieval import export
 from graftwork_retrieval.model import BiEncoder
 from graftwork_retrieval.recipe import SIDES, Side
 
 FORMAT_VERSION = 1
+_INT8_TOLERANCE = 0.25
+"""Between unit vectors: a cosine of 0.97."""
+
+
+class OnnxOptions(Settings):
+    precision: Literal["fp32", "int8"] = setting("fp32", "int8: a smaller, faster graph, with slightly other vectors.")
 
 
 class _Graph(nn.Module):
@@ -35,15 +42,19 @@ class _Graph(nn.Module):
 class OnnxExporter(Exporter):
     """A folder; or, where the path ends in .onnx and one graph serves both sides, that graph alone."""
 
+    Options = OnnxOptions
+
     def write(self, run: Run, path: Path) -> None:
         export.require("onnx", "onnxruntime", "onnxscript")
+        if is_int8 := self.options.precision == "int8":
+            self.tolerance = _INT8_TOLERANCE
         task: Any = run.task
         model: Any = run.merged()
         shared = not task.recipe.separate and len(set(model.unpooled.values())) == 1
         if path.suffix == ".onnx":
             if not shared:
                 raise UserError("--out: this run needs a graph for queries and one for documents. Name a folder.")
-            _write_graph(_Graph(model, "query"), path)
+            _write_graph(_Graph(model, "query"), path, is_int8)
             return
         if any(tower.chat for tower in task.recipe.towers.values()):
             raise UserError(
@@ -57,7 +68,7 @@ class OnnxExporter(Exporter):
                 ("model.onnx", "tokenizer.json") if shared else (f"{side}.onnx", f"{side}-tokenizer.json")
             )
             if not (path / graph).exists():
-                _write_graph(_Graph(model, side), path / graph)
+                _write_graph(_Graph(model, side), path / graph, is_int8)
                 task.tokens[side].tokenizer.backend_tokenizer.save(str(path / tokenizer))
             tower = task.recipe.towers[side]
             sides[side] = {"graph": graph, "tokenizer": tokenizer}
@@ -93,7 +104,7 @@ def _as_a_user_would(folder: Path, side: Side) -> tuple[Path, list[Any]]:
     return folder / about["graph"], [tokenizer.encode(about["prefix"] + text).ids for text in export.TEXTS]
 
 
-def _write_graph(graph: _Graph, path: Path) -> None:
+def _write_graph(graph: _Graph, path: Path, is_int8: bool) -> None:
     graph.tower.encoder.config._attn_implementation = "eager"
     ids, mask = torch.full((2, 7), 5), torch.tensor([[1] * 7, [1] * 4 + [0] * 3])
     axes = {0: "batch", 1: "tokens"}
@@ -108,4 +119,12 @@ def _write_graph(graph: _Graph, path: Path) -> None:
     finally:
         chatter.setLevel(level)
     assert program is not None
-    program.save(path)
+    if not is_int8:
+        program.save(path)
+        return
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        program.save(exact := Path(folder, "model.onnx"))
+        # Seven bits: without VNNI, sums of eight would overflow.
+        quantize_dynamic(exact, path, ["MatMul"], per_channel=True, reduce_range=True)

@@ -251,7 +251,7 @@ def _validate(retriever: Retriever, val: Data | None, width: int, hybrid: bool) 
         if hybrid:
             log.info("Hybrid: the model and BM25 get equal weight. Labelled queries, as --val, would choose it.")
         return 0.5 if hybrid else None, None
-    model: Any = run.model
+    model = retriever.model
     queries, weight = queries_of(dataset), None
     with run.inferring() as context:
         vectors = model.encode([query.tokens for query in queries], "query", width)

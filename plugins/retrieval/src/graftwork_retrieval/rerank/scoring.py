@@ -37,7 +37,7 @@ class Reranker:
                 if (task := run.manifest()["settings"]["task"]["name"]) != "rerank":
                     raise UserError(f'{place} {name}: this is a run of "{task}". Give a run of rerank, or a model.')
                 self.tokens: PairTokens = run.task.tokens  # type: ignore[attr-defined]
-                self.model: Any = run.model
+                self.model: Any = run.predictor
             else:
                 base = as_base(name)
                 if not is_classifier(load_config(base)):

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graftwork import Packing, attention, to_device
-
-_CACHE_GROWTH = 128
+from graftwork import Packing, attention
+from graftwork_hf import Cache, joined
 
 
 @dataclass(frozen=True)
@@ -30,43 +29,6 @@ class Shape:
         return self.width // self.heads
 
 
-class Cache:
-    """The keys and values of B sequences: first their prompts, packed, then one row of each at a time."""
-
-    def __init__(self) -> None:
-        self.lengths: list[int] = []
-        self._held: dict[nn.Module, Tensor] = {}  # each [2, B, G, capacity, E]
-
-    def advance(self, packing: Packing) -> Tensor:
-        """Make room for the rows of `packing`, and return their positions."""
-        self._is_prompt = not self.lengths
-        self._positions = (
-            packing.positions if self._is_prompt else to_device(torch.tensor(self.lengths), packing.device)
-        )
-        self.lengths = packing.lengths if self._is_prompt else [length + 1 for length in self.lengths]
-        return self._positions
-
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, packing: Packing) -> Tensor:
-        longest = max(self.lengths)
-        held = self._held.get(layer, key.new_zeros(2, len(packing), key.shape[1], 0, key.shape[2]))
-        if held.shape[3] < longest:
-            held = self._held[layer] = F.pad(held, (0, 0, 0, longest - held.shape[3] + _CACHE_GROWTH))
-        held[0, packing.sequence, :, self._positions] = key
-        held[1, packing.sequence, :, self._positions] = value
-        if self._is_prompt:
-            return attention(query, key, value, packing, causal=True)
-        visible = torch.arange(longest, device=key.device) <= self._positions[:, None]  # [B, longest]
-        keys, values = held[:, :, :, :longest]
-        # The heads that share a key head stand where its queries would, so no key is copied.
-        grouped = query.unflatten(1, (key.shape[1], -1))  # [B, G, H / G, E]
-        return F.scaled_dot_product_attention(grouped, keys, values, visible[:, None, None]).flatten(1, 2)
-
-    def keep(self, rows: list[int], index: Tensor) -> None:
-        """`index` is `rows` on the device."""
-        self.lengths = [self.lengths[row] for row in rows]
-        self._held = {layer: held[:, index] for layer, held in self._held.items()}
-
-
 def rotations(positions: Tensor, shape: Shape) -> Tensor:
     """[N] -> [N, 1, E / 2], complex: RoPE's turn of each adjacent pair of features."""
     exponents = torch.arange(0, shape.head_width, 2, device=positions.device) / shape.head_width
@@ -84,15 +46,16 @@ class Attention(nn.Module):
 
     def forward(self, states: Tensor, turns: Tensor, packing: Packing, cache: Cache | None) -> Tensor:
         heads, kv_heads = self.shape.heads, self.shape.kv_heads
-        projected = self.wqkv(states).unflatten(1, (-1, self.shape.head_width))
+        wqkv, wo = (self.wqkv, self.wo) if cache is None else (joined(self.wqkv), joined(self.wo))
+        projected = wqkv(states).unflatten(1, (-1, self.shape.head_width))
         turning, value = projected.split([heads + kv_heads, kv_heads], 1)
         pairs = torch.view_as_complex(turning.float().unflatten(2, (-1, 2)))
         query, key = torch.view_as_real(pairs * turns).flatten(2).to(value.dtype).split([heads, kv_heads], 1)
         if cache is None:
             attended = attention(query, key, value, packing, causal=True)
         else:
-            attended = cache.attend(self, query, key, value, packing)
-        result: Tensor = self.wo(attended.flatten(1))
+            attended = cache.attend(self, query, key, value)
+        result: Tensor = wo(attended.flatten(1))
         return result
 
 
@@ -103,7 +66,10 @@ class FeedForward(nn.Module):
         self.w3 = nn.Linear(shape.width, shape.feed_forward, bias=False)
         self.w2 = nn.Linear(shape.feed_forward, shape.width, bias=False)
 
-    def forward(self, states: Tensor) -> Tensor:
+    def forward(self, states: Tensor, is_decoding: bool = False) -> Tensor:
+        if is_decoding:
+            gate, up = joined(self.w1, self.w3)(states).chunk(2, 1)
+            return joined(self.w2)(F.silu(gate).mul_(up))
         result: Tensor = self.w2(F.silu(self.w1(states)) * self.w3(states))
         return result
 
@@ -117,7 +83,7 @@ class Block(nn.Module):
 
     def forward(self, states: Tensor, turns: Tensor, packing: Packing, cache: Cache | None) -> Tensor:
         states = states + self.dropout(self.attention(self.attention_norm(states), turns, packing, cache))
-        result: Tensor = states + self.dropout(self.feed_forward(self.ffn_norm(states)))
+        result: Tensor = states + self.dropout(self.feed_forward(self.ffn_norm(states), cache is not None))
         return result
 
 

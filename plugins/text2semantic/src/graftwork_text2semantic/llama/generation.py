@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graftwork import Packing, pack, to_device
-from graftwork_text2semantic.llama.blocks import Cache
+from graftwork_hf import Cache
 from graftwork_text2semantic.llama.columns import Layout
 from graftwork_text2semantic.llama.model import FIRST_CODE, CodebookLlama
 from graftwork_text2semantic.sampling import PENALTY_WINDOW, CodeSampler, SamplingOptions
@@ -46,7 +46,7 @@ def generate(
     while True:
         states = model(columns, speakers, packing, cache)[packing.offsets[1:] - 1]
         tokens = model.output(states)
-        going_on = tokens[:, layout.frame, None] if code_ids is None else tokens[:, code_ids]
+        going_on = tokens[:, layout.frame, None] if code_ids is None else tokens.index_select(1, code_ids)
         ended = torch.zeros(len(rows), dtype=torch.bool, device=device)
         if recent.shape[1]:  # speech is never empty
             ended = sampler.ends(tokens[: len(rows), layout.end], going_on[: len(rows)])
@@ -79,7 +79,9 @@ def generate(
             if cache:
                 cache.keep(both, index)
         if cache:
-            columns, packing = column, Packing([1] * len(both), device)
+            columns = column
+            if packing.lengths != (ones := [1] * len(both)):
+                packing = Packing(ones, device)
         else:
             earlier = packing.split(columns)
             columns, packing = pack([torch.cat([earlier[i], new[None]]) for i, new in zip(both, column, strict=True)])

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from graftwork import Packing
-from graftwork_text2semantic.llama.blocks import Cache, Shape, Stack
+from graftwork_hf import Cache
+from graftwork_text2semantic.llama.blocks import Shape, Stack
 from graftwork_text2semantic.starting_rows import project
 
 NO_CODE, END_CODE, FIRST_CODE = 0, 1, 2

@@ -31,6 +31,7 @@ from graftwork import (
 )
 from graftwork_audio.demo import VOICES, WORDS, demo_corpus
 from graftwork_audio.speakers import Speakers
+from graftwork_audio.substitutes import with_known_symbols
 from graftwork_hf import cross_entropy, load_tokenizer, pin_revision
 from graftwork_text2semantic.codes import fit_codes
 from graftwork_text2semantic.llama.blocks import Block, Shape
@@ -74,6 +75,7 @@ class Text2Semantic(SpeakingTask):
     def fit(self, examples: Iterable[Example]) -> None:
         if self.settings.prompt == "fish" and "fish" not in self.assets:
             raise UserError("task.prompt=fish: that is for a fish-speech --base, which sets it. Leave it out.")
+        self.fit_language(examples)
         if (name := self.settings.tokenizer) and not (self.assets.folder / TOKENIZER).exists():
             try:
                 tokenizer = load_tokenizer(Base(name, None if os.path.isdir(name) else pin_revision(name)))
@@ -84,7 +86,7 @@ class Text2Semantic(SpeakingTask):
         Speakers.fit(self.assets, examples)
         seen = set(self.assets.load("characters")["seen"] if "characters" in self.assets else " ")
         for example in examples:
-            seen.update(_tidy(example.values["text"]))
+            seen.update(_tidy(self.in_words(example.values["text"])))
         self.assets.save("characters", {"seen": "".join(sorted(seen))})
 
     def prompt(self, text: str, speaker: str) -> np.ndarray:
@@ -93,18 +95,14 @@ class Text2Semantic(SpeakingTask):
     def room(self, prompt: np.ndarray) -> int:
         return self.settings.max_length - len(prompt) - 1
 
-    def speakable(self, text: str) -> str:
+    def speakable(self, text: str) -> tuple[str, str]:
         """Bytes can spell any character, but the model has learned nothing of those that it never read."""
         if self.tokenizer is not None:
-            return text
+            return text, ""
         seen = set(self.assets.load("characters")["seen"])
-        known = [next((form for form in (c, c.swapcase()) if form in seen), c) for c in _tidy(text)]
+        cased = (next((form for form in (c, c.swapcase()) if form in seen), c) for c in _tidy(text))
         # A mark that the corpus never used has no sound to lose.
-        known = [c for c in known if c in seen or c not in '.,;:!?…"“”']
-        if unknown := sorted(set(known) - seen):
-            shown = ", ".join(f'"{c}" (U+{ord(c):04X})' for c in unknown[:10])
-            raise UserError(f"the training texts have no {shown}. Spell it another way; write numbers as words.")
-        return "".join(known)
+        return with_known_symbols("".join(c for c in cased if c in seen or c not in '.,;:!?…"“”'), seen)
 
     def lengths(self, dataset: Dataset) -> np.ndarray:
         return np.asarray(dataset.lengths("prompt") + dataset.lengths("codes"))

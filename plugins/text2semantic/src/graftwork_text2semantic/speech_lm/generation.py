@@ -46,15 +46,20 @@ class _SpeechSampler(CodeSampler):
         self, vocabulary: Vocabulary, prompts: Sequence[np.ndarray], options: SamplingOptions, device: torch.device
     ) -> None:
         super().__init__(prompts, options, device)
-        self._end, self._code_ids = vocabulary.end, to_device(torch.from_numpy(vocabulary.code_ids), device)
+        self.first_token = first = int(min(vocabulary.end, vocabulary.code_ids.min()))
+        self._end, self._code_ids = (
+            vocabulary.end - first,
+            to_device(torch.from_numpy(vocabulary.code_ids - first), device),
+        )
         self._codes = self._code_ids.new_zeros(len(prompts), 0)  # [B, steps]; behind a row's end they mean nothing
 
     def choose(self, ids: Tensor, logits: Tensor) -> Tensor:
         codebooks = len(self._code_ids)
         frame, codebook = divmod(self._codes.shape[1], codebooks)
         valid = self._code_ids[codebook]
-        drawn = self.draw(logits[:, valid], self._codes[:, codebook::codebooks])
-        self._codes = torch.cat([self._codes, drawn[:, None]], 1)
+        own = logits.index_select(1, valid)
+        drawn = self.draw(own, self._codes[:, codebook::codebooks])
+        self._codes, chosen = torch.cat([self._codes, drawn[:, None]], 1), valid[drawn]
         if frame and codebook == 0:  # speech ends between frames, and is never empty
-            return valid[drawn].masked_fill(self.ends(logits[:, self._end], logits[:, valid]), self._end)
-        return valid[drawn]
+            chosen = chosen.masked_fill(self.ends(logits[:, self._end], own), self._end)
+        return self.first_token + chosen
