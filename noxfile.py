@@ -1,6 +1,8 @@
 """The project's checks. They run in the environment that `./run setup` makes; `./run test` runs the first three."""
 
 import os
+import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -18,10 +20,14 @@ MEMBERS = sorted(
 BENCHMARKS = [
     "retrieval_training",
     "retrieval_training --precision bf16",
+    "retrieval_time_to_quality",
+    "retrieval_unlabelled",
     "retrieval_encoding",
     "retrieval_large_batch",
     "retrieval_index",
-    "matcha_step",
+    "retrieval_update",
+    "rerank_training",
+    "matcha_step --precision fp32",
     "matcha_synthesis",
     "speech_lm_step",
     "speech_lm_step --precision bf16",
@@ -31,6 +37,8 @@ BENCHMARKS = [
     "kernel_overhead",
     "data_scale",
     "resume_scale",
+    "start_up",
+    "cutting",
 ]
 
 
@@ -106,7 +114,11 @@ def package(session: nox.Session) -> None:
             run("pytest", folder)
         run("graftwork", "demo", "new-task")
 
-        install("graftwork_hf", "graftwork_retrieval", "graftwork_lora")
+        # The README's command, which takes the last commit. A clone is a repository like any other.
+        command = re.findall(r'^pip install "graftwork @.*?(?=\n```)', (ROOT / "README.md").read_text(), re.M | re.S)[0]
+        arguments = shlex.split(command.replace("\\\n", "").replace("$URL", ROOT.as_uri()))
+        run(*arguments, "--quiet", "--constraint", ROOT / "constraints.txt")
+        install("graftwork_lora")
         assert "retrieval" in run("graftwork", "list", "tasks")
         run("graftwork", "demo", "retrieval", "--out", "run", "adapter=lora", "train.steps=2", "task.max_length=16")
         run("graftwork", "predict", "run", "--text", "a question")

@@ -50,5 +50,5 @@ def test_without_the_hardware_it_says_so_and_stays_in_fp32(monkeypatch, caplog):
 
 
 def test_nothing_trains_in_int8():
-    with pytest.raises(UserError, match="train.precision"):
+    with pytest.raises(UserError, match=r"train.precision"):
         graftwork.resolve_settings("tabular", settings=["train.precision=int8"])

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from graftwork.model import fresh_rows
 from graftwork_hf import cross_entropy, losses
 
 
@@ -52,3 +53,20 @@ def test_no_label_costs_nothing(case):
     total, _ = cross_entropy(head, states[:0], labels[:0])
     total.backward()
     assert total == 0 and not head[1].weight.grad.any()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 5e-2)])
+def test_a_head_with_frozen_and_new_rows_gives_torchs_loss_and_gradients(case, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(losses, "_BLOCK", 3)
+    monkeypatch.setattr(losses, "_IN_CACHE", 2 * 11)
+    (_, states, labels), head = case, nn.Linear(6, 11, bias=False).requires_grad_(False)
+    fresh_rows.free(nn.Sequential(head), head.weight, 4)
+    wrt = [states, *(p for p in head.parameters() if p.requires_grad)]
+    expected = F.cross_entropy(states @ head.weight.T, labels, reduction="sum")
+    with torch.autocast("cpu", dtype, enabled=bool(dtype)):
+        total, _ = cross_entropy(head, states, labels)
+
+    assert "InBlocks" in type(total.grad_fn).__name__ and wrt[1].shape == (7, 6)
+    close = {"atol": tolerance, "rtol": tolerance}
+    torch.testing.assert_close(total, expected, **close)
+    torch.testing.assert_close(torch.autograd.grad(0.3 * total, wrt), torch.autograd.grad(0.3 * expected, wrt), **close)

@@ -36,6 +36,9 @@ def test_losses_and_gradients_are_transformers(models, monkeypatch):
     sequences = [random.integers(3, 259, length) for length in (9, 2, 14)]
     learned = [np.arange(9) % 3 > 0, np.array([True, True]), np.arange(14) > 6]
     batch = TokenBatch.pack(sequences, learned)
+    for name, module in ours.named_modules():
+        if name.endswith(("layernorm", "mlp")):  # Llama's have a backward of our own in training, and no dropout
+            monkeypatch.setattr(module, "training", True)
     ids = pad_sequence([torch.tensor(sequence) for sequence in sequences], batch_first=True)
     labels = ids.where(pad_sequence([torch.tensor(flags) for flags in learned], batch_first=True), -100)
     alone = [theirs(ids[[row]], labels=labels[[row]]).loss * -count for row, count in enumerate((6, 1, 7))]

@@ -86,3 +86,10 @@ def test_letters_that_piper_takes_apart_are_joined_again():
     for text, spelt in {"Ä aệe": "ä aệe", "한하": "한하", "qé": "ke", "☃": ""}.items():
         sent = phonemes_to_ids(list(unicodedata.normalize("NFD", text)), ids.table)
         assert ids(torch.tensor(sent)).tolist() == (front_end.encode(spelt) if spelt else [0])
+
+
+@needs_espeak
+def test_an_int8_decoder_stays_near_the_model(voice):
+    run, folder = voice
+    assert 0 < run.export("piper", folder / "small", ["steps=3", "precision=int8"]) < 0.1
+    assert b"MatMulInteger" in (folder / "small/small.onnx").read_bytes()

@@ -7,6 +7,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer
 
+import graftwork
+
 TEXTS = ["abc def", "Ghi, jkl mno pqr stu", "a " * 200]
 
 
@@ -71,3 +73,16 @@ def test_onnx_holds_each_tower_and_what_feeds_it(train, beir, tmp_path):
 def test_the_adapter_alone_goes_to_peft(train, beir, tmp_path):
     assert train(beir, "adapter=lora", "optimizer.lr=1e-2").export("peft", tmp_path / "out") < 1e-4
     assert AutoTokenizer.from_pretrained(tmp_path / "out")(TEXTS) == tiny.tokenizer()(TEXTS)
+
+
+def test_predict_merges_the_adapter_and_an_int8_graph_is_near_it(train, beir, tmp_path):
+    import onnx
+
+    run = graftwork.load(train(beir, "adapter=lora", "optimizer.lr=1e-2").path, checkpoint="last")
+    predicted = torch.tensor([output.values["embedding"] for output in run.predict(TEXTS)])
+    assert not [name for name, _ in run.predictor.named_parameters() if "lora" in name]
+    assert [name for name, _ in run.model.named_parameters() if "lora" in name]
+    torch.testing.assert_close(predicted, run.task.embed(run.model, TEXTS, "query"))
+
+    assert 1e-4 < run.export("onnx", tmp_path / "small.onnx", ["precision=int8"]) < 0.05
+    assert "MatMulInteger" in {node.op_type for node in onnx.load(tmp_path / "small.onnx").graph.node}

@@ -2,6 +2,8 @@ import itertools
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -189,3 +191,15 @@ def test_a_folder_is_followed_and_its_hits_cite_their_source(base, cli, write, e
         ("Bread", "minutes.md"),
         ("Keys", "minutes.md"),
     ]
+
+
+def test_a_search_and_a_check_of_data_import_neither_transformers_nor_fabric(base, write, tmp_path):
+    data = write("pairs.csv", "query,positive\nWho bakes?,Ana bakes.\n")
+    build_index(base, write("corpus.txt", "Ana bakes.\nBo eats.\n"), tmp_path / "index")
+    program = f"""
+import sys, graftwork, graftwork_retrieval
+graftwork.check("retrieval", {str(data)!r}, data_only=True)
+assert graftwork_retrieval.Index({str(tmp_path / "index")!r}).search("Ana bakes.")[0].text == "Ana bakes."
+print(sorted({{"transformers", "lightning_fabric"}} & set(sys.modules)))
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"

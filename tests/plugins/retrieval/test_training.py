@@ -316,3 +316,13 @@ def test_a_verdict_needs_queries_that_training_never_saw(train, write, cli):
     for overlapping in (said(own, "--split", "train"), said(write("both.jsonl", rows[10:]))):
         assert ("There is no verdict" in overlapping, "run is" in overlapping) == (True, False)
     assert said(write("new.jsonl", rows[20:])).count("The run is") == 2
+
+
+def test_the_queries_of_a_passage_share_a_batch(train, write, monkeypatch):
+    from graftwork_retrieval.data import prepared
+
+    sizes, collate = [], prepared.collate
+    monkeypatch.setattr(prepared, "collate", lambda *given: sizes.append(len((b := collate(*given)).passages)) or b)
+    rows = [{"query": f"q {number}", "positive": f"passage {number % 8}"} for number in range(32)]
+    train(write("pairs.jsonl", rows), "train.group_size=4", "train.holdout=0", "train.steps=4")
+    assert set(sizes) == {2}

@@ -129,7 +129,8 @@ class Rerank(graftwork.Task):
 
     def describe(self, dataset: Dataset) -> Iterator[str]:
         lengths, limit, links = self._pair_lengths(dataset), self.tokens.max_length, links_of(dataset)
-        yield f"Pairs: {min(np.median(lengths), limit):.0f} tokens (median), {(lengths > limit).mean():.0%} cut at {limit}"
+        median = min(np.median(lengths), limit)
+        yield f"Pairs: {median:.0f} tokens (median), {(lengths > limit).mean():.0%} cut at {limit}"
         yield f"Candidates: the top {self.settings.depth} of {self.settings.retriever}"
         if self._has_new_head and "base" not in self.assets:
             yield "The base is no cross-encoder, so it gets a new head, which needs many examples"
