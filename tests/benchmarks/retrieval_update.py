@@ -30,7 +30,8 @@ def main(folder, count):
     words, queries = " ".join(texts("corpus", data).values()).split(), list(texts("queries", data).values())[::12]
     rows = []
     for number in range(count):
-        text = " ".join(word for _ in range(2) for word in words[(at := draw.randrange(len(words) - 4)) : at + 4])
+        starts = [draw.randrange(len(words) - 4) for _ in range(2)]
+        text = " ".join(word for start in starts for word in words[start : start + 4])
         rows.append({"id": number, "text": text, "half": number % 2, "hundredth": number % 100})
 
     def save():

@@ -117,7 +117,7 @@ def test_the_exports_score_as_the_run(train_rerank, beir, tmp_path):
     scores = [output.values["score"] for output in run.predict([{"query": q, "document": p} for q, p in pairs])]
     assert CrossEncoder(str(tmp_path / "exported"), device="cpu").predict(pairs) == pytest.approx(scores, abs=1e-5)
     assert run.export("peft", tmp_path / "adapter") < 1e-4
-    with pytest.raises(UserError, match='row 1: a reranker scores pairs. Give rows with a "query"'):
+    with pytest.raises(UserError, match=r'row 1: a reranker scores pairs\. Give rows with a "query"'):
         run.predict("abc")
 
 

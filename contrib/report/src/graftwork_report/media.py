@@ -152,7 +152,7 @@ def _read_folder(folder: Path, budget: int) -> Contents:
                         del files[value]
         if shown:
             tables.append(Table(file.stem, list(dict.fromkeys(key for row in shown for key in row)), shown, len(rows)))
-    others = [file for name in list(files) if (file := take(name))]
+    others = [taken for name in list(files) if (taken := take(name))]
     return Contents(tables, _cards(others), size, left_out)
 
 

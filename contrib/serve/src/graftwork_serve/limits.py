@@ -19,7 +19,7 @@ class Limits:
     """In an ordinary row. A batch of longer rows has fewer, which bounds its memory."""
 
     @classmethod
-    def of(cls, output: str, **chosen: Any) -> Limits:
+    def of(cls, output: str, /, **chosen: Any) -> Limits:
         """A row of speech costs seconds, and its answer megabytes."""
         usual = cls(batch=8, queue=64, chars=4096, usual_chars=64) if output == "audio" else cls()
         return replace(usual, **{name: value for name, value in chosen.items() if value is not None})

@@ -123,7 +123,7 @@ class Judge:
 
         rows, media = [], {}
         for number, text in enumerate(texts):
-            row = {"wer": error_rates([text], [heard[number]], language)["wer"], "text": text}
+            row: dict[str, Any] = {"wer": error_rates([text], [heard[number]], language)["wer"], "text": text}
             row |= {"said": f"voice-{number}.wav", "heard": heard[number]}
             media[row["said"]] = wav_bytes(said[number], rate)
             if in_recordings:

@@ -43,7 +43,7 @@ class Query:
 def queries_of(dataset: Dataset) -> list[Query]:
     links, queries = links_of(dataset), dict[tuple[str, str], Query]()
     judged = [(item, links.corpus.get("id", links.positives[item.index])) for item in dataset]
-    judged += [(item, links.corpus.get("id", links.find(item["quoted"]))) for item, _ in judged if item["made_up"]]
+    judged += [(item, links.corpus.get("id", int(links.find(item["quoted"])))) for item, _ in judged if item["made_up"]]
     judged += [(item, item["document"]) for item in dataset.tables.get(f"{UNMATCHED}:{dataset.split}") or ()]
     if dataset.split == "val":  # it may have been held out
         asked = {(item["query_id"], item["text"]) for item, _ in judged}

@@ -59,7 +59,7 @@ class Generator:
         found: list[str | None] = [None] * len(passages)
         different = list(dict.fromkeys(passages))
         search, seen = Bm25.of(different), set[str]()
-        devices = [] if self.runtime.device.type == "cpu" else None
+        devices: list[int] | None = [] if self.runtime.device.type == "cpu" else None
         with torch.random.fork_rng(devices), self.runtime.inferring(), quiet():
             seed = torch.default_generator.manual_seed if devices == [] else torch.manual_seed
             seed(key(*passages) % 2**63)

@@ -126,7 +126,7 @@ class Retrieval(graftwork.Task):
         return reading.read(source, self.settings, self._tokens_to_cut_by)
 
     def _tokens_to_cut_by(self) -> Tokens | None:
-        return self.base and Tokens(self.base, self._recipe_before_fit().towers["document"], "document")
+        return Tokens(self.base, self._recipe_before_fit().towers["document"], "document") if self.base else None
 
     def _recipe_before_fit(self) -> Recipe:
         assert self.base is not None

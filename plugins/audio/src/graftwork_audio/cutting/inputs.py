@@ -61,7 +61,7 @@ def _recordings(folder: Path) -> Iterator[Path]:
 
 def _texts(recordings: Sequence[Path], whole_folders: bool) -> dict[Path, Path]:
     """A recording's text has its name. Failing that, a folder's only other .txt is that of all its recordings."""
-    texts, wanted = {}, set(recordings)
+    texts, wanted = dict[Path, Path](), set(recordings)
     for folder in dict.fromkeys(file.parent for file in recordings):
         files = [file for file in entries(folder) if file.is_file()]
         here = [file for file in files if is_recording(file) or file in wanted]

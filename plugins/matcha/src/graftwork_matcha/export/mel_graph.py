@@ -75,11 +75,11 @@ class Onnx(Exporter):
 
         session, differences = session_of(onnx.load(path, format="protobuf")), []
         for sentence, steps in zip(sample_sentences(run.task), (1, 3, 10), strict=True):
-            feed = {"tokens": np.int64(sentence.tokens), "speaker": np.int64([sentence.speaker])}
+            feed = {"tokens": np.array(sentence.tokens, np.int64), "speaker": np.array([sentence.speaker], np.int64)}
             feed |= {
-                "steps": np.int64([steps]),
-                "temperature": np.float32([0]),
-                "length_scale": np.float32([SAMPLE_SCALE]),
+                "steps": np.array([steps], np.int64),
+                "temperature": np.array([0], np.float32),
+                "length_scale": np.array([SAMPLE_SCALE], np.float32),
             }
             (found,) = session.run(None, {entry.name: feed[entry.name] for entry in session.get_inputs()})
             differences.append(mel_difference(run, sentence, steps, found))

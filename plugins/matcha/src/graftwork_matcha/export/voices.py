@@ -85,8 +85,11 @@ class _Voice(Exporter):
             rows = [row for row in sentence.tokens[1::2] if _can_be_sent(task.front_end, row)]
             parts = unicodedata.normalize("NFD", task.front_end.decode(rows))
             sent = [1, 0, *(each for part in parts for each in (*table[part], 0)), 2]
-            feed = {"input": np.int64([sent]), "input_lengths": np.int64([len(sent)])}
-            feed |= {"scales": np.float32([0, SAMPLE_SCALE, 0]), "sid": np.int64([sentence.speaker])}
+            feed = {"input": np.array([sent], np.int64), "input_lengths": np.array([len(sent)], np.int64)}
+            feed |= {
+                "scales": np.array([0, SAMPLE_SCALE, 0], np.float32),
+                "sid": np.array([sentence.speaker], np.int64),
+            }
             sound, mel = session.run(None, {entry.name: feed[entry.name] for entry in session.get_inputs()})
             tokens = [0, *(token for row in rows for token in (row, 0))]
             differences.append(mel_difference(run, replace(sentence, tokens=tokens), self.steps, mel))
@@ -95,7 +98,7 @@ class _Voice(Exporter):
                 return np.inf
             found, wanted = np.exp(task.mel(sound.ravel())), np.exp(task.mel(expected))
             if not (error := np.linalg.norm(found - wanted) / np.linalg.norm(wanted)) <= _SOUND_TOLERANCE:
-                differences.append(error)
+                differences.append(float(error))
         return float(np.max(differences))
 
     def _graph_file(self, folder: Path) -> Path:

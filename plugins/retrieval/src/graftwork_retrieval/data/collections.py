@@ -177,7 +177,7 @@ def _from_records(
 
 def _other_fields(record: Record, used: set[str]) -> dict[str, Any]:
     """Those of an inner object as `metadata.year`. What JSON lacks, such as Parquet's dates, becomes text."""
-    found = {}
+    found: dict[str, Any] = {}
     for name in record.keys() - used:
         value = record[name]
         found |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, Mapping) else {name: value}

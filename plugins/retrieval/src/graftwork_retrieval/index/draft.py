@@ -91,7 +91,7 @@ class Draft:
             with path.open("wb") as file:
                 for start in range(0, self.count, _COPIED) if self._old else ():
                     assert self._old
-                    file.write(self._old.vectors[self._old_rows[start : start + _COPIED]])  # -1 is written over
+                    file.write(self._old.vectors[self._old_rows[start : start + _COPIED]].data)  # -1 is written over
         with path.open("r+b") as file:
             for rows, texts in self.chunks(self.new[done:], "Encoding"):
                 for row, vector in zip(rows, embed(texts).numpy().astype("<f4"), strict=True):

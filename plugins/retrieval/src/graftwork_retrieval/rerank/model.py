@@ -129,7 +129,7 @@ class CrossEncoder(nn.Module):
 
     def _padded(self, pairs: Pairs) -> Tensor:
         sequences, lengths = pairs.packing.split(pairs.tokens), pairs.packing.lengths
-        order, logits = sorted(range(len(lengths)), key=lambda index: -lengths[index]), {}
+        order, logits = sorted(range(len(lengths)), key=lambda index: -lengths[index]), dict[int, Tensor]()
         padding = self.classifier.config.pad_token_id
         while order:
             # A decoder finds its last token by the padding's id, and without one takes a single sequence.
