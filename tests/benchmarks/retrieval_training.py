@@ -50,7 +50,9 @@ def theirs(args):
 
 
 def ours(args):
-    return harness.train(args, "retrieval", args.data, {"train.batch_size": 32, "task.max_length": 256}, base=args.base)
+    settings = {"train.batch_size": 32, "task.max_length": 256}
+    settings |= {"train.group_size": 1, "task.dropout": None}  # the peer's work, which the defaults would shorten
+    return harness.train(args, "retrieval", args.data, settings, base=args.base)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def by_sherpa(run, folder, options):
     import sherpa_onnx as sherpa
 
     run.export("sherpa-onnx", folder / "sherpa", options)
-    files = {"model": "sherpa.onnx", "tokens": "tokens.txt", "data_dir": "espeak-ng-data"}
+    files = {"model": "sherpa.onnx", "tokens": "tokens.txt", "lexicon": "lexicon.txt"}
     model = sherpa.OfflineTtsVitsModelConfig(**{name: str(folder / "sherpa" / file) for name, file in files.items()})
     voice = sherpa.OfflineTts(sherpa.OfflineTtsConfig(sherpa.OfflineTtsModelConfig(model)))
     return lambda text: (voice.generate(text).samples, voice.sample_rate)

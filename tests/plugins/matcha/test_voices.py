@@ -37,7 +37,9 @@ def voice(tmp_path_factory):
     run = graftwork.train("matcha", folder / "list.txt", out=folder / "run", preset="small", settings=settings)
 
     assert run.export("piper", folder / "anna", ["steps=3"]) < 1e-3
-    assert run.export("sherpa-onnx", folder / "sherpa", ["steps=3"]) < 1e-3
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("graftwork_matcha.export.lexicon.COMMON_WORDS", 1000)
+        assert run.export("sherpa-onnx", folder / "sherpa", ["steps=3", "words=[Brüder,trinken]"]) < 1e-3
     return run, folder
 
 
@@ -68,12 +70,19 @@ def test_piper_and_sherpa_onnx_say_what_predict_says(voice):
     assert chunk.sample_rate == 8000
     assert_sounds_as_predicted(run, chunk.audio_float_array, GERMAN[1], "b")
 
-    files = {"model": "sherpa.onnx", "tokens": "tokens.txt", "data_dir": "espeak-ng-data"}
+    files = {"model": "sherpa.onnx", "tokens": "tokens.txt", "lexicon": "lexicon.txt"}
     files = {name: str(folder / "sherpa" / file) for name, file in files.items()}
     model = sherpa_onnx.OfflineTtsModelConfig(sherpa_onnx.OfflineTtsVitsModelConfig(**files, noise_scale=0))
-    said = sherpa_onnx.OfflineTts(sherpa_onnx.OfflineTtsConfig(model, silence_scale=1)).generate(GERMAN[3], 1)
+    sherpa = sherpa_onnx.OfflineTts(sherpa_onnx.OfflineTtsConfig(model, silence_scale=1))
+    said = sherpa.generate(text := "Die Brüder trinken heute.", 1)
     assert said.sample_rate == 8000
-    assert_sounds_as_predicted(run, said.samples, GERMAN[3], "b")
+    assert_sounds_as_predicted(run, said.samples, text, "b")
+    given = sherpa_onnx.GenerationConfig()
+    given.sid, given.silence_scale = 1, 1
+    given.phoneme_codepoints = [list(map(ord, each)) for each in piper.phonemize(GERMAN[3])]
+    assert_sounds_as_predicted(run, sherpa.generate("", given).samples, GERMAN[3], "b")
+    assert "\nstraße || ʃ t " in (folder / "sherpa/lexicon.txt").read_text("utf-8")
+    assert (folder / "sherpa/espeak-ng-data/de_dict").is_file()
 
 
 def test_letters_that_piper_takes_apart_are_joined_again():

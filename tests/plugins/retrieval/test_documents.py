@@ -202,6 +202,11 @@ def test_a_base_moves_far_only_if_the_language_is_unknown_or_it_cannot_search(ba
     assert kept(german, (0.9, 1)) == kept(english, (0.3, 1)) < 0.5
     assert kept(english, (0.9, 1)) == kept(english, (0.3, 0.3)) == kept(english, (0.3, 1), is_run=True) >= 0.9
 
+    probe.tokens["query"].tokenizer = probe.tokens["document"].tokenizer
+    assert caution.for_real_queries(english * 50, probe) == caution.for_real_queries(german, probe) == {}
+    rates = caution.for_real_queries(german * 50, probe)
+    assert rates["task.embedding_lr"] > 10 * rates["optimizer.lr"]
+
 
 def test_training_hides_a_quotation_from_its_passage_and_its_source_is_no_negative(train, write):
     words = [f"{a}{b}" for a in "abcdefghijklm" for b in "nopqrstuvw"]

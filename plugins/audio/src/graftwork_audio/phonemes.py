@@ -74,7 +74,7 @@ def espeak_data(language: str) -> Path:
     if primary(language) == "de" and espeak.version < (1, 52):
         log.warning(
             'espeak-ng before 1.52 has no phonemes for the German "ur". graftwork makes up for that, and other '
-            "programs do not: replace the export's espeak-ng-data by that of espeak-ng 1.52 or newer."
+            "programs do not: for sherpa-onnx 1, replace the export's espeak-ng-data by that of 1.52 or newer."
         )
     return Path(espeak.data_path)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -76,6 +76,12 @@ class GraphOptions(Settings):
 
 class VoiceExportOptions(GraphOptions, VoiceOptions):
     pass
+
+
+class SherpaOptions(VoiceExportOptions):
+    words: list[Annotated[str, pydantic.Field(pattern=r"^[^.,;:!?|#\n]+$")]] = setting(
+        [], "More words for lexicon.txt, such as names; without punctuation."
+    )
 
 
 class SynthesisOptions(VoiceOptions):

@@ -1,6 +1,6 @@
-"""How far to move from the base where all queries are made up.
+"""How far to move from the base, and which of its weights.
 
-They help a base that is weak on the documents, and harm one that is strong. Figures on them rise in both cases, so
+Made-up queries help a base that is weak on the documents, and harm one that is strong. Figures on them rise in both cases, so
 the base is judged by two other signs: whether its tokenizer knows the language, and whether it can search at all.
 """
 
@@ -10,6 +10,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -28,6 +29,9 @@ _ALWAYS = {"train.epochs": 1, "optimizer.lr": 7e-5, "task.dropout": 0.0}
 _FOR_A_WEAK_BASE = _ALWAYS | {"train.keep_base": 0.25, "task.embedding_lr": 7e-4}
 _FOR_A_STRONG_BASE = _ALWAYS | {"train.keep_base": 0.9}
 _SPANS_FOR_A_STRONG_BASE = 512
+_FOR_A_FOREIGN_LANGUAGE = {"optimizer.lr": 3e-5, "task.embedding_lr": 2e-3, "task.dropout": 0.0}
+"""What the base lacks is the meaning of its word pieces; its layers only overfit at the usual rate."""
+_QUERIES_PROBED, _LEAST_QUERIES = 2000, 50
 _FOREIGN, _FOREIGN_TO_A_MULTILINGUAL, _MULTILINGUAL_TOKENS = 0.42, 0.7, 100_000
 """The share of short words that are split into pieces, from which the language counts as unknown.
 
@@ -74,7 +78,7 @@ def defaults(passages: Iterable[str], probe: Probe, is_run: bool) -> Mapping[str
     tokenizer = probe.tokens["document"].tokenizer
     split = share_split(tokenizer, texts)
     evidence = f"its tokenizer splits {split:.0%} of their short words"
-    is_weak = split >= (_FOREIGN if len(tokenizer) < _MULTILINGUAL_TOKENS else _FOREIGN_TO_A_MULTILINGUAL)
+    is_weak = _is_foreign(split, tokenizer)
     if texts and not is_weak and not is_run and probe.is_small():
         own, lexical = probe.quotations_found(texts[:_PROBED])
         evidence += f", and it finds the source of {own:.0%} of quotations (BM25: {lexical:.0%})"
@@ -88,6 +92,23 @@ def defaults(passages: Iterable[str], probe: Probe, is_run: bool) -> Mapping[str
         evidence,
     )
     return _FOR_A_STRONG_BASE | ({} if probe.settings.generator else {"train.max_examples": _SPANS_FOR_A_STRONG_BASE})
+
+
+def for_real_queries(queries: Iterable[str], probe: Probe) -> Mapping[str, Any]:
+    texts, tokenizer = [text[:2000] for text in islice(queries, _QUERIES_PROBED)], probe.tokens["query"].tokenizer
+    split = share_split(tokenizer, texts)
+    if len(texts) < _LEAST_QUERIES or not _is_foreign(split, tokenizer) or not probe.is_small():
+        return {}
+    log.info(
+        "The base's tokenizer splits %.0f%% of the queries' short words, as in a language that it does not know. "
+        "So by default mostly its token embeddings learn (task.embedding_lr), unless an adapter freezes them.",
+        100 * split,
+    )
+    return _FOR_A_FOREIGN_LANGUAGE
+
+
+def _is_foreign(split: float, tokenizer: Any) -> bool:
+    return split >= (_FOREIGN if len(tokenizer) < _MULTILINGUAL_TOKENS else _FOREIGN_TO_A_MULTILINGUAL)
 
 
 def share_split(tokenizer: Any, texts: Iterable[str]) -> float:

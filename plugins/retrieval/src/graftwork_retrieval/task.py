@@ -43,7 +43,7 @@ class Retrieval(graftwork.Task):
     settings: RetrievalSettings
 
     defaults = {
-        "train": {"epochs": 2, "batch_size": 32, "micro_batch_size": 32},
+        "train": {"epochs": 2, "batch_size": 32, "micro_batch_size": 32, "group_size": 4},
         "optimizer.lr": 1e-4,
         "schedule": {"name": "linear", "warmup": 0.1},
     }
@@ -55,6 +55,8 @@ class Retrieval(graftwork.Task):
                 "pooling": "mean",
                 "layer_norm": True,
                 "layer_norm_lr": 1e-4,
+                "embedding_lr": None,
+                "dropout": None,
                 "similarity": "dot",
                 "query_prefix": "",
                 "document_prefix": "",
@@ -64,7 +66,7 @@ class Retrieval(graftwork.Task):
             },
             "optimizer": {"name": "radam", "lr": 1e-5, "weight_decay": 0.01},
             "schedule": {"name": "linear", "warmup": 0},
-            "train": {"epochs": 10, "patience": 3},
+            "train": {"epochs": 10, "patience": 3, "group_size": 1},
         }
     }
     formats = """
@@ -135,9 +137,11 @@ class Retrieval(graftwork.Task):
         return recipe.with_settings(self.settings.model_copy(update=self._lengths()))
 
     def defaults_for(self, examples: Iterable[Example]) -> Mapping[str, Any]:
-        if self.base is None or not all(example.values.get("made_from") for example in examples):
+        if self.base is None:
             return {}
         probe = caution.Probe(self.base, self._recipe_before_fit(), self.settings, self.device)
+        if not all(example.values.get("made_from") for example in examples):
+            return caution.for_real_queries((example.values["query"] for example in examples), probe)
         return caution.defaults([example.values["made_from"] for example in examples], probe, "base" in self.assets)
 
     def fit(self, examples: Iterable[Example]) -> None:

@@ -19,9 +19,10 @@ from graftwork_audio.phonemes import espeak_data, espeak_voice
 from graftwork_audio.text import FrontEnd
 from graftwork_audio.vocoders import load_vocoder
 from graftwork_matcha.export.graph import Graph, add_synthesis, declared, require_onnx, session_of
+from graftwork_matcha.export.lexicon import lexicon
 from graftwork_matcha.export.mel_graph import SAMPLE_SCALE, TOLERANCES, mel_difference, sample_sentences
 from graftwork_matcha.export.symbol_ids import RESERVED, SymbolIds
-from graftwork_matcha.settings import VoiceExportOptions
+from graftwork_matcha.settings import SherpaOptions, VoiceExportOptions
 
 log = logging.getLogger("graftwork")
 
@@ -136,6 +137,8 @@ class Sherpa(_Voice):
     """What sherpa-onnx calls a VITS model from Piper. It does not look inside."""
 
     format = "sherpa-onnx"
+    Options = SherpaOptions
+    options: SherpaOptions
 
     def write_companions(self, task: Any, ids: SymbolIds, graph_file: Path) -> None:
         if self.options.model_fields_set & {"temperature", "length_scale"}:
@@ -145,7 +148,9 @@ class Sherpa(_Voice):
         lines = [f"{symbol} {each}\n" for symbol, each in single.items() if symbol == " " or not symbol.isspace()]
         (graph_file.parent / "tokens.txt").write_text("".join(lines), encoding="utf-8", newline="\n")
         if task.front_end.kind == "phonemes":
-            data = espeak_data(task.front_end.language or "en-us")
+            words = lexicon(task.front_end, self.options.words)
+            (graph_file.parent / "lexicon.txt").write_text(words, encoding="utf-8", newline="\n")
+            data = espeak_data(task.front_end.language or "en-us")  # for sherpa-onnx 1
             shutil.copytree(data, graph_file.parent / "espeak-ng-data", ignore_dangling_symlinks=True)
 
     def read_ids(self, graph_file: Path) -> dict[str, list[int]]:

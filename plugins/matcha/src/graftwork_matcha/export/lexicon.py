@@ -1,0 +1,51 @@
+"""Words with their phonemes, for sherpa-onnx 2, which has no espeak-ng."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+
+from graftwork import UserError
+from graftwork_audio.text import FrontEnd
+
+log = logging.getLogger("graftwork")
+
+COMMON_WORDS = 80_000
+_NUMBERS = 2100  # with the years
+_WORD = re.compile(r"[^\s\d.,;:!?|#]+")
+_FOLLOWING = "tom"
+"""Alone, a word is stressed as a whole sentence, and "a" is the letter. So each is spoken before this one."""
+
+
+def lexicon(front_end: FrontEnd, own_words: Sequence[str]) -> str:
+    """Lines of `word || p h o n e m e s`."""
+    words = [*map(str.lower, own_words), *_common_words((front_end.language or "en").partition("-")[0])]
+    words += map(str, range(_NUMBERS))
+    log.info("Writing the phonemes of %s words.", f"{len(words):,}")
+    ending, lines = " " + front_end.spell(_FOLLOWING), []
+    for word in dict.fromkeys(words):
+        spelling = front_end.spell(f"{word} {_FOLLOWING}")
+        spelling = spelling.removesuffix(ending) if spelling.endswith(ending) else front_end.spell(word)
+        if sounds := " ".join(spelling.replace(" ", "")):
+            lines.append(f"{word} || {sounds}\n")
+    return "".join(lines)
+
+
+def _common_words(language: str) -> Iterator[str]:
+    try:
+        import wordfreq
+    except ImportError as error:
+        raise UserError("--format sherpa-onnx needs an extra: pip install 'graftwork-matcha[sherpa-onnx]'") from error
+    if language not in wordfreq.available_languages():
+        log.warning(
+            "There is no list of common words for the language %s, so lexicon.txt has only numbers and words=[…]. "
+            "Give sherpa-onnx 2 the phonemes of a text, or use sherpa-onnx 1.",
+            language,
+        )
+        return
+    for word in filter(_WORD.fullmatch, wordfreq.top_n_list(language, COMMON_WORDS)):
+        # The list is case-folded, which sherpa-onnx's lower case is not.
+        yield from (word, word.replace("'", "’"), re.sub("σ$", "ς", word))
+        if language == "de":
+            yield word.replace("ss", "ß")
