@@ -69,7 +69,8 @@ def test_a_task_trains_validates_resumes_predicts_and_exports(job, form, tmp_pat
     assert len(run.predict(rows)) == len(rows)
     if form == "lora":
         for format, exporter in run.task.exporters().items():
-            if format != "onnx" or job["task"] == "tabular":
+            is_slow_graph = format in ("onnx", "piper", "sherpa-onnx") and job["task"] != "tabular"
+            if not is_slow_graph and (job["task"], format) != ("rerank", "peft"):  # that base has no head
                 assert run.export(format, tmp_path / format) <= exporter.tolerance
 
 

@@ -22,7 +22,7 @@ from graftwork import UserError
 from graftwork.testing import check_task
 
 DOCS = Path(__file__).parents[1] / "docs"
-EVERY_STEP = {"train.log_every": 1, "train.holdout": 0}
+EVERY_STEP = {"train.log_every": 1, "train.holdout": 0, "train.precision": "fp32"}
 CHATS = [turns("a?", "bb"), turns("cc?", "d", "and?", "eee e"), [{"role": "system", "content": "s"}, *turns("f", "g")]]
 PAIRS = [
     {"prompt": "a?", "chosen": "yes", "rejected": "bb"},

@@ -158,7 +158,7 @@ def test_configs_merge_in_order_and_data_is_not_dropped(config, words, cli, tmp_
     stored = graftwork.RunFolder(tmp_path / "run").manifest()["settings"]
     assert (stored["task"]["note"], stored["task"]["width"], stored["train"]["steps"]) == ("${cost}", 4, 2)
     result = cli("check", "toy", "--data", words, "--data", words)
-    assert (result.code, result.err[:32]) == (2, "Error: --data: it is given twice")
+    assert result.code == 2 and "words.jsonl: it is given twice" in result.err
 
 
 def test_where_a_setting_has_no_type_yaml_gives_it(tmp_path):

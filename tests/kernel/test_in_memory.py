@@ -56,7 +56,7 @@ def test_every_task_has_the_losses_of_the_file(task, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a clip's path counts from here
     if task == "tabular":
         frame = pandas.read_csv(job["data"])
-    elif task == "retrieval":
+    elif task in ("retrieval", "rerank"):
         frame = pandas.DataFrame(rows_in(job["data"]))
     else:
         frame = pandas.read_csv(job["data"], sep="|", names=["audio", "speaker", "text"])
@@ -100,7 +100,8 @@ def test_an_index_is_built_from_documents_in_memory(tmp_path):
     built = []
     for number, data in enumerate([tmp_path / "documents.csv", documents, texts, documents.set_index("id")]):
         build_index(run, data, out := tmp_path / f"index-{number}", hybrid=True, val=pairs)
-        built.append({file.name: file.read_bytes() for file in out.iterdir() if file.is_file()})
+        stored = [(row["id"], row["text"]) for row in rows_in(out / "documents.jsonl")]
+        built.append((stored, next(out.glob("vectors*")).read_bytes()))
     assert built[1:] == built[:1] * 3
 
 

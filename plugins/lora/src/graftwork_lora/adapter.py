@@ -36,9 +36,10 @@ class Lora(graftwork.Adapter):
                 bias.requires_grad_(True)
 
     def merge(self, model: nn.Module) -> None:
-        self.replace(
-            model, {layer: layers.fold(layer) for layer in model.modules() if isinstance(layer, layers.ADAPTED)}
-        )
+        adapted = [layer for layer in model.modules() if isinstance(layer, layers.ADAPTED)]
+        while adapted:  # one at a time, so that no second copy of all the weights is in memory
+            layer = adapted.pop()
+            self.replace(model, {layer: layers.fold(layer)})
 
     def exporters(self) -> Mapping[str, Exporter]:
         from graftwork_lora.peft_export import PeftExporter
