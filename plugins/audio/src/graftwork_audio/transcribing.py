@@ -15,8 +15,6 @@ from torch import Tensor
 
 from graftwork import Base, UserError, component, to_device
 
-__all__ = ["DEFAULT_TRANSCRIBER", "Transcriber"]
-
 DEFAULT_TRANSCRIBER = "openai/whisper-small"
 """The smallest Whisper that is usable in most of its languages, and the largest that keeps up with speech on a CPU."""
 
