@@ -20,11 +20,11 @@ _FOLLOWING = "tom"
 
 def lexicon(front_end: FrontEnd, own_words: Sequence[str]) -> str:
     """Lines of `word || p h o n e m e s`."""
-    words = [*map(str.lower, own_words), *_common_words((front_end.language or "en").partition("-")[0])]
-    words += map(str, range(_NUMBERS))
+    common = _common_words((front_end.language or "en").partition("-")[0])
+    words = dict.fromkeys([*map(str.lower, own_words), *common, *map(str, range(_NUMBERS))])
     log.info("Writing the phonemes of %s words.", f"{len(words):,}")
     ending, lines = " " + front_end.spell(_FOLLOWING), []
-    for word in dict.fromkeys(words):
+    for word in words:
         spelling = front_end.spell(f"{word} {_FOLLOWING}")
         spelling = spelling.removesuffix(ending) if spelling.endswith(ending) else front_end.spell(word)
         if sounds := " ".join(spelling.replace(" ", "")):
