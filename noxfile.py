@@ -20,12 +20,9 @@ MEMBERS = sorted(
 BENCHMARKS = [
     "retrieval_training",
     "retrieval_training --precision bf16",
-    "retrieval_time_to_quality",
-    "retrieval_unlabelled",
     "retrieval_encoding",
     "retrieval_large_batch",
     "retrieval_index",
-    "retrieval_update",
     "rerank_training",
     "matcha_step --precision fp32",
     "matcha_synthesis",
@@ -38,7 +35,6 @@ BENCHMARKS = [
     "data_scale",
     "resume_scale",
     "start_up",
-    "cutting",
 ]
 
 

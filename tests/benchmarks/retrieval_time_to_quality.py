@@ -37,7 +37,7 @@ def ours(data, target, settings, folder):
             if seen[-1][1] >= target:
                 event.stop()
 
-    settings = ["task.max_length=128", "train.precision=fp32", "train.evaluate_every=2", *settings]
+    settings = ["task.max_length=128", "train.precision=fp32", "train.evaluate_every=4", *settings]
     graftwork.train("retrieval", data, val=test, base=BASE, out=folder / "run", settings=settings, callbacks=[watch])
     return seen[-1]
 
@@ -49,7 +49,7 @@ if __name__ == "__main__":
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
     target, allowed = args.peer or theirs(args.data)
+    print(f"sentence-transformers  nDCG@10 {target:.3f} in {allowed:.1f} s", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         step, reached, seconds = ours(args.data, target, args.set, Path(scratch))
-    print(f"sentence-transformers  nDCG@10 {target:.3f} in {allowed:.1f} s")
     print(f"graftwork              nDCG@10 {reached:.3f} in {seconds:.1f} s ({step} steps): x{seconds / allowed:.2f}")

@@ -51,7 +51,7 @@ def theirs(args):
 
 def ours(args):
     settings = {"train.batch_size": 32, "task.max_length": 256}
-    settings |= {"train.group_size": 1, "task.dropout": None}  # the peer's work, which the defaults would shorten
+    settings["task.dropout"] = None  # the peer's work: in a foreign language our default is 0
     return harness.train(args, "retrieval", args.data, settings, base=args.base)
 
 

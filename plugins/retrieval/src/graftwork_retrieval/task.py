@@ -43,7 +43,7 @@ class Retrieval(graftwork.Task):
     settings: RetrievalSettings
 
     defaults = {
-        "train": {"epochs": 2, "batch_size": 32, "micro_batch_size": 32, "group_size": 4},
+        "train": {"epochs": 2, "batch_size": 32, "micro_batch_size": 32},
         "optimizer.lr": 1e-4,
         "schedule": {"name": "linear", "warmup": 0.1},
     }
@@ -66,7 +66,7 @@ class Retrieval(graftwork.Task):
             },
             "optimizer": {"name": "radam", "lr": 1e-5, "weight_decay": 0.01},
             "schedule": {"name": "linear", "warmup": 0},
-            "train": {"epochs": 10, "patience": 3, "group_size": 1},
+            "train": {"epochs": 10, "patience": 3},
         }
     }
     formats = """
