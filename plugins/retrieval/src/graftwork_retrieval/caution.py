@@ -1,7 +1,8 @@
 """How far to move from the base, and which of its weights.
 
-Made-up queries help a base that is weak on the documents, and harm one that is strong. Figures on them rise in both cases, so
-the base is judged by two other signs: whether its tokenizer knows the language, and whether it can search at all.
+Made-up queries help a base that is weak on the documents, and harm one that is strong. Figures on them rise in
+both cases, so the base is judged by two other signs: whether its tokenizer knows the language, and whether it can
+search at all.
 """
 
 from __future__ import annotations

@@ -35,13 +35,6 @@ def swap_linear(model: nn.Module) -> None:
             layer.product = _Product(layer.weight)  # type: ignore[assignment]
 
 
-def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """[M, K] -> bytes [M, K], and the scales [M, 1] that restore them."""
-    largest = torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_())
-    scales = largest.clamp_(min=1e-30).div_(127)
-    return (rows * scales.reciprocal()).round_().to(torch.int8), scales
-
-
 class _Product:
     """As `F.linear`. The weight is quantized on first use."""
 
@@ -65,27 +58,39 @@ class _Product:
 
 class _Bytes:
     def __init__(self, weight: Tensor) -> None:
-        codes, scales = quantize(weight.detach().float())
-        self._for_few_rows, self._scales = codes.T, scales[:, 0].numpy()  # [K, N], [N]
+        weight = weight.detach().float()
+        # An input that the weights hardly heed is often a huge one, and would take most of its row's 256 levels.
+        # Each side takes half of that imbalance, which changes no product.
+        self._balance = weight.norm(dim=0).sqrt_().clamp_(min=1e-15)  # [K]
+        weight = weight / self._balance
+        self._scales = weight.abs().amax(1).clamp_(min=1e-30) / 127  # [N]
+        self._codes = (weight / self._scales[:, None]).round_().to(torch.int8).T  # [K, N]
+        self._sums = self._codes.sum(0) * self._scales  # [N]
 
     def multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         """[M, K] -> [M, N]"""
-        if rows.shape[0] <= _FEW_ROWS:
-            result = self._multiply_few(rows.numpy(force=True))
-            return result if bias is None else result.add_(bias)
-        codes, row_scales = quantize(rows)
-        result = torch._int_mm(codes, self._for_many_rows).float().mul_(torch.from_numpy(self._scales))
-        return result.mul_(row_scales) if bias is None else result.mul_(row_scales).add_(bias)
+        # One pass rounds each row between its least and greatest entry; the step and the least follow the bytes.
+        rounded = torch.ops.quantized.embedding_bag_byte_prepack(rows * self._balance).numpy()  # [M, K + 8]
+        # In NumPy, whose calls cost a fraction of torch's. In decoding they outweigh the work.
+        codes, ends = rounded[:, :-8], rounded[:, -8:].copy().view(np.float32)
+        steps, middles = torch.from_numpy(ends[:, :1]), torch.from_numpy(ends[:, 1:] + 128 * ends[:, :1])  # [M, 1]
+        multiply = self._multiply_few if len(codes) <= _FEW_ROWS else self._multiply_many
+        result = multiply(codes).mul_(steps).addcmul_(middles, self._sums)
+        return result if bias is None else result.add_(bias)
 
-    def _multiply_few(self, rows: np.ndarray) -> Tensor:
-        """The same arithmetic in NumPy, whose calls cost a fraction of torch's. In decoding they outweigh the work."""
-        scales = np.maximum.reduce(np.abs(rows), 1, keepdims=True, initial=1e-30) / 127
-        codes = np.rint(rows * (1 / scales)).astype(np.int8)
-        result = torch._int_mm(torch.from_numpy(codes), self._for_few_rows).numpy().astype(np.float32)
-        result *= self._scales
-        result *= scales
-        return torch.from_numpy(result)
+    def _multiply_few(self, codes: np.ndarray) -> Tensor:
+        """(codes - 128) times the weight."""
+        return torch._int_mm(torch.from_numpy((codes ^ 128).view(np.int8)), self._codes).float().mul_(self._scales)
+
+    def _multiply_many(self, codes: np.ndarray) -> Tensor:
+        """The same, widened and scaled in registers. For signed codes, oneDNN would take a plain loop."""
+        input = torch.from_numpy(codes.copy()), 1.0, 128
+        weight = self._for_many_rows, self._scales, torch.zeros(len(self._scales), dtype=torch.long)
+        output = 1.0, 0, torch.float32  # as the others: a scale and a zero point
+        result: Tensor = torch.ops.onednn.qlinear_pointwise(*input, *weight, None, *output, "none", [], "")
+        return result
 
     @functools.cached_property
     def _for_many_rows(self) -> Tensor:
-        return self._for_few_rows.contiguous()
+        prepared: Tensor = torch.ops.onednn.qlinear_prepack(self._codes.T, None)
+        return prepared
