@@ -53,7 +53,7 @@ def assert_sounds_as_predicted(run, samples, text, speaker):
 
 
 @needs_espeak
-def test_piper_and_sherpa_onnx_say_what_predict_says(voice):
+def test_piper_and_sherpa_onnx_say_what_predict_says(voice, capfd):
     import sherpa_onnx
     from piper import PiperVoice, SynthesisConfig
 
@@ -62,6 +62,7 @@ def test_piper_and_sherpa_onnx_say_what_predict_says(voice):
     assert str(folder.parent).encode() not in (content := (folder / "anna" / "anna.onnx").read_bytes())
     assert b"site-packages" not in content
     piper, front_end = PiperVoice.load(folder / "anna" / "anna.onnx"), run.task.front_end
+    assert "onnxruntime" not in capfd.readouterr().err  # a warning on every start
     for text in GERMAN:
         (phonemes,) = piper.phonemize(text)
         theirs = [each - 2 for each in piper.phonemes_to_ids(phonemes) if each > 2]

@@ -101,7 +101,9 @@ class Graph:
     def model(self, inputs: Sequence[Any], output: Any, metadata: Mapping[str, object]) -> Any:
         from onnx import helper
 
-        graph = helper.make_graph(self.nodes, "matcha", inputs, [output], self.constants)
+        used = set(_inputs_of(self.nodes))  # runtimes warn of the exporter's leftovers
+        constants = [constant for constant in self.constants if constant.name in used]
+        graph = helper.make_graph(self.nodes, "matcha", inputs, [output], constants)
         opsets = [helper.make_opsetid("", _OPSET)]
         model = helper.make_model(graph, producer_name="graftwork", opset_imports=opsets, ir_version=_IR_VERSION)
         helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})
@@ -163,6 +165,13 @@ def session_of(model: Any) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def _inputs_of(nodes: Sequence[Any]) -> Iterator[str]:
+    for node in nodes:
+        yield from node.input
+        for attribute in node.attribute:
+            yield from _inputs_of(attribute.g.node)
 
 
 def _make_own(graph: Any, prefix: str) -> None:
