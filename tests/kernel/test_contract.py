@@ -328,6 +328,13 @@ def test_onecycle_has_the_rates_of_torch(train):
     assert [line["lr"] for line in lines(run, "train")] == pytest.approx(expected)
 
 
+def test_onecycle_names_the_settings_that_it_does_not_use(train, capsys):
+    train("run", "schedule=onecycle", "schedule.warmup=3", "train.steps=2")
+    said = capsys.readouterr().err
+    assert said.count("schedule.warmup=3.0 is not used") == 1
+    assert "schedule.every" not in said
+
+
 def test_plateau_has_the_rates_of_torch_across_pauses(train):
     settings = ["schedule=plateau", "schedule.patience=1", "schedule.gamma=0.5", "optimizer.lr=0.5"]
     run = in_pieces(train, "run", *settings, "train.steps=10", "train.evaluate_every=1")

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import math
 
 from graftwork import Schedule, ScheduleSettings, setting
+
+log = logging.getLogger("graftwork")
 
 
 class DecaySettings(ScheduleSettings):
@@ -51,6 +54,14 @@ class OneCycle(Schedule):
     """The rates of torch's OneCycleLR. The momentum stays as it is, and the rise is the warm-up."""
 
     Settings = OneCycleSettings
+
+    def __init__(self, settings: OneCycleSettings) -> None:
+        super().__init__(settings)
+        for name, field in ScheduleSettings.model_fields.items():
+            if (value := getattr(settings, name)) != field.default:  # no error: it may be the task's own default
+                log.warning(
+                    "schedule.%s=%s is not used: onecycle warms up by schedule.rise, step by step.", name, value
+                )
 
     def shape(self, progress: float, moves: int) -> float:
         return _between(1, self.settings.final, progress)
