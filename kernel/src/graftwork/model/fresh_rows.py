@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from graftwork.contracts.weights import holders
+from graftwork.packing import transient
 
 
 class FreshRows(nn.Module):
@@ -35,7 +36,7 @@ def free(model: nn.Module, parameter: nn.Parameter, first_row: int) -> None:
             # The class is now this module's own, and goes when the rows are folded in.
             own: Any = type(module)
             if is_plain and name == "weight" and own.forward is nn.Linear.forward:
-                own.forward, own.weight_parts = _multiply_apart, _old_and_new
+                own.forward, own.weight_parts = _multiply_apart, _parts_for_a_loss
             elif is_plain and own.forward is nn.Embedding.forward and not _depends_on_use(module):
                 own.forward = _look_up_apart
 
@@ -59,6 +60,13 @@ def _old_and_new(layer: Any) -> tuple[Tensor, Tensor]:
     return chain.original[: -len(chain[0].rows)], chain[0].rows
 
 
+def _parts_for_a_loss(layer: Any) -> tuple[Tensor, Tensor]:
+    """It makes the new rows' gradient at once, while all activations are held."""
+    old, new = _old_and_new(layer)
+    transient.make_room(new)
+    return old, new
+
+
 def _multiply_apart(layer: nn.Linear, input: Tensor) -> Tensor:
     product = getattr(layer, "product", F.linear)  # the device's
     result = torch.cat([product(input, rows) for rows in _old_and_new(layer)], -1)
@@ -69,4 +77,6 @@ def _look_up_apart(layer: nn.Embedding, input: Tensor) -> Tensor:
     old, new = _old_and_new(layer)
     padding = None if layer.padding_idx is None or layer.padding_idx < len(old) else layer.padding_idx - len(old)
     from_new = F.embedding((input - len(old)).clamp(min=0), new, padding)
+    if from_new.requires_grad and not torch.compiler.is_compiling():  # its gradient is as large as all new rows
+        from_new.register_hook(lambda _: transient.make_room(new))
     return torch.where((input < len(old))[..., None], F.embedding(input.clamp(max=len(old) - 1), old), from_new)

@@ -6,7 +6,9 @@ the activations that a step keeps, such holes add up to most of the model in fp3
 
 from __future__ import annotations
 
+import ctypes
 import math
+import platform
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +19,8 @@ _ALIGNMENT = 64
 """As torch's own: how a matrix is aligned decides how its products round."""
 _SMALL = 2**16
 """Holes of fewer entries are soon filled by activations."""
+_MAPPED = 2**25
+"""From so many bytes on, a block never lies in the heap."""
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -35,3 +39,9 @@ def converted(values: Tensor, dtype: torch.dtype) -> Tensor:
     if values.ndim == 2 and values.stride(0) < values.stride(1):  # transposed, and much faster to copy as it lies
         return converted(values.T, dtype).T
     return empty(values.shape, dtype, values.device).copy_(values)
+
+
+def make_room(like: Tensor) -> None:
+    """Before a huge tensor is made. It cannot use the heap's holes, so their pages go back to the system."""
+    if like.is_cpu and like.nbytes >= _MAPPED and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
