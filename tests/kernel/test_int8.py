@@ -8,11 +8,14 @@ from graftwork.builtin.cpu import int8
 from graftwork_lora import layers
 
 
-@pytest.fixture
-def inference(monkeypatch):
-    if not int8.is_native():  # there, oneDNN's sums of bytes can overflow; torch's plain loop gives the right ones
-        monkeypatch.setattr(int8, "is_native", lambda: True)
-        monkeypatch.setattr(int8, "_FEW_ROWS", 1000)
+@pytest.fixture(params=[True, False], ids=["vnni", "avx2"])
+def inference(request, monkeypatch):
+    if not int8.processor().get("avx512_vnni"):  # there, oneDNN's sums would overflow; torch's plain loop's do not
+        monkeypatch.setattr(int8._Bytes, "_few_rows", 1000)
+    if not request.param and not int8.is_native():
+        pytest.skip("needs AVX2")
+    monkeypatch.setattr(int8, "is_native", lambda: True)
+    monkeypatch.setattr(int8, "processor", lambda: {"avx512_vnni": request.param})
     torch.manual_seed(0)
     return Inference("cpu", "int8")
 
@@ -20,7 +23,10 @@ def inference(monkeypatch):
 def rounded_product(x, layer):
     balance = layer.weight.norm(dim=0).sqrt()
     x, weight = x * balance, layer.weight / balance
-    least, scales = x.amin(-1, keepdim=True), weight.abs().amax(-1, keepdim=True) / 127
+    peaks = weight.abs().amax(-1, keepdim=True)
+    if not int8.processor()["avx512_vnni"]:
+        peaks = peaks.maximum(weight.unfold(1, 2, 2).sum(2).abs().amax(-1, keepdim=True))
+    least, scales = x.amin(-1, keepdim=True), peaks / 127
     steps = (x.amax(-1, keepdim=True) - least) / 255
     x = ((x - least) / steps).nan_to_num().round() * steps + least
     return nn.functional.linear(x, (weight / scales).round() * scales, layer.bias)
@@ -35,6 +41,16 @@ def test_a_product_is_that_of_the_rounded_rows_whatever_their_neighbours(inferen
         expected = rounded_product(x, layer)
         torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=1e-4)
         assert torch.equal(layer(x)[0, 0], layer(x[0, 0]))
+
+
+@pytest.mark.parametrize("rows", [1, 80])
+def test_no_sum_overflows_where_all_codes_are_the_greatest(inference, rows):
+    layer, x = nn.Linear(129, 256, bias=False), torch.ones(rows, 129)
+    layer.weight.data[:128], layer.weight.data[128:], x[:, 0] = 1, -1, 0
+    expected = layer(x).detach()
+    inference.place(layer)
+    with inference.inferring():
+        torch.testing.assert_close(layer(x), expected, rtol=0.01, atol=0)
 
 
 def test_a_huge_input_that_the_weights_hardly_heed_costs_little(inference):
@@ -62,7 +78,7 @@ def test_without_the_hardware_it_says_so_and_stays_in_fp32(monkeypatch, caplog):
     layer = inference.place(nn.Linear(128, 256))
     with inference.inferring():
         torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
-    assert "lacks AVX-512 VNNI" in caplog.text
+    assert "lacks AVX2" in caplog.text
 
 
 def test_nothing_trains_in_int8():

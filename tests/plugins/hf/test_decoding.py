@@ -35,7 +35,7 @@ def test_tokens_are_those_of_transformers(kind, changes, is_ours, tmp_path, monk
     assert generate(model, PROMPTS, limits, ends=[]) == expected
 
 
-@pytest.mark.skipif(not int8.is_native(), reason="needs AVX-512 VNNI")
+@pytest.mark.skipif(not int8.is_native(), reason="needs AVX2")
 @pytest.mark.parametrize("rows", [1, 20])
 def test_joined_layers_in_int8_are_near_their_outputs_with_the_adapters_update(rows):
     torch.manual_seed(0)

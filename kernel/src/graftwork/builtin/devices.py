@@ -50,7 +50,7 @@ class Cpu(Device):
             int8.swap_linear(model)
             return
         if self._is_int8:
-            log.warning("precision int8: this processor lacks AVX-512 VNNI, so fp32, which is faster here, is used.")
+            log.warning("precision int8: this processor lacks AVX2, so fp32, which is faster here, is used.")
         if self._has_faster_products:
             products.swap_linear(model)
 
