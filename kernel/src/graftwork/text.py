@@ -27,12 +27,13 @@ _MIXED = re.compile("[\0\udc80-\udcff]|[ÃĂ][\xa1-\xbf]|â€")
 """Also what UTF-8's accents and quotes become in a code page: files that were joined have both."""
 _COMMENTS = ("//", "#", "```")
 _SAVE_AS_TEXT = "Save the data as CSV, TSV or JSON lines."
+_MARKUP = (b"<!doctype", b"<html", b"<?xml", b"<head", b"<table")
 _OTHER_FILES = {
     (b"pk\x03\x04", b"\xd0\xcf\x11\xe0"): f"this is a workbook or a zip archive. {_SAVE_AS_TEXT}",
     (b"%pdf",): f"this is a PDF document. {_SAVE_AS_TEXT}",
     (b"\xfd7zxz", b"\x28\xb5\x2f\xfd", b"bzh9"): "this file is compressed, and only gzip is read. Unpack it first.",
     (b"\x80\x04", b"\x80\x05", b"\x80\x02"): f"this is a Python pickle, which is never opened. {_SAVE_AS_TEXT}",
-    (b"<!doctype", b"<html", b"<?xml", b"<head", b"<table"): "this is a web page or XML. Download the raw data file.",
+    _MARKUP: "this is a web page or XML. Download the raw data file.",
     (b"version https://git-lfs",): "this is a Git LFS placeholder, not the data. Run `git lfs pull`.",
     (b"{\\rtf",): "this is a rich-text document. Save it as plain text.",
 }
@@ -59,8 +60,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 class TextFile:
-    def __init__(self, path: Path, note: Callable[[str], None]) -> None:
-        self.path, self._note = path, note
+    def __init__(self, path: Path, note: Callable[[str], None], may_be_markup: bool = False) -> None:
+        self.path, self._note, self._may_be_markup = path, note, may_be_markup
 
     @functools.cached_property
     def encoding(self) -> str:
@@ -129,7 +130,7 @@ class TextFile:
     def _refuse_other_files(self, raw: IO[bytes]) -> None:
         start = raw.read(256).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
         for signatures, cause in _OTHER_FILES.items():
-            if start.startswith(signatures):
+            if start.startswith(signatures) and not (signatures is _MARKUP and self._may_be_markup):
                 raise UserError(f"{self.path}:1: {cause}")
         if isinstance(raw, gzip.GzipFile):
             raw.seek(max(MAX_RECORD, MAX_EXPANSION * self.path.stat().st_size))

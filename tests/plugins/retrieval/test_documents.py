@@ -138,6 +138,25 @@ def test_html_pdf_word_and_records_keep_their_titles_and_fields(write, capsys):
     assert ("scan.pdf: no text on page 1" in said, "records: photo.png." in said) == (True, True)
 
 
+@pytest.mark.parametrize("head", ["", '<!DOCTYPE html><meta charset="utf-8">'])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_page_that_declares_no_encoding_or_a_wrong_one_is_read_as_text_is(head, encoding, tmp_path):
+    (tmp_path / "page.html").write_bytes(f"{head}<p>Grüße aus Köln: 5 €.</p>".encode(encoding))
+    assert [passage.text for passage in passages(tmp_path)] == ["Grüße aus Köln: 5 €."]
+
+
+def test_a_page_with_a_damaged_byte_is_named(cli, tmp_path):
+    (tmp_path / "page.html").write_bytes('<meta charset="utf-8">\n<p>Grüße aus Köln\n'.encode() + b"\xff und")
+    result = cli("check", "retrieval", "--data-only", "--data", tmp_path)
+    assert result.code == 2
+    assert re.search(r"page.html:\d: this line is not in the encoding of the others", result.err)
+
+
+def test_markdown_may_begin_with_html(write):
+    folder = write("docs/a.md", "<header>Tea</header>").parent
+    assert [passage.text for passage in passages(folder)] == ["<header>Tea</header>"]
+
+
 def test_an_empty_folder_and_files_that_cannot_be_read_are_named(cli, docs, tmp_path):
     (tmp_path / "empty").mkdir()
     assert (

@@ -106,8 +106,8 @@ class Source:
                 yield f"{file.path}:{number}", line.rstrip("\r\n")
 
     def text(self, path: Path | None = None) -> str:
-        """A whole file, read as `lines` does, with `\\n` for each line end."""
-        return "".join(self._file(path).lines())
+        """A whole file, read as `lines` does, with `\\n` for each line end. It may be HTML or XML."""
+        return "".join(TextFile(self._file(path).path, self.note, may_be_markup=True).lines())
 
     def head(self, path: Path | None = None) -> list[str]:
         """The first 50 of `lines`, to tell a list from a table by. None of JSON or Parquet, which are for `records`."""

@@ -41,7 +41,11 @@ def _markdown(source: Source, path: Path) -> Iterator[Section]:
 
 
 def _html(source: Source, path: Path) -> Iterator[Section]:
-    return _from_html(path.read_bytes())
+    from bs4 import UnicodeDammit
+
+    page = UnicodeDammit(path.read_bytes(), is_html=True)
+    is_as_declared = page.original_encoding == page.declared_html_encoding  # else it has guessed, and would not say so
+    return _from_html((is_as_declared and page.unicode_markup) or source.text(path))
 
 
 def _word(source: Source, path: Path) -> Iterator[Section]:
@@ -99,7 +103,7 @@ def _require(module: str, kind: str) -> None:
         raise MissingExtra(f"{kind} files need an extra. Run `pip install 'graftwork-retrieval[documents]'`.")
 
 
-def _from_html(markup: bytes | str) -> Iterator[Section]:
+def _from_html(markup: str) -> Iterator[Section]:
     import bs4
     import markdownify
 
