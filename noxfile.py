@@ -62,7 +62,7 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """Every task in every layout, stopped by real signals; and 100 kills at random moments."""
+    """Every task in every layout, stopped by real signals; and 120 kills at random moments."""
     python(
         session,
         "-m",

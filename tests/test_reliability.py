@@ -96,8 +96,13 @@ def test_twenty_kills_at_random_moments_lose_nothing(task, tmp_path):
         runs += 1
         run, code = tmp_path / f"run-{runs}", None
         while code != 0:
+            saved, span = set(run.glob("checkpoints/*")), length
             process = start(job, run, tmp_path / f"cache-{runs}")
-            process.join(chance.uniform(0, length) if len(kills) < 20 else 500)
+            if len(kills) % 2:  # starting takes most of a tiny run's time, so every other kill waits for a step
+                while process.is_alive() and set(run.glob("checkpoints/*")) == saved:
+                    process.join(0.01)
+                span = 0.3
+            process.join(chance.uniform(0, span) if len(kills) < 20 else 500)
             process.kill()
             if (code := finish(process)) != 0:
                 assert code == -signal.SIGKILL
