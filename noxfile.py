@@ -112,7 +112,8 @@ def package(session: nox.Session) -> None:
 
         # The README's command, which takes the last commit. A clone is a repository like any other.
         command = re.findall(r'^pip install "graftwork @.*?(?=\n```)', (ROOT / "README.md").read_text(), re.M | re.S)[0]
-        arguments = shlex.split(command.replace("\\\n", "").replace("$URL", ROOT.as_uri()))
+        url = ROOT.as_uri().replace("file://", "file://localhost", 1)  # older pips take no URL without a host
+        arguments = shlex.split(command.replace("\\\n", "").replace("$URL", url))
         run(*arguments, "--quiet", "--constraint", ROOT / "constraints.txt")
         install("graftwork_lora")
         assert "retrieval" in run("graftwork", "list", "tasks")
