@@ -44,7 +44,7 @@ def doctor() -> None:
         verdicts = [f"BROKEN: {problem}" for problem in problems[id(plugin)]]
         state = "turned off by GRAFTWORK_DISABLE" if plugin.disabled else "ok"
         rows += [(plugin.distribution, plugin.version, verdict) for verdict in verdicts or [state]]
-    options.print_table(rows, "  ")
+    options.print_table(list(dict.fromkeys(rows)), "  ")  # a distribution may have several entry points
     if any(problems.values()):
         print("\nUpdate or uninstall what is broken, or turn it off with GRAFTWORK_DISABLE=NAME,NAME.")
         sys.exit(2)
