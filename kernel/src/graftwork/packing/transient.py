@@ -19,7 +19,7 @@ _ALIGNMENT = 64
 """As torch's own: how a matrix is aligned decides how its products round."""
 _SMALL = 2**16
 """Holes of fewer entries are soon filled by activations."""
-_MAPPED = 2**25
+MAPPED_BYTES = 2**25
 """From so many bytes on, a block never lies in the heap."""
 
 
@@ -43,5 +43,5 @@ def converted(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def make_room(like: Tensor) -> None:
     """Before a huge tensor is made. It cannot use the heap's holes, so their pages go back to the system."""
-    if like.is_cpu and like.nbytes >= _MAPPED and platform.libc_ver()[0] == "glibc":
+    if like.is_cpu and like.nbytes >= MAPPED_BYTES and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -7,6 +7,8 @@ import functools
 import os
 import platform
 
+from graftwork.packing.transient import MAPPED_BYTES
+
 
 @functools.cache
 def tune_process() -> None:
@@ -19,4 +21,4 @@ def tune_process() -> None:
         # It hands a step's activations back to the system, and the next step then faults every page in again.
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 2**25)  # larger tensors would fragment the heap
+        libc.mallopt(mmap_threshold, MAPPED_BYTES)  # larger tensors would fragment the heap
