@@ -53,7 +53,7 @@ class Source:
         """The task's options under `evaluate` and `predict`, which may say how to read; else `None`."""
         self.problems: list[Problem] = []
         self._said: set[str] = set()
-        self._files: dict[Path, TextFile] = {}
+        self._files: dict[tuple[Path, bool], TextFile] = {}
 
     def records(
         self,
@@ -107,7 +107,7 @@ class Source:
 
     def text(self, path: Path | None = None) -> str:
         """A whole file, read as `lines` does, with `\\n` for each line end. It may be HTML or XML."""
-        return "".join(TextFile(self._file(path).path, self.note, may_be_markup=True).lines())
+        return "".join(self._file(path, may_be_markup=True).lines())
 
     def head(self, path: Path | None = None) -> list[str]:
         """The first 50 of `lines`, to tell a list from a table by. None of JSON or Parquet, which are for `records`."""
@@ -161,13 +161,13 @@ class Source:
             )
         return {Path(f"{self.path}[{name}]"): part for name, part in self.data.items()}
 
-    def _file(self, path: Path | None) -> TextFile:
+    def _file(self, path: Path | None, may_be_markup: bool = False) -> TextFile:
         if self._is_in_memory(path):
             raise UserError(f"{self.path}: this task reads lines of text, which only a file has. Give a path.")
         path = path or self.path
-        if path not in self._files:
-            self._files[path] = TextFile(path, self.note)
-        return self._files[path]
+        if (key := (path, may_be_markup)) not in self._files:
+            self._files[key] = TextFile(path, self.note, may_be_markup)
+        return self._files[key]
 
     def _say(self, level: int, text: str) -> None:
         if text not in self._said:
