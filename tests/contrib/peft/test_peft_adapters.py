@@ -160,3 +160,17 @@ def test_conformance(name):
     from graftwork.testing import check_adapter
 
     check_adapter(name)
+
+
+@torch.no_grad()
+def test_a_scaled_dora_update_is_the_average_with_the_base_in_every_kind_of_layer():
+    model = Net()
+    base = copy.deepcopy(model.state_dict())
+    adapter = adapt(Dora, model)
+    stir(model)
+    trained = copy.deepcopy(model)
+    for parameter, value in adapter.scaled_update(model, 0.3).items():
+        parameter.copy_(value)
+    adapter.merge(model)
+    adapter.merge(trained)
+    assert_close(model.state_dict(), {name: 0.7 * base[name] + 0.3 * w for name, w in trained.state_dict().items()})

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from graftwork import Adapter, Settings, UserError, setting
 
@@ -49,6 +49,15 @@ class Dora(_Wrapping):
             model, {each: layers.dora(each, settings.rank, alpha, settings.dropout) for each in chosen.values()}
         )
 
+    def scaled_update(self, model: nn.Module, share: float) -> Mapping[Tensor, Tensor]:
+        from graftwork_peft import layers
+
+        values: dict[Tensor, Tensor] = {}
+        for layer in model.modules():
+            if isinstance(layer, layers.Wrapper):
+                values |= layers.scaled_dora(layer, share)
+        return values
+
 
 class Ia3(_Wrapping):
     Settings = Ia3Settings
@@ -64,3 +73,6 @@ class Ia3(_Wrapping):
         except UserError as error:
             raise UserError(error.cause, place="adapter.feed_forward") from error
         self.replace(model, {layer: layers.ia3(layer, name in inputs) for name, layer in (chosen | inputs).items()})
+
+    def scaled_update(self, model: nn.Module, share: float) -> Mapping[Tensor, Tensor]:
+        return {}  # the merged weights are linear in the scales, so averaging those is right

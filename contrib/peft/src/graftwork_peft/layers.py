@@ -38,8 +38,13 @@ def has_directions(layer: Any) -> bool:
     """DoRA divides each output's weights by their length. A layer that starts at zero would give NaN."""
     if layer.weight.is_meta:  # only its size is being asked
         return True
-    outputs_first = layer.weight.T if isinstance(layer, nn.Embedding | Conv1D) else layer.weight.flatten(1)
-    return bool(outputs_first.norm(dim=1).all())
+    return bool(_outputs_first(layer).norm(dim=1).all())
+
+
+def _outputs_first(layer: Any) -> Tensor:
+    """The weight as a matrix with a row for each output."""
+    weight: Tensor = layer.weight.T if isinstance(layer, nn.Embedding | Conv1D) else layer.weight.flatten(1)
+    return weight
 
 
 class Wrapper(nn.Module):
@@ -130,6 +135,31 @@ def dora(layer: nn.Module, rank: int, alpha: float, dropout: float) -> Wrapper:
     classes = {nn.Embedding: DoraEmbedding, nn.Conv1d: DoraConv1d, nn.Conv2d: DoraConv2d}
     wrapper = next((cls for kind, cls in classes.items() if isinstance(layer, kind)), DoraLinear)
     return wrapper(layer, _NAME, config=config, r=rank, lora_alpha=alpha)
+
+
+def scaled_dora(layer: Any, share: float) -> dict[Tensor, Tensor]:
+    """The parameters with which a DoRA layer's weight is (1 - share) W + share W', where W' is its weight now.
+
+    A row of W' is gain (W + BA), with gain = magnitude / |W + BA|. The same row of the average is
+    total W + share gain BA, with total = 1 - share + share gain. That is a DoRA row again, with B and the magnitude
+    scaled.
+    """
+    if isinstance(layer, DoraEmbedding):
+        down, up = layer.lora_embedding_A[_NAME], layer.lora_embedding_B[_NAME]
+    else:
+        down, up = layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight
+    if _NAME not in layer.lora_magnitude_vector:  # plain LoRA, for a weight that starts at zero
+        return {down: down, up: share * up}
+
+    magnitude = layer.lora_magnitude_vector[_NAME].weight
+    weight = _outputs_first(layer.base_layer)
+    update = layer.scaling[_NAME] * up.flatten(1) @ down.flatten(1)
+    gain = magnitude.reshape(-1, 1) / (weight + update).norm(dim=1, keepdim=True)
+    total = 1 - share + share * gain
+    factor = share * gain / total
+    new_up = factor * up.flatten(1)
+    new_magnitude = total * (weight + factor * update).norm(dim=1, keepdim=True)
+    return {down: down, up: new_up.view(up.shape), magnitude: new_magnitude.view(magnitude.shape)}
 
 
 def ia3(layer: nn.Module, feed_forward: bool) -> Wrapper:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from graftwork.errors import UserError
 from graftwork.settings import schema as _settings
@@ -35,6 +35,18 @@ class Adapter(ABC):
     @abstractmethod
     def merge(self, model: nn.Module) -> None:
         """Turn an adapted model (the kernel passes a copy) into plain layers with equal outputs, untied if need be."""
+
+    def scaled_update(self, model: nn.Module, share: float) -> Mapping[Tensor, Tensor]:
+        """For `train.keep_base`: new values for parameters, with which each layer's update is `share` of what it is.
+
+        Do not change `model`. Parameters that are left out are averaged with their initial values. That is right
+        where the merged weights are linear in them (a bias, a scale), and wrong for the factors of a product.
+        """
+        raise UserError(
+            f"the adapter {type(self).__name__} cannot scale its update, so the result would be no average with the "
+            "base model. Set train.keep_base=0, or implement `scaled_update` in the adapter.",
+            place="train.keep_base",
+        )
 
     def exporters(self) -> Mapping[str, Exporter]:
         """Formats of `graftwork export` that hold the adapter itself."""

@@ -42,6 +42,7 @@ class MeanWithStart(Average):
     """`decay` times the weights at the start, plus the rest times the trained ones (WiSE-FT).
 
     It follows each update by its share, so that a resumed run needs nothing but this and the weights.
+    An adapter's factors cannot be averaged one by one, so the learner replaces those (`Adapter.scaled_update`).
     """
 
     def __init__(self, parameters: Mapping[str, Tensor], decay: float) -> None:

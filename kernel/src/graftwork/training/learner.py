@@ -110,6 +110,7 @@ class Learner:
         if settings.keep_base:
             self.average = MeanWithStart({}, settings.keep_base)
         self._set_up_optimizers()
+        self._scale_adapter_update()  # now, so that an adapter that cannot do it is refused before step 1
         self.feed = Feed(world.device, overrides(task, "augment"))
         self.has_after_step = overrides(task, "after_step")
         # What a checkpoint leaves out must not change, and these two methods could write to it.
@@ -125,6 +126,17 @@ class Learner:
             self.average.include(self.parameters)
         with _requiring_grad(self.parameters.values(), True):  # as in a resumed run, whose buckets must be the same
             self.strategy.wrap(self.fabric, self.objective, [phase.optimizer for phase in self.phases])
+
+    def _scale_adapter_update(self) -> None:
+        """For `train.keep_base`, the adapter says how its own parameters are averaged with the base model."""
+        adapter = self.assembly.adapter
+        if adapter is None or not isinstance(self.average, MeanWithStart):
+            return
+        with self.strategy.running(), torch.no_grad():
+            scaled = adapter.scaled_update(self.model, 1 - self.average.decay)
+            by_name = {name: scaled[p].clone() for name, p in self.model.named_parameters() if p in scaled}
+        for name in by_name.keys() & self.parameters.keys():
+            self.average.tensors[name] = self.strategy.part(self.parameters[name], by_name[name])
 
     def include_thawed(self) -> None:
         thawed = [name for name, weight in self.weights.items() if weight.requires_grad and name not in self.parameters]
@@ -165,6 +177,7 @@ class Learner:
     def before_saving(self) -> None:
         """Frozen weights may have thawed or been written to, which a checkpoint would otherwise leave to the base."""
         self.include_thawed()
+        self._scale_adapter_update()
         now = self._checksums(self._sums_at_start.keys() - self.assembly.saved)
         self.assembly.saved += [name for name, checksum in now.items() if checksum != self._sums_at_start[name]]
         if self._reference_sums and self._reference_sums != self._checksums_of_references():
@@ -194,6 +207,8 @@ class Learner:
     def inferring(self, averaged: bool) -> Iterator[None]:
         """The model in eval mode and without gradients, the same in every process."""
         self._share_buffers()
+        if averaged:
+            self._scale_adapter_update()
         with (
             evaluating(self.model),
             memory.explaining_a_large_batch(self),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 import graftwork
 from graftwork import Exporter, setting
@@ -40,6 +40,14 @@ class Lora(graftwork.Adapter):
         while adapted:  # one at a time, so that no second copy of all the weights is in memory
             layer = adapted.pop()
             self.replace(model, {layer: layers.fold(layer)})
+
+    def scaled_update(self, model: nn.Module, share: float) -> Mapping[Tensor, Tensor]:
+        values = {}
+        for layer in model.modules():
+            if isinstance(layer, layers.ADAPTED):
+                values[layer.lora_A] = layer.lora_A
+                values[layer.lora_B] = share * layer.lora_B
+        return values
 
     def exporters(self) -> Mapping[str, Exporter]:
         from graftwork_lora.peft_export import PeftExporter
