@@ -21,6 +21,7 @@ from .registry import component, components
 from .run.assets import Assets
 from .run.files import atomic, writing
 from .run.folder import RunFolder
+from .run.outputs import OutputFolder, write_output
 from .settings.compose import resolve_settings
 from .settings.schema import Settings, setting
 from .trained import Run
@@ -50,6 +51,7 @@ __all__ = [
     "Optimizer",
     "OptimizerSettings",
     "Output",
+    "OutputFolder",
     "Packing",
     "Problem",
     "Record",
@@ -85,5 +87,6 @@ __all__ = [
     "to_device",
     "track",
     "train",
+    "write_output",
     "writing",
 ]

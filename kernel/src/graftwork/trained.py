@@ -37,6 +37,7 @@ from graftwork.model.references import References
 from graftwork.model.stored import StoredModel
 from graftwork.run import files
 from graftwork.run.folder import GROUPS, RunFolder
+from graftwork.run.outputs import OutputFolder, write_output
 from graftwork.settings.compose import read_options
 from graftwork.settings.layers import Overrides
 from graftwork.training import evaluation, preparation
@@ -119,10 +120,16 @@ class Run(RunFolder):
 
     @as_guest()
     def dataset(
-        self, data: Given, split: str | None = None, options: Overrides | None = None, *, skip_bad: bool = False
+        self,
+        data: Given,
+        split: str | None = None,
+        options: Overrides | None = None,
+        *,
+        skip_bad: bool = False,
+        follow_links: bool = False,
     ) -> Dataset:
         """A split of `data`, prepared as in training. By default test, else val, else all there is."""
-        return self._read(data, split, options, skip_bad)[0]
+        return self._read(data, split, options, skip_bad, follow_links)[0]
 
     @as_guest()
     def evaluate(
@@ -133,13 +140,15 @@ class Run(RunFolder):
         *,
         skip_bad: bool = False,
         out: PathLike | None = None,
+        follow_links: bool = False,
     ) -> dict[str, float]:
         """The losses and the task's figures on a split of `data`; see `dataset`. Overlap with training is said.
 
-        The new folder `out` gets the task's details, such as a line for each example.
+        The folder `out` gets the task's details, such as a line for each example.
         """
-        folder = None if out is None else _new_path(out)
-        dataset, groups = self._read(data, split, options, skip_bad)
+        if out is not None:
+            OutputFolder(out, "evaluate").check()
+        dataset, groups = self._read(data, split, options, skip_bad, follow_links)
         context = self._context(options, final=True)
         context.seen_in_training = seen = int(np.isin(groups, self._groups.get("train", ())).sum())
         is_best = (self.best() or [None])[0] == self.step
@@ -151,10 +160,11 @@ class Run(RunFolder):
         elif context.chose_checkpoint:
             log.info("These examples chose the checkpoint, so the figures flatter it a little.")
         result = self._measure(self.model, dataset, context)
-        if folder and result.media:
-            evaluation.write_files(folder, result)
+        if out is not None and result.media:
+            with write_output(out, "evaluate") as partial:
+                evaluation.write_files(partial, result)
             log.info("Details: %s", out)
-        elif folder:
+        elif out is not None:
             log.warning("--out %s: the task gives no details beyond its figures, so nothing was written.", out)
         return dict(result.metrics)
 
@@ -167,9 +177,9 @@ class Run(RunFolder):
             raise UserError(
                 f"--format {format}: this run's task and adapter do not offer it. {suggest(format, exporters)}"
             )
-        out, exporter = _new_path(out), exporters[format]
+        out, exporter = Path(os.path.abspath(out)), exporters[format]
         exporter.out, exporter.options = out, read_options(exporter.Options, options)
-        with files.atomic(out) as partial, keeping_generators(exact._device):
+        with write_output(out, f"export {format}") as partial, keeping_generators(exact._device):
             exporter.write(exact, partial)
             difference = exporter.verify(exact, partial)
             if not difference <= exporter.tolerance:
@@ -184,8 +194,6 @@ class Run(RunFolder):
                     form,
                     exporter.verify(self._in_fp32(form), partial),
                 )
-            if out.is_dir():
-                out.rmdir()
         return difference
 
     def _in_fp32(self, form: str) -> Run:
@@ -214,7 +222,9 @@ class Run(RunFolder):
         """Of the examples that trained and validated. Format 1 has none."""
         return safetensors.numpy.load_file(self.path / GROUPS) if (self.path / GROUPS).exists() else {}
 
-    def _read(self, given: Given, split: str | None, options: Overrides | None, skip_bad: bool) -> tuple[Dataset, Any]:
+    def _read(
+        self, given: Given, split: str | None, options: Overrides | None, skip_bad: bool, follow_links: bool
+    ) -> tuple[Dataset, Any]:
         """The split, and the group of each of its examples."""
         stored, split = self._stored.manifest["data"], Source.split_named(split or "") or split
         data = in_memory.as_data(given)
@@ -223,7 +233,8 @@ class Run(RunFolder):
         val = Path(stored["val"]) if has_own_val else None
         with files.scratch_folder() as scratch, self._device.session(0, 1, self._precision):
             chosen = read_options(self.task.EvaluateOptions, options)
-            reading = preparation.read_seeded(self.task, data, val, scratch, chosen)
+            follow_links |= is_own_path and self._stored.job.config.train.follow_links
+            reading = preparation.read_seeded(self.task, data, val, scratch, chosen, follow_links)
             name = split or next(s for s in ("test", "val", "train") if s in reading.tables)
             # Options may read the training file in another way, and then it is still the training file.
             is_training_data = reading.fingerprint == stored["fingerprint"]
@@ -289,18 +300,11 @@ class Run(RunFolder):
                 Assembly(model, [], self.adapter, self._stored.originals),
                 self._device,
                 self.device,
-                settings.seed,
+                settings,
             )
         )
         with self.inferring(), keeping_generators(self._device):
             return evaluation.evaluate(objective, dataset, settings, context)
-
-
-def _new_path(out: PathLike) -> Path:
-    path = Path(os.path.abspath(out))
-    if path.is_file() or (path.is_dir() and any(path.iterdir())):
-        raise UserError(f"--out {path}: it exists, and nothing is overwritten. Name a new path.")
-    return path
 
 
 def _each_row(rows: Any) -> Iterable[Any]:

@@ -23,9 +23,13 @@ class _Display:
         self.first_step, self.began, self.said = event.step, time.monotonic(), -float("inf")
         minutes = RunFolder(event.run).manifest()["settings"]["train"]["minutes"]
         self.deadline = self.began + 60 * minutes if minutes else float("inf")
+        self.loss: float | None = None
+        """Always that of the latest line of metrics.jsonl: the mean of `train.log_every` steps."""
 
     def stepped(self, event: Event) -> None:
         now, values = time.monotonic(), event.values
+        if event.logged:
+            self.loss = values["loss"]
         wait = _QUIET_SECONDS if event.logged else 6 * _QUIET_SECONDS
         if now - self.said < (_FRAME_SECONDS if self.bar.live else wait) and event.step < event.total_steps:
             return
@@ -33,7 +37,8 @@ class _Display:
         left = (now - self.began) / (event.step - self.first_step) * (event.total_steps - event.step)
         rate = values["examples"] / max(values["seconds"], 1e-4)
         left = max(0, min(left, self.deadline - now))
-        note = f"loss {values['loss']:.4f}  {rate:,.1f} examples/s  {duration(left)} left"
+        loss = "" if self.loss is None else f"loss {self.loss:.4f}  "
+        note = f"{loss}{rate:,.1f} examples/s  {duration(left)} left"
         self.bar.update(event.step, note)
         if not self.bar.live:
             log.info("step %d/%d  %s", event.step, event.total_steps, note)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -26,11 +27,20 @@ def train(
     preset: options.Preset = None,
     config: options.Config = None,
     skip_bad: options.SkipBad = False,
+    follow_links: options.FollowLinks = False,
 ) -> None:
     """Train a task on your data, and print the run's folder."""
     get_registry().find("task", task)  # before torch is imported
     run = graftwork.train(
-        task, data, val=val, out=out, base=base, preset=preset, config=config, settings=overrides, skip_bad=skip_bad
+        task,
+        data,
+        val=val,
+        out=out,
+        base=base,
+        preset=preset,
+        config=config,
+        settings=_with_flags(overrides, follow_links),
+        skip_bad=skip_bad,
     )
     print(run.path)
 
@@ -41,9 +51,12 @@ def resume(
     data: Annotated[list[Path] | None, typer.Option(help="Where the data is now, if it has moved.")] = None,
     val: Annotated[Path | None, typer.Option(help="Likewise for the validation data.")] = None,
     base: options.MovedBase = None,
+    follow_links: options.FollowLinks = False,
 ) -> None:
     """Continue a run from its last checkpoint."""
-    print(graftwork.resume(run, data=data or None, val=val, base=base, settings=overrides).path)
+    print(
+        graftwork.resume(run, data=data or None, val=val, base=base, settings=_with_flags(overrides, follow_links)).path
+    )
 
 
 def check(
@@ -55,6 +68,7 @@ def check(
     preset: options.Preset = None,
     config: options.Config = None,
     skip_bad: options.SkipBad = False,
+    follow_links: options.FollowLinks = False,
     data_only: Annotated[bool, typer.Option("--data-only", help="Only read, validate and fingerprint.")] = False,
     as_json: options.Json = False,
     out: Annotated[Path | None, typer.Option(help="Only checked to be free; nothing is written.")] = None,
@@ -71,7 +85,7 @@ def check(
         base=base,
         preset=preset,
         config=config,
-        settings=overrides,
+        settings=_with_flags(overrides, follow_links),
         skip_bad=skip_bad,
         data_only=data_only,
     )
@@ -106,9 +120,7 @@ def demo(
     out: options.Out = None,
 ) -> None:
     """Train a task on its sample data, and show the result."""
-    from graftwork.cli.using import write_predictions
-    from graftwork.data.cache import cache_root
-    from graftwork.run import files
+    from graftwork.cli.predictions import write_predictions
     from graftwork.run.folder import refuse_occupied
     from graftwork.settings.layers import to_layer
     from graftwork.training import start
@@ -124,12 +136,7 @@ def demo(
     task_class = graftwork.component("task", name)
     if out:
         refuse_occupied(out)
-    folder = cache_root() / "samples" / name  # it stays, for `resume` and for the commands below
-    with files.writing(folder):
-        if folder.exists():
-            files.remove(folder)
-        folder.mkdir(parents=True)
-    sample = task_class.sample(folder)
+    sample = _write_sample(task_class, name)
     layers = [to_layer(sample.settings), to_layer(overrides)]
     run = graftwork.load(start.train(Request(name, sample.data, None, sample.base, sample.preset, layers, False), out))
 
@@ -157,3 +164,25 @@ def demo(
     recipe += [f"adapter={sample.settings['adapter']}"] if "adapter" in sample.settings else []
     print(f"  graftwork show {name}{plugins}")
     print(f"  graftwork {shlex.join(['train', name, '--data', 'YOUR_DATA', *recipe])}{plugins}")
+
+
+def _write_sample(task_class: type[graftwork.Task], name: str) -> graftwork.Sample:
+    """Into the cache, where it stays for `resume` and for the commands that `demo` suggests."""
+    from graftwork.data.cache import cache_root
+    from graftwork.run import files, outputs
+
+    for number in itertools.count(1):
+        path = cache_root() / "samples" / (name if number == 1 else f"{name}-{number}")
+        with outputs.OutputFolder(path, "demo", shared=True, wait=True) as folder:
+            folder.remove(list(folder.names))
+            if not outputs.is_empty(path):
+                continue  # it holds files of the user's
+            try:
+                return task_class.sample(path)
+            finally:
+                folder.adopt({file: files.hash_path(path / file) for file in files.visible_files(path)})
+    raise AssertionError("unreachable")
+
+
+def _with_flags(overrides: list[str] | None, follow_links: bool) -> list[str]:
+    return [*(overrides or []), *(["train.follow_links=true"] if follow_links else [])]

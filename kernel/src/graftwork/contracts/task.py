@@ -159,6 +159,8 @@ class Task(Stateful, ABC):
     file_fields: ClassVar[Sequence[str]] = ()
     """Fields of a row that `predict` opens as files. A server refuses them."""
     monitor: Monitor = Monitor()
+    checks_monitor: ClassVar[bool] = False
+    """Whether the task itself refuses a wrong monitor before step 1. If not, the kernel evaluates once to check it."""
     device: torch.device = torch.device("cpu")
     """Where this process works, for what the task runs beside the model: a codec in `prepare`, say."""
 

@@ -10,18 +10,19 @@ import os
 import re
 import sys
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import filelock
 import numpy as np
 import platformdirs
 
+from graftwork.data import code_stamps
 from graftwork.data.store import Dataset, DatasetWriter
 from graftwork.errors import Problem, UserError
 from graftwork.progress import track
 from graftwork.run import files
+from graftwork.run.outputs import OutputFolder
 
 if TYPE_CHECKING:
     from graftwork.contracts.task import Task
@@ -32,6 +33,8 @@ log = logging.getLogger("graftwork")
 FORMAT_VERSION = 2
 CHUNK = 256
 USUAL_GIGABYTES = 50
+_CODE = "code.json"
+_HEX = "[0-9a-f]"
 
 
 def cache_root() -> Path:
@@ -54,28 +57,27 @@ def prepare(
     """The prepared folder, and the examples left out of it. `context` identifies assets, base and plugin version."""
     shaping = None if task.prepared_by is None else set(task.prepared_by)
     settings = task.settings.model_dump(mode="json", include=shaping)
-    code = (reuse and source_of(type(task))) or uuid.uuid4().hex
+    source = (reuse and code_stamps.source_of(type(task))) or uuid.uuid4().hex
+    key = [FORMAT_VERSION, reading.digest, settings, context, type(task).__qualname__, source, sys.prefix]
     root = (root or cache_root()).absolute()
-    home = root / "prepared" / files.hash_json([FORMAT_VERSION, reading.digest, settings, context, code])[:32]
-    folder, lock = home / "data", filelock.FileLock(home / "lock")
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except OSError as error:
-        cause = f"cannot write the cache ({error.strerror}). Set GRAFTWORK_CACHE to a folder."
-        raise UserError(cause, place=str(home)) from error
-    try:
-        if is_intact(folder):
+    home = root / "prepared" / files.hash_json(key)[:32]
+    folder = home / "data"
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(OutputFolder(home, "cache", shared=True, wait=True))
+        except UserError as error:
+            cause = f"cannot write the cache ({error.__cause__ or error.cause}). Set GRAFTWORK_CACHE to a folder."
+            raise UserError(cause, place=str(home)) from error
+        code_stamps.stamps(type(task))  # noted now, since a file may be edited while the data is being prepared
+        if is_current(folder):
             log.info("Reusing the prepared data from the cache; train.cache=false prepares it anew.")
         else:
-            if folder.exists():
-                files.remove(folder)
             files.sweep(home)
             with files.atomic(folder) as partial:
                 _write(task, reading, partial)
+                if folder.exists():
+                    files.remove(folder)
             _evict(root, home)
-    finally:
-        lock.release()
 
     # Places come from this reading: the same content may have been cached from another file.
     problems = []
@@ -114,6 +116,7 @@ def _write(task: Task, reading: Reading, folder: Path) -> None:
         if reading.names:
             writer.note_origins(reading.names, np.delete(table.origins(), list(causes)))
     index = {"tables": list(reading.tables), "problems": problems, "checksums": _checksums(folder)}
+    (folder / _CODE).write_text(json.dumps(code_stamps.stamps(type(task))), encoding="utf-8")
     (folder / "index.json").write_text(json.dumps(index), encoding="utf-8")
 
 
@@ -121,12 +124,21 @@ def _index(folder: Path) -> Any:
     return json.loads((folder / "index.json").read_text(encoding="utf-8"))
 
 
-def is_intact(folder: Path) -> bool:
-    """Cleaners delete single files, and a crash may leave zeros. Asking counts as a use."""
+def is_current(folder: Path) -> bool:
+    """Whether an entry is intact, and the code that made it is unchanged. Asking counts as a use."""
     try:
         os.utime(folder / "index.json")
-        return bool(_index(folder)["checksums"] == _checksums(folder))
+        return code_stamps.are_current(json.loads((folder / _CODE).read_bytes())) and is_intact(folder)
     except (OSError, ValueError, KeyError):
+        return False
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether an entry is as it was written. Cleaners delete single files, and a crash may leave zeros."""
+    try:
+        checksums = _index(folder)["checksums"]
+        return {*os.listdir(folder)} <= {*checksums, "index.json", _CODE} and checksums == _checksums(folder)
+    except (OSError, ValueError, KeyError, TypeError):
         return False
 
 
@@ -141,31 +153,14 @@ def _evict(root: Path, in_use: Path) -> None:
     except ValueError:
         raise UserError("give a number of gigabytes, such as 50.", place="GRAFTWORK_CACHE_GB") from None
     entries = []
-    for path in [*root.glob("prepared/*/data"), *root.glob("unpacked/*/*")]:
+    for path in [*root.glob(f"prepared/{_HEX * 32}/data"), *root.glob(f"unpacked/{_HEX * 2}/{_HEX * 64}*")]:
         with suppress(OSError):  # another process may be evicting too
             held = [file.stat() for file in (path, *path.rglob("*"))]
             entries.append((max(each.st_mtime for each in held), sum(each.st_size for each in held), path))
     for _, size, path in sorted(entries, reverse=True):
         room -= size
         if room < 0 and path.parent != in_use:
-            with suppress(UserError):
-                files.remove(path)
-
-
-def source_of(task_class: type) -> list[str] | None:
-    """Hashes of a task's code, which changes without a new version while it is being written.
-
-    `None` for a class of a notebook, a script or a function: it may depend on anything in memory.
-    """
-    identity = [task_class.__qualname__]
-    for cls in task_class.__mro__:
-        name = cls.__module__.partition(".")[0]
-        if name in ("graftwork", "abc", "builtins", "typing"):
-            continue
-        package = sys.modules.get(name)
-        sources = [file for root in getattr(package, "__path__", ()) for file in Path(root).rglob("*.py")]
-        sources = sources or [Path(getattr(package, "__file__", None) or "")]
-        if name == "__main__" or "<locals>" in cls.__qualname__ or not sources[0].is_file():
-            return None
-        identity += sorted(map(files.hash_path, sources))
-    return identity
+            # Every entry carries its own hashes, so only what graftwork wrote and nobody has changed is deleted.
+            with suppress(UserError, OSError), OutputFolder(path.parent, "cache", shared=True):
+                if is_intact(path) if path.is_dir() else path.name.startswith(files.hash_path(path)):
+                    files.remove(path)

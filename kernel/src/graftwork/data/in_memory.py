@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from graftwork.data.shards import find_shards
 from graftwork.errors import UserError
 
 NAMES = ("<data>", "<val>")
@@ -55,11 +57,23 @@ class Several(tuple[Path, ...]):
 
 
 def as_training_data(given: Given | Data) -> Data | Several:
-    """A list that begins with a path is one of several data, and no list of texts."""
-    listed = given if isinstance(given, list | tuple) and all(isinstance(p, str | os.PathLike) for p in given) else ()
-    if listed and (isinstance(listed[0], os.PathLike) or os.path.exists(listed[0])):
+    """A list of paths is several datasets, and not a list of texts."""
+    is_listed = isinstance(given, list | tuple) and all(isinstance(entry, str | os.PathLike) for entry in given)
+    listed: Sequence[Any] = given if is_listed else ()  # type: ignore[assignment]
+    if all(map(_may_be_a_path, listed)) and any(map(_is_a_path, listed)):
         return Several(map(Path, listed)) if len(listed) > 1 else Path(listed[0])
     return as_data(given)
+
+
+def _is_a_path(entry: str | os.PathLike[str]) -> bool:
+    return isinstance(entry, os.PathLike) or os.path.exists(entry) or bool(find_shards(Path(entry)))
+
+
+def _may_be_a_path(entry: str | os.PathLike[str]) -> bool:
+    """A misspelt `part2.csv` or `data/part2` counts, so that it is named as missing."""
+    if isinstance(entry, os.PathLike) or os.path.exists(entry):
+        return True
+    return bool(re.fullmatch(r"\S*[/\\]\S*|\S+\.\w+", entry))
 
 
 def each(data: Data | Several) -> Sequence[Data]:

@@ -94,8 +94,16 @@ class Examples:
 class Reading:
     """All that `task.read` made of `--data` and `--val`."""
 
-    def __init__(self, task: Task, data: Data | Several, val: Data | None, scratch: Path, options: Any = None) -> None:
-        self.path, self.val, self._options = data, val, options
+    def __init__(
+        self,
+        task: Task,
+        data: Data | Several,
+        val: Data | None,
+        scratch: Path,
+        options: Any = None,
+        follow_links: bool = False,
+    ) -> None:
+        self.path, self.val, self._options, self._follow_links = data, val, options, follow_links
         self.names = data.names() if isinstance(data, Several) else []
         """Of several `--data`. What `--val` brings counts as one more, without a name."""
         self.problems: list[Problem] = []
@@ -182,7 +190,7 @@ class Reading:
 
     def _read_validation(self, task: Task, val: Data) -> None:
         # A file without splits is all validation; of a folder with splits, only that one counts.
-        named = {example.split for example in task.read(Source(val))}
+        named = {example.split for example in task.read(Source(val, follow_links=self._follow_links))}
         wanted = next((split for split in ("val", "test") if split in named), "train")
         spools = self._spools[-1]
         self._read(task, val, spools, lambda name: name if name not in SPLITS else "val" if name == wanted else None)
@@ -190,7 +198,7 @@ class Reading:
             raise UserError(report(self.problems) or f"{val}:1: there is no usable row. Leave --val out, or fix it.")
 
     def _read(self, task: Task, data: Data, spools: dict[str, _Spool], route: Callable[[str], str | None]) -> None:
-        source = Source(data, self._options)
+        source = Source(data, self._options, follow_links=self._follow_links)
         # Where no file could give the same examples, arrays need not be spelt out to have the same fingerprint.
         plain = _plain if source.data is None or is_table(source.data) else _plain_or_hashed
         for example in track(task.read(source), "Reading"):

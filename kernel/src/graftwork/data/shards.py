@@ -27,21 +27,40 @@ def split_named(name: str) -> str | None:
 def find_shards(path: Path) -> dict[Path, str | None]:
     """The files, each with the split that its name or its folder's gives. Empty where `path` is no such table."""
     if not os.path.exists(path):
-        matches = glob.glob(str(path), recursive=True) if glob.has_magic(str(path)) else []
-        return {file: _split_of(file) for file in sorted(map(Path, matches)) if file.is_file()}
-    if not path.is_dir() or any(file.suffix in (".jsonl", ".csv", ".tsv") for file in path.iterdir()):
+        try:
+            return _matches(path) if glob.has_magic(str(path)) else {}
+        except (OSError, ValueError):  # too long for a path, say
+            return {}
+    if not path.is_dir() or any(file.suffix in (".jsonl", ".csv", ".tsv") for file in path.glob("[!.]*")):
         return {}
     patterns = (f"{depth}*.{suffix}" for depth in ("", "*/", "*/*/") for suffix in ("parquet", "arrow"))
     files = sorted(file for pattern in patterns for file in path.glob(pattern))
     files = [file for file in files if not file.name.startswith(("cache-", "."))]  # `datasets.map` leaves these
     if len({_table_of(file) for file in files}) != 1:
         return {}
-    return {file: _split_of(file) for file in files}
+    return {file: _split_of(file.relative_to(path)) for file in files}
+
+
+def folder_of(path: Path) -> Path:
+    """The folder that holds all shards: `path` itself, or a pattern's part before its first wildcard."""
+    if os.path.exists(path):
+        return path
+    return next(folder for folder in path.parents if os.path.exists(folder) or not glob.has_magic(str(folder)))
+
+
+def _matches(pattern: Path) -> dict[Path, str | None]:
+    """Only what a wildcard matched can give a split: the rest is how the user named this data."""
+    folder = folder_of(pattern)
+    rest = pattern.relative_to(folder)
+    wildcards = re.sub(r"\*\*+(?=[^/\\*])|(?<=[^/\\*])\*\*+", "*", str(rest))  # pathlib takes ** only as a whole name
+    files = sorted(file for file in folder.glob(wildcards + "/*" * (rest.name == "**")) if file.is_file())
+    files = [file for file in files if not file.name.startswith(".")]
+    return {file: None if _split_of(rest) else _split_of(file.relative_to(folder)) for file in files}
 
 
 def _split_of(file: Path) -> str | None:
     """`train-00000-of-00002.parquet`, `test.clean/0000.parquet`"""
-    own, folders = (split_named(re.split(r"[-_.]", name)[0]) for name in (file.name, file.parent.name))
+    own, folders = (split_named(re.split(r"[-_.*]", name)[0]) for name in (file.name, file.parent.name))
     return own or folders
 
 

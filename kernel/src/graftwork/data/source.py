@@ -10,13 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graftwork.data import cache, json_rows, shards
+from graftwork.data import cache, json_rows, shards, walking
 from graftwork.data.in_memory import Data, Given, InMemory, as_data
 from graftwork.data.records import Record, Records, RowFile, RowsInMemory
 from graftwork.errors import Problem, UserError, report
+from graftwork.run import outputs
 from graftwork.text import TextFile
 
 log = logging.getLogger("graftwork")
+
+_NAMED = 10
+"""How many skipped paths a message lists."""
+_COLUMNS_TO_PREDICT = ("id", "text", "speaker", "query", "document")
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Example:
 class Source:
     """The `--data` path, with the readers that take files as people save them."""
 
-    def __init__(self, path: Given | Data, options: Any = None) -> None:
+    def __init__(self, path: Given | Data, options: Any = None, *, follow_links: bool = False) -> None:
         given = as_data(path)
         self.path = Path(str(given))
         """For data in memory only a name, for messages: `<data>`."""
@@ -51,7 +56,11 @@ class Source:
         """What was given from Python in place of a path: a list, a DataFrame, a Dataset. `records` reads it too."""
         self.options = options
         """The task's options under `evaluate` and `predict`, which may say how to read; else `None`."""
+        self.follow_links = follow_links
+        """Whether `walk` follows links that lead out of the folder: the user's `--follow-links`."""
         self.problems: list[Problem] = []
+        self.skipped: dict[Path, str] = {}
+        """The files and folders that `walk` has left out, each with the reason."""
         self._said: set[str] = set()
         self._files: dict[tuple[Path, bool], TextFile] = {}
 
@@ -72,7 +81,7 @@ class Source:
         path, known = path or self.path, list(known)
         parts = self._parts() if self._is_in_memory(path) else {}
         found = {name: shards.split_named(name.name[len(path.name) :].strip("[]")) for name in parts}
-        found = found or shards.find_shards(path) or {path: None}
+        found = found or self._shards(path) or {path: None}
         if any(found.values()) and (others := [file for file, split in found.items() if not split]):
             self.warn(f"{others[0]}: left out, as of no split named train, dev or test ({len(others):,} in all)")
             found = {file: split for file, split in found.items() if split}
@@ -83,6 +92,15 @@ class Source:
             else:
                 files[RowFile(self._file(file), self, known, headerless, columns)] = split
         return Records(path, files, self)
+
+    def walk(self, folder: Path | None = None, *, skip: walking.Skip | None = None) -> list[Path]:
+        """Every file in a folder and its subfolders, once each and sorted. Use this, and not `rglob` or `os.walk`.
+
+        Hidden files, folders such as `node_modules`, and links that lead outside are left out and named.
+        `skip` is asked about each file and subfolder, and returns a reason to leave that out too, or `None`.
+        A subfolder that cannot be listed is rejected.
+        """
+        return self._files_of(walking.walk(folder or self.path, self.follow_links, skip))
 
     def is_sharded(self, path: Path | None = None) -> bool:
         """Whether this is a Hugging Face data set, or a glob: one table, with a field `split`, to `records`."""
@@ -137,12 +155,36 @@ class Source:
         """Warn, once, of something that does not stop the run."""
         self._say(logging.WARNING, text)
 
+    def _files_of(self, found: walking.Walk) -> list[Path]:
+        """Tell the user what was left out."""
+        for path, cause in found.unreadable.items():
+            self.reject(str(path), f"cannot read this folder ({cause}). Check its permissions.")
+        by_reason: dict[str, list[str]] = {}
+        for path, reason in sorted(found.skipped.items()):
+            if path not in self.skipped and not path.name.startswith(outputs.PREFIX):
+                by_reason.setdefault(reason, []).append(str(path))
+        self.skipped |= found.skipped
+        for reason, paths in by_reason.items():
+            more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
+            say = self.note if reason in (walking.HIDDEN, walking.REPEATED) else self.warn
+            say(f"Skipped {', '.join(paths[:_NAMED])}{more}: {reason}.")
+        return found.files
+
+    def _shards(self, path: Path) -> dict[Path, str | None]:
+        splits = shards.find_shards(path)
+        if not splits:
+            return {}
+        found = walking.walk(shards.folder_of(path), self.follow_links, only=splits)
+        if not (files := self._files_of(found)):
+            raise UserError(f"all its files were skipped: {next(iter(found.skipped.values()), '')}.", place=str(path))
+        return {file: splits[file] for file in files}
+
     def _rows_to_predict(self) -> Iterable[Record]:
         """Any record file; or a .txt without a header, in which each line is a text."""
         head = self.head() if ".txt" in self.path.suffixes else []
-        if head and "text" not in re.split(r'\s*[\t,;|"]\s*', head[0].strip().casefold()):
+        if head and not _is_header(head[0]):
             return [Record({"text": line}, place) for place, line in self.lines()]
-        records = self.records(known=("id", "text", "speaker", "query", "document"))
+        records = self.records(known=_COLUMNS_TO_PREDICT)
         if not sum(1 for _ in records) and not self.problems:
             raise UserError(f"{self.path}:1: there is a header, but no row. Add the rows to predict.")
         return records
@@ -173,3 +215,10 @@ class Source:
         if text not in self._said:
             self._said.add(text)
             log.log(level, "%s", text)
+
+
+def _is_header(line: str) -> bool:
+    """Of a .txt to predict. A sentence may hold ", text," too, but it has a space after each comma."""
+    names = [name.strip(' "') for name in re.split(r"[\t,;|]", line.strip().casefold())]
+    is_prose = re.search(r"[,;] ", line) and not set(names) <= set(_COLUMNS_TO_PREDICT)
+    return "text" in names and not is_prose

@@ -5,8 +5,9 @@ All of that happens on the CPU, so the first weights are the same on every devic
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from graftwork.contracts.adapter import Adapter
 from graftwork.contracts.device import Device
 from graftwork.contracts.task import Task
 from graftwork.contracts.weights import load_into, persistent_buffers
-from graftwork.errors import UserError
+from graftwork.errors import UserError, suggest
 from graftwork.model import fresh_rows
 from graftwork.run.checkpoints import Checkpoint
 from graftwork.run.tensor_file import TensorFile
 from graftwork.seeds import derive_seed
+from graftwork.settings.schema import TrainSettings
 
 BASE_WEIGHTS = "base"
 """The asset that holds the weights of a base that was a run or a file."""
@@ -66,21 +68,24 @@ class Assembly:
             live[name].requires_grad_(True)
 
 
-def assemble(task: Task, adapter: Adapter | None, device: Device, seed: int) -> Assembly:
-    device.seed(derive_seed(seed, "build"))
+def assemble(task: Task, adapter: Adapter | None, device: Device, settings: TrainSettings) -> Assembly:
+    device.seed(derive_seed(settings.seed, "build"))
     model = task.build()
     fresh = dict(task.fresh(model))
     if inherited := BASE_WEIGHTS in task.assets:
         fresh = dict(inherit(task, model))
+    unfrozen = _parameters_to_unfreeze(model, settings.unfreeze)
     originals = None
     if adapter is not None:
-        first_rows = {model.get_parameter(name): row for name, row in fresh.items()}
+        first_rows = {model.get_parameter(name): row for name, row in fresh.items()} | dict.fromkeys(unfrozen, 0)
         targets = task.adapter_targets(model)
         model.requires_grad_(False)
         adapter.attach(model, targets)
-        originals = None if fresh else first_values(model)
+        originals = None if first_rows else first_values(model)
         for parameter, row in first_rows.items():
             fresh_rows.free(model, parameter, row)
+    for parameter in unfrozen:
+        parameter.requires_grad_(True)
     # Without a base, nothing but the checkpoint could give the frozen weights back.
     has_base = inherited or task.base is not None
     saved = [
@@ -89,6 +94,20 @@ def assemble(task: Task, adapter: Adapter | None, device: Device, seed: int) -> 
         if parameter.requires_grad or not has_base or (adapter is None and name in fresh)
     ]
     return Assembly(model, saved, adapter, originals)
+
+
+def _parameters_to_unfreeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Parameter]:
+    modules = {
+        name: module for name, module in model.named_modules() if name and any(True for _ in module.parameters())
+    }
+    parameters: list[nn.Parameter] = []
+    for pattern in patterns:
+        chosen = [name for name in modules if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")]
+        if not chosen:
+            hint = suggest(pattern, (name.rpartition(".")[2] for name in modules))
+            raise UserError(f'"{pattern}" matches no module that has weights. {hint}', place="train.unfreeze")
+        parameters += [parameter for name in chosen for parameter in modules[name].parameters()]
+    return parameters
 
 
 def inherit(task: Task, model: nn.Module) -> Mapping[str, int]:

@@ -67,6 +67,18 @@ def compress(model: nn.Module, blocks: Iterable[nn.Module], form: str, device: t
     replace_parameters(model, compressed)
 
 
+@torch.no_grad()
+def round_as_stored(model: nn.Module, blocks: Iterable[nn.Module], form: str) -> None:
+    """Leave the weights in fp32, with the values that they have when they are kept in `form`."""
+    require_library(form)
+    chosen = forms(model, blocks, form)
+    for weight in model.parameters():
+        if chosen.get(id(weight)) == "nf4":
+            weight.copy_(_from_nf4(_to_nf4(weight, weight.device), weight.dtype, weight.shape))
+        elif id(weight) in chosen:
+            weight.copy_(_to_bf16(weight))
+
+
 def _to_bf16(values: Tensor) -> Tensor:
     return values.to(torch.bfloat16, copy=True)
 

@@ -17,6 +17,7 @@ from graftwork.contracts.weights import evaluating, place
 from graftwork.errors import UserError
 from graftwork.model.assembly import BASE_WEIGHTS, Assembly, assemble, first_values, inherit
 from graftwork.seeds import derive_seed
+from graftwork.settings.schema import TrainSettings
 
 
 @dataclass(eq=False)
@@ -25,7 +26,7 @@ class References:
     assembly: Assembly
     device: Device
     where: torch.device
-    seed: int
+    settings: TrainSettings
 
     @property
     def model(self) -> nn.Module:
@@ -34,7 +35,7 @@ class References:
     @functools.cached_property
     def models(self) -> dict[str, nn.Module]:
         with self._building(), _building_from_the_run(self.task):
-            self.device.seed(derive_seed(self.seed, "build"))
+            self.device.seed(derive_seed(self.settings.seed, "build"))
             return {name: self._frozen(model) for name, model in self.task.references().items()}
 
     @contextmanager
@@ -60,7 +61,7 @@ class References:
         assembly = self.assembly
         if assembly.originals is None:
             with self._building():
-                again = assemble(self.task, assembly.adapter, self.device, self.seed).model
+                again = assemble(self.task, assembly.adapter, self.device, self.settings).model
                 assembly.originals = first_values(again) if assembly.adapter else self._frozen(again).state_dict()
         assembly.originals.update({name: tensor.to(self.where) for name, tensor in assembly.originals.items()})
         return assembly.originals

@@ -10,7 +10,7 @@ from torch import nn
 from graftwork.contracts.device import Device, keeping_generators
 from graftwork.contracts.task import Task
 from graftwork.errors import UserError
-from graftwork.model import base
+from graftwork.model import base, frozen
 from graftwork.model.assembly import assemble, make_plain
 from graftwork.model.job import Job, choose_device
 from graftwork.run import checkpoints
@@ -34,13 +34,16 @@ class StoredModel:
             fix = "Restore it from a copy, or choose another with --checkpoint."
             raise UserError(f"{self.checkpoint.path} is damaged: {cause}. {fix}")
         with keeping_generators(device), torch.autocast("cpu", enabled=False):
-            assembly = assemble(task, self.job.config.make("adapter"), device, self.job.config.train.seed)
+            assembly = assemble(task, self.job.config.make("adapter"), device, self.job.config.train)
         if trained:
             assembly.load(self.checkpoint, averaged=True)
         self.originals = assembly.originals
         return assembly.model.eval()
 
-    def merged(self) -> nn.Module:
-        """The adapter folded into the original fp32 weights, however they were kept in training."""
-        model = self.assemble(self.job.task(), choose_device("cpu"))
+    def merged(self, as_trained: bool = False) -> nn.Module:
+        """The adapter folded into the fp32 weights. With `as_trained`, those are first rounded as in training."""
+        task = self.job.task()
+        model = self.assemble(task, choose_device("cpu"))
+        if as_trained:
+            frozen.round_as_stored(model, task.blocks(model), self.job.config.train.frozen)
         return make_plain(model, self.job.config.make("adapter")).eval()

@@ -15,6 +15,7 @@ from torch import Tensor
 from graftwork.errors import UserError
 from graftwork.run import files, tensor_file
 from graftwork.run.folder import FORMAT_VERSION, RunFolder, read_state
+from graftwork.run.outputs import is_empty
 from graftwork.run.tensor_file import TensorFile
 
 log = logging.getLogger("graftwork")
@@ -76,8 +77,8 @@ def set_aside(damaged: Mapping[Path, str], intact: Checkpoint | None) -> None:
     """Rename, never delete: their weights may still be worth rescuing by hand."""
     for checkpoint, cause in damaged.items():
         aside = checkpoint.with_name(f"damaged-{checkpoint.name}")
-        if aside.exists():
-            files.remove(aside)
+        while aside.exists():
+            aside = aside.with_name(f"{aside.name}-again")
         with files.writing(checkpoint):
             checkpoint.rename(aside)
         log.warning(
@@ -91,8 +92,15 @@ def prune(run: Path, keep: int) -> None:
     recent = list(checkpoints)[-keep:]
     kept = {*recent, *((read_state(checkpoints[step]) or {}).get("best_step") for step in recent)}
     for step in checkpoints.keys() - kept:
-        with suppress(UserError):  # Windows keeps what a reader has open; the next save tries again
-            files.remove(checkpoints[step])
+        with suppress(UserError, OSError):  # Windows keeps what a reader has open; the next save tries again
+            if not _holds_other_files(checkpoints[step]):
+                files.remove(checkpoints[step])
+
+
+def _holds_other_files(checkpoint: Path) -> bool:
+    """The user's notes or exports, which are not ours to delete."""
+    own = ["state.json", *(f"{name}.safetensors" for name in ("model", "optimizer", "average", "shared"))]
+    return not is_empty(checkpoint, ignoring=own)
 
 
 def choose(run: Path, which: str | int) -> Checkpoint:

@@ -41,19 +41,33 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a path to create, file or folder. It is synced and renamed to `path` if the block ends well."""
+    """Yield a path to create, file or folder. It is synced and renamed to `path` if the block ends well.
+
+    This replaces whatever is there. For a path that the user names, use `write_output`.
+    """
+    with unfinished(path) as partial:
+        yield partial
+        move_into_place(partial, path)
+
+
+@contextmanager
+def unfinished(path: Path) -> Iterator[Path]:
+    """Yield a hidden path beside `path`. What is still there when the block ends is deleted."""
     partial = path.with_name(f"{_own_name(PARTIAL)}{path.suffix}")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             _clear_orphans(path.parent.absolute(), PARTIAL)
             yield partial
-            for written in [*partial.rglob("*"), partial]:
-                _sync(written)
-            partial.replace(path)
-            _sync(path.parent)
     finally:
         _delete(partial)
+
+
+def move_into_place(partial: Path, path: Path) -> None:
+    for written in [*partial.rglob("*"), partial]:
+        sync(written)
+    partial.replace(path)
+    sync(path.parent)
 
 
 def remove(path: Path) -> None:
@@ -126,7 +140,7 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

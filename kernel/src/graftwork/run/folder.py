@@ -7,23 +7,27 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
 from pydantic_core import from_json  # three times as fast as json on a million lines
 
 from graftwork.errors import UserError
 from graftwork.run import files
+from graftwork.run.outputs import OutputFolder, is_empty
 from graftwork.unpackaged import plugin_options
 
 FORMAT_VERSION = 2
-LOCK = ".lock"
 GROUPS = "groups.safetensors"
 """Hashes of the groups of examples that trained and validated, so that `evaluate` can tell them from new ones."""
 INHERITED = ".inherited"
 """What the base gave, until `fit` has made it into the assets."""
+INPUTS = "inputs.json"
+"""What was read, so that `resume` need not read unchanged files again."""
+CODE = "code.json"
+"""Hashes of the task's code, so that `resume` can say when it has changed."""
+SKIPPED = "skipped.txt"
 
 
 class RunFolder:
@@ -47,6 +51,7 @@ class RunFolder:
                 raise KeyError("settings")
             if version == 1:  # it had no other form of frozen weights
                 manifest["settings"].get("train", {}).setdefault("frozen", "fp32")
+            manifest["settings"].get("train", {}).setdefault("follow_links", True)  # before the setting, all runs did
         except (FileNotFoundError, NotADirectoryError):
             cause = "it holds no run.json" if self.path.exists() else "there is no such folder"
             raise UserError(f"{self.path}: not a run; {cause}. Name the --out of `graftwork train`.") from None
@@ -111,24 +116,19 @@ def refuse_occupied(out: Path) -> None:
     """What a `train` that was killed before its manifest left behind does not count."""
     if os.path.isfile(out):
         raise UserError(f"--out {out}: this is a file. Name a new folder.")
-    with files.writing(out):
-        names = os.listdir(out) if os.path.isdir(out) else []
-    if any(name not in (LOCK, INHERITED) and not name.startswith(files.PARTIAL) for name in names):
-        fix = f", or continue that run with `{resume_command(out)}`" if "run.json" in names else ""
+    if not is_empty(out, ignoring=[INHERITED, ".lock"]):
+        fix = f", or continue that run with `{resume_command(out)}`" if os.path.exists(out / "run.json") else ""
         raise UserError(f"--out {out}: the folder is not empty. Name a new one{fix}.")
 
 
-@contextmanager
-def hold(run: Path) -> Iterator[None]:
-    """Be the one process that writes to `run`. The system frees the lock if this process dies."""
-    lock = filelock.FileLock(run / LOCK)
-    with files.writing(run):
-        run.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=0.5)
-        except filelock.Timeout:
-            raise UserError(f"{run}: another process is training this run. Wait for it, or stop it first.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def hold(run: Path) -> OutputFolder:
+    """In a `with` block, be the one process that trains `run`. The system frees the lock if this process dies."""
+    return OutputFolder(run, "train", shared=True)
+
+
+def discard(run: Path) -> None:
+    """Delete a run that has not finished its first step. Whatever else has come into its folder stays."""
+    for name in ("run.json", "assets", INHERITED, INPUTS, CODE, GROUPS, SKIPPED, ".cache"):
+        if os.path.exists(run / name):
+            with suppress(UserError):
+                files.remove(run / name)

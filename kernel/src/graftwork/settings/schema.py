@@ -122,6 +122,9 @@ class TrainSettings(Settings):
     frozen: Literal["auto", "fp32", "bf16", "nf4"] = setting(
         "auto", "How the weights under an adapter are kept. nf4 is QLoRA. auto: bf16 under bf16 precision, else fp32."
     )
+    unfreeze: list[str] = setting(
+        [], "Modules that train in full beside an adapter, such as a new head. Names are matched as in adapter.targets."
+    )
     average: float | None = setting(
         None,
         "Decay of a moving average (EMA) of the weights (try 0.999), used to evaluate, predict and export.",
@@ -147,6 +150,9 @@ class TrainSettings(Settings):
     max_examples: int | None = setting(None, "Train on so many examples only: to overfit one batch, say.", ge=1)
     data_weights: list[pydantic.PositiveFloat] = setting(
         [], "For each --data, how often an epoch has each of its examples: 2,0.5. Empty: once."
+    )
+    follow_links: bool = setting(
+        False, "Follow links that lead out of the data's folder, as in a hub snapshot. The same as --follow-links."
     )
     cache: bool = setting(True, "Reuse data that an earlier run prepared in the same way.")
     checkpoint_every: int = setting(0, "Steps between checkpoints; 0: by the clock and on a new best only.", ge=0)

@@ -59,6 +59,7 @@ def _try_steps(job: Job, prepared: Path, device: Device, estimate: dict[str, Any
     # Here, since they bring Fabric, whose import takes longer than all of --data-only.
     from graftwork.training.learner import Learner, total_steps
     from graftwork.training.step import take_step
+    from graftwork.training.validation import require_monitor
 
     settings, task, dataset = job.config.train, job.task(), cache.open_prepared(prepared)["train"]
     lengths, processes = np.asarray(task.lengths(dataset), np.int64), settings.processes * settings.nodes
@@ -81,5 +82,7 @@ def _try_steps(job: Job, prepared: Path, device: Device, estimate: dict[str, Any
     began = time.perf_counter()
     take_step(learner, 2, plan.batch(0)[::processes], 0.0)
     seconds = (time.perf_counter() - began) * steps
+    if "val" in dataset.tables and settings.evaluate_every != 0:
+        require_monitor(learner, dataset.tables["val"])
     loss = longest.totals.means()["loss"]
     return found | {"loss": loss, "peak_memory_bytes": device.peak_memory(), "estimated_seconds": seconds}

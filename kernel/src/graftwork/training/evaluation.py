@@ -92,16 +92,14 @@ def write_media(run: Path, step: int, evaluation: Evaluation) -> tuple[Path, ...
     if not evaluation.media:
         return ()
     remove_media(run, step)  # of a step that was lost and is now taken again
-    return write_files(folder, evaluation)
-
-
-def write_files(folder: Path, evaluation: Evaluation) -> tuple[Path, ...]:
     with files.atomic(folder) as partial:
-        partial.mkdir()
-        for name, content in evaluation.media.items():
-            if Path(name).name != name or not isinstance(content, bytes):
-                raise UserError(
-                    f'Evaluation.media["{name}"]: give a plain file name, and the file\'s content as bytes.'
-                )
-            (partial / name).write_bytes(content)
+        write_files(partial, evaluation)
     return tuple(folder / name for name in evaluation.media)
+
+
+def write_files(folder: Path, evaluation: Evaluation) -> None:
+    folder.mkdir()
+    for name, content in evaluation.media.items():
+        if Path(name).name != name or not isinstance(content, bytes):
+            raise UserError(f'Evaluation.media["{name}"]: give a plain file name, and the file\'s content as bytes.')
+        (folder / name).write_bytes(content)

@@ -70,7 +70,7 @@ class Learner:
         self.lengths = np.asarray(task.lengths(dataset), np.int64)
 
         with memory.explaining_a_large_model():
-            self.assembly = assemble(task, job.config.make("adapter"), device, settings.seed)
+            self.assembly = assemble(task, job.config.make("adapter"), device, settings)
             self.model = model = self.assembly.model.train()
             self.saved_at_first = set(self.assembly.saved)
             self.trainable_at_first = {name for name, p in model.named_parameters() if p.requires_grad}
@@ -86,7 +86,7 @@ class Learner:
         for block in blocks if settings.recompute else ():
             block.forward = functools.partial(recomputed, device, world.device, block.forward)
 
-        self.references = References(task, self.assembly, device, world.device, settings.seed)
+        self.references = References(task, self.assembly, device, world.device, settings)
         with memory.explaining_a_large_model():
             self.references.models  # noqa: B018  built now, so that their mistakes come before step 1
         self.objective = Objective(self.references)

@@ -18,7 +18,7 @@ from graftwork.contracts.event import Callback, Event, EventKind, Requests
 from graftwork.contracts.optimizer import Schedule
 from graftwork.contracts.step import Context
 from graftwork.distributed.stopping import Stopper
-from graftwork.errors import UserError, suggest
+from graftwork.errors import UserError
 from graftwork.registry import get_registry
 from graftwork.run import checkpoints
 from graftwork.run.folder import update_manifest
@@ -26,10 +26,11 @@ from graftwork.run.metrics import MetricsLog
 from graftwork.seeds import derive_seed
 from graftwork.settings.compose import Config
 from graftwork.training import state as states
-from graftwork.training.evaluation import evaluate, remove_media, write_media
+from graftwork.training.evaluation import remove_media, write_media
 from graftwork.training.learner import Learner
 from graftwork.training.objective import Totals
 from graftwork.training.step import Outcome, take_step
+from graftwork.training.validation import require_monitor, validate
 
 log = logging.getLogger("graftwork")
 
@@ -76,10 +77,14 @@ class Loop:
         self.stopper.deferring = True
         try:
             self._emit("started")
+            if self.validation is not None and self.saved_step is None and self.total:
+                require_monitor(self.learner, self.validation)
             signal = self._steps()
         except (Exception, KeyboardInterrupt) as error:
             with suppress(UserError):  # on a full disk, the first error is the one to show
                 self._finish("paused" if isinstance(error, KeyboardInterrupt) else "failed")
+                if self.is_main and self.state.step == 0 and self.saved_step is None:
+                    self.metrics.path.unlink(missing_ok=True)  # without it, a new run counts as never started
             raise
         self._finish("finished" if self._is_done() else "paused")
         return 0 if self._is_done() else signal
@@ -178,13 +183,7 @@ class Loop:
         learner, monitor = self.learner, self.monitor
         if self.validation is None:
             return {}, ()
-        context = Context(self.world, epoch=max(0, state.shared_epoch), options=self.task.EvaluateOptions())
-        with learner.inferring(averaged=True):
-            result = evaluate(learner.objective, self.validation, self.settings, context)
-        if monitor.name not in result.metrics:
-            raise UserError(
-                f'The task monitors "{monitor.name}", but gives no such figure. {suggest(monitor.name, result.metrics)}'
-            )
+        result = validate(learner, self.validation, monitor, epoch=max(0, state.shared_epoch))
         value, sign = result.metrics[monitor.name], 1 if monitor.mode == "max" else -1
         loss = result.metrics["loss"]  # settles a tie: an accuracy on few examples soon stops moving
         is_best = state.best_value is None or (sign * value, -loss) > (sign * state.best_value, -(state.best_loss or 0))

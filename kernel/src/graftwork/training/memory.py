@@ -98,7 +98,7 @@ def _needed(job: Job, config: Config, device: Device) -> int:
     """The bytes of one process, without activations."""
     settings, task = config.train, Job(config, job.base, job.assets).task(weights="never")
     with _without_weights(), explaining_a_large_model():
-        model = assemble(task, config.make("adapter"), device, settings.seed).model
+        model = assemble(task, config.make("adapter"), device, settings).model
         optimizer = _state_per_weight(config)
     weights = frozen.total_bytes(model, frozen.forms(model, task.blocks(model), settings.frozen))
     trainable = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import logging
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,36 +13,37 @@ from graftwork.contracts.device import Device, draw_from_host, keeping_generator
 from graftwork.contracts.task import Task
 from graftwork.data import cache
 from graftwork.data.batches import Plan
-from graftwork.data.in_memory import Data, InMemory, Several, each
+from graftwork.data.in_memory import Data, InMemory, Several
 from graftwork.data.reading import Reading
-from graftwork.data.shards import find_shards
 from graftwork.errors import Problem, UserError, report
 from graftwork.model.job import Job, choose_device
-from graftwork.registry import component, get_registry
+from graftwork.registry import get_registry
 from graftwork.run import files
 from graftwork.seeds import derive_seed
 
 log = logging.getLogger("graftwork")
 
-_INPUTS = "inputs.json"
-
 
 def read(job: Job, data: Data | Several, val: Data | None, scratch: Path) -> Reading:
-    reading = read_seeded(job.task(), data, val, scratch)
+    reading = read_seeded(job.task(), data, val, scratch, follow_links=job.config.train.follow_links)
     reading.hold_out(job.config.train.holdout)
     log.info("%s", reading.summary())
     if leaked := reading.leaked():
-        log.warning("%d validation examples are in the training data too, so its figures will flatter.", leaked)
+        log.warning(
+            "%d validation examples are in the training data too, so validation metrics will be too optimistic.", leaked
+        )
     return reading
 
 
-def read_seeded(task: Task, data: Data | Several, val: Data | None, scratch: Path, options: Any = None) -> Reading:
+def read_seeded(
+    task: Task, data: Data | Several, val: Data | None, scratch: Path, options: Any = None, follow_links: bool = False
+) -> Reading:
     """A Dataset with random transforms must give the same examples when the run is resumed."""
     with keeping_generators(cpu := choose_device("cpu")):
         cpu.seed(0)
         first = draw_from_host()
         cpu.seed(0)
-        reading = Reading(task, data, val, scratch, options)
+        reading = Reading(task, data, val, scratch, options, follow_links)
         if isinstance(data, InMemory) and draw_from_host() != first:
             log.warning(
                 "%s: reading it draws random numbers. It is read once, so every epoch gets the same draws. "
@@ -69,7 +68,7 @@ def fit(job: Job, reading: Reading, inherited: Path, device: Device) -> None:
 
 def prepare(job: Job, task: Task, reading: Reading, root: Path | None = None) -> tuple[Path, list[Problem]]:
     """The prepared folder, and all rows that reading or preparing left out."""
-    context = [files.hash_path(job.assets), job.base, _versions(job)]
+    context = [files.hash_path(job.assets), job.base, get_registry().versions({"task": job.config.names["task"]})]
     folder, problems = cache.prepare(task, reading, context, job.config.train.cache, root)
     return folder, sorted([*reading.problems, *problems], key=_position)
 
@@ -112,53 +111,6 @@ def listing_bad_rows(reading: Reading, skip_bad: bool) -> Iterator[None]:
         if skip_bad or not reading.problems or error.problems:
             raise
         raise UserError(f"{report(reading.problems, skippable=True)}\n{error}", problems=reading.problems) from error
-
-
-def remember(run: Path, job: Job, reading: Reading, prepared: Path) -> None:
-    """Note what was read, so that resuming can see that nothing has changed without reading it again."""
-    roots = _on_disk(reading.path, reading.val)
-    if roots is None:
-        return
-    inputs = sorted(map(os.path.abspath, reading.inputs))
-    files.write_json(
-        run / _INPUTS, {"prepared": str(prepared), "stamp": _stamp(run, job, roots, inputs), "files": inputs}
-    )
-
-
-def recall(run: Path, job: Job, data: Data | Several, val: Data | None) -> Path | None:
-    """The run's prepared folder, if it is intact and neither the files nor the task's code have changed."""
-    roots = _on_disk(data, val)
-    if roots is None:
-        return None
-    try:
-        noted = json.loads((run / _INPUTS).read_text(encoding="utf-8"))
-        is_unchanged = job.config.train.cache and noted["stamp"] == _stamp(run, job, roots, noted["files"])
-        return Path(noted["prepared"]) if is_unchanged and cache.is_intact(Path(noted["prepared"])) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _on_disk(data: Data | Several, val: Data | None) -> list[Path] | None:
-    """`None` if either is in memory, where only reading it shows a change."""
-    given = [*each(data), val] if val else each(data)
-    paths = [path for path in given if isinstance(path, Path)]
-    return paths if len(paths) == len(given) else None
-
-
-def _stamp(run: Path, job: Job, roots: Sequence[Path], inputs: Sequence[str]) -> str:
-    paths = set(inputs)
-    for root in (Path(os.path.abspath(root)) for root in roots):
-        paths.update(map(str, root.rglob("*") if root.is_dir() else find_shards(root) or [root]))
-    own = os.path.abspath(run) + os.sep  # the run may lie inside the data's folder
-    found = {path: os.stat(path) for path in paths if not path.startswith(own) and os.path.isfile(path)}
-    times = {path: [each.st_size, each.st_mtime_ns, each.st_ctime_ns] for path, each in found.items()}
-    order = list(map(os.path.abspath, roots))
-    code = cache.source_of(component("task", job.config.names["task"]))
-    return files.hash_json([times, order, job.config.to_json()["task"], _versions(job), code])
-
-
-def _versions(job: Job) -> Any:
-    return get_registry().versions({"task": job.config.names["task"]})
 
 
 def _position(problem: Problem) -> tuple[str, int]:

@@ -91,7 +91,7 @@ class Request:
             taken = " or ".join(f'"{other}"' for other in (self.task, *task.bases))
             raise UserError(f'--base {path}: that is a run of "{name}". Give one of {taken}.')
         stored = StoredModel(path)
-        weights = stored.merged().state_dict()
+        weights = stored.merged(as_trained=True).state_dict()
         with writing(assets.folder):
             shutil.copytree(path / "assets", assets.folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
             assets.folder.chmod(0o755)  # the run may be read-only

@@ -39,7 +39,7 @@ from graftwork.run.folder import RunFolder
 from graftwork.settings.compose import Config, restore
 from graftwork.settings.layers import Layer
 from graftwork.settings.schema import marked
-from graftwork.training import preparation
+from graftwork.training import changes, preparation
 from graftwork.training.learner import Learner, total_steps
 from graftwork.training.loop import Loop
 from graftwork.training.request import Request, resolve
@@ -48,7 +48,7 @@ from graftwork.unpackaged import is_in_a_file
 log = logging.getLogger("graftwork")
 
 _CHANGEABLE = (
-    *("steps", "epochs", "minutes", "micro_batch_size", "precision", "recompute", "compile", "cache"),
+    *("steps", "epochs", "minutes", "micro_batch_size", "precision", "recompute", "compile", "cache", "follow_links"),
     *("processes", "nodes", "strategy", "zero_stage", "keep", "patience"),
     *("checkpoint_every", "checkpoint_minutes", "evaluate_every", "log_every", "log_grad_norms"),
 )
@@ -80,12 +80,12 @@ def resume(
     data: Data | Several | None,
     val: Data | None,
     base: Path | None,
-    changes: Layer,
+    overrides: Layer,
     callbacks: Sequence[Callback] = (),
 ) -> Path:
     stored = RunFolder(run).manifest()["settings"]
     stored["train"] |= {"minutes": None, "nodes": 1}  # these belong to one invocation
-    before, config = restore(stored).to_json(), restore(stored, changes)
+    before, config = restore(stored).to_json(), restore(stored, overrides)
     changeable = {"train": _CHANGEABLE, "task": marked(type(config.settings["task"]), "reading")}
     for group, values in config.to_json().items():
         old, new = before[group] or {}, values or {}
@@ -96,7 +96,7 @@ def resume(
                     f"For the rest, train a new run with --base {shlex.quote(str(run))}.",
                     place=group if key == "name" else f"{group}.{key}",
                 )
-    stated = {entry.key[-1] for entry in changes if entry.key[0] == "train"}
+    stated = {entry.key[-1] for entry in overrides if entry.key[0] == "train"}
     return _open_and_train(config, stated, functools.partial(_old_run, run, data, val, base), callbacks)
 
 
@@ -184,7 +184,10 @@ def _work(spec: WorkerSpec, world: World, device: Device, stopper: Stopper, call
     learner = Learner(job, device, cache.open_prepared(spec.prepared)["train"], world, start)
     if learner.settings != job.config.train and world.rank == 0:  # the micro-batch size that `auto` has found
         folder.update_manifest(spec.run, settings=job.config.with_train(**dict(learner.settings)).to_json())
-    return Loop(spec.run, job.config, learner, start, stopper, callbacks).train()
+    loop = Loop(spec.run, job.config, learner, start, stopper, callbacks)
+    if manifest["data"].get("read_anew_at") == loop.state.step:
+        loop.state.shared_epoch = -1  # what `before_epoch` gave was for other examples
+    return loop.train()
 
 
 @contextmanager
@@ -192,7 +195,6 @@ def _new_run(request: Request, out: Path | None, config: Config, device: Device)
     request.require_paths()
     run = out or _unused_name(request.task)
     folder.refuse_occupied(run)
-    existed = os.path.isdir(run)
     with folder.hold(run):
         folder.refuse_occupied(run)  # another process may have come first
         try:
@@ -204,11 +206,7 @@ def _new_run(request: Request, out: Path | None, config: Config, device: Device)
             if isinstance(error, KeyboardInterrupt) and (run / "run.json").exists():
                 _say_how_to_resume(run)
             elif not (run / "metrics.jsonl").exists():
-                with suppress(UserError, OSError):
-                    for entry in list(run.iterdir()):
-                        files.remove(entry)
-                    if not existed:
-                        run.rmdir()
+                folder.discard(run)
             raise
 
 
@@ -236,8 +234,11 @@ def _create(run: Path, request: Request, resolved: Config, device: Device, scrat
         "versions": get_registry().versions(config.names),
     }
     files.write_json(run / "run.json", manifest)
+    changes.remember_code(run, job)
     with preparation.listing_bad_rows(reading, request.skip_bad):
-        return _prepare(run, Job(config, job.base, run / "assets"), reading, manifest, device)
+        prepared = _prepare(run, Job(config, job.base, run / "assets"), reading, manifest, device)
+    changes.remember_code(run, job)  # again, with what `fit` and `prepare` have imported
+    return prepared
 
 
 @contextmanager
@@ -272,8 +273,11 @@ def _old_run(
                 f"Pass the same again: {folder.resume_command(run)}",
                 place=str(run),
             )
+        prepared = changes.recall(run, job, data, val) or _read_again(run, job, data, val, manifest, device, step)
         manifest["data"] |= _paths(data, val)
-        prepared = preparation.recall(run, job, data, val) or _read_again(run, job, data, val, manifest, device)
+        if changed := changes.code_changes(run, job, manifest):
+            listed = ", ".join(changed[:10]) + (", …" if len(changed) > 10 else "")
+            log.warning("The code has changed since this run began: %s. Training goes on with the new code.", listed)
         per_epoch = Plan.of(cache.open_prepared(prepared)["train"], config.train).steps_per_epoch
         if (total := total_steps(config.train, per_epoch)) < step:
             raise UserError(f"train.steps: the run is at step {step}, beyond {total}. Give the whole new length.")
@@ -292,7 +296,7 @@ def _old_run(
 
 
 def _read_again(
-    run: Path, job: Job, data: Data | Several, val: Data | None, manifest: dict[str, Any], device: Device
+    run: Path, job: Job, data: Data | Several, val: Data | None, manifest: dict[str, Any], device: Device, step: int
 ) -> Path:
     for option, path in (*(("--data", own) for own in each(data)), ("--val", val)):
         if isinstance(path, Path) and not path.exists() and not find_shards(path):
@@ -300,11 +304,26 @@ def _read_again(
     with files.scratch_folder() as scratch:
         fitted = job if job.assets.exists() else Job(job.config, job.base, run / folder.INHERITED)
         reading = preparation.read(fitted, data, val, scratch)
-        if reading.fingerprint != manifest["data"]["fingerprint"]:
+        stored = manifest["data"]
+        if reading.fingerprint == stored["fingerprint"]:
+            return _prepare(run, job, reading, manifest, device)
+
+        # An upgrade may read the same files better. That must not cost the run.
+        is_same_request = (
+            stored | _paths(data, val) == stored
+            and job.config.settings["task"] == restore(manifest["settings"]).settings["task"]
+        )
+        is_same_data = is_same_request and changes.are_inputs_as_old_as(run, job, reading, manifest["created"])
+        if not (is_same_data and changes.code_changes(run, job, manifest)):
             raise UserError(
                 f"{data}: this data differs from what the run began with. Give the original with --data, "
                 f"or train a new run on it with --base {shlex.quote(str(run))}."
             )
+        if prepared := changes.last_prepared(run):
+            log.warning("%s is now read differently. The run keeps its own examples, which are in the cache.", data)
+            return prepared
+        log.warning("%s is now read differently. The run goes on with the examples that it gives now.", data)
+        stored |= {"fingerprint": reading.fingerprint, "examples": reading.counts, "read_anew_at": step}
         return _prepare(run, job, reading, manifest, device)
 
 
@@ -322,12 +341,12 @@ def _prepare(run: Path, job: Job, reading: Reading, manifest: dict[str, Any], de
     with device.session(0, 1, job.config.train.precision):  # its end frees what a codec has taken of the device
         prepared, problems = preparation.prepare_for_training(job, reading, data["skip_bad"], device, root)
     if problems:
-        with files.atomic(run / "skipped.txt") as partial:
+        with files.atomic(run / folder.SKIPPED) as partial:
             partial.write_text("".join(f"{problem}\n" for problem in problems), encoding="utf-8", errors="replace")
     groups = {name: reading.tables[name].groups() for name in ("train", "val") if name in reading.tables}
     with files.atomic(run / folder.GROUPS) as partial:
         partial.write_bytes(safetensors.numpy.save({name: np.unique(hashes) for name, hashes in groups.items()}))
-    preparation.remember(run, job, reading, prepared)
+    changes.remember_inputs(run, job, reading, prepared)
     return prepared
 
 
