@@ -14,6 +14,7 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "tests"]
 
 ROOT = Path(__file__).parent
+URL = ROOT.as_uri().replace("file://", "file://localhost", 1)  # older pips take no URL without a host
 MEMBERS = sorted(
     file.parent for pattern in ("kernel", "plugins/*", "contrib/*") for file in ROOT.glob(f"{pattern}/pyproject.toml")
 )
@@ -85,9 +86,27 @@ def bench(session: nox.Session) -> None:
             python(session, f"tests/benchmarks/{name}.py", *options, *session.posargs[named:])
 
 
+def resolve_with_old_and_new_pip(session: nox.Session) -> None:
+    """The README's ways to install, with the pip that Python brings and then with the newest."""
+    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
+        python(session, "-m", "venv", "env")
+        pip = ["env/bin/python", "-m", "pip", "install", "--quiet"]
+        for _ in range(2):
+            for target in ([str(ROOT)], [f"git+{URL}"], readme_requirements()):
+                session.run(*pip, "--dry-run", "--constraint", str(ROOT / "constraints.txt"), *target, external=True)
+            session.run(*pip, "--upgrade", "pip", external=True)
+
+
+def readme_requirements() -> list[str]:
+    """Those of the README's command for one plugin, which takes the last commit."""
+    command = re.findall(r'^pip install ("graftwork @.*?)(?=\n```)', (ROOT / "README.md").read_text(), re.M | re.S)[0]
+    return shlex.split(command.replace("\\\n", "").replace("$URL", URL))
+
+
 @nox.session
 def package(session: nox.Session) -> None:
     """Build every wheel into dist/, and install them step by step in a new environment outside the checkout."""
+    resolve_with_old_and_new_pip(session)
     for member in MEMBERS:
         python(session, "-m", "build", "--no-isolation", "--quiet", "--outdir", ROOT / "dist", member)
     with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
@@ -110,11 +129,7 @@ def package(session: nox.Session) -> None:
             run("pytest", folder)
         run("graftwork", "demo", "new-task")
 
-        # The README's command, which takes the last commit. A clone is a repository like any other.
-        command = re.findall(r'^pip install "graftwork @.*?(?=\n```)', (ROOT / "README.md").read_text(), re.M | re.S)[0]
-        url = ROOT.as_uri().replace("file://", "file://localhost", 1)  # older pips take no URL without a host
-        arguments = shlex.split(command.replace("\\\n", "").replace("$URL", url))
-        run(*arguments, "--quiet", "--constraint", ROOT / "constraints.txt")
+        run("pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt", *readme_requirements())
         install("graftwork_lora")
         assert "retrieval" in run("graftwork", "list", "tasks")
         run("graftwork", "demo", "retrieval", "--out", "run", "adapter=lora", "train.steps=2", "task.max_length=16")

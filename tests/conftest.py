@@ -33,6 +33,12 @@ def _own_messages():
     show_messages()
 
 
+@pytest.fixture(autouse=True)
+def _no_edited_modules(monkeypatch):
+    """A process that has loaded a module and then edited it reuses no cache, and some tests do that."""
+    monkeypatch.setattr("graftwork.data.code_stamps._first_seen", {})
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """`shared_data("digits")`: real data that lies beside the checkout. Skips where it is absent."""

@@ -44,10 +44,25 @@ def test_an_index_of_each_version_opens_with_its_run(version, tmp_path, monkeypa
         assert {hit.id: hit.score for hit in index.search("who bakes", mode=mode)} == pytest.approx(scores, abs=1e-4)
 
 
-def test_an_index_of_format_2_filters_and_is_updated(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(SAMPLES / "index-2", tmp_path / "sample"))
+@pytest.mark.parametrize("version", range(2, graftwork_retrieval.index.FORMAT_VERSION + 1))
+def test_an_index_filters_and_is_updated_after_a_note_joins_its_model(version, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAMPLES / f"index-{version}", tmp_path / "sample"))
+    Path("base/notes.txt").write_text("Downloaded in May.")
     assert {hit.id for hit in Index("index", device="cpu").search("who bakes", where={"year": 2020})} == {"1", "3"}
     with Path("documents.jsonl").open("a") as file:
         file.write('{"id": "4", "text": "bo eats", "year": 2021}\n')
     updated = graftwork_retrieval.build_index(None, None, "index", update=True, device="cpu")
     assert {hit.id for hit in updated.search("who bakes", where={"year": 2021})} == {"2", "4"}
+    assert {path.name[:2] for path in Path("index").glob("[0-9]*")} == {"2."}
+
+
+def test_an_index_of_format_2_splits_queries_as_it_split_its_documents(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(SAMPLES / "index-2-scripts", tmp_path / "sample"))
+    shutil.copytree(SAMPLES / "index-2" / "base", "base")
+    index = Index("index", device="cpu")
+    for query, scores in json.loads(Path("expected.json").read_text("utf-8")).items():
+        assert {hit.id: hit.score for hit in index.search(query, mode="bm25")} == pytest.approx(scores, abs=1e-4)
+    assert capsys.readouterr().err.count("`graftwork index --update` builds it again") == 1
+    graftwork_retrieval.build_index(None, None, "index", update=True, device="cpu")
+    found = index.search_many(["काम", "strasse", "file", "钥匙"], mode="bm25")
+    assert [hit.id for (hit,) in found] == ["work", "street", "file", "key"]

@@ -85,6 +85,14 @@ def test_an_export_holds_the_original_weights_and_says_what_rounding_changed(ret
     torch.testing.assert_close(exported[f"{layer}.query.weight"], original[f"{layer}.query.weight"] + 2 * up @ down)
 
 
+def test_as_a_base_a_run_on_nf4_weights_is_the_model_that_was_trained(retrieval, tmp_path):
+    run = graftwork.train(**jobs.changed(retrieval, {"train.frozen": "nf4"}), out=tmp_path / "run")
+    job = jobs.changed(retrieval, {"adapter": "none", "train.steps": 0}) | {"base": run.path}
+    again = graftwork.train(**job, out=tmp_path / "again")
+    expected, found = (each.predict("abc def")[0].values["embedding"] for each in (run, again))
+    assert found == pytest.approx(expected, abs=1e-5)
+
+
 class LiveMatrices(TorchDispatchMode):
     """The most fp32 tensors of `size` entries that were in memory at once."""
 

@@ -119,7 +119,7 @@ def test_chat_answers_and_stops_as_its_export_does(chat, tmp_path):
 def test_dpo_starts_at_ln_2_from_the_chat_run_with_one_model_in_memory(chat, tmp_path):
     def vocabulary_matrices():
         gc.collect()
-        tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+        tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
         return {tensor.data_ptr(): tensor for tensor in tensors if tensor.shape == (260, 16)}
 
     def count_matrices(event):

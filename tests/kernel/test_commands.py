@@ -200,7 +200,7 @@ def test_an_export_that_differs_is_not_written(train, cli, tmp_path):
 
     run, out = train("run", task=Exporting).path, tmp_path / "out"
     codes = [cli("export", run, "--format", "text", "--out", out / name).code for name in ("a.bad", "a.txt", "a.txt")]
-    assert (codes, [path.name for path in out.iterdir()]) == ([2, 0, 2], ["a.txt"])
+    assert (codes, [path.name for path in out.glob("[!.]*")]) == ([2, 0, 0], ["a.txt"])
 
 
 def test_show_gives_settings_defaults_and_presets(words, cli):

@@ -37,7 +37,7 @@ def test_a_second_ctrl_c_leaves_at_once_and_a_run_in_use_is_refused(words, cli, 
     run, hang = tmp_path / "run", os.environ | {"TOY_FAULT": "hang:4"}
     with started("train", "toy", "--plugin", TOY, "--data", words, "--out", run, *EIGHT, env=hang) as process:
         wait_until(lambda: 3 in RunFolder(run).checkpoints(), process)
-        assert "another process is training" in cli("resume", run).err
+        assert "another process is writing here (train)" in cli("resume", run).err
         process.send_signal(signal.SIGINT)
         assert any("Ctrl-C again" in line for line in iter(process.stderr.readline, ""))
         process.send_signal(signal.SIGINT)

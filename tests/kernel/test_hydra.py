@@ -32,6 +32,7 @@ task:
     "size/small.yaml": "# @package _global_\ntask: {width: 8}\n",
     "size/large.yaml": "# @package _global_\ntask: {width: 32}\ntrain: {batch_size: 4}\n",
     "experiment/long.yaml": "# @package _global_\ndefaults:\n  - override /size: large\ntrain: {seed: 7}\n",
+    "experiment/short.yaml": "# @package _global_\ntrain: {steps: 3}\n",
     "schedule/gentle.yaml": "name: cosine\nwarmup: 1\n",
 }
 
@@ -55,6 +56,8 @@ def resolve(config, *settings):
         ["optimizer=slow"],
         ["size=large", "length=5"],
         ["+experiment=long"],
+        ["+experiment=short"],
+        ["+experiment=short", "length=5"],
         ["+schedule=gentle"],
         ["task.width=24", "optimizer.lr=0.5"],
         ["+train.seed=3", "++optimizer.lr=0.5"],
@@ -72,6 +75,35 @@ def test_groups_and_interpolation(config):
     found = resolve(config, "size=large", "optimizer=slow", "train.steps=9")
     assert (found["task"]["note"], found["train"]["evaluate_every"]) == ("32 wide", 9)
     assert (found["optimizer"]["name"], found["optimizer"]["lr"]) == ("sgd", 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("main", "other", "settings"),
+    [
+        ("defaults: [_self_, {experiment: short}]\nlength: 10\ntrain: {steps: '${length}'}", {}, []),
+        ("defaults: [_self_]\nlength: ???\ntrain: {steps: '${length}'}", {}, ["+experiment=short"]),
+        ("defaults: [base, _self_]\ntrain: {steps: 3}", {"base": "length: 10\ntrain: {steps: '${length}'}"}, []),
+        ("defaults: [_self_]\nlength: 10\ntrain: {steps: 3}", {"size/own": "train: {steps: '${length}'}"}, []),
+        ("defaults: [_self_]\nlength: 3\ntrain: {steps: '${oc.select:length,9}'}", {}, []),
+    ],
+    ids=["overridden by default", "missing", "in an included file", "in an option not chosen", "through a resolver"],
+)
+def test_a_variable_stays_one_where_no_setting_uses_it(main, other, settings, config):
+    for name, text in {"train": main, **other}.items():
+        (config.parent / f"{name}.yaml").write_text(text)
+    assert resolve(config, *settings)["train"]["steps"] == 3
+
+
+def test_a_comment_or_another_config_makes_no_variable(config):
+    config.write_text("defaults: [_self_]\nepochs: 3  # ${epochs}\n")
+    (config.parent / "other.yaml").write_text("defaults: [_self_]\ntrain: {epochs: '${epochs}'}\n")
+    with pytest.raises(UserError, match="epochs: there is no such setting"):
+        resolve(config)
+
+
+def test_an_applications_variable_may_be_unused_too(config):
+    with hydra.initialize_config_dir(str(config.parent), version_base="1.3"):
+        assert resolve_settings("toy", settings=hydra.compose("train", ["+experiment=short"]))["train"]["steps"] == 3
 
 
 def test_a_name_that_is_no_option_of_the_group_is_a_component(config):
@@ -149,6 +181,19 @@ def test_groups_are_axes_of_a_sweep(config, words, cli, tmp_path, monkeypatch):
     trials = [graftwork.RunFolder(trial["run"]).manifest()["settings"] for trial in json.loads(result.out)]
     found = sorted((t["task"]["width"], t["optimizer"]["name"], t["optimizer"]["weight_decay"]) for t in trials)
     assert found == [(8, "adamw", 0.5), (8, "sgd", 0.5), (32, "adamw", 0.5), (32, "sgd", 0.5)]
+
+
+@pytest.mark.parametrize("others", [[], ["experiment=short,long"]])
+def test_a_search_draws_whole_numbers_for_a_variable_that_needs_them(others, config, words, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("graftwork.spawn", lambda call, **_: [call()])
+    config.write_text(config.read_text() + "rate: 0.1\noptimizer:\n  lr: ${rate}\n")
+    command = ["sweep", "toy", "--data", words, "--config", config, "--out", tmp_path / "sweep", "--json"]
+    result = cli(*command, "--trials", 2, "length=interval(5,20)", "rate=interval(0.001,0.002)", *others)
+    assert result.code == 0, result.err
+    for trial in json.loads(result.out):
+        drawn, stored = trial["settings"], graftwork.RunFolder(trial["run"]).manifest()["settings"]
+        assert drawn["length"].isdigit() and stored["optimizer"]["lr"] == float(drawn["rate"])
+        assert stored["train"]["steps"] == (3 if drawn.get("experiment") == "short" else int(drawn["length"]))
 
 
 def test_configs_merge_in_order_and_data_is_not_dropped(config, words, cli, tmp_path):

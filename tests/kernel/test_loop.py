@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -269,3 +270,32 @@ def test_evaluate_says_when_its_examples_trained_or_chose_the_checkpoint(train, 
     assert "Data: 2 examples of val" in said[words] and "chose the checkpoint" in said[words]
     assert "has trained on 41 of these 44" in said[mixed]
     assert "flatter" not in said[fresh]
+
+
+def test_a_wrong_monitor_is_refused_by_check_and_before_step_1(train, words, tmp_path):
+    class Misspelt(Toy):
+        monitor = graftwork.Monitor("eror")
+
+    steps = []
+    with pytest.raises(UserError, match='Did you mean "error"'):
+        graftwork.check(Misspelt, words)
+    with pytest.raises(UserError, match='Did you mean "error"'):
+        train("run", task=Misspelt, callbacks=[lambda event: steps.append(event.step)])
+    assert steps == [] and not (tmp_path / "run").exists()
+
+
+def test_the_console_shows_only_losses_that_are_logged(train, capsys, monkeypatch):
+    monkeypatch.setattr("graftwork.builtin.display._QUIET_SECONDS", 0)
+    logged = [f"{line['loss']:.4f}" for line in lines(train("run", "train.steps=7", "train.log_every=3"), "train")]
+    shown = re.findall(r"step \d/7  loss (\S+)", capsys.readouterr().err)
+    assert shown == [logged[0]] * 3 + [logged[1], logged[2]]
+
+
+def test_unfreeze_trains_and_saves_a_module_beside_an_adapter(train):
+    base = train("base", "train.steps=1")
+    settings = ["adapter=lora", "adapter.targets=qkv", "train.steps=2", "train.evaluate_every=0"]
+    before, after = base.merged(), train("run", *settings, "train.unfreeze=head", base=base.path).merged()
+    assert not torch.equal(before.head.weight, after.head.weight)
+    assert torch.equal(before.embed.weight, after.embed.weight)
+    with pytest.raises(UserError, match=r'train\.unfreeze: "haed" matches no module .* Did you mean "head"'):
+        train("wrong", *settings, "train.unfreeze=haed", base=base.path)

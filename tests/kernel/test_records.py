@@ -208,7 +208,7 @@ def test_a_large_array_is_streamed_with_its_line_numbers(tmp_path):
         (gzip.compress(b"id,text\n" * 99)[:-9], ":1: the gzip file is damaged"),
         ("id,text\n1,a\0\n", ":2: this line holds a NUL"),
         (b"PAR1 and no more", ":1: the Parquet file is damaged"),
-        ("id,text\n1,é\n".encode() + "2,é\n".encode("cp1252"), ":3: this line is not in the encoding"),
+        ("id,text\n1,é\n".encode() + "2,é\n".encode("cp1252"), ":2: this line is not in the encoding"),
         ('[{"id": "é"},\n'.encode() + '{"id": "é"}]'.encode("cp1252"), ":1: this line is not in the encoding"),
         ("id,text\n1,a\n2,b,c\n3,d\n", ":3: the row has 3 cells"),
         ('id,text\n1,a\n2,"b\n3,c\n', ":3: a quote is left open"),
@@ -332,8 +332,8 @@ def test_what_is_past_a_limit_is_refused_in_bounded_memory_and_time(tmp_path):
 
 
 def test_a_files_encoding_is_decided_once(tmp_path, monkeypatch):
-    calls, detect = [], chardet.detect
-    monkeypatch.setattr(chardet, "detect", lambda *given, **options: calls.append(1) or detect(*given, **options))
+    calls, detect = [], chardet.detect_all
+    monkeypatch.setattr(chardet, "detect_all", lambda *given, **options: calls.append(1) or detect(*given, **options))
     (path := tmp_path / "rows.tsv").write_bytes('a\tb\ncafé\t"x" y\n'.encode("cp1252"))
     source = Source(path)
     assert [dict(row) for row in source.records()] == [{"a": "café", "b": '"x" y'}]
@@ -359,3 +359,17 @@ def test_head_gives_the_lines_of_text_and_none_of_json(tmp_path, text, is_json):
 def test_splits_have_the_names_that_people_give_them():
     names = [" Dev", "validation", "TRAINING", "test", "other"]
     assert list(map(Source.split_named, names)) == ["val", "val", "train", "test", None]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "Città"), ("cp1252", "déjà vu crème"), ("cp1252", "¿Qué?"), ("cp1254", "Ayşe Işık doğru")],
+)
+def test_a_very_short_file_in_a_code_page_is_read_rightly(encoding, text, tmp_path):
+    assert read(tmp_path / "a.csv", f"id,text\n1,{text}".encode(encoding))[0]["text"] == text
+
+
+def test_text_that_is_as_likely_turkish_as_icelandic_is_refused(tmp_path):
+    content = "id,text\n1,Şu köşe yaz köşesi\n2,Bu kış çok soğuk\n3,Teşekkür ederim\n".encode("cp1254")
+    with pytest.raises(UserError, match=r"does not show which code page it is in\. Save it as UTF-8"):
+        read(tmp_path / "a.csv", content)

@@ -20,8 +20,9 @@ MAX_EXPANSION = 200
 """How many times its size a gzip file may unpack to, beyond `MAX_RECORD` bytes."""
 
 _SAMPLE_BYTES = 200_000
-_EVIDENT = 0.05
-"""chardet's confidence from which it has seen a language. A table's few names stay below, in any code page."""
+_WESTERN = "Windows-1252"
+_NOT_WESTERN = re.compile(r"[ÐÝÞðýþ\ufffd]|[£¥¹³¼¾¯][a-z]|[a-z][£¥¹¿Ÿ][a-z]|[\xa1-\xff]{4}")
+"""What Turkish, Polish and other scripts look like in Windows-1252."""
 _UNREADABLE = re.compile("[\0\udc80-\udcff]")
 _MIXED = re.compile("[\0\udc80-\udcff]|[ÃĂ][\xa1-\xbf]|â€")
 """Also what UTF-8's accents and quotes become in a code page: files that were joined have both."""
@@ -59,14 +60,36 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"{path}: cannot read ({error.strerror or error}). Check the file's permissions.") from error
 
 
+def _detect(sample: bytes) -> str | None:
+    """chardet's encoding, or `None` where two readings are about as likely.
+
+    A table's few names say little, and chardet alone takes one Western table in ten for another code page.
+    """
+    import chardet
+
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect_all(sample, encoding_era=era, prefer_superset=True, ignore_threshold=True)
+    (best, confidence), *others = [(guess["encoding"] or _WESTERN, guess["confidence"]) for guess in found]
+    if best.lower().startswith("utf") or sample.isascii():
+        return best
+    text = sample.decode(best, "replace")
+    rivals = {name: score for name, score in others if sample.decode(name, "replace") != text}
+    if _NOT_WESTERN.search(sample.decode(_WESTERN, "replace")):
+        return best if confidence >= max(0.02, 1.2 * max(rivals.values(), default=0)) else None
+    if best not in ("Windows-1250", "Windows-1257") and confidence < 0.15:  # single accents, not another script
+        return _WESTERN
+    lead = confidence / max(rivals.get(_WESTERN, 0), 1e-9)
+    if lead >= 2 and confidence >= 0.04:
+        return best
+    return None if lead >= 1.4 and confidence >= 0.05 else _WESTERN
+
+
 class TextFile:
     def __init__(self, path: Path, note: Callable[[str], None], may_be_markup: bool = False) -> None:
         self.path, self._note, self._may_be_markup = path, note, may_be_markup
 
     @functools.cached_property
     def encoding(self) -> str:
-        import chardet
-
         # Plain ASCII says nothing about the encoding, and a file's first accent may come late.
         sample = bytearray()
         with open_bytes(self.path) as raw:
@@ -74,8 +97,11 @@ class TextFile:
             while len(sample) <= _SAMPLE_BYTES and (line := raw.readline(4096)):
                 if not line.isascii() or b"\0" in line:
                     sample += line
-        found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
-        encoding = (found["encoding"] or "utf-8") if found["confidence"] >= _EVIDENT else "Windows-1252"
+        if not line and b"\0" not in sample:
+            sample += b"\n"  # or chardet takes a last "à" for the start of a UTF-8 character that was cut off
+        if (encoding := _detect(bytes(sample))) is None:
+            cause = "this is not UTF-8, and its text does not show which code page it is in. Save it as UTF-8."
+            raise UserError(cause, place=f"{self.path}:1")
         if not encoding.lower().startswith("utf-8"):
             self._note(f"{self.path}: read as {encoding.replace('utf', 'UTF')}")
         return encoding

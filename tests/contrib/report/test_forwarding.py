@@ -44,9 +44,12 @@ def test_tensorboard_has_each_step_once_after_a_crash_and_a_resume(train, report
 def test_forwarding_is_off_by_default_and_catches_up_when_turned_on(train, monkeypatch):
     run = train("train.steps=4").path
     assert not (run / "tensorboard").exists() and not (run / "loggers").exists()
+    (run / "tensorboard").mkdir()
+    (mine := run / "tensorboard/hparams.yaml").write_text("my: notes")
     monkeypatch.setenv("GRAFTWORK_LOGGERS", "TensorBoard")
     graftwork.resume(run, settings=["train.steps=6"])
     assert_equals_the_log(run)
+    assert mine.read_text() == "my: notes"
 
 
 @pytest.fixture
@@ -85,6 +88,15 @@ def test_mlflow_and_wandb_continue_their_runs(train, stand_ins, monkeypatch):
     monkeypatch.delenv("GRAFTWORK_LOGGERS")  # a run's own files never send it anywhere
     graftwork.resume(run.path, settings=["train.steps=5"])
     assert stand_ins.MLFlowLogger.call_count == stand_ins.WandbLogger.call_count == 2
+
+
+def test_trackers_get_no_folders_of_this_machine(train, stand_ins, monkeypatch):
+    monkeypatch.setenv("GRAFTWORK_LOGGERS", "mlflow,wandb,tensorboard")
+    run = train("train.steps=1", "task.note=/home/ann/notes.txt").path
+    assert stand_ins.MLFlowLogger.return_value.log_hyperparams.call_args.args[0]["task.note"] == "…/notes.txt"
+    assert stand_ins.WandbLogger.return_value.log_hyperparams.call_args.args[0]["task"]["note"] == "…/notes.txt"
+    (events,) = (file.read_bytes() for file in (run / "tensorboard").iterdir())
+    assert b"notes.txt" in events and b"/home/ann" not in events
 
 
 def test_loggers_that_fail_are_missing_or_unknown_stop_nothing(train, stand_ins, monkeypatch, capsys):

@@ -1,5 +1,9 @@
 import base64
+import errno
 import json
+import os
+import re
+import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -13,6 +17,7 @@ from hypothesis import strategies as st
 from graftwork_report import page as pages
 from graftwork_report.chart import HEIGHT, WIDTH, Chart, Line
 from graftwork_report.curves import Curve
+from graftwork_report.privacy import shareable_text
 from graftwork_report.rendering import templates
 
 
@@ -174,7 +179,7 @@ def test_mistakes_get_one_message_and_lose_nothing(write_run, cli, tmp_path):
         (run, tmp_path / "missing", "--out", tmp_path / "x.html"): "no such folder",
         (run, "--out", tmp_path): "is a folder",
         (run, "--out", run / "run.json"): "not overwritten",
-        (run, "--out", run / "run.json" / "x.html"): "cannot write",
+        (run, "--out", run / "run.json" / "x.html"): "this is a file",
         (damaged,): "metrics.jsonl:1",
         (write_run("foreign", [{"step": 1}]),): "metrics.jsonl",
     }
@@ -183,6 +188,137 @@ def test_mistakes_get_one_message_and_lose_nothing(write_run, cli, tmp_path):
         result = cli("report", *arguments)
         assert (result.code, result.err.count("\n")) == (2, 1) and cause in result.err
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_only_an_unchanged_report_is_replaced(write_run, cli, tmp_path):
+    run, out = write_run("run"), tmp_path / "page.html"
+    out.write_text("<html>my page</html>")
+    assert cli("report", run, "--out", out).code == 2 and out.read_text() == "<html>my page</html>"
+
+    out.unlink()
+    assert cli("report", run, "--out", out).code == 0
+    (run / "metrics.jsonl").write_text('{"step": 1, "split": "train", "loss": 2.0}\n')
+    assert cli("report", run, "--out", out).code == 0
+    assert curves(read(out)) == {("loss", "training"): [[1, 2]]}
+
+    edited = out.read_text(encoding="utf-8").replace("</h1>", "</h1><p>My remarks</p>").encode()
+    for page in (out, tmp_path / "copy.html"):
+        page.write_bytes(edited)
+        assert cli("report", run, "--out", page).code == 2 and page.read_bytes() == edited
+
+
+def test_a_full_disk_keeps_the_earlier_page(write_run, cli, monkeypatch):
+    run = write_run("run")
+    cli("report", run)
+    (run / "metrics.jsonl").write_text('{"step": 1, "split": "train", "loss": 2.0}\n')
+    before = {file: file.read_bytes() for file in run.iterdir()}
+
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fail)
+        assert "No space left" in cli("report", run).err
+    assert {file: file.read_bytes() for file in run.iterdir()} == before
+    assert cli("report", run).code == 0 and curves(read(run / "report.html"))
+
+
+def test_a_run_that_ends_keeps_an_edited_report(train, cli):
+    page = train("train.minutes=1e-12").path / "report.html"
+    page.write_bytes(edited := page.read_bytes() + b"<p>My remarks</p>")
+    resumed = cli("resume", page.parent)
+    assert resumed.code == 0 and "No report was written" in resumed.err and page.read_bytes() == edited
+
+
+def test_a_page_of_the_first_release_is_updated_and_kept(write_run, cli):
+    run = write_run("run")
+    old = (
+        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n<title>run · graftwork</title>\n'
+    ).encode()
+    (run / "report.html").write_bytes(old)
+    assert cli("report", run).code == cli("report", run).code == 0
+    assert pairs(read(run / "report.html"))["status"] == "running"
+    assert (run / "report-earlier.html").read_bytes() == old
+
+
+def test_a_page_holds_no_folders_and_no_secrets(write_run, cli, tmp_path):
+    home = "/home/ann smith/private"
+    settings = {"file": f"{home}/state.pt", "api_key": "s3cret", "max_tokens": 7, "url": "https://ann:s3cret@host/a"}
+    run = write_run("run", headers={"Authorization": "s3cret", "files": [f"{home}/b.txt"]}, **settings)
+    manifest = json.loads((run / "run.json").read_text())
+    manifest["base"] = {"given": f"{home}/model"}
+    manifest["data"] = {"path": f"{home}/a.csv", "val": r"C:\Users\ann smith\v.csv", "others": [f"{home}/b.csv"]}
+    manifest["settings"]["task"]["vocoder"] = {"weights": None, "hf_token": None}
+    (run / "run.json").write_text(json.dumps(manifest))
+    (run / "assets").mkdir()
+    (run / "assets/vocoder.json").write_text(json.dumps({"weights": f"{home}/v.pt", "hf_token": "s3cret"}))
+    for folder in (run / "evaluations/test", run / "media/step-00000001"):
+        folder.mkdir(parents=True)
+        (folder / "rows.jsonl").write_text(json.dumps({"place": f"{home}/a.csv:3", "clips": [f"{home}/1.wav"]}))
+        (folder / "error.txt").write_text(f"cannot read {home}/2.wav: it is empty")
+    nested = write_run(str(run.relative_to(run.anchor)))  # so that only the whole path tells the two runs apart
+
+    assert cli("report", run).code == cli("report", run, nested, "--out", tmp_path / "both.html").code == 0
+    for page in (run / "report.html", tmp_path / "both.html"):
+        assert not re.search("ann|smith|private|s3cret", text(read(page).find("body")).replace("cannot", ""))
+    assert not any(os.path.isabs(row["run"]) for row in table(read(tmp_path / "both.html")))
+    page = read(run / "report.html")
+    shown = [pairs(page)[key] for key in ("--data", "--val", "--base", "optimizer.api_key", "optimizer.max_tokens")]
+    assert shown == ["…/a.csv", "…/v.csv", "…/model", "(hidden)", "7"]
+    assert table(page)[0]["place"] == "…/a.csv:3" and "cannot read …/2.wav: it is empty" in text(page)
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("'/a/b.txt' and '/c/d e/f.txt'", "'…/b.txt' and '…/f.txt'"),
+        ("file:///srv/x/y ~/data/z ../../home/ann/w", "…/y …/z …/w"),
+        (r"\\server\share\a.csv", "…/a.csv"),
+        ("https://host/a/b?signature=abc then", "https://host/a/b?(hidden) then"),
+        ("org/model, docs/a/b.md, and/or 1/2/2024, /həˈloʊ/ said /wɜːld/.", None),
+    ],
+)
+def test_folders_are_cut_from_paths_and_other_text_stays(given, shown):
+    assert shareable_text(given) == (shown or given)
+
+
+@pytest.mark.parametrize("linked", ["run.json", "metrics.jsonl", "assets/group.json", "assets", "evaluations", "."])
+def test_a_link_is_read_only_when_asked(linked, write_run, cli, tmp_path):
+    outside = write_run("outside", [{"step": 1, "split": "train", "loss": 1}], note="plain")
+    manifest = json.loads((outside / "run.json").read_text())
+    manifest["settings"]["task"]["group"] = {"value": None}
+    (outside / "run.json").write_text(json.dumps(manifest))
+    for name in ("assets/group.json", "evaluations/test/a.txt"):
+        (outside / name).parent.mkdir(parents=True)
+        (outside / name).write_text('{"value": "plain"}')
+    run = shutil.copytree(outside, tmp_path / "runs/run")
+    for file in filter(os.path.isfile, outside.rglob("*")):
+        file.write_text(file.read_text().replace("plain", "private").replace("loss", "private"))
+    (run / linked).rename(tmp_path / "replaced")
+    (run / linked).symlink_to(outside / linked)
+
+    out = tmp_path / "page.html"
+    assert "--follow-links" in cli("report", run.parent, "--out", out).err
+    assert not out.exists() or "private" not in text(read(out))
+    assert cli("report", run.parent, "--out", out, "--follow-links").code == 0 and "private" in text(read(out))
+
+
+def test_a_link_within_the_run_is_read_unless_it_leads_to_a_hidden_file(write_run, cli):
+    run = write_run("run")
+    (run / "evaluations/test").mkdir(parents=True)
+    for link, target in [("a.txt", "notes.txt"), ("b.txt", ".env")]:
+        (run / target).write_text(f"the text of {target}")
+        (run / "evaluations/test" / link).symlink_to(run / target)
+    assert "b.txt" in cli("report", run).err
+    shown = text(read(run / "report.html"))
+    assert "the text of notes.txt" in shown and ".env" not in shown
+
+
+def test_a_runs_own_page_is_not_written_through_a_link(write_run, cli, tmp_path):
+    (write_run("run") / "report.html").symlink_to(tmp_path / "elsewhere.html")
+    assert "this is a link" in cli("report", tmp_path / "run").err and not (tmp_path / "elsewhere.html").exists()
 
 
 def test_the_observer_imports_nothing_heavy(write_run):

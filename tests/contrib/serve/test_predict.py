@@ -10,6 +10,7 @@ import pydantic
 import pytest
 import torch
 
+from graftwork import UserError
 from graftwork_serve import app, calls, connections, guard
 from graftwork_serve.schemas import EmbeddingsRequest, PredictRequest
 
@@ -205,6 +206,15 @@ def test_the_work_and_the_answer_of_a_request_are_bounded(serving, short_turns):
     server = serving(answer=5, batch=1)
     assert "limit of 5 bytes" in message(server.http.post("/predict", json={"rows": ["abc", "def", "never"]}))
     assert server.task.batches == [["abc"], ["def"]]
+
+
+def test_a_tasks_message_names_no_folder_of_the_server(serving):
+    def refuse(row, text, options):
+        raise UserError("/home/ann/my voices/vocoder.pt: it is missing.")
+
+    server = serving()
+    server.task.answer = refuse
+    assert message(server.http.post("/predict", json={"text": "a"})) == "…/vocoder.pt: it is missing."
 
 
 def test_health_tells_of_a_task_that_cannot_be_paused(serving, monkeypatch):

@@ -2,7 +2,9 @@
 
 import io
 import threading
+import time
 
+import httpx
 import numpy as np
 import pytest
 import soundfile
@@ -11,9 +13,9 @@ from graftwork import UserError
 
 
 @pytest.fixture
-def server(serving):
-    """A tenth of a second for each character; a | ends a sentence."""
-    server = serving("speech", ["speaker=ann"])
+def server(serving, request):
+    """A tenth of a second for each character; a | ends a sentence. A parameter gives limits."""
+    server = serving("speech", ["speaker=ann"], **getattr(request, "param", {}))
 
     def split_row(row, options):
         if "!" in row["text"]:
@@ -42,6 +44,33 @@ def test_the_first_sentence_arrives_before_the_last_is_spoken(server, format):
     samples, rate = (np.frombuffer(content, "<i2"), 24000) if format == "pcm" else soundfile.read(io.BytesIO(content))
     assert len(samples) / rate == pytest.approx(5, abs=0.3 if format == "mp3" else 0.01)  # MP3 pads both ends
     assert np.abs(np.fft.rfft(samples)).argmax() * rate / len(samples) == pytest.approx(440, rel=0.01)
+
+
+@pytest.mark.parametrize("server", [{"seconds": 0.5}, {"answer": 100_000}], indirect=True)
+def test_the_limits_hold_for_all_sentences_together(server, caplog):
+    """Each sentence takes at least 0.05 seconds and is a WAV of 8,864 bytes, so the limits allow at most 12."""
+    answer, spoken = server.task.answer, []
+
+    def slow(row, text, options):
+        time.sleep(0.05)
+        spoken.append(answer(row, text, options))
+        return spoken[-1]
+
+    server.task.answer = slow
+    with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
+        server.http.post("/v1/audio/speech", json={"input": "|".join(["ab"] * 40)})
+    assert len(spoken) <= 12 and "Streamed speech was cut off" in caplog.text
+    assert server.http.post("/v1/audio/speech", json={"input": "ab|ab"}).status_code == 200
+
+
+@pytest.mark.parametrize("server", [{"answer": 46_000}], indirect=True)
+def test_the_limit_holds_for_sound_that_grows_when_it_is_resampled(server):
+    """A second of sound is 44,144 bytes as a WAV, and 48,000 as pcm."""
+    asked = {"input": "a" * 10, "response_format": "wav"}
+    assert server.http.post("/v1/audio/speech", json=asked).status_code == 200
+    assert server.http.post("/v1/audio/speech", json=asked | {"response_format": "pcm"}).status_code == 422
+    with pytest.raises(httpx.RemoteProtocolError):
+        server.http.post("/v1/audio/speech", json={"input": "aaaaa|aaaaa", "response_format": "pcm"})
 
 
 def test_a_fault_in_a_later_sentence_is_told_before_any_sound(server):

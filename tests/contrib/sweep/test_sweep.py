@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 import statistics
 import subprocess
@@ -9,10 +10,9 @@ import threading
 import time
 from pathlib import Path
 
-import filelock
 import pytest
 
-from graftwork import Interrupted, RunFolder, UserError
+from graftwork import Interrupted, OutputFolder, RunFolder, UserError
 from graftwork_sweep.axes import read_arguments
 from graftwork_sweep.launcher import Failure, Launcher
 from graftwork_sweep.ledger import FORMAT_VERSION
@@ -130,8 +130,8 @@ def test_everything_is_validated_before_any_trial(sweep, launched, out, argument
 
 def test_a_folder_that_is_occupied_held_or_damaged_is_refused(sweep, launched, out):
     out.mkdir()
-    with filelock.FileLock(out / ".lock"):
-        assert "another sweep is working" in sweep("task.x=1,2").err
+    with OutputFolder(out, "sweep"):
+        assert "another process is writing" in sweep("task.x=1,2").err
     for name, content, cause in [
         ("notes.txt", "mine", "not empty"),
         ("sweep.json", "{", "damaged"),
@@ -140,6 +140,45 @@ def test_a_folder_that_is_occupied_held_or_damaged_is_refused(sweep, launched, o
         (out / name).write_text(content)
         assert cause in sweep("task.x=1,2").err and (out / name).read_text() == content
     assert not launched
+
+
+def test_a_log_of_the_users_is_neither_replaced_nor_deleted(sweep, launched, out):
+    sweep("task.x=choice(13)")
+    mine = [out / f"task.x={x}.log" for x in (13, 2)]  # the first is the sweep's, edited
+    for file in mine:
+        file.write_text("my notes")
+    assert sweep("task.x=13,2").code == 0 and launched == ["train", "resume", "train"]
+    assert [file.read_text() for file in mine] == ["my notes"] * 2
+
+
+def test_the_log_of_a_failure_goes_once_the_trial_succeeds(sweep, launched, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Launcher, "run", lambda *_: Failure("no memory", "the messages"))
+        sweep("task.x=choice(1)")
+    assert (out / "task.x=1.log").read_text() == "the messages"
+    assert sweep("task.x=choice(1)").code == 0 and not (out / "task.x=1.log").exists()
+
+
+def test_an_edited_ledger_and_a_foreign_run_are_left_alone(sweep, launched, out):
+    sweep("task.x=choice(1)")
+    shutil.copytree(out / "task.x=1", out / "task.x=2")
+    assert "is not the sweep's" in sweep("task.x=1,2").err
+
+    edited = json.dumps(json.loads((out / "sweep.json").read_text()) | {"note": "mine"})
+    (out / "sweep.json").write_text(edited)
+    assert "it was edited" in sweep("task.x=1,3").err
+    (out / ".graftwork-sweep").unlink()  # as in a sweep of the first release
+    assert "it was edited" in sweep("task.x=1,3").err
+    assert (out / "sweep.json").read_text() == edited
+
+    (out / "sweep.json").unlink()
+    assert sweep("task.x=1,3").code == 2 and launched == ["train"]
+
+
+def test_follow_links_reaches_the_trials_and_can_be_added_later(sweep, launched):
+    sweep("task.x=choice(1)")
+    ranking = json.loads(sweep("task.x=1,2", "--follow-links", "--json").out)
+    assert [settings_of(entry)["train"]["follow_links"] for entry in ranking] == [True, False]
 
 
 def test_a_sweep_whose_every_trial_failed_exits_2_and_tries_them_again(sweep, launched):

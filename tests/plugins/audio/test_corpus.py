@@ -153,8 +153,35 @@ def test_unknown_columns_are_listed_and_can_be_named(folder):
 def test_paths_are_relative_to_the_list_or_its_parent(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (folder / "filelists").mkdir()
-    examples, _ = read(folder.relative_to(tmp_path) / "filelists" / "l", "../wavs/a.wav|one\nwavs/b.wav|two\n")
-    assert [e.values["audio"] for e in examples] == [str(folder / "wavs" / f"{name}.wav") for name in "ab"]
+    for above in ("../", ""):
+        examples, _ = read(folder.relative_to(tmp_path) / "filelists" / "l", listing(above + "wavs/{}.wav|{}|{}\n"))
+        assert [e.values["audio"] for e in examples] == [str(folder / "wavs" / f"{name}.wav") for name in "abcd"]
+
+
+@pytest.mark.parametrize("elsewhere", ["..", "../working", "clips"])
+@pytest.mark.parametrize("kind", ["gzip", "ids", "JSON"])
+def test_a_missing_clip_is_not_taken_from_another_root(folder, monkeypatch, kind, elsewhere):
+    (folder / elsewhere / "wavs").mkdir(parents=True)
+    monkeypatch.chdir(folder / elsewhere if "working" in elsewhere else folder)
+    shutil.copy(folder / "wavs/a.wav", folder / elsewhere)
+    shutil.move(folder / "wavs/a.wav", folder / elsewhere / "wavs")
+    examples, (problem,) = read(folder / "l", SAME[kind])
+    assert len(examples) == 3 and f"there is no audio file {folder / 'wavs/a.wav'}" in problem
+
+
+def test_a_fuller_copy_above_does_not_replace_the_clips_beside_the_list(folder):
+    shutil.copytree(folder / "wavs", folder.parent / "wavs")
+    for name in "abc":
+        (folder / "wavs" / f"{name}.wav").unlink()
+    examples, problems = read(folder / "l", listing())
+    assert [e.values["audio"] for e in examples] == [str(folder / "wavs/d.wav")] and len(problems) == 3
+
+
+def test_a_speaker_who_is_spelt_in_two_ways_is_named(folder, caplog):
+    rows(folder / "l", "a|ann_lee|hi\nb|bob|ho\n", layout="speakers")
+    assert "also spelt" not in caplog.text
+    rows(folder / "l", "a|ann_lee|hi\nb|bob|ho\nc|Ann Lee|ha\n", layout="speakers")
+    assert 'l:3: the speaker "Ann Lee" is also spelt "ann_lee"' in caplog.text
 
 
 def test_folders_name_splits(folder):

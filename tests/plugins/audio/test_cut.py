@@ -146,11 +146,11 @@ def test_an_interrupted_cut_goes_on_and_hears_nothing_twice(cut, folder, whisper
     assert cut().code == 0 and texts(folder) == whisper.heard
     assert "cut already" in cut().err
     (folder / "script.txt").write_text(" ".join(SENTENCES[1:]))
-    (listing := folder.parent / "corpus" / "metadata.jsonl").write_text(edited := listing.read_text() + "\n")
-    assert "had been edited" in cut().err
+    assert cut().code == 0
     assert texts(folder) == SENTENCES[1:] and whisper.waves == 3
-    assert [file.read_text() for file in listing.parent.glob("*.edited-*")] == [edited]
-    assert {f"wavs/{file.name}" for file in listing.parent.glob("wavs/*")} == {row["audio"] for row in rows(folder)}
+    assert {f"wavs/{file.name}" for file in folder.parent.glob("corpus/wavs/*")} == {
+        row["audio"] for row in rows(folder)
+    }
 
 
 def test_subfolders_name_speakers_and_a_bad_recording_stops_no_other(cut, folder, spoken):
@@ -182,7 +182,7 @@ def test_subfolders_name_speakers_and_a_bad_recording_stops_no_other(cut, folder
         ("tälk.txt", b" \n", "it has no words"),
         ("tälk.srt", b"Only words.", "it has no subtitles"),
         ("tälk.srt", b"1\n00:00:05,000 --> 00:00:01,000\nBack", "tälk.srt:2: these are no start and end"),
-        ("../corpus", b"mine", "no corpus that cut has made"),
+        ("../corpus", b"mine", "this is a file"),
     ],
 )
 def test_bad_input_gets_one_message(cut, folder, name, content, message):

@@ -14,6 +14,7 @@ from jobs.speech import say
 import graftwork
 from graftwork import Source, UserError
 from graftwork_audio.corpus import CorpusSettings, read_corpus
+from graftwork_audio.layouts import lists
 from graftwork_audio.waves import load_audio
 
 RATE = 8000
@@ -233,11 +234,11 @@ def test_vctk(root, clean, caplog, tree, ends):
         read(root)
 
 
-def common_voice(folder, lists):
+def common_voice(folder, clips_by_list):
     for name in CLIPS:
         write(folder / "clips" / f"{name}.flac", sound(name))
     header = "client_id\tpath\tsentence_id\tsentence\tup_votes\tage\tlocale\tsegment\n"
-    for file, names in lists.items():
+    for file, names in clips_by_list.items():
         rows = (f"{CLIPS[name][0]}\t{name}.flac\tf0{name}\t{CLIPS[name][1]}\t2\t\ten\t\n" for name in names)
         write(folder / f"{file}.tsv", header + "".join(rows))
 
@@ -293,11 +294,84 @@ def test_an_audio_folder_with_metadata_for_each_split(root, clean):
     assert splits(root) == BY_SPLIT
 
 
-def test_a_column_of_splits_is_named_or_used(root, clean, caplog):
-    rows = [{"audio": f"clean/wavs/{n}.wav", "text": text, "split": SPLITS[n]} for n, (_, text) in CLIPS.items()]
-    assert set(splits(write(root / "all.jsonl", jsonl(rows))).values()) == {None}
+@pytest.mark.parametrize(
+    ("name", "header", "form"),
+    [
+        ("all.jsonl", "", '{{"audio": "{path}", "text": "{text}", "split": "{split}"}}'),
+        ("metadata.csv", "Path;Split;Text\n", "{path};{split};{text}"),
+        ("train.tsv", "path\ttext\tsplit\n", "{path}\t{text}\t{split}-clean"),
+        ("metadata.txt", "", "{path}|{split}|{text}"),
+        ("train.txt", "", "{path}|ann|{text}|{split}"),
+    ],
+)
+def test_a_column_of_splits_is_honoured(root, clean, monkeypatch, name, header, form):
+    monkeypatch.setattr(lists, "_SAMPLE", 2)  # the columns of a long list are guessed from its first rows
+    given = {"Who is it?": "test", "It is me.": "Test", "Come in.": "dev", "Sit down.": "train"}
+    rows = (form.format(path="clean/wavs/a.wav", text=text, split=split) for text, split in given.items())
+    file = write(root / name, header + "\n".join(rows))
+    expected = dict(zip(given, ["test", "test", "val", "train"], strict=True))
+    assert splits(file if name == "all.jsonl" else root) == expected
+    write(file, file.read_text().replace("dev", "holdout"))
+    with pytest.raises(UserError, match=r'the split "holdout.*" is unknown'):
+        read(file)
+
+
+def test_a_split_column_of_other_values_is_unused(root, clean, caplog):
+    assert splits(write(root / "a.csv", "audio,text,split\nclean/wavs/a.wav,Hello.,left\n")) == {"Hello.": None}
     assert "not used: split" in caplog.text
-    assert [e.split for e in read(root / "all.jsonl", {"columns": {"split": "split"}})] == list(SPLITS.values())
+
+
+def test_each_list_of_a_folder_has_its_own_root(root, clean):
+    for name, (_, text) in CLIPS.items():
+        write(root / f"{SPLITS[name]}_audio" / f"{name}.wav", sound(name))
+        write(root / f"{SPLITS[name]}.txt", f"{name}|{text}\n")
+    assert splits(root) == BY_SPLIT
+
+
+def test_a_kaldi_folder_has_one_root(root, clean):
+    write(root / "data/train/wav.scp", lines("{n} wavs/{n}.wav"))
+    write(root / "data/train/text", lines("{n} {t}"))
+    for name, folder in zip(CLIPS, (root, root / "data", root / "data"), strict=True):
+        write(folder / "wavs" / f"{name}.wav", sound(name))
+    with pytest.raises(UserError, match=r"text:1: there is no audio file .*data/wavs/a\.wav"):
+        read(root / "data/train")
+
+
+def following_links(path):
+    source = Source(path, follow_links=True)
+    found = sorted(example.content for example in read_corpus(source, CorpusSettings()))
+    source.raise_problems()
+    return found
+
+
+def test_a_folder_of_clips_is_read_once_and_not_left(root, tmp_path, clean, caplog):
+    for name, (speaker, text) in CLIPS.items():
+        top = tmp_path / "elsewhere" if speaker == "23" else root
+        write(write(top / speaker / f"{name}.wav", sound(name)).with_suffix(".txt"), text)
+    (root / "23").symlink_to(tmp_path / "elsewhere" / "23")
+    (root / "00").symlink_to("11")
+    (root / "11" / "again.wav").symlink_to("a.wav")
+    assert contents(root) == [content for content in clean if content[2] == "11"]
+    assert f"Skipped {root / '23'}: a link that leads out" in caplog.text
+    assert following_links(root) == clean
+
+
+def test_clips_may_share_a_transcript_through_a_link(root):
+    write(write(root / "a.wav", sound("a")).with_suffix(".txt"), "Hello.")
+    write(root / "b.wav", sound("b")).with_suffix(".txt").symlink_to("a.txt")
+    assert [example.values["text"] for example in read(root)] == ["Hello."] * 2
+
+
+@pytest.mark.parametrize(("name", "form"), [("metadata.csv", "{n}|{t}"), ("text", "{n} {t}")])
+def test_a_list_s_paths_are_followed_but_a_link_to_a_list_is_not(root, tmp_path, unnamed, caplog, name, form):
+    write(root / "wav.scp", lines("{n} wavs/{n}.wav"))
+    (root / "wavs").symlink_to(tmp_path / "clean" / "wavs")
+    write(root / name, lines(form))
+    assert contents(root) == unnamed and "Skipped" not in caplog.text
+    (root / name).symlink_to((root / name).rename(tmp_path / name))
+    with pytest.raises(UserError, match=r"no metadata\.csv"):
+        read(root)
+    assert f"Skipped {root / name}" in caplog.text and following_links(root) == unnamed
 
 
 def test_fish_speech_s_codes_beside_each_transcript(root, clean, caplog):

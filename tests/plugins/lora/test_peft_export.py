@@ -49,7 +49,7 @@ def train(tmp_path):
 @pytest.mark.parametrize("bias", ["none", "lora_only", "all"])
 def test_peft_alone_gives_the_trained_encoder(bias, train, tmp_path):
     run, out, ids = train(bias=bias), tmp_path / "peft", torch.arange(9)[None]
-    assert run.export("peft", out) < 1e-5
+    assert run.export("peft", out, {"base_model": run.task.base.name}) < 1e-5
     trained = run.model["encoder"](ids)[0]
     torch.testing.assert_close(peft.AutoPeftModel.from_pretrained(out)(ids)[0], trained)
     assert (BertModel.from_pretrained(tmp_path / "bert")(ids)[0] - trained).abs().max() > 0.01

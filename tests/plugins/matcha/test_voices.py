@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from broken_exports import assert_check_notices
 from jobs.matcha import TINY
 from jobs.speech import say
 
@@ -58,7 +59,7 @@ def test_piper_and_sherpa_onnx_say_what_predict_says(voice, capfd):
     from piper import PiperVoice, SynthesisConfig
 
     run, folder = voice
-    assert sorted(file.name for file in (folder / "anna").iterdir()) == ["anna.onnx", "anna.onnx.json"]
+    assert sorted(file.name for file in folder.glob("anna/[!.]*")) == ["anna.onnx", "anna.onnx.json"]
     assert str(folder.parent).encode() not in (content := (folder / "anna" / "anna.onnx").read_bytes())
     assert b"site-packages" not in content
     piper, front_end = PiperVoice.load(folder / "anna" / "anna.onnx"), run.task.front_end
@@ -103,3 +104,17 @@ def test_an_int8_decoder_stays_near_the_model(voice):
     run, folder = voice
     assert 0 < run.export("piper", folder / "small", ["steps=3", "precision=int8"]) < 0.1
     assert b"MatMulInteger" in (folder / "small/small.onnx").read_bytes()
+    options = {"steps": 3, "precision": "int8"}
+    assert_check_notices(run, "piper", folder / "small", folder / "small/small.onnx", ["silent", "shuffled"], options)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("123", "one two three"), ("a -1.5%", "a minus one point five percent"), ("no 2.", "no two.")],
+)
+def test_a_voice_trained_on_characters_says_digits(text, said):
+    from piper.phoneme_ids import phonemes_to_ids
+
+    front_end = FrontEnd("characters", ["", *" .abcdefghijklmnopqrstuvwxyz"], language="en")
+    ids = SymbolIds(front_end)
+    assert ids(torch.tensor(phonemes_to_ids(list(text), ids.table))).tolist() == front_end.encode(said)

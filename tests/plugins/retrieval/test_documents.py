@@ -2,8 +2,8 @@
 
 import json
 import re
-import zipfile
 
+import documents
 import pytest
 import tiny
 import torch
@@ -57,30 +57,6 @@ def passages(path, tokens=None):
     return found
 
 
-def pdf(path, *pages):
-    import pypdf
-    from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
-
-    writer = pypdf.PdfWriter()
-    font = DictionaryObject(
-        {NameObject("/Subtype"): NameObject("/Type1"), NameObject("/BaseFont"): NameObject("/Courier")}
-    )
-    for text in pages:
-        page, content = writer.add_blank_page(200, 200), DecodedStreamObject()
-        page["/Resources"][NameObject("/Font")] = DictionaryObject({NameObject("/F"): font})
-        content.set_data(f"BT /F 12 Tf ({text}) Tj ET".encode())
-        page.replace_contents(content)
-    writer.write(path)
-
-
-def docx(path, heading, text):
-    body = f'<w:p><w:pPr><w:pStyle w:val="Heading1"/></w:pPr><w:r><w:t>{heading}</w:t></w:r></w:p>'
-    body += f"<w:p><w:r><w:t>{text}</w:t></w:r></w:p>"
-    space = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("word/document.xml", f'<w:document xmlns:w="{space}"><w:body>{body}</w:body></w:document>')
-
-
 @pytest.fixture
 def docs(write):
     texts = [" ".join(row["pos"] * 3) + "." for row in pairs(18)]
@@ -124,10 +100,12 @@ def test_html_pdf_word_and_records_keep_their_titles_and_fields(write, capsys):
     folder = write("docs/faq.jsonl", [{"id": 7, "title": "Tea", "text": "At five.", "meta": {"year": 2020}}]).parent
     page = '<meta charset="windows-1252"><title>Café</title><script>x()</script><h2>Menu</h2><p>A <a href="u">bun</a>.'
     (folder / "page.html").write_bytes(page.encode("cp1252"))
-    pdf(folder / "scan.pdf", "", "Second page.")
-    docx(folder / "word.docx", "Rules", "No dogs.")
-    for name in ("photo.png", ".hidden.md", "~$word.docx", "run/run.json", "run/notes.md"):
+    documents.pdf(folder / "scan.pdf", "", "Second page.")
+    heading = documents.paragraph(documents.run("Rules"), style="Heading1")
+    documents.docx(folder / "word.docx", heading, documents.paragraph(documents.run("No dogs.")))
+    for name in ("photo.png", ".hidden.md", "~$word.docx", "run/notes.md"):
         write(f"docs/{name}", "x")
+    write("docs/run/run.json", [{"format_version": 2, "status": "finished", "settings": {}}])
     assert [(passage.title, passage.text, passage.fields) for passage in passages(folder)] == [
         ("Tea", "Tea At five.", {"meta.year": 2020, "source": "faq.jsonl"}),
         ("Café > Menu", "Café > Menu A bun.", {"source": "page.html"}),
@@ -154,7 +132,7 @@ def test_a_page_with_a_damaged_byte_is_named(cli, tmp_path):
 
 def test_markdown_may_begin_with_html(write):
     folder = write("docs/a.md", "<header>Tea</header>").parent
-    assert [passage.text for passage in passages(folder)] == ["<header>Tea</header>"]
+    assert [passage.text for passage in passages(folder)] == ["Tea"]
 
 
 def test_an_empty_folder_and_files_that_cannot_be_read_are_named(cli, docs, tmp_path):
@@ -162,7 +140,7 @@ def test_an_empty_folder_and_files_that_cannot_be_read_are_named(cli, docs, tmp_
     assert (
         "there is no document with text" in cli("check", "retrieval", "--data-only", "--data", tmp_path / "empty").err
     )
-    pdf(docs / "scan.pdf", "")
+    documents.pdf(docs / "scan.pdf", "")
     for name in ("broken.pdf", "broken.docx", "binary.txt"):
         (docs / name).write_bytes(b"PK\x03\x04 and no more")
     result = cli("check", "retrieval", "--data-only", "--data", docs)
@@ -243,6 +221,26 @@ def test_training_hides_a_quotation_from_its_passage_and_its_source_is_no_negati
         assert seen.split() in (positive.split(), positive.replace(item["text"], "").split())
         kinds.add((item["text"] in positive, item["text"] in seen))
     assert kinds == {(False, False), (True, False), (True, True)}
+
+
+def test_a_querys_cloze_does_not_depend_on_the_other_queries_in_its_process(train, write):
+    words = [f"{a}{b}" for a in "abcde" for b in "nopqrstu"]
+    folder = write("docs/a.md", " ".join(words)).parent
+    write("docs/b.md", " ".join(reversed(words)))
+    run = train(folder, "train.steps=0", "train.holdout=0")
+    dataset = run.dataset(folder, "train")
+    items = list(dataset)
+    for item in items:
+        item.step = 1
+
+    def positives(items):
+        batch = run.task.collate(items, dataset)
+        passages = batch.passages.ids.split(list(batch.passages.packing.lengths))
+        return [passages[row].tolist() for row in batch.positives]
+
+    together = positives(items)
+    assert together == [positives([item])[0] for item in items]
+    assert len(set(map(tuple, together))) > 4
 
 
 def test_real_queries_choose_the_checkpoint_and_each_data_is_searched_by_itself(train, docs, beir):

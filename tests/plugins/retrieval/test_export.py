@@ -3,6 +3,7 @@ import json
 import pytest
 import tiny
 import torch
+from broken_exports import assert_check_notices, assert_no_paths
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer
@@ -53,7 +54,10 @@ def test_an_export_gives_the_trained_vectors_and_serves_as_a_base(settings, trai
 
 def test_a_model_that_cannot_be_packed_trains_and_exports(train, beir, tmp_path):
     run = train(beir, "adapter=lora", base=tiny.encoder_folder(tmp_path / "mpnet", "mpnet"))
-    assert run.export("sentence-transformers", tmp_path / "out") < 1e-4
+    out = tmp_path / "out"
+    assert run.export("sentence-transformers", out) < 1e-4
+    assert_no_paths(out, tmp_path.parent)
+    assert_check_notices(run, "sentence-transformers", out, out / "model.safetensors", ["shuffled", "nan"])
 
 
 def test_onnx_holds_each_tower_and_what_feeds_it(train, beir, tmp_path):
@@ -68,10 +72,17 @@ def test_onnx_holds_each_tower_and_what_feeds_it(train, beir, tmp_path):
     assert run.export("onnx", tmp_path / "out") < 1e-4
     about = json.loads((tmp_path / "out/retrieval.json").read_text())
     assert (about["query"]["graph"], about["query"]["prefix"], about["document"]["prefix"]) == ("query.onnx", "q: ", "")
+    assert_no_paths(tmp_path / "out", tmp_path.parent)
+    assert_check_notices(run, "onnx", tmp_path / "out", tmp_path / "out/document.onnx", ["shuffled", "silent", "nan"])
 
 
-def test_the_adapter_alone_goes_to_peft(train, beir, tmp_path):
-    assert train(beir, "adapter=lora", "optimizer.lr=1e-2").export("peft", tmp_path / "out") < 1e-4
+def test_the_adapter_alone_goes_to_peft(train, beir, tmp_path, capsys):
+    run = train(beir, "adapter=lora", "optimizer.lr=1e-2")
+    out = tmp_path / "out"
+    assert run.export("peft", out) < 1e-4
+    assert "base_model=NAME_OR_PATH" in capsys.readouterr().err
+    assert_no_paths(out, tmp_path.parent)
+    assert_check_notices(run, "peft", out, out / "adapter_model.safetensors", ["shuffled", "zeroed"])
     assert AutoTokenizer.from_pretrained(tmp_path / "out")(TEXTS) == tiny.tokenizer()(TEXTS)
 
 
@@ -86,3 +97,5 @@ def test_predict_merges_the_adapter_and_an_int8_graph_is_near_it(train, beir, tm
 
     assert 1e-4 < run.export("onnx", tmp_path / "small.onnx", ["precision=int8"]) < 0.05
     assert "MatMulInteger" in {node.op_type for node in onnx.load(tmp_path / "small.onnx").graph.node}
+    faults = ["shuffled", "zeroed", "silent", "halved"]
+    assert_check_notices(run, "onnx", tmp_path / "small.onnx", tmp_path / "small.onnx", faults, {"precision": "int8"})

@@ -85,10 +85,11 @@ def test_an_interrupted_build_leaves_no_index_and_continues(run, beir, tmp_path,
     monkeypatch.setattr(Retrieval, "embed", stopping)
     with pytest.raises(KeyboardInterrupt):
         build_index(run.path, beir, tmp_path / "index")
-    assert not (tmp_path / "index").exists()
+    assert not list((tmp_path / "index").glob("[!.]*"))
     resumed = build_index(run.path, beir, tmp_path / "index")
     assert len(encoded) == 40
     assert resumed.search("abc", top=40) == whole.search("abc", top=40)
+    assert [path.name for path in tmp_path.glob("index/.*")] == [".graftwork-index"]
     assert not list(tmp_path.glob(".*"))
 
 
@@ -116,10 +117,10 @@ def test_each_mistake_gets_one_clear_error(run, beir, cli, write, tmp_path):
     assert "not an index" in error("search", index, "abc")
     assert not list(tmp_path.glob(".*"))
     assert cli(*building, tmp_path / "c.csv", "columns.text=words").code == 0
-    assert "it exists" in error(*building, beir)
+    assert "--allow-delete" in error(*building, beir)
     assert "is empty" in error("search", index, " ")
     assert "--hybrid" in error("search", index, "abc", "--mode", "bm25")
-    for file in index.iterdir():
+    for file in index.glob("[!.]*"):
         content = file.read_bytes()
         file.write_bytes(content[:-3] + b"xxx")
         assert "damaged" in error("search", index, "abc")

@@ -74,7 +74,7 @@ def test_an_update_encodes_what_changed_and_equals_a_new_index(base, cli, write,
     fresh = build_index(base, data, tmp_path / "fresh", hybrid=True)
     for options in ({"mode": "dense"}, {"mode": "bm25"}, {"where": {"year": 2001}}):
         assert contents(opened, **options) == pytest.approx(contents(fresh, **options), abs=2e-3)
-    assert len(list(out.iterdir())) == 8
+    assert len(list(out.glob("[!.]*"))) == 8
 
     before = (out / "index.json").read_bytes()
     assert "up to date" in cli("index", base, "--data", data, "--out", out, "--update").err
@@ -122,7 +122,7 @@ def test_a_search_that_an_update_overtakes_gives_the_new_index(base, tmp_path, m
 
     def overtaken(*arguments):
         monkeypatch.setattr(Index, "_find", find)
-        build_index(None, rows(["new"]), tmp_path / "index", update=True)
+        build_index(None, rows(["new"]), tmp_path / "index", update=True, allow_delete=True)
         return find(*arguments)
 
     monkeypatch.setattr(Index, "_find", overtaken)

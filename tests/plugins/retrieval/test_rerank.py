@@ -5,6 +5,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from broken_exports import assert_check_notices, assert_no_paths
 
 import graftwork
 from graftwork import UserError
@@ -117,6 +118,8 @@ def test_the_exports_score_as_the_run(train_rerank, beir, tmp_path):
     scores = [output.values["score"] for output in run.predict([{"query": q, "document": p} for q, p in pairs])]
     assert CrossEncoder(str(tmp_path / "exported"), device="cpu").predict(pairs) == pytest.approx(scores, abs=1e-5)
     assert run.export("peft", tmp_path / "adapter") < 1e-4
+    assert_no_paths(out := tmp_path / "exported", tmp_path.parent)
+    assert_check_notices(run, "sentence-transformers", out, out / "model.safetensors", ["shuffled"])
     with pytest.raises(UserError, match=r'row 1: a reranker scores pairs\. Give rows with a "query"'):
         run.predict("abc")
 

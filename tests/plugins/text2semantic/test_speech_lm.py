@@ -6,6 +6,7 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+from broken_exports import assert_check_notices, assert_no_paths
 from jobs.speech import write_corpus
 from jobs.speech_lm import byte_tokenizer, job, write_base
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -66,7 +67,8 @@ def test_lora_trains_new_rows_only_and_both_exports_have_its_loss(name, write_co
 
     loss = run.evaluate(data)["loss"]
     for format, loader in (("transformers", AutoModelForCausalLM), ("peft", peft.AutoPeftModelForCausalLM)):
-        assert run.export(format, out := tmp_path / format) < 1e-4
+        options = {"base_model": run.task.base.name} if format == "peft" else {}
+        assert run.export(format, out := tmp_path / format, options) < 1e-4
         assert their_loss(loader.from_pretrained(out), AutoTokenizer.from_pretrained(out), codes) == pytest.approx(
             loss, 1e-5
         )
@@ -78,6 +80,9 @@ def test_an_adapter_on_one_of_two_tied_layers_exports(targets, write_codes, trai
     run = train("speech-lm", data, LORA | {"adapter.targets": targets}, base=base(tmp_path, "tied"))
     assert their_loss(run.model, run.task.tokenizer, codes) == pytest.approx(run.evaluate(data)["loss"], 1e-5)
     assert max(run.export(format, tmp_path / format) for format in ("transformers", "peft")) < 1e-4
+    for format, file in (("transformers", "model.safetensors"), ("peft", "adapter_model.safetensors")):
+        assert_no_paths(tmp_path / format, tmp_path.parent)
+        assert_check_notices(run, format, tmp_path / format, tmp_path / format / file, ["shuffled"])
 
 
 @pytest.mark.parametrize("name", ["tied", "gpt2"])

@@ -2,32 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from graftwork_lightning import privacy
 from graftwork_lightning.values import copied, decode, digest, encode_plain
 
-_LIGHTNINGS_OWN = ("_trainer", "_current_fx_name", "_metric_attributes")
+log = logging.getLogger("graftwork")
+
+LIGHTNINGS_OWN = ("_trainer", "_current_fx_name", "_metric_attributes")
+_DATA = (str, int, float, torch.Tensor)
 
 
 class Attributes:
-    """The plain attributes of a module, its layers and its dataset. A checkpoint holds those that training changed."""
+    """The plain attributes of a module, its layers, its helpers and its dataset.
+
+    A checkpoint holds those that training changed, and all those of a scheduler.
+    """
 
     def __init__(self, module: nn.Module, dataset: Any) -> None:
         self._module, self._dataset = module, dataset
         self._torchs_own = set(vars(nn.Module()))
         self.initial = {name: copied(value) for name, value in self._now().items()}
+        self.given_texts = set(privacy.texts_in(self.initial).values())
         self._restored: set[str] = set()
 
     def changed(self) -> dict[str, Any]:
+        of_schedulers = tuple(f"{place}." for place in kept_schedulers(self._module))
         return {
             name: copied(value)
             for name, value in self._now().items()
-            if name in self._restored or name not in self.initial or _differ(value, self.initial[name])
+            if name in self._restored
+            or name.startswith(of_schedulers)
+            or name not in self.initial
+            or _differ(value, self.initial[name])
         }
+
+    @contextmanager
+    def noting_given_texts(self) -> Iterator[None]:
+        """Around a hook that runs again in each process, and so may fetch a key, as `__init__` may."""
+        before = set(privacy.texts_in(self._now()).values())
+        yield
+        self.given_texts |= set(privacy.texts_in(self._now()).values()) - before
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        changed, ignored = self.changed(), privacy.ignored_arguments(self._module)
+        secrets = privacy.secrets_in(self.initial, ignored) | privacy.secrets_in(self._now(), ignored)
+        return privacy.conceal(changed, self.given_texts, secrets)
+
+    def restore_state(self, state: Mapping[str, Any], device: torch.device) -> None:
+        saved = {name.rpartition(".")[0] for name in state}
+        for place in sorted(kept_schedulers(self._module).keys() - saved):
+            log.warning("The checkpoint has no state for %s, so that starts again from its beginning.", place)
+        for place in sorted(saved - self._holders().keys()):
+            log.warning("%s does not exist yet, so its state is not restored. Create it by on_train_start.", place)
+        changes = privacy.reveal(state, self.given_texts, self._now())
+        self.restore(changes, device)
 
     def restore(self, changes: Mapping[str, Any], device: torch.device) -> None:
         """Make them the initial ones with these `changes`."""
@@ -39,7 +74,7 @@ class Attributes:
                 setattr(holders[place], attribute, decode(value, device))
 
     def _holders(self) -> dict[str, Any]:
-        holders = dict(self._module.named_modules(prefix="self"))
+        holders = dict(self._module.named_modules(prefix="self")) | helpers(self._module)
         holders["hparams"] = getattr(self._module, "_hparams", {})
         name, dataset = "dataset", self._dataset
         while hasattr(dataset, "__dict__"):  # a Subset wraps another
@@ -55,10 +90,47 @@ class Attributes:
                 values |= {name: holder._buffers.get(name) for name in holder._non_persistent_buffers_set}
             elif place == "hparams":
                 values = hparams(self._module)
-            else:  # the rest is the data itself
+            elif place.startswith("self."):
+                values = vars(holder)
+            else:  # the rest of a dataset is the data itself
                 values = {name: value for name, value in vars(holder).items() if isinstance(value, int | float | str)}
-            found |= {f"{place}.{name}": value for name, value in values.items() if name not in _LIGHTNINGS_OWN}
+            found |= {f"{place}.{name}": value for name, value in values.items() if name not in LIGHTNINGS_OWN}
         return encode_plain(found)
+
+
+def helpers(module: nn.Module) -> dict[str, Any]:
+    """By place, the objects with state that the module keeps as attributes: schedulers, a GradScaler, an average."""
+    found: dict[str, Any] = {}
+    layers = dict(module.named_modules(prefix="self"))
+    pending = [(f"{place}.{name}", value) for place in layers for name, value in vars(layers[place]).items()]
+    seen = set()
+    while pending:
+        place, value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, list | tuple | dict):
+            entries = value.values() if isinstance(value, dict) else value  # a key may be secret
+            pending += [(f"{place}[{n}]", entry) for n, entry in enumerate(entries) if not isinstance(entry, _DATA)]
+        elif _is_helper(value):
+            found[place] = value
+            pending += [(f"{place}.{name}", entry) for name, entry in vars(value).items()]
+    return found
+
+
+def kept_schedulers(module: nn.Module) -> dict[str, Any]:
+    """The helpers that hold an optimizer: torch's schedulers, and those that people write themselves."""
+    return {place: helper for place, helper in helpers(module).items() if _holds_an_optimizer(helper)}
+
+
+def _holds_an_optimizer(value: Any) -> bool:
+    return any(isinstance(entry, torch.optim.Optimizer) for entry in vars(value).values())
+
+
+def _is_helper(value: Any) -> bool:
+    if isinstance(value, nn.Module | torch.optim.Optimizer | type) or not hasattr(value, "__dict__"):
+        return False
+    return _holds_an_optimizer(value) or hasattr(type(value), "load_state_dict")
 
 
 def _differ(one: Any, other: Any) -> bool:

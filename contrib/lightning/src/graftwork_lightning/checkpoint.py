@@ -39,7 +39,8 @@ def save(session: Session) -> dict[str, Any]:
         "optimization": session.optimization.checkpoint_state(),
         "batches": session.train_batches.checkpoint_state(),
         "figures": copied(encode([figures.latest, figures.running, figures.unwritten])),
-        "attributes": session.attributes.changed(),
+        "attributes": session.attributes.checkpoint_state(),
+        "shortest_loss": session.takes_shortest_loss,
         "modes": session.modes,
         "trainable": attributes.trainable(module),
         "own": copied(own),
@@ -62,7 +63,8 @@ def restore(session: Session, state: dict[str, Any]) -> None:
     session.optimization.restore_state(state["optimization"], session.device)
     session.train_batches.restore_state(state["batches"])
     figures.latest, figures.running, figures.unwritten = decode(state["figures"], session.device)
-    session.attributes.restore(state["attributes"], session.device)
+    session.attributes.restore_state(state["attributes"], session.device)
+    session.takes_shortest_loss = state.get("shortest_loss", True)
     session.modes = dict(state["modes"])
     attributes.set_modes(module, session.modes)
     attributes.set_trainable(module, state["trainable"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
@@ -15,14 +16,17 @@ from torch import Tensor, nn
 
 import graftwork
 from graftwork import Assets, Base, Context, Dataset, Evaluation, Example, Imported, Item, Step, UserError, setting
-from graftwork_lightning import checkpoint, validation
+from graftwork_lightning import checkpoint, heads, validation
 from graftwork_lightning.session import Session
+
+log = logging.getLogger("graftwork")
 
 ACTIVE: ContextVar[Session | None] = ContextVar("session", default=None)
 """While `fit` trains."""
 MODULES: WeakValueDictionary[Path, nn.Module] = WeakValueDictionary()
 """By run, the module that this process has trained. A run stores no code, so its models are copies of that."""
 
+_HEADS = "heads"
 _RESERVED = ("step", "split", "loss", "lr", "grad_norm", "examples", "seconds", "penalty", "skipped")
 
 
@@ -32,12 +36,13 @@ def renamed(figures: Mapping[str, float]) -> dict[str, float]:
 
 
 class LightningSettings(graftwork.Settings):
-    monitor: str = setting("loss", "The figure, logged in validation, that says which checkpoint is best.")
+    monitor: str = setting("loss", "The metric, logged in validation, that says which checkpoint is best.")
     mode: Literal["min", "max"] = setting("min", "Whether its lowest or its highest value is best.")
 
 
 class _Lightning(graftwork.Task):
     Settings = LightningSettings
+    checks_monitor = True  # in the sanity check; the module's hooks would notice a further validation
     defaults = {
         "optimizer": "_lightning_optimizer",
         "train.epochs": 1,
@@ -53,6 +58,7 @@ class _Lightning(graftwork.Task):
         name = f"module/{settings.monitor}" if settings.monitor in set(_RESERVED) - {"loss"} else settings.monitor
         self.monitor = graftwork.Monitor(name, settings.mode)
         self._module = MODULES.get(assets.folder.parent.resolve())
+        self._heads: list[str] = assets.get(_HEADS, [])
 
     @property
     def session(self) -> Session:
@@ -73,6 +79,12 @@ class _Lightning(graftwork.Task):
     def import_base(cls, path: Path, assets: Assets) -> Imported:
         """Under an adapter the module's weights are stored once, so that checkpoints need hold only the adapter."""
         session = _require_session()
+        targets = session.settings["adapter"].get("targets") or ()
+        assets[_HEADS] = heads.find(session.module, targets, session.optimization.names())
+        if assets[_HEADS]:
+            log.info("Trained in full beside the adapter, as the model's head: %s.", ", ".join(assets[_HEADS]))
+        elif not session.settings["train"]["unfreeze"]:
+            log.info("Only the adapter trains. If the module has new layers, name them in train.unfreeze.")
         return Imported(
             {name: value for name, value in session.module.state_dict().items() if isinstance(value, Tensor)}
         )
@@ -83,6 +95,18 @@ class _Lightning(graftwork.Task):
         if self._module is None:
             raise UserError(_ONLY_BY_FIT)
         return copy.deepcopy(self._module).cpu()
+
+    def load_base(self, model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, int]:
+        """A head counts as newly initialised, so the kernel trains and saves it."""
+        new = {name: 0 for name, _ in model.named_parameters() if self._is_in_a_head(name)}
+        return {**super().load_base(model, weights), **new}
+
+    def adapter_targets(self, model: nn.Module) -> Sequence[str]:
+        layers = super().adapter_targets(model)
+        return [name for name in layers if not self._is_in_a_head(name)] or layers
+
+    def _is_in_a_head(self, name: str) -> bool:
+        return any(f"{name}.".startswith(f"{head}.") for head in self._heads)
 
     def before_epoch(self, model: Any, dataset: Dataset, context: Context) -> Mapping[str, Tensor]:
         self.session.begin_epoch(context.epoch)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -21,7 +20,7 @@ from torch.utils.data import DataLoader
 
 import graftwork
 from graftwork import Event, RunFolder, UserError
-from graftwork_lightning import attributes, identity, refusals
+from graftwork_lightning import attributes, identity, one_cycle, refusals
 from graftwork_lightning.components import ACTIVE, MODULES, _Lightning, _LightningOptimizer, renamed
 from graftwork_lightning.session import Session
 
@@ -38,6 +37,7 @@ class _Earlier:
     began: identity.Description
     left: identity.Description
     attributes: dict[str, Any]
+    given_texts: set[str]
 
 
 _earlier: WeakKeyDictionary[nn.Module, _Earlier] = WeakKeyDictionary()
@@ -108,15 +108,12 @@ def _train(session: Session, callbacks: Sequence[Callback]) -> graftwork.Run:
                 _Lightning, _rows(session), out=run, base=base, settings=session.settings, callbacks=callbacks
             )
         except Exception:
-            # A mistake that the first batch shows must not leave `out` occupied. It was empty before this call.
-            if session.has_started and session.trainer.global_step == 0 and run.exists():
-                for entry in run.iterdir():
-                    if entry.is_dir():
-                        shutil.rmtree(entry)
-                    else:
-                        entry.unlink()
-                if not existed:
-                    run.rmdir()
+            # A mistake that the first batch shows must not leave `out` occupied.
+            if session.has_started and session.trainer.global_step == 0:
+                with suppress(OSError, UserError):
+                    RunFolder(run).discard()
+                    if not existed:
+                        run.rmdir()  # it stays if something else was put there
             raise
 
 
@@ -138,9 +135,10 @@ def _fill_in_intervals(session: Session, defaults: Mapping[str, Any]) -> None:
 
 
 def _observe(session: Session, description: identity.Description, event: Event) -> None:
-    if event.kind == "started" and event.step == 0:
+    # Before the first checkpoint, but not before the first step: a run that fails in that step leaves nothing behind.
+    if (event.kind == "stepped" and event.step == 1) or (event.kind == "started" and event.total_steps == 0):
         identity.write(session.run, description)
-    elif event.kind == "stepped":
+    if event.kind == "stepped":
         session.end_step()
         if event.logged:
             for name, value in renamed(session.figures.take("train")).items():
@@ -178,15 +176,19 @@ def _identified(session: Session) -> Iterator[identity.Description]:
     if (earlier := _earlier.get(module)) and earlier.run == run and session.is_continued:
         now = identity.without_training(now, earlier.began, earlier.left)
         session.attributes.initial |= earlier.attributes
+        session.attributes.given_texts = earlier.given_texts
     description = {part: now[part] | optimizer.get(part, {}) for part in now}
-    if session.is_continued:
-        identity.require_same(session.run, description)
+    before = identity.read(session.run) if session.is_continued else description
+    one_cycle.require_long_enough(session.optimization, before, trainer)
+    identity.require_same(session.run, before, description)
+    identity.report_other_weights(session.run, before, description, module)
     try:
         yield description
     finally:
         initial, changed = session.attributes.initial, session.attributes.changed()
         left = identity.describe(module, loaders, warn=False)
-        _earlier[module] = _Earlier(run, now, left, {name: initial[name] for name in changed if name in initial})
+        originals = {name: initial[name] for name in changed if name in initial}
+        _earlier[module] = _Earlier(run, now, left, originals, session.attributes.given_texts)
 
 
 @contextmanager
@@ -207,7 +209,7 @@ def _lent(session: Session) -> Iterator[None]:
             cls = graftwork.component("adapter", adapter["name"])
             with torch.no_grad():
                 cls(cls.Settings(**{key: value for key, value in adapter.items() if key != "name"})).merge(module)
-        if adapter:
+        if adapter or session.settings["train"]["unfreeze"]:
             attributes.set_trainable(module, trainable)
         attributes.set_modes(module, session.modes)
         for layer, (own_class, has_own_product) in layers.items():

@@ -10,23 +10,36 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, TensorDataset
 
 from graftwork import UserError, atomic
-from graftwork_lightning.attributes import hparams
+from graftwork_lightning.attributes import LIGHTNINGS_OWN, hparams
 from graftwork_lightning.batches import Loading
+from graftwork_lightning.fingerprints import fingerprint, outside_values
 from graftwork_lightning.optimization import Optimization
+from graftwork_lightning.privacy import hashed, is_secret
 from graftwork_lightning.refusals import own_functions
 from graftwork_lightning.values import digest
 
 log = logging.getLogger("graftwork")
 
 FILE = "lightning.json"
-_VERSION = 1
+_VERSION = 2
+_NAMED = 5
+_KEEPS_ITS_WEIGHTS = (
+    "The module gets the run's weights, which were trained before this change. "
+    "To train from the start, name another `out`."
+)
 _PROBES = 16
+_MOST_PROBES = 1024
+_MOST_PROBED_BYTES = 2**24
+_FRAMEWORKS_OWN = {*vars(nn.Module()), *LIGHTNINGS_OWN, "_hparams", "_hparams_initial", "_device"}
 
 Description = dict[str, dict[str, Any]]
-"""Facts by name, under `fixed` (a change is refused), `optional` (if both have it) and `noted` (a warning)."""
+"""Facts by name, in parts. A change under `fixed` or `optional` is refused, and one under `noted`, `watched` or
+`weights` is reported. Only under `fixed` and `noted` is it a change if one description lacks the fact."""
 
 
 def describe(module: Any, loaders: dict[str, Any], warn: bool = True) -> Description:
@@ -47,7 +60,10 @@ def describe(module: Any, loaders: dict[str, Any], warn: bool = True) -> Descrip
         if loader is not None:
             fixed |= _loader_facts(name, loader)
             optional |= _content(name, loader, warn)
-    return {"fixed": fixed, "optional": optional, "noted": noted}
+    weights = {name: "#" + digest(weight) for name, weight in module.named_parameters(prefix="self")}
+    watched = _dependencies(module, loaders)
+    parts = {"fixed": fixed, "optional": optional, "noted": noted, "watched": watched, "weights": weights}
+    return _without_secrets(parts)
 
 
 def describe_optimization(optimization: Optimization, total_steps: int) -> Description:
@@ -62,7 +78,9 @@ def describe_optimization(optimization: Optimization, total_steps: int) -> Descr
         fixed[f"scheduler {number}"] = f"{type(config.scheduler).__name__}, each {config.frequency} {config.interval}"
         for key, value in config.scheduler.state_dict().items():  # these may follow from the run's length
             optional[f"{key} of scheduler {number}, over {total_steps} steps"] = _shown(value)
-    return {"fixed": fixed, "optional": optional}
+    for name, cycle in optimization.one_cycles().items():
+        optional[f"total_steps of {name}, over {total_steps} steps"] = _shown(cycle.total_steps)
+    return _without_secrets({"fixed": fixed, "optional": optional})
 
 
 def without_training(now: Description, began: Description, left: Description) -> Description:
@@ -80,24 +98,62 @@ def write(run: Path, description: Description) -> None:
         partial.write_text(json.dumps({"version": _VERSION, **description}, indent=1), encoding="utf-8")
 
 
-def require_same(run: Path, now: Description) -> None:
+def read(run: Path) -> Description:
+    """A file of version 1 may hold secrets, and is replaced by one that does not."""
     try:
-        before = json.loads((run / FILE).read_text(encoding="utf-8"))
-        version, fixed, optional, noted = (before[key] for key in ("version", "fixed", "optional", "noted"))
-    except (OSError, ValueError, KeyError, TypeError):
+        stored = json.loads((run / FILE).read_text(encoding="utf-8"))
+        version = stored["version"]
+        description = _without_secrets({part: stored[part] for part in ("fixed", "optional", "noted")})
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise UserError("the file is missing or damaged. Restore it from a copy.", place=str(run / FILE)) from None
-    if version != _VERSION:
+    if version not in (1, _VERSION):
         raise UserError("another release wrote this. Install the versions that run.json lists.", place=str(run / FILE))
-    shared = {name: value for name, value in optional.items() if name in now["optional"]}
-    changes = _changes(fixed, now["fixed"]) + _changes(shared, {name: now["optional"][name] for name in shared})
+    description |= {part: stored.get(part, {}) for part in ("watched", "weights")}
+    if version == 1:
+        try:
+            write(run, description)
+        except UserError:  # a read-only run can still give its weights
+            log.warning("%s may hold the module's secrets, and cannot be rewritten. Do not share it.", run / FILE)
+    return description
+
+
+def require_same(run: Path, before: Description, now: Description) -> None:
+    changes = _changes(before["fixed"], now["fixed"]) + _shared_changes(before["optional"], now["optional"])
     if changes:
         raise UserError(
-            f"this run began with another module or other data: {'; '.join(changes[:5])}. "
+            f"this run began with another module or other data: {_first_few(changes, '; ')}. "
             "To continue it, give them as they were. To start anew, name another `out`.",
             place=str(run),
         )
-    if changes := _changes(noted, now["noted"]):
-        log.warning("The run goes on, but may not end as it would have: %s.", "; ".join(changes))
+    if changes := _changes(before["noted"], now["noted"]) + _shared_changes(before["watched"], now["watched"]):
+        log.warning("%s began differently: %s. %s", run, _first_few(changes, "; "), _KEEPS_ITS_WEIGHTS)
+
+
+def report_other_weights(run: Path, before: Description, now: Description, module: nn.Module) -> None:
+    """Without a seed, random weights differ in each process. That is harmless, unlike another pretrained model."""
+    weights = dict(module.named_parameters(prefix="self"))
+    changed = [name for name, value in now["weights"].items() if before["weights"].get(name, value) != value]
+    # torch counts the writes to a tensor. A layer's own initialisation makes one, and loading weights makes another.
+    loaded = [name for name in changed if weights[name]._version != 1 or not weights[name].requires_grad]
+    if loaded:
+        log.warning(
+            "%s began with other pretrained or initial weights in %s. %s",
+            run,
+            _first_few(loaded, ", "),
+            _KEEPS_ITS_WEIGHTS,
+        )
+    elif changed:
+        log.info("The run's weights replace the newly initialised ones in %s.", _first_few(changed, ", "))
+
+
+def _first_few(entries: list[str], separator: str) -> str:
+    more = f" and {len(entries) - _NAMED:,} more" if len(entries) > _NAMED else ""
+    return separator.join(entries[:_NAMED]) + more
+
+
+def _shared_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    shared = [name for name in before if name in now]
+    return _changes({name: before[name] for name in shared}, {name: now[name] for name in shared})
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -109,6 +165,19 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         elif old != new:
             changes.append(f"{name} was {old} and is {new}")
     return changes
+
+
+def _without_secrets(description: Description) -> Description:
+    """Attributes and texts become hashes. Numbers stay readable in hyperparameters, the optimizer and the loaders."""
+
+    def stored(name: str, value: Any) -> Any:
+        if not isinstance(value, str) or value.startswith("#"):
+            return value
+        is_text = ("'" in value or '"' in value) and not name.startswith("the layer ")
+        is_private = name.startswith("self.") or (name.startswith("hparams.") and is_secret(name))
+        return hashed(value) if is_text or is_private else value
+
+    return {part: {name: stored(name, value) for name, value in facts.items()} for part, facts in description.items()}
 
 
 def _shown(value: Any) -> str:
@@ -145,25 +214,48 @@ def _loader_facts(name: str, loader: DataLoader[Any]) -> dict[str, Any]:
 
 
 def _content(name: str, loader: DataLoader[Any], warn: bool) -> dict[str, str]:
-    """A few examples, spread over the dataset, as they are collated. Tensors in memory are read whole."""
+    """Examples spread over the dataset, as they are collated. Tensors in memory are read whole."""
     dataset: Any = loader.dataset
     size, loading = len(dataset) if hasattr(dataset, "__len__") else 0, Loading(loader)
-    places = sorted({(size - 1) * number // (_PROBES - 1) for number in range(_PROBES)}) if size else []
 
-    def probe() -> str:
-        return digest([loading[(("probe", place), [place] if loading.is_batched else place)] for place in places])
+    def probe(count: int) -> list[Any]:
+        places = sorted({(size - 1) * number // (count - 1) for number in range(count)}) if size else []
+        return [loading[(("probe", place), [place] if loading.is_batched else place)] for place in places]
 
     try:
-        first, second = probe(), probe()
+        few = probe(_PROBES)
+        facts = {f"the data of {name}": "#" + digest([digest(few), _all_tensors(dataset)])}
+        is_repeatable = digest(few) == digest(probe(_PROBES))
+        bytes_each = sum(getattr(leaf, "nbytes", 8) for leaf in tree_leaves(few)) // max(len(few), 1)
+        count = min(_MOST_PROBES, _MOST_PROBED_BYTES // max(bytes_each, 1))
+        if is_repeatable and min(count, size) > _PROBES and not isinstance(dataset, TensorDataset):
+            facts[f"an example or a label of {name}"] = more = "#" + digest(probe(count))
+            is_repeatable = not warn or more == "#" + digest(probe(count))
     except Exception:  # a sampler may have keys of its own, and a collate_fn may need whole batches
         return {}
-    if first != second and warn:
+    if not is_repeatable and warn:
         log.warning(
             "%s gives other examples each time under the same seed, so a stopped run will not continue exactly. "
             "Draw from the global generators (torch, random, numpy.random), not from one that the dataset keeps.",
             name,
         )
-    if first != second:
-        return {}
-    whole = dataset.tensors if isinstance(dataset, TensorDataset) else None
-    return {f"the data of {name}": "#" + digest([first, whole])}
+    return facts if is_repeatable else {}
+
+
+def _all_tensors(dataset: Any) -> Any:
+    return dataset.tensors if isinstance(dataset, TensorDataset) else None
+
+
+def _dependencies(module: Any, loaders: dict[str, Any]) -> dict[str, str]:
+    """What else decides the result. It may also differ for harmless reasons, such as data in another folder."""
+    own = {name: value for name, value in vars(module).items() if name not in _FRAMEWORKS_OWN}
+    own |= module._modules | module._buffers
+    values = {f"self.{name}": value for name, value in own.items() if not _is_option(name, value)}
+    values |= {f"hparams.{name}": value for name, value in hparams(module).items()}
+    for name, function in own_functions(module):
+        if name != "__init__":
+            values |= {f"{used}, which {name} uses,": value for used, value in outside_values(function).items()}
+            if not _source(function):
+                values.setdefault(f"the code of {name}", function.__code__)
+    values |= {f"the content of {name}.dataset": loader.dataset for name, loader in loaders.items() if loader}
+    return {name: fingerprint(value, module) for name, value in values.items()}

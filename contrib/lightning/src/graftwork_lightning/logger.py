@@ -16,6 +16,7 @@ from PIL import Image
 
 from graftwork import UserError
 from graftwork_lightning.figures import Figures
+from graftwork_lightning.privacy import without_secrets
 
 
 class Unsupported(UserError, AttributeError):
@@ -142,7 +143,7 @@ class Logger(StandIn):
             self.experiment.add_scalar(name, value)
 
     def log_hyperparams(self, params: Any, metrics: Mapping[str, Any] | None = None) -> None:
-        self.experiment.add_text("hparams", str(params))
+        self.experiment.add_text("hparams", str(without_secrets(params)))
         self.log_metrics(metrics or {})
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from graftwork import UserError, suggest
+from graftwork_lightning.attributes import kept_schedulers
 from graftwork_lightning.values import NotPlain, decode, encode, encode_plain
 
 
@@ -52,6 +53,12 @@ class Optimization:
                 "Make it an nn.Parameter of the module."
             )
         return [[names[weight] for weight in group] for group in groups]
+
+    def one_cycles(self) -> dict[str, OneCycleLR]:
+        """By name: those that `configure_optimizers` returned, and those that the module keeps and steps itself."""
+        found = {f"scheduler {number}": config.scheduler for number, config in enumerate(self.schedulers)}
+        found |= {place: kept for place, kept in kept_schedulers(self._module).items() if kept not in found.values()}
+        return {name: scheduler for name, scheduler in found.items() if isinstance(scheduler, OneCycleLR)}
 
     def due(self, interval: str, count: int, figures: Mapping[str, Any] | None) -> Iterator[tuple[Any, Any]]:
         """Schedulers to step after `count` batches or epochs: with `figures` those that watch one, else the others."""

@@ -37,6 +37,8 @@ class Session:
         self.device = torch.device("cpu")
         self.cleanup = ExitStack()
         self.is_continued = self.has_started = False
+        self.takes_shortest_loss = False
+        """A run of the first release keeps its rule for the validation loss, so that its values stay comparable."""
         self._has_gradient: set[Tensor] = set()
         self._watched: set[Tensor] = set()
         self._batch: tuple[Any, int, dict[str, Any]] | None = None
@@ -88,7 +90,8 @@ class Session:
         """The module is on its device now, and has its adapter."""
         self.device = device
         self.module.to(device)  # sets `self.device`
-        if self.settings["adapter"] or device.type != "cpu":
+        trains_other_weights = self.settings["adapter"] or self.settings["train"]["unfreeze"]
+        if trains_other_weights or device.type != "cpu":
             self.configure_optimizers()
         if self.settings["adapter"]:
             self._require_the_adapter_to_train()
@@ -108,10 +111,12 @@ class Session:
         self.has_started = True
         attributes.set_modes(self.module, self.modes)
         self.weight_names = set(self.module.state_dict())
-        self.call("on_fit_start")
+        with self.attributes.noting_given_texts():
+            self.call("on_fit_start")
         if check_validation:
             validation.check(self)
-        self.call("on_train_start")
+        with self.attributes.noting_given_texts():
+            self.call("on_train_start")
         self.modes = attributes.modes(self.module)
 
     def _require_the_adapter_to_train(self) -> None:
@@ -120,7 +125,7 @@ class Session:
             if weight.requires_grad and name not in optimized:
                 raise UserError(
                     f"its optimizer lacks the adapter's {name}, which would not train. Give it self.parameters(), or "
-                    "name other layers in adapter.targets.",
+                    "name other layers in adapter.targets and train.unfreeze.",
                     place=f"{self.name}.configure_optimizers",
                 )
 

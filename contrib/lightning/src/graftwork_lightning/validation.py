@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,6 +14,7 @@ from graftwork import UserError, suggest, track
 from graftwork_lightning import attributes
 from graftwork_lightning.figures import Figures
 from graftwork_lightning.refusals import package_of
+from graftwork_lightning.values import copied
 
 if TYPE_CHECKING:
     from graftwork_lightning.session import Session
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("graftwork")
 
 _SANITY_BATCHES = 2
+_VALIDATION_WORDS = {"val", "valid", "validation", "eval", "dev", "epoch"}
 
 
 def validate(session: Session) -> dict[str, float]:
@@ -30,7 +33,11 @@ def validate(session: Session) -> dict[str, float]:
     # A pause adds this validation, and the run must go on as if there had been none.
     changed, latest = session.attributes.changed(), dict(session.figures.latest)
     tensors = {buffer: buffer.clone() for buffer in session.module.buffers()}
+    groups = session.optimization.optimizer.param_groups
+    rates = [{"lr": copied(group["lr"])} if "lr" in group else {} for group in groups]
     figures = _validate(session, len(session.val_batches))
+    for group, rate in zip(groups, rates, strict=False):  # a hook may have stepped a scheduler
+        group.update(rate)
     for buffer, before in tensors.items():
         buffer.copy_(before)
     session.attributes.restore(changed, session.device)
@@ -60,12 +67,30 @@ def _validate(session: Session, count: int) -> dict[str, float]:
     trainer.training, trainer.validating, figures.stage = True, False, "train"
 
     logged = figures.take("val")
-    if losses := [name for name in logged if "loss" in name.lower()]:
-        name = min(losses, key=len)
-        session.say_once(f'The validation loss is "{name}".')
-        return logged | {"loss": logged[name]}
     returned.reduce()
-    return logged | {name: float(value) for name, value in returned.latest.items()}
+    name = _name_of_the_loss(logged, "loss" in returned.latest, session.takes_shortest_loss)
+    if name is None:
+        return logged | {name: float(value) for name, value in returned.latest.items()}
+    session.say_once(f'The validation loss is "{name}".')
+    return logged | {"loss": logged[name]}
+
+
+def _name_of_the_loss(logged: Iterable[str], is_returned: bool, takes_shortest: bool) -> str | None:
+    losses = sorted(filter(_is_a_loss, logged), key=len)
+    for name in losses:
+        if takes_shortest or _is_the_whole_loss(name):
+            return name
+    is_the_only_one = len(losses) == 1 and "val" in losses[0].lower() and not is_returned  # such as val_mse_loss
+    return losses[0] if is_the_only_one else None
+
+
+def _is_a_loss(name: str) -> bool:
+    return "loss" in name.lower()
+
+
+def _is_the_whole_loss(name: str) -> bool:
+    """`val_loss` in its usual spellings, such as `val/loss` and `loss/val`, but not `kl_loss` or `val_kl_loss`."""
+    return set(re.findall(r"[^\W_]+", name.lower())) - _VALIDATION_WORDS == {"loss"}
 
 
 def check(session: Session) -> None:
@@ -83,6 +108,12 @@ def check(session: Session) -> None:
     experiment._files = drawn_before
     attributes.set_modes(session.module, modes)
     monitor = session.settings["task"]["monitor"]
+    if monitor == "loss" and monitor not in figures and any(map(_is_a_loss, figures)):
+        raise UserError(
+            f"validation logs {', '.join(figures)}, and it is not clear which of them picks the best checkpoint. "
+            'Name it in task.monitor, log the whole loss as "val_loss", or return it from validation_step.',
+            place="task.monitor",
+        )
     if monitor not in figures and (monitor != "loss" or session.settings["train"]["patience"]):
         raise UserError(f'validation logs no "{monitor}". {suggest(monitor, figures)}', place="task.monitor")
     if monitor not in figures:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+HASHED_TEXT = "hash"
+"""The kind of an encoded text of which only the hash is stored."""
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 _MAPPINGS = {"dict": dict, "Counter": Counter, "OrderedDict": OrderedDict}
@@ -72,6 +76,25 @@ def encode_plain(values: dict[str, Any]) -> dict[str, Any]:
         except NotPlain:
             continue
     return encoded
+
+
+def map_texts(stored: Any, place: str, replace: Callable[[str, Any], Any]) -> Any:
+    """An encoded value with `replace(place, text)` for each of its texts, hashed or not, and its keys too."""
+    if isinstance(stored, str) or (isinstance(stored, list) and stored[0] == HASHED_TEXT):
+        return replace(place, stored)
+    if not isinstance(stored, list):
+        return stored
+    kind, content, *details = stored
+    if kind == "defaultdict":
+        content = map_texts(content, place, replace)
+    elif kind in _MAPPINGS:
+        pairs, content = content, []
+        for number, (key, entry) in enumerate(pairs):
+            new_key = map_texts(key, f"{place}[key {number}]", replace)
+            content.append([new_key, map_texts(entry, f"{place}[{new_key}]", replace)])
+    elif isinstance(content, list):
+        content = [map_texts(entry, f"{place}[{number}]", replace) for number, entry in enumerate(content)]
+    return [kind, content, *details]
 
 
 def copied(stored: Any) -> Any:

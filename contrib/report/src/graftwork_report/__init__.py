@@ -19,7 +19,7 @@ def graftwork_event(event: Event) -> None:
     from graftwork_report import forwarding
 
     try:
-        if event.kind == "finished":
+        if event.kind == "finished" and (event.step or event.status != "failed"):  # else there is nothing to show
             from graftwork_report.page import write_own_report
 
             write_own_report(event.run)

@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 
 from graftwork import UserError
-from graftwork_report.page import OWN_REPORT, write_report
+from graftwork_report.page import OWN_REPORT, default_page, write_report
+from graftwork_report.privacy import Folder
 
 log = logging.getLogger("graftwork")
 
@@ -20,20 +21,20 @@ def report(
     out: Annotated[
         Path | None, typer.Option(help="The page. Default: report.html, inside the folder if one is given.")
     ] = None,
+    follow_links: Annotated[
+        bool, typer.Option("--follow-links", help="Follow symbolic links that lead out of a given folder.")
+    ] = False,
 ) -> None:
     """Write one self-contained HTML page about a run, or comparing several. They may still be training."""
-    found = _find_runs(runs)
-    out = out or (runs[0] / OWN_REPORT if len(runs) == 1 else Path(OWN_REPORT))
+    found = _find_runs(runs, follow_links)
+    out = out or default_page(runs[0] if len(runs) == 1 else Path())
     if os.path.isdir(out):
         raise UserError(f"--out {out}: this is a folder. Name a file, such as {out / OWN_REPORT}.")
-    replaceable = os.path.isfile(out) and (out.suffix.lower() in (".html", ".htm") or not out.stat().st_size)
-    if os.path.exists(out) and not replaceable:
-        raise UserError(f"--out {out}: it exists and is no HTML page, so it is not overwritten. Name another file.")
-    write_report(found, out)
+    write_report(found, out, follow_links)
     print(out)
 
 
-def _find_runs(paths: list[Path]) -> list[Path]:
+def _find_runs(paths: list[Path], follow_links: bool) -> list[Path]:
     """What is no run stays in the list, for `RunFolder` to say so."""
     found: dict[str, Path] = {}
     for path in paths:
@@ -42,6 +43,7 @@ def _find_runs(paths: list[Path]) -> list[Path]:
             continue
         is_parent = os.path.isdir(path) and not os.path.exists(path / "run.json")
         inside = sorted(manifest.parent for manifest in path.glob("*/run.json")) if is_parent else []
-        for run in inside or [path]:
+        parent = Folder(path, follow_links)
+        for run in list(filter(parent.may_read, inside)) or [path]:
             found.setdefault(os.path.realpath(run), run)
     return list(found.values())

@@ -14,6 +14,7 @@ from typing import Any
 
 from graftwork import Event, RunFolder, UserError, atomic, first_line, suggest
 from graftwork_report.media import media_files, media_folders
+from graftwork_report.privacy import Folder
 from graftwork_report.trackers import TRACKERS, Tracker
 
 log = logging.getLogger("graftwork")
@@ -108,11 +109,12 @@ class Forwarder:
 
     def _catch_up(self, tracker: Tracker, steps: range) -> None:
         """What was logged while this tracker was off, or broken."""
-        folders = media_folders(self._run)
+        run = Folder(self._run)
+        folders = media_folders(run)
         for row in RunFolder(self._run).metrics():
             step, split = row.pop("step"), row.pop("split")
             if step in steps:
-                files = media_files(folders[step]) if split == "val" and step in folders else []
+                files = media_files(run, folders[step]) if split == "val" and step in folders else []
                 _log(tracker, step, split, row, files)
 
     def _follow(self, tracker: Tracker) -> str:

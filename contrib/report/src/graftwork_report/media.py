@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from graftwork_report.privacy import Folder, shareable, shareable_text
+
 MOST_STEPS = 12
 MOST_ROWS = 50
 _TABLE = ".jsonl"
@@ -43,7 +45,7 @@ class MediaFile:
 
     @property
     def text(self) -> str:
-        return self.content.decode(errors="replace")
+        return shareable_text(self.content.decode(errors="replace"))
 
 
 @dataclass(frozen=True)
@@ -82,20 +84,17 @@ class Gallery:
     files_left_out: int
 
 
-def media_folders(run: Path) -> dict[int, Path]:
-    found = (path for path in (run / "media").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
-    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
+def media_folders(run: Folder) -> dict[int, Path]:
+    found = (path for path in run.path.glob("media/step-*") if re.fullmatch(r"step-\d+", path.name))
+    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found if run.may_read(path)))
 
 
-def media_files(folder: Path) -> list[Path]:
-    """No links are followed: a run from elsewhere must not pull this machine's files into a page that is passed on."""
-    if folder.is_symlink() or folder.parent.is_symlink():
-        return []
-    files = (file for file in folder.glob("*") if file.suffix.lower() in _TYPES)
-    return sorted(file for file in files if file.is_file() and not file.is_symlink())
+def media_files(run: Folder, folder: Path) -> list[Path]:
+    files = sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() in _TYPES)
+    return [file for file in files if run.may_read(file) and file.is_file()]
 
 
-def read_gallery(run: Path, best_step: int | None, budget: int) -> Gallery | None:
+def read_gallery(run: Folder, best_step: int | None, budget: int) -> Gallery | None:
     folders = media_folders(run)
     if not folders:
         return None
@@ -103,7 +102,7 @@ def read_gallery(run: Path, best_step: int | None, budget: int) -> Gallery | Non
     left_out = 0
     for step in _by_interest(list(folders), best_step):
         with suppress(OSError):  # a run in progress may be replacing this folder
-            contents = _read_folder(folders[step], budget)
+            contents = _read_folder(run, folders[step], budget)
             # Only the first step is worth showing in part.
             if (contents.tables or contents.cards) and not (panels and contents.left_out):
                 panels.append(Panel(step, contents, is_best=step == best_step, is_opened=not panels))
@@ -111,18 +110,20 @@ def read_gallery(run: Path, best_step: int | None, budget: int) -> Gallery | Non
     return Gallery(sorted(panels, key=lambda panel: panel.step), len(folders), left_out)
 
 
-def read_evaluations(run: Path, budget: int) -> dict[str, Contents]:
+def read_evaluations(run: Folder, budget: int) -> dict[str, Contents]:
     """What `graftwork evaluate --out RUN/evaluations/NAME` wrote, by name."""
-    folders = sorted(folder for folder in (run / "evaluations").glob("[!.]*") if folder.is_dir())
+    folders = sorted(
+        folder for folder in run.path.glob("evaluations/[!.]*") if run.may_read(folder) and folder.is_dir()
+    )
     found = {}
     for folder in folders:
         with suppress(OSError):
-            found[folder.name] = _read_folder(folder, budget // len(folders))
+            found[folder.name] = _read_folder(run, folder, budget // len(folders))
     return found
 
 
-def _read_folder(folder: Path, budget: int) -> Contents:
-    files = {file.name: file for file in media_files(folder)}
+def _read_folder(run: Folder, folder: Path, budget: int) -> Contents:
+    files = {file.name: file for file in media_files(run, folder)}
     size = left_out = 0
 
     def fits(more: int) -> bool:
@@ -151,6 +152,7 @@ def _read_folder(folder: Path, budget: int) -> Contents:
                     else:
                         del files[value]
         if shown:
+            shown = shareable(shown)
             tables.append(Table(file.stem, list(dict.fromkeys(key for row in shown for key in row)), shown, len(rows)))
     others = [taken for name in list(files) if (taken := take(name))]
     return Contents(tables, _cards(others), size, left_out)

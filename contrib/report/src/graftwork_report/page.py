@@ -7,10 +7,12 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from graftwork import UserError, atomic
+from graftwork import UserError
 from graftwork_report.chart import Chart, Line
 from graftwork_report.media import read_evaluations, read_gallery
+from graftwork_report.privacy import Folder
 from graftwork_report.rendering import templates
+from graftwork_report.saving import save
 from graftwork_report.summary import Summary, distinct_names
 
 log = logging.getLogger("graftwork")
@@ -24,20 +26,27 @@ _TITLES = {"lr": "learning rate", "grad_norm": "gradient norm", "skipped": "step
 _SPLITS = {"val": "validation", "train": "training"}
 
 
+def default_page(folder: Path) -> Path:
+    page = folder / OWN_REPORT
+    if page.is_symlink():  # the user did not name it, so it must not lead the page elsewhere
+        raise UserError(f"{page}: this is a link, so it is not overwritten. Remove it, or name another --out.")
+    return page
+
+
 def write_own_report(run: Path) -> None:
     try:
-        write_report([run], run / OWN_REPORT)
+        write_report([run], default_page(run))
         log.info("Report: %s", run / OWN_REPORT)
     except UserError as error:
         log.warning("No report was written. %s", error)
 
 
-def write_report(paths: Sequence[Path], out: Path) -> None:
+def write_report(paths: Sequence[Path], out: Path, follow_links: bool = False) -> None:
     points = max(50, round(_POINTS / math.sqrt(len(paths))))
-    runs = [Summary(path, name, points) for path, name in zip(paths, distinct_names(paths), strict=True)]
+    named = zip(paths, distinct_names(paths), strict=True)
+    runs = [Summary(Folder(path, follow_links), name, points) for path, name in named]
     page = _one_run(runs[0]) if len(runs) == 1 else _several_runs(sorted(runs, key=_rank))
-    with atomic(out) as partial:
-        partial.write_text(page, encoding="utf-8", errors="replace", newline="\n")  # a file's name may be no Unicode
+    save(page, out)
 
 
 def _one_run(run: Summary) -> str:
@@ -63,8 +72,8 @@ def _one_run(run: Summary) -> str:
         settings=run.settings,
         charts=charts,
         figures_left_out=len(figures[MOST_CHARTS:]),
-        gallery=read_gallery(run.path, run.best_step, MEDIA_BYTES),
-        evaluations=read_evaluations(run.path, MEDIA_BYTES),
+        gallery=read_gallery(run.files, run.best_step, MEDIA_BYTES),
+        evaluations=read_evaluations(run.files, MEDIA_BYTES),
         parameter_norms=sorted(parameter_norms, reverse=True),
     )
 
@@ -84,7 +93,7 @@ def _several_runs(runs: list[Summary]) -> str:
                 charts.append(Chart(title, lines, last_step, alone=False, linear=name == "lr"))
     monitors = list(dict.fromkeys(run.monitor for run in runs))
     results = dict.fromkeys(name for run in runs for name in run.results)
-    galleries = [read_gallery(run.path, run.best_step, MEDIA_BYTES // len(runs)) for run in runs]
+    galleries = [read_gallery(run.files, run.best_step, MEDIA_BYTES // len(runs)) for run in runs]
     template = templates().get_template("several_runs.html")
     return template.render(
         title=f"{len(runs)} runs",

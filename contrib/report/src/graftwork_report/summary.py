@@ -14,6 +14,7 @@ from typing import Any
 
 from graftwork import RunFolder, UserError
 from graftwork_report.curves import Curve
+from graftwork_report.privacy import Folder, shareable, shareable_settings
 
 _BOOKKEEPING = ("step", "split", "examples", "seconds")
 _LINES_AT_ONCE = 512
@@ -22,15 +23,20 @@ Row = dict[str, Any]
 
 
 class Summary:
-    def __init__(self, path: Path, name: str, points: int) -> None:
-        self.path, self.name, self._points = path, name, points
+    def __init__(self, files: Folder, name: str, points: int) -> None:
+        self.files, self.name, self._points = files, name, points
+        path = files.path
+        for file in (path / "run.json", path / "metrics.jsonl"):
+            if files.leads_outside(file):
+                raise UserError(f"{file}: this link leads out of the run. To read it, run `report --follow-links`.")
         folder = RunFolder(path)
         self.manifest = folder.manifest()
         monitor = self.manifest.get("monitor") or {}
         self.monitor: str = monitor.get("name", "loss")
         self.higher_is_better = monitor.get("mode") == "max"
         # Before the metrics: a run in progress logs an evaluation first, and saves it afterwards.
-        best = folder.best()
+        states = [checkpoint / "state.json" for checkpoint in folder.checkpoints().values()]
+        best = folder.best() if all(map(files.may_read, states)) else None
         self.best_step: int | None = best[0] if best else None
         self.best_value: float | None = best[1] if best else None
         self.checkpoints = list(folder.checkpoints())
@@ -70,7 +76,7 @@ class Summary:
 
     @property
     def versions(self) -> dict[str, str]:
-        return {name: str(version) for name, version in (self.manifest.get("versions") or {}).items()}
+        return {name: str(version) for name, version in shareable(self.manifest.get("versions") or {}).items()}
 
     @property
     def results(self) -> Row:
@@ -80,8 +86,8 @@ class Summary:
 
     @functools.cached_property
     def settings(self) -> dict[str, str]:
-        """As they would be typed."""
-        base, data = self.manifest["base"] or {}, self.manifest["data"] or {}
+        """As they would be typed, without folders and secrets."""
+        base, data = shareable(self.manifest["base"] or {}), shareable(self.manifest["data"] or {})
         flat = {"--data": data.get("path"), "--val": data.get("val"), "--base": base.get("given")}
         flat["further --data"] = ", ".join(data.get("others") or ())
         flat["base revision"] = (base.get("revision") or base.get("sha256") or "")[:12]
@@ -89,15 +95,17 @@ class Summary:
         settings = {key: str(value) for key, value in flat.items() if value} | flat_settings(self.manifest)
         for name, asked in self.manifest["settings"]["task"].items():
             if isinstance(asked, dict) and None in asked.values():
-                settings[f"task.{name}"] = json.dumps(self._as_fitted(name, asked), ensure_ascii=False)
+                fitted = shareable_settings({name: self._as_fitted(name, asked)})
+                settings[f"task.{name}"] = json.dumps(fitted[name], ensure_ascii=False)
         return settings
 
     def _as_fitted(self, name: str, asked: dict[str, Any]) -> dict[str, Any]:
         """A task fills in what a group of settings leaves open, and may store the result as an asset of that name."""
+        file = self.files.path / f"assets/{name}.json"
+        if not name.isidentifier() or not self.files.may_read(file):
+            return asked
         with suppress(OSError, ValueError):  # not by `Assets`, which imports torch
-            if name.isidentifier() and isinstance(
-                fitted := json.loads((self.path / f"assets/{name}.json").read_bytes()), dict
-            ):
+            if isinstance(fitted := json.loads(file.read_bytes()), dict):
                 return {key: fitted.get(key) if value is None else value for key, value in asked.items()}
         return asked
 
@@ -120,7 +128,7 @@ class Summary:
 
 def flat_settings(manifest: Mapping[str, Any]) -> dict[str, str]:
     flat = {}
-    for group, values in manifest["settings"].items():
+    for group, values in shareable_settings(manifest["settings"]).items():
         for key, value in (values or {"name": "none"}).items():
             name = group if key == "name" else f"{group}.{key}"
             flat[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -135,6 +143,6 @@ def distinct_names(paths: Sequence[Path]) -> list[str]:
         for length in range(1, len(own)):
             if sum(other[-length:] == own[-length:] for other in parts) == 1:
                 return own[-length:]
-        return own
+        return own[1:]  # without the root
 
     return [str(Path(*shortest(own))) for own in parts]

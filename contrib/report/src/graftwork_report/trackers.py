@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from graftwork import RunFolder
+from graftwork_report.privacy import shareable_settings
 from graftwork_report.summary import flat_settings
 
 
@@ -51,7 +52,7 @@ class TensorBoard(Tracker):
 
         # The purge hides what a killed invocation logged after its last checkpoint.
         self.logger, self._summary = Logger("", purge_step=sent_step + 1), Summary
-        settings = json.dumps(RunFolder(run).manifest()["settings"], indent=2)
+        settings = json.dumps(shareable_settings(RunFolder(run).manifest()["settings"]), indent=2)
         self.logger.experiment.add_text("settings", textwrap.indent(settings, "    "), sent_step + 1)  # not Markdown
 
     def media(self, file: Path, step: int) -> None:
@@ -100,7 +101,7 @@ class WeightsAndBiases(Tracker):
         self.logger = _lightning_loggers().WandbLogger(
             name=run.resolve().name, save_dir=run, id=self.id, project=os.environ.get("WANDB_PROJECT", "graftwork")
         )
-        self.logger.log_hyperparams(RunFolder(run).manifest()["settings"])
+        self.logger.log_hyperparams(shareable_settings(RunFolder(run).manifest()["settings"]))
 
     def media(self, file: Path, step: int) -> None:
         if file.suffix == ".png":

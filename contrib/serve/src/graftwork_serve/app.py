@@ -43,6 +43,8 @@ def build_app(service: BaseService, api_key: str | None, local_only: bool) -> Fa
         about = service.about() | {"waiting": batcher.waiting, "running": batcher.running}
         if batcher.seconds_of_this_turn > STALLED_SECONDS:
             return json_response({"status": "stalled", **about}, 503)
+        if reason := await service.fault():
+            return json_response({"status": "unavailable", "reason": reason, **about}, 503)
         return json_response({"status": "ok", **about})
 
     if isinstance(service, SearchService):
@@ -98,11 +100,15 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def _explain(error: RequestValidationError, hint: str) -> str:
     """A line for each field. pydantic reports every member of a union apart, under the member's name."""
     causes: dict[str, list[str]] = {}
-    for problem in error.errors():
+    # A list that is too long fails as each of the union's other types too, which would bury the cause.
+    too_long = [problem for problem in error.errors() if problem["type"] == "too_long"]
+    for problem in too_long or error.errors():
         path = [str(part) for part in problem["loc"][1:]] or ["the body"]
         where = ".".join(path[:2]) if path[0] in ("options", "rows") else path[0]
         cause = problem["msg"].replace("Input should be ", "it should be ")
-        if problem["type"] == "extra_forbidden":
+        if problem["type"] == "too_long":
+            cause = f"it has over {problem['ctx']['max_length']:,} entries. Give fewer"
+        elif problem["type"] == "extra_forbidden":
             cause = f"there is no such field; {hint}"
         if cause not in causes.setdefault(where, []):
             causes[where].append(cause)

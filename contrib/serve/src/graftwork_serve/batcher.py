@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from graftwork import Output, Record, UserError, first_line
 from graftwork_serve.calls import MOST_CALLS, Call, Calls
-from graftwork_serve.limits import Limits, Refusal, TaskRefusal
+from graftwork_serve.limits import Limits, Refusal, TaskRefusal, Usage
 
 log = logging.getLogger("graftwork")
 
@@ -28,24 +30,28 @@ class _Job:
     rows: Sequence[Record]
     characters: Sequence[int]
     options: Mapping[str, Any]
-    size_class: int
+    batch_key: tuple[str, int]
+    """Only jobs with equal options and of similar size share a batch, so a short one never waits for a long one."""
+    usage: Usage
     answer: asyncio.Future[list[Output]]
     batch_rows: int
     """The most rows in its next batch. A failure halves it, until the row at fault stands alone."""
     outputs: list[Output] = field(default_factory=list)
     running: int = 0
     """How many of its rows are in a batch now."""
-    seconds: float = 0.0
-    file_bytes: int = 0
     was_displaced: bool = False
-
-    def is_like(self, other: _Job) -> bool:
-        """Only such jobs share a batch, so that a short one never waits for the rows of a long one."""
-        return self.options == other.options and self.size_class == other.size_class
 
     def refuse(self, refusal: Refusal) -> None:
         if not self.answer.done():
             self.answer.set_exception(refusal)
+
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        """A `Refusal` raised in the block becomes this job's answer."""
+        try:
+            yield
+        except Refusal as refusal:
+            self.refuse(refusal)
 
 
 @dataclass(eq=False)
@@ -76,15 +82,17 @@ class Batcher:
         return 0.0 if self._turn_began is None else time.monotonic() - self._turn_began
 
     def submit(
-        self, rows: Sequence[Record], characters: Sequence[int], options: Mapping[str, Any]
+        self, rows: Sequence[Record], characters: Sequence[int], options: Mapping[str, Any], usage: Usage
     ) -> asyncio.Future[list[Output]]:
         """Cancelling the result withdraws the rows, also those that are being predicted."""
+        self._limits.check_seconds(usage.seconds)
         if self.waiting + len(rows) > self._limits.queue:
             raise Refusal(f"The queue of {self._limits.queue:,} rows is full. Try again shortly.", 429)
         answer: asyncio.Future[list[Output]] = asyncio.get_running_loop().create_future()
-        size_class = self._limits.size_class(sum(characters))
+        # Compared as JSON, because in Python True == 1 == 1.0, while a filter or a task may tell them apart.
+        batch_key = json.dumps(options, sort_keys=True, default=repr), self._limits.size_class(sum(characters))
         self._forget_answered()
-        self._jobs.append(_Job(rows, characters, options, size_class, answer, self._limits.batch))
+        self._jobs.append(_Job(rows, characters, options, batch_key, usage, answer, self._limits.batch))
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
         return answer
@@ -119,7 +127,7 @@ class Batcher:
         newest = self._newest
         assert newest is not None
         for job in ready:
-            if not job.was_displaced and not job.is_like(newest.jobs[0]):
+            if not job.was_displaced and job.batch_key != newest.jobs[0].batch_key:
                 self._paused.remove(newest)
                 await newest.call.drop()
                 for displaced in newest.jobs:
@@ -130,7 +138,8 @@ class Batcher:
     def _make_batch(self, first: _Job) -> _Batch:
         rows: list[Record] = []
         room = self._limits.batch_characters
-        jobs = [job for job in self._unanswered() if job is not first and not job.running and job.is_like(first)]
+        alike = [job for job in self._unanswered() if job.batch_key == first.batch_key]
+        jobs = [job for job in alike if job is not first and not job.running]
         for job in [first, *jobs]:
             for index in range(len(job.outputs), len(job.rows)):
                 if rows and (len(rows) == first.batch_rows or job.characters[index] > room):
@@ -158,10 +167,9 @@ class Batcher:
             self._retry_in_halves(batch.jobs, batch.call.result)
         batch.call.result = None
         for job in batch.jobs:
-            job.seconds += seconds
-            if job.seconds > self._limits.seconds:
-                cause = f"The request took over the limit of {self._limits.seconds:g} seconds of the model's time"
-                job.refuse(Refusal(f"{cause}. Ask for less at a time."))
+            job.usage.seconds += seconds
+            with job.refusing():
+                self._limits.check_seconds(job.usage.seconds)
         if len(batch.jobs) > 1 and not self._paused:
             await self._let_others_arrive()
 
@@ -171,11 +179,10 @@ class Batcher:
             job.outputs += own
             job.running = 0
             job.batch_rows = min(2 * job.batch_rows, self._limits.batch)
-            job.file_bytes += sum(len(content) for output in own for content in output.files.values())
-            if job.file_bytes > self._limits.answer:
-                cause = f"The answer's files are over the limit of {self._limits.answer:,} bytes"
-                job.refuse(Refusal(f"{cause}. Ask for less at a time."))
-            elif len(job.outputs) == len(job.rows) and not job.answer.done():
+            job.usage.file_bytes += sum(len(content) for output in own for content in output.files.values())
+            with job.refusing():
+                self._limits.check_answer(job.usage.file_bytes)
+            if len(job.outputs) == len(job.rows) and not job.answer.done():
                 job.answer.set_result(job.outputs)
 
     def _retry_in_halves(self, jobs: list[_Job], refusal: Refusal | None) -> None:

@@ -36,6 +36,9 @@ def serve(
         str, typer.Option(help="fp32, bf16, fp16 or int8. auto: the fast path on a GPU, else fp32.")
     ] = "auto",
     rerank: Annotated[str | None, typer.Option(help="For an index: a cross-encoder, or a rerank run.")] = None,
+    model: Annotated[
+        Path | None, typer.Option("--run", help="For an index: its model or run, if the index cannot find it.")
+    ] = None,
     max_batch: Annotated[int | None, typer.Option(min=1, help="Rows predicted at once. Default: 64; speech 8.")] = None,
     max_queue: Annotated[int | None, typer.Option(min=1, help="Rows that may wait. Default: 2048; speech 64.")] = None,
     max_chars: Annotated[
@@ -43,7 +46,7 @@ def serve(
     ] = None,
     max_body: Annotated[int | None, typer.Option(min=1, help="Bytes in one request. Default: 2097152.")] = None,
     max_answer: Annotated[
-        int | None, typer.Option(min=1, help="Bytes in the files of one answer. Default: 134217728.")
+        int | None, typer.Option(min=1, help="Bytes of files, sound or hits in one answer. Default: 134217728.")
     ] = None,
     max_seconds: Annotated[
         float | None, typer.Option(min=0.001, help="The model's time for one request. Default: 600.")
@@ -57,6 +60,8 @@ def serve(
         RunFolder(run).manifest()
         if rerank:
             raise UserError(f"--rerank: it orders an index's hits, and {run} is a run. Leave it out.")
+        if model:
+            raise UserError(f"--run: it says where an index's model is, and {run} is a run. Leave it out.")
     elif options or checkpoint != "best":
         raise UserError(f"{(options or ['--checkpoint'])[0]}: that is for a run, and {run} is an index. Leave it out.")
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]):
@@ -80,7 +85,8 @@ def serve(
         limits = functools.partial(Limits.of, **chosen, answer=max_answer, seconds=max_seconds)
         service: BaseService
         if searcher:
-            opened = searcher(run, device=device, precision=precision, rerank=rerank)
+            moved = {"run": model} if model else {}
+            opened = searcher(run, device=device, precision=precision, rerank=rerank, **moved)
             service, served = SearchService(opened, run, limits("values"), bool(rerank)), str(run)
         else:
             loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision)

@@ -21,14 +21,22 @@ class Searcher(Protocol):
     def opens(path: Path) -> bool:
         """Whether this folder, which is no run, is one of its indexes."""
 
-    def __init__(self, path: Path, *, device: str, precision: str, rerank: str | None) -> None:
-        """Load all that a search needs. The keywords are the command's flags."""
+    def __init__(self, path: Path, *, device: str, precision: str, rerank: str | None, run: Path | None = None) -> None:
+        """Load all that a search needs. The keywords are the command's flags; `run` is passed only if given."""
 
     def search(self, queries: Sequence[str], **options: Any) -> Sequence[Sequence[Mapping[str, Any]]]:
         """Each query's hits, as JSON objects. `options` are the other fields of a request to `/search`."""
 
     def score(self, queries: Sequence[str], documents: Sequence[str]) -> Sequence[float]:
         """Of each pair, from 0 to 1. Called only where `rerank` was given."""
+
+    def health(self) -> str | None:
+        """Optional. Why a search would fail now, such as a damaged file, or `None` if it would work.
+
+        Called for each request to `/health`, and after a search has failed. Unlike the other methods, it runs on a
+        thread of its own and may overlap a search. It should be quick, and load no model.
+        """
+        return None
 
 
 @hookspec

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from graftwork_serve.privacy import without_folders
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -42,6 +44,28 @@ class Limits:
         """0 up to half an ordinary row, and one more for each factor of four."""
         return math.ceil(math.log(max(1, 2 * characters / self.usual_chars), 4))
 
+    @property
+    def reranked_characters(self) -> int:
+        """A query's characters times its candidates. All the pairs are tokenized in one step that cannot be paused."""
+        return self.body // 4
+
+    def check_seconds(self, seconds: float) -> None:
+        if seconds > self.seconds:
+            cause = f"The request took over the limit of {self.seconds:g} seconds of the model's time"
+            raise Refusal(f"{cause}. Ask for less at a time.")
+
+    def check_answer(self, size: int) -> None:
+        if size > self.answer:
+            raise Refusal(f"The answer is over the limit of {self.answer:,} bytes. Ask for less at a time.")
+
+
+@dataclass
+class Usage:
+    """What one request has cost so far. Streamed speech adds to it sentence by sentence."""
+
+    seconds: float = 0.0
+    file_bytes: int = 0
+
 
 class Refusal(Exception):
     def __init__(self, message: str, status: int = 422) -> None:
@@ -51,3 +75,6 @@ class Refusal(Exception):
 
 class TaskRefusal(Refusal):
     """The task, not the server, refused a row."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_folders(message))

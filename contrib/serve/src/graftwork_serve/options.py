@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from graftwork import UserError, suggest
 from graftwork_serve.limits import Refusal
+from graftwork_serve.privacy import without_folders
 
 if TYPE_CHECKING:
     from graftwork import Run
@@ -49,7 +50,7 @@ class Options:
         try:
             chosen = self._run.options(self._given | dict(asked))
         except UserError as error:
-            raise Refusal(f"options.{error}") from error
+            raise Refusal(without_folders(f"options.{error}")) from error
         values = {name: getattr(chosen, name) for name in asked}
         for name, value in values.items():
             if isinstance(value, int | float) and (largest := self._largest(name)) and abs(value) > largest:

@@ -1,5 +1,7 @@
 """An index behind `/search`, and a reranker behind `/v1/rerank`."""
 
+import asyncio
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,15 +9,20 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from graftwork import Output, Record, UserError
+from graftwork import Output, Record, UserError, first_line
 from graftwork_serve.hookspecs import Searcher
-from graftwork_serve.limits import Limits
-from graftwork_serve.responses import json_response
+from graftwork_serve.limits import Limits, Refusal, TaskRefusal
+from graftwork_serve.privacy import without_folders
+from graftwork_serve.responses import json_response, response_of, to_json
 from graftwork_serve.rows import check_rows
 from graftwork_serve.schemas import Body
 from graftwork_serve.service import BaseService
 
+log = logging.getLogger("graftwork")
+
 Value = str | bool | int | float
+_CHARACTERS_PER_HIT = 16
+"""What a hit counts as when batches are filled, so that requests for many hits run one at a time."""
 
 
 class SearchRequest(Body):
@@ -49,12 +56,47 @@ class SearchService(BaseService):
     def __init__(self, searcher: Searcher, path: Path, limits: Limits, reranks: bool) -> None:
         super().__init__(path, searcher.device, limits)
         self._searcher, self.reranks = searcher, reranks
+        self._checking = asyncio.Lock()
+        self._logged_fault: str | None = None
 
     def about(self) -> dict[str, Any]:
         return {"index": self.name, "reranks": self.reranks}
 
     def describe(self) -> str:
         return "An index, which follows its updates."
+
+    async def fault(self) -> str | None:
+        if not hasattr(self._searcher, "health"):
+            return None
+        try:
+            async with self._checking:
+                reason = await asyncio.to_thread(self._searcher.health)
+        except Exception as error:
+            reason = first_line(error)
+        if reason and reason != self._logged_fault:
+            log.warning("The index cannot be searched: %s", reason)
+        self._logged_fault = reason
+        return without_folders(reason) if reason else None
+
+    async def search(self, request: Request, asked: SearchRequest) -> bytes:
+        """The answer, as JSON."""
+        records, (characters,) = check_rows([{"query": asked.query}], (), self.limits)
+        cost = characters + asked.top * _CHARACTERS_PER_HIT
+        if self.reranks and asked.rerank is not False:
+            candidates = max(asked.top, asked.rerank_depth)
+            if characters * candidates > self.limits.reranked_characters:
+                raise Refusal(
+                    f"query: {characters:,} characters times {candidates:,} candidates to rerank is over the limit of "
+                    f"{self.limits.reranked_characters:,}. Shorten the query, or lower top and rerank_depth."
+                )
+            cost += candidates * self.limits.usual_chars
+        try:
+            (output,) = await self._answer(request, records, [cost], asked.model_dump(exclude={"query"}))
+        except TaskRefusal:
+            if reason := await self.fault():  # the request is not to blame
+                raise Refusal(reason, 503) from None
+            raise
+        return output.files[".json"]
 
     def _run_batch(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
         """Rows to score come without options."""
@@ -63,9 +105,10 @@ class SearchService(BaseService):
             scores = self._searcher.score(queries, [row["document"] for row in rows])
             return [Output({"score": score}) for score in scores]
         try:
-            return [Output({"hits": hits}) for hits in self._searcher.search(queries, **options)]
+            found = self._searcher.search(queries, **options)
         except UserError as error:  # what is a flag of the command is a field here
             raise UserError(str(error).removeprefix("--")) from error
+        return [Output({}, {".json": to_json({"hits": hits})}) for hits in found]  # --max-answer counts files
 
     async def predict(
         self, request: Request, rows: Sequence[str | Mapping[str, Any]], options: Mapping[str, Any]
@@ -77,8 +120,7 @@ def add_search(router: APIRouter, service: SearchService) -> None:
     @router.post("/search")
     async def search(asked: SearchRequest, request: Request) -> Response:
         """What `graftwork search --json` gives, as `hits`."""
-        (output,) = await service.predict(request, [{"query": asked.query}], asked.model_dump(exclude={"query"}))
-        return json_response(dict(output.values))
+        return response_of([await service.search(request, asked)], "application/json")
 
 
 def add_rerank(router: APIRouter, service: BaseService) -> None:

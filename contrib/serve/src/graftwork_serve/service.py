@@ -15,9 +15,14 @@ from starlette.requests import Request
 from graftwork import Output, Record, Run, Task, UserError
 from graftwork_serve.batcher import Batcher
 from graftwork_serve.calls import Calls
-from graftwork_serve.limits import Limits, Refusal
+from graftwork_serve.limits import Limits, Refusal, Usage
 from graftwork_serve.options import Options
 from graftwork_serve.rows import check_rows
+
+
+def usage_of(request: Request) -> Usage:
+    usage: Usage = request.scope.setdefault("graftwork.usage", Usage())
+    return usage
 
 
 class BaseService(ABC):
@@ -58,13 +63,17 @@ class BaseService(ABC):
     def _run_batch(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
         """On one of the model's threads."""
 
+    async def fault(self) -> str | None:
+        """Why no request can be answered now, if that is so."""
+        return None
+
     def _load(self) -> None:
         """What is to be done on such a thread before the first request."""
 
     async def _answer(
         self, request: Request, records: Sequence[Record], characters: Sequence[int], options: Mapping[str, Any]
     ) -> list[Output]:
-        answer = self.batcher.submit(records, characters, options)
+        answer = self.batcher.submit(records, characters, options, usage_of(request))
         client_gone = asyncio.ensure_future(request.receive())  # the body is read, so nothing else can arrive
         client_gone.add_done_callback(lambda _: answer.cancel())
         try:

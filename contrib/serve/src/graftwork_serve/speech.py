@@ -1,20 +1,24 @@
 """OpenAI's route for speech. A text of several sentences is sent as each is ready."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
+from starlette.types import Send
 
 from graftwork import Output, UserError
-from graftwork_serve.limits import Refusal, TaskRefusal
+from graftwork_serve.limits import Refusal, TaskRefusal, Usage
 from graftwork_serve.responses import response_of
 from graftwork_serve.rows import check_rows
 from graftwork_serve.schemas import SpeechRequest
-from graftwork_serve.service import Service
+from graftwork_serve.service import Service, usage_of
 from graftwork_serve.sound import MEDIA_TYPES, Stream, encode
+
+log = logging.getLogger("graftwork")
 
 _STOCK_VOICES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 _RETRY_SECONDS = 0.05
@@ -59,9 +63,21 @@ def add_speech(router: APIRouter, service: Service) -> None:
                 raise Refusal(f"voice: {refusal}\nWith the server's own voice instead: {second}") from None
             not_speakers.add(voice)
         if not others:
-            return response_of([await run_in_threadpool(encode, first.files[".wav"], format)], MEDIA_TYPES[format])
-        pieces = _stream(service, first, others, options, format)
-        return StreamingResponse(pieces, 200, {"X-Content-Type-Options": "nosniff"}, MEDIA_TYPES[format])
+            sound = await run_in_threadpool(encode, first.files[".wav"], format)
+            service.limits.check_answer(len(sound))  # resampling may have made it larger than the WAV
+            return response_of([sound], MEDIA_TYPES[format])
+        pieces = _stream(service, first, others, options, format, usage_of(request))
+        return _SpeechResponse(pieces, 200, {"X-Content-Type-Options": "nosniff"}, MEDIA_TYPES[format])
+
+
+class _SpeechResponse(StreamingResponse):
+    """A refusal that comes after the status was sent leaves the body unfinished, which clients report as an error."""
+
+    async def stream_response(self, send: Send) -> None:
+        try:
+            await super().stream_response(send)
+        except Refusal as refusal:
+            log.warning("Streamed speech was cut off: %s", refusal)
 
 
 async def _sentences(service: Service, row: Row, options: Row) -> Sequence[Row]:
@@ -75,25 +91,33 @@ async def _sentences(service: Service, row: Row, options: Row) -> Sequence[Row]:
 
 
 async def _stream(
-    service: Service, spoken: Output, rows: Sequence[Row], options: Row, format: str
+    service: Service, spoken: Output, rows: Sequence[Row], options: Row, format: str, usage: Usage
 ) -> AsyncIterator[bytes]:
-    """A failure after the first bytes can only break the connection off, which clients report."""
+    sent = 0
     with Stream(format) as stream:
+
+        async def encoded(output: Output, last: bool = False) -> bytes:
+            nonlocal sent
+            sound = await run_in_threadpool(stream.add, output.files[".wav"], last)
+            sent += len(sound)
+            service.limits.check_answer(sent)
+            return sound
+
         for row in rows:
-            sound = await run_in_threadpool(stream.add, spoken.files[".wav"])
+            sound = await encoded(spoken)
             # One sentence ahead, so that a client that has stopped reading costs no more work.
-            following = asyncio.ensure_future(_speak(service, row, options))
+            following = asyncio.ensure_future(_speak(service, row, options, usage))
             try:
                 yield sound
                 spoken = await following
             finally:
                 following.cancel()
-        yield await run_in_threadpool(stream.add, spoken.files[".wav"], True)
+        yield await encoded(spoken, last=True)
 
 
-async def _speak(service: Service, row: Row, options: Row) -> Output:
+async def _speak(service: Service, row: Row, options: Row, usage: Usage) -> Output:
     records, characters = check_rows([row], service.run.task.file_fields, service.limits)
     while service.batcher.waiting >= service.limits.queue:  # it is too late to answer "try again"
         await asyncio.sleep(_RETRY_SECONDS)
-    (output,) = await service.batcher.submit(records, characters, service.options.merge(options))
+    (output,) = await service.batcher.submit(records, characters, service.options.merge(options), usage)
     return output

@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
-from graftwork import UserError
+from graftwork import OutputFolder, UserError
 from graftwork_sweep import results
 from graftwork_sweep.axes import read_arguments
-from graftwork_sweep.ledger import open_ledger
+from graftwork_sweep.ledger import FILE, Ledger
 from graftwork_sweep.plan import Plan
 from graftwork_sweep.sweeper import Sweeper
 
@@ -38,6 +38,7 @@ def sweep(
     preset: Annotated[str | None, typer.Option(help="As for train.")] = None,
     config: Annotated[list[Path] | None, typer.Option(help="As for train.")] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="As for train.")] = False,
+    follow_links: Annotated[bool, typer.Option("--follow-links", help="As for train.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the ranking as JSON.")] = False,
 ) -> None:
     """Train a run for each combination of settings, or search them, and rank the runs.
@@ -47,13 +48,15 @@ def sweep(
     fixed, axes = read_arguments(settings or [])
     if not axes:
         raise UserError("No setting varies. Give some values to try, such as optimizer.lr=1e-4,3e-4.")
+    if follow_links:
+        fixed["train.follow_links"] = "true"
     plan = Plan(task, data, val, base, preset, config or [], skip_bad, fixed, axes, seed if trials else None)
     plan.require_inputs()
     plan, points = (plan.for_search(), {}) if trials else (plan, plan.grid())
 
-    with open_ledger(out, plan.identity()) as ledger:
+    with OutputFolder(out, "sweep", marker=FILE) as output:
         try:
-            sweeper = Sweeper(plan, ledger)
+            sweeper = Sweeper(plan, Ledger(output, plan.identity()))
             ranking = results.rank(sweeper.search(trials) if trials else sweeper.grid(points))
         except KeyboardInterrupt:
             log.info("The sweep is stopped. The same command continues it.")

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-
 import graftwork
 
 log = logging.getLogger("graftwork")
@@ -26,13 +24,13 @@ class Failure:
 
 class Launcher:
     def __init__(self, folder: Path) -> None:
-        self._lock = folder / ".trial.lock"
+        self._folder = folder
         # Whether a trial is finished can be told only once its process is gone.
         try:
-            filelock.FileLock(self._lock, timeout=0).acquire().lock.release()
-        except filelock.Timeout:
+            _holding(folder, lambda: None, wait=False)
+        except graftwork.UserError:
             log.info("Waiting for the trial of an earlier invocation to save and stop.")
-            filelock.FileLock(self._lock).acquire().lock.release()
+            _holding(folder, lambda: None)
 
     def run(self, trial: Callable[[], object]) -> Failure | None:
         """Messages pass through to standard error. A signal raises `Interrupted`, once the trial has saved."""
@@ -43,7 +41,7 @@ class Launcher:
             log.info("  %s", line)
 
         try:
-            graftwork.spawn(functools.partial(_holding, self._lock, trial), on_line=show, graceful=True)
+            graftwork.spawn(functools.partial(_holding, self._folder, trial), on_line=show, graceful=True)
         except (graftwork.UserError, RuntimeError) as error:
             show(f"Error: {error}")
             told = str(error).strip().splitlines()
@@ -51,6 +49,6 @@ class Launcher:
         return None
 
 
-def _holding(lock: Path, trial: Callable[[], object]) -> None:
-    with filelock.FileLock(lock):
+def _holding(folder: Path, trial: Callable[[], object], wait: bool = True) -> None:
+    with graftwork.OutputFolder(folder, "sweep trial", shared=True, wait=wait):
         trial()

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-import filelock
-
-from graftwork import UserError, atomic
+from graftwork import OutputFolder, UserError
 from graftwork_sweep.plan import Point
 
+log = logging.getLogger("graftwork")
+
 FORMAT_VERSION = 1
-_FILE = "sweep.json"
+FILE = "sweep.json"
 
 
 @dataclass
@@ -29,22 +27,46 @@ class Trial:
 
 
 class Ledger:
-    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
-        self.folder, self._identity = folder, identity
+    """Use it while `output` is held."""
+
+    def __init__(self, output: OutputFolder, identity: dict[str, Any]) -> None:
+        self.folder, self._output, self._identity = output.path, output, identity
         self.trials: dict[str, Trial] = {}
-        if (folder / _FILE).exists():
+        if (self.folder / FILE).exists():
             self._read()
+        elif any(self.folder.glob("*/run.json")):
+            raise UserError(f"--out {self.folder}: it holds trials, but no {FILE}. Restore that, or name a new folder.")
+
+    def add(self, points: dict[str, Point]) -> None:
+        """Record the trials that are new."""
+        for name, point in points.items():
+            if name not in self.trials and (self.folder / name / "run.json").exists():
+                raise UserError(f"{self.folder / name}: this run has a trial's name, but is not the sweep's. Move it.")
+            self.trials.setdefault(name, Trial(point))
+        self.save()
 
     def save(self) -> None:
+        self._output.write(FILE, (json.dumps(self._as_json(), indent=2) + "\n").encode())
+
+    def keep_messages(self, name: str, messages: str | None) -> None:
+        """Write the log of a trial that failed, or with `None` delete it."""
+        try:
+            if messages is None:
+                self._output.remove([f"{name}.log"])
+            else:
+                self._output.write(f"{name}.log", messages.encode(errors="replace"))
+        except UserError as error:  # the messages were shown too, so the sweep goes on
+            log.warning("The trial's log was not updated. %s", error)
+
+    def _as_json(self) -> dict[str, Any]:
         trials = {name: asdict(trial) for name, trial in self.trials.items()}
-        with atomic(self.folder / _FILE) as partial:
-            stored = {"format_version": FORMAT_VERSION, "sweep": self._identity, "trials": trials}
-            partial.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
+        return {"format_version": FORMAT_VERSION, "sweep": self._identity, "trials": trials}
 
     def _read(self) -> None:
-        file = self.folder / _FILE
+        file = self.folder / FILE
         try:
-            stored = json.loads(file.read_text(encoding="utf-8-sig"))
+            content = file.read_bytes()
+            stored = json.loads(content)
             if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{file}: a later release wrote this. Upgrade graftwork-sweep.")
             before = stored["sweep"]
@@ -56,24 +78,8 @@ class Ledger:
             self.trials = {name: Trial(**trial) for name, trial in stored["trials"].items()}
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{file}: this is damaged. Restore it from a copy, or name a new --out.") from error
-
-
-@contextmanager
-def open_ledger(folder: Path, identity: dict[str, Any]) -> Iterator[Ledger]:
-    """As the one sweep that works in `folder`."""
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        if os.path.isfile(folder):
-            raise UserError(f"--out {folder}: this is a file. Name a new folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / _FILE).exists() and any(not name.startswith(".") for name in os.listdir(folder)):
-            raise UserError(f"--out {folder}: the folder is not empty, and holds no sweep. Name a new one.")
-        lock.acquire(timeout=0.5)
-    except filelock.Timeout:
-        raise UserError(f"--out {folder}: another sweep is working there. Wait for it, or stop it first.") from None
-    except OSError as error:
-        raise UserError(f"--out {folder}: cannot write ({error.strerror}). Name another folder.") from error
-    try:
-        yield Ledger(folder, identity)
-    finally:
-        lock.release()
+        # An earlier release recorded no hashes. Its file may be rewritten if that would lose nothing.
+        if FILE not in self._output.names and stored == self._as_json():
+            self._output.adopt({FILE: hashlib.sha256(content).hexdigest()})
+        if not self._output.owns(FILE):
+            raise UserError(f"{file}: it was edited, so it is not overwritten. Undo the edit, or name a new --out.")

@@ -9,6 +9,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ Point = dict[str, str]
 
 MOST_TRIALS = 1000
 _LONGEST_NAME = 100
+_MAY_CHANGE = ("train.minutes", "train.follow_links")
 
 
 @dataclass(frozen=True)
@@ -81,11 +83,9 @@ class Plan:
             group = key.partition(".")[0]
             for chosen in self._choices_of(group) if group != key else [{}]:
                 for value in _extremes(axis):
-                    resolved: Any = self._validate(first | chosen | {key: value})
-                    for part in key.split("."):
-                        resolved = resolved.get(part) if isinstance(resolved, dict) else None
-                    if isinstance(axis, Interval) and isinstance(resolved, int):
-                        axes[key] = replace(axis, whole=True)
+                    self._validate(first | chosen | {key: value})
+            if isinstance(axis, Interval) and self._sets_a_whole_number(key, axis, first):
+                axes[key] = replace(axis, whole=True)
         return replace(self, axes=axes)
 
     def effective(self, point: Point) -> Point:
@@ -113,16 +113,30 @@ class Plan:
             else None,
             "--trials": searching,
             "--seed": self.search_seed,
-            **{key: value for key, value in self.fixed.items() if key != "train.minutes"},
+            **{key: value for key, value in self.fixed.items() if key not in _MAY_CHANGE},
             **{key: _described(axis) if searching else True for key, axis in self.axes.items()},
         }
 
-    def _validate(self, point: Point) -> dict[str, Any]:
+    def _validate(self, point: Point) -> None:
         try:
-            return self.resolve(point)
+            self.resolve(point)
         except UserError as error:
             trial = " ".join(f"{key}={value}" for key, value in self.effective(point).items())
             raise UserError(f"{error}\nThis concerns the trial {trial}. Nothing was trained.") from error
+
+    def _sets_a_whole_number(self, key: str, interval: Interval, first: Point) -> bool:
+        """Told by the settings that change between its ends, since a Hydra variable has no type of its own."""
+        # Which settings a variable reaches may depend on another axis, such as `experiment=short,long`.
+        points = [first]
+        for other, axis in self.axes.items():
+            if isinstance(axis, Choices):
+                points += [first | {other: value} for value in _extremes(axis) if value != first[other]]
+        for point in points:
+            with suppress(UserError):  # values may be valid only apart
+                low, high = (self.resolve(point | {key: end}) for end in _extremes(interval))
+                if _differ_in_a_whole_number(low, high):
+                    return True
+        return False
 
     def _choices_of(self, group: str) -> list[Point]:
         axis = self.axes.get(group)
@@ -155,6 +169,14 @@ def _extremes(axis: Axis) -> Iterator[str]:
         yield from (axis.text(axis.low), axis.text(axis.high))
     else:
         yield from (axis.values[0], axis.values[-1]) if axis.ordered else axis.values
+
+
+def _differ_in_a_whole_number(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return any(_differ_in_a_whole_number(one[key], other.get(key)) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return any(map(_differ_in_a_whole_number, one, other))
+    return isinstance(one, int) and isinstance(other, int) and one != other
 
 
 def _described(axis: Axis) -> Any:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import logging
 import math
-from contextlib import suppress
 
 import graftwork
 from graftwork import UserError
 from graftwork_sweep.launcher import Failure, Launcher
-from graftwork_sweep.ledger import Ledger, Trial
+from graftwork_sweep.ledger import Ledger
 from graftwork_sweep.plan import Plan, Point
 from graftwork_sweep.results import Result, read_result
 
@@ -22,9 +21,7 @@ class Sweeper:
         self.plan, self.ledger, self.launcher = plan, ledger, Launcher(ledger.folder)
 
     def grid(self, points: dict[str, Point]) -> list[Result]:
-        for name, point in points.items():
-            self.ledger.trials.setdefault(name, Trial(point))
-        self.ledger.save()
+        self.ledger.add(points)
         return self._continue(list(points), len(points))
 
     def search(self, count: int) -> list[Result]:
@@ -38,8 +35,7 @@ class Sweeper:
                 log.info("After %d trials, the search finds no settings that it has not tried.", len(trials))
                 break
             name = f"trial-{len(trials) + 1:03}"
-            trials[name] = Trial(point)
-            self.ledger.save()
+            self.ledger.add({name: point})
             results.append(self._turn(name, f"{len(trials)} of {count}", may_go_on=True))
         return results
 
@@ -76,13 +72,9 @@ class Sweeper:
         if not failure and minutes:
             trial.turns += 1
         self.ledger.save()
-        messages = run.with_name(f"{name}.log")
-        with suppress(OSError):  # they were shown too
-            if failure:
-                log.warning("Trial %s (%s) failed: %s", position, heading, failure.cause)
-                messages.write_text(failure.messages, encoding="utf-8", errors="replace")
-            else:
-                messages.unlink(missing_ok=True)
+        if failure:
+            log.warning("Trial %s (%s) failed: %s", position, heading, failure.cause)
+        self.ledger.keep_messages(name, failure.messages if failure else None)
         return self._result(name)
 
     def _result(self, name: str) -> Result:

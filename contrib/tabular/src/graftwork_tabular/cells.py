@@ -156,5 +156,11 @@ def _may_stand_for(unit: str, learned: str) -> bool:
     return not unit and learned != "%"  # without its sign, 25 may be 25% or 2500%
 
 
+def describe_outlier(layout: Layout, name: str, value: float, place: str) -> str:
+    shown = _day(value) if layout.kinds[name] == "date" else f"{value:.15g}"
+    effect = "Rows with such a target stay out of the loss" if name == layout.target else "Such values are clipped"
+    return f"{place}: {shown} in {name} is far from the usual values. {effect}."
+
+
 def _day(seconds: float) -> str:
     return (datetime(1970, 1, 1) + timedelta(seconds=seconds)).isoformat(" ").removesuffix(" 00:00:00")

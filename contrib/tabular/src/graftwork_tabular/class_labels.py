@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-import glob
 import json
 from collections.abc import Mapping
-from pathlib import Path
 
-from graftwork import Source
+from graftwork import Records, Source
 from graftwork_tabular.layout import column_name
 
 NO_LABEL = "-1"
 """What a `ClassLabel` holds in rows whose answer is kept secret."""
 
 
-def class_label_columns(source: Source, format: str) -> set[str]:
+def class_label_columns(source: Source, records: Records) -> set[str]:
     """The columns whose numbers stand for classes, however many there are."""
     if source.data is not None:
         first_split = next(iter(source.data.values())) if isinstance(source.data, Mapping) else source.data
         is_dataset = hasattr(first_split, "column_names") and hasattr(first_split, "features")
         return _class_labels(first_split.features.to_dict()) if is_dataset else set()
+    format = records.format
     if format not in ("Parquet", "Arrow"):
         return set()
     import pyarrow.ipc
     import pyarrow.parquet
 
-    path, suffix = source.path, f".{format.lower()}"
-    pattern = glob.escape(str(path)) if path.exists() else str(path)
-    files = glob.glob(f"{pattern}/**/*" if path.is_dir() else pattern, recursive=True)
-    first = min((file for file in files if file.endswith(suffix) and Path(file).is_file()), default=None)
-    if first is None:
-        return set()
+    first = next(iter(records)).place.rpartition(":")[0]  # a file that the source has read, and so has not skipped
     try:
         with open(first, "rb") as file:
             schema = pyarrow.parquet.read_schema(file) if format == "Parquet" else pyarrow.ipc.open_stream(file).schema

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,16 +14,22 @@ from typing import Any
 import numpy as np
 
 from graftwork import Assets
+from graftwork_tabular import outliers
 from graftwork_tabular.dates import DAY
 from graftwork_tabular.layout import Layout, by_column
 from graftwork_tabular.settings import TabularSettings
 
 FORMAT_VERSION = 1
 ASSET = "table"
+_RANGES = "ranges"
+"""The asset with `limits` and `quantiles`. Runs of the first release have none, and are encoded without them."""
 UNKNOWN = 0
 """The id of a category or word that was not learned; the learned ones count from 1."""
 NO_PHASE = -1.0
 NO_CLASS = -1
+
+Rows = Callable[[], Iterable[Mapping[str, Any]]]
+"""Each call goes through the training rows again."""
 
 _CALENDAR = (365.2425 * DAY, 7 * DAY, DAY)
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|(?:(?![\u3040-\u30ff\u3400-\u9fff])[\w\u0900-\u0dff])+|[^\w\s]")
@@ -38,7 +44,7 @@ def split_words(text: str) -> list[str]:
 class Encoding:
     layout: Layout
     scales: dict[str, Sequence[float]] = field(default_factory=dict)
-    """Mean and deviation of each date and each number that is not periodic, and of a regression's target."""
+    """Mean and deviation, without outliers, of each date, each number that is not periodic, and a numeric target."""
     gaps: list[str] = field(default_factory=list)
     """The features among them that were missing in some training row: a flag tells that from the mean."""
     circles: list[tuple[str, float]] = field(default_factory=list)
@@ -47,41 +53,54 @@ class Encoding:
     """A column and a label. All columns share one list, so that a later run can append to it."""
     words: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
+    limits: dict[str, Sequence[float]] = field(default_factory=dict)
+    """A feature is clipped to these, and a target beyond them stays out of the loss."""
+    quantiles: dict[str, Sequence[Sequence[float]]] = field(default_factory=dict)
+    """Values and their normal scores, of each feature with a heavy tail. The model gets the score as a second input."""
 
     @classmethod
     def load(cls, assets: Assets) -> Encoding:
         stored = assets.load(ASSET, FORMAT_VERSION)
-        return cls(layout=Layout(**stored.pop("layout")), **stored)
+        ranges = assets.load(_RANGES) if _RANGES in assets else {}
+        return cls(layout=Layout(**stored.pop("layout")), **stored, **ranges)
 
     def save(self, assets: Assets) -> None:
-        assets.save(ASSET, dataclasses.asdict(self), FORMAT_VERSION)
+        stored = dataclasses.asdict(self)
+        assets.save(_RANGES, {name: stored.pop(name) for name in ("limits", "quantiles")})
+        assets.save(ASSET, stored, FORMAT_VERSION)
 
     @cached_property
     def scaled(self) -> list[str]:
         return [name for name in self.scales if name != self.layout.target]
 
-    def fit_numbers(self, rows: Iterable[Mapping[str, Any]], settings: TabularSettings) -> None:
+    def fit_numbers(self, rows: Rows, settings: TabularSettings) -> None:
         layout, periods = self.layout, by_column(settings.periods)
         self.circles = sorted(periods.items())
-        names = [name for name, kind in layout.kinds.items() if kind in ("number", "date") and name not in periods]
+        sample = outliers.NumberSample(layout.scaled(periods), layout.target)
         calendar = [(name, period) for name in layout.of_kind("date") for period in _CALENDAR]
         phases: dict[tuple[str, float], set[float]] = {circle: set() for circle in calendar}
-        counts, means, squares = np.zeros((3, len(names)))
-        total = 0
-        for cells in rows:  # Welford's update, since a sum of squares loses the spread of timestamps
-            values = np.array([cells[name] for name in names], np.float64)  # None becomes NaN
-            present = ~np.isnan(values)
-            counts, total = counts + present, total + 1
-            offsets = np.where(present, values - means, 0)
-            means += offsets / np.maximum(counts, 1)
-            squares += np.where(present, offsets * (values - means), 0)
+        missing: set[str] = set()
+        for cells in rows():
+            sample.add(cells)
+            missing.update(name for name in sample.names if cells[name] is None)
             for (name, period), seen in phases.items():
                 if len(seen) < 2 and cells[name] is not None:
                     seen.add(cells[name] % period)
-        deviations = np.sqrt(squares / np.maximum(counts, 1))
-        self.scales = {name: (mean, deviation) for name, mean, deviation in zip(names, means, deviations, strict=True)}
-        self.gaps = [name for name, count in zip(names, counts, strict=True) if count < total]
+        self.gaps = [name for name in sample.names if name in missing]
         self.circles += [circle for circle, seen in phases.items() if len(seen) > 1]  # dates without times have no hour
+        self.scales, self.limits = outliers.scales_and_limits(rows(), sample, settings.limit_outliers)
+        for name, values in zip(sample.names, sample.columns(), strict=True):
+            if name != layout.target and outliers.has_heavy_tail(values):
+                self.quantiles[name] = outliers.quantiles(values)
+
+    def widen_limits(self, rows: Rows, settings: TabularSettings) -> None:
+        """For a run that starts from another one: what is usual in its own rows is no outlier."""
+        sample = outliers.NumberSample(list(self.limits), self.layout.target)
+        for cells in rows():
+            sample.add(cells)
+        _, own = outliers.scales_and_limits(rows(), sample, settings.limit_outliers)
+        both = {name: [*self.limits[name], *own[name]] for name in own}
+        self.limits = {name: (min(ends), max(ends)) for name, ends in both.items()}
 
     def grow_vocabularies(self, rows: Iterable[Mapping[str, Any]], settings: TabularSettings) -> None:
         """Append what is new, so that ids keep their meaning."""
@@ -106,6 +125,9 @@ class Encoding:
 
     def inputs(self, cells: Mapping[str, Any], max_length: int) -> dict[str, np.ndarray]:
         numbers = [self._squashed(name, cells[name]) for name in self.scaled]
+        numbers += [
+            0 if cells[name] is None else np.interp(cells[name], *knots) for name, knots in self.quantiles.items()
+        ]
         phases = [NO_PHASE if cells[name] is None else cells[name] % period / period for name, period in self.circles]
         texts = [split_words(cells[name]) for name in self.layout.of_kind("text")]
         return {
@@ -126,14 +148,21 @@ class Encoding:
         mean, deviation = self.scales[name]
         return float((cells[name] - mean) / deviation)
 
+    def is_outlier(self, name: str, value: float | None) -> bool:
+        low, high = self.limits.get(name, outliers.NO_LIMITS)
+        return value is not None and not low <= value <= high
+
     def category(self, name: str, label: str) -> int:
         index = self._category_index.find(name, label)
         return UNKNOWN if index is None else index + 1
 
     def _squashed(self, name: str, value: float | None) -> float:
-        """Standardised; beyond some three deviations it grows like a logarithm, so that an outlier cannot rule."""
+        """Clipped and standardised. Beyond about three deviations it grows like a logarithm."""
         mean, deviation = self.scales[name]
-        return 3 * math.asinh((value - mean) / deviation / 3) if deviation and value is not None else 0.0
+        if value is None or not deviation:
+            return 0.0
+        low, high = self.limits.get(name, outliers.NO_LIMITS)
+        return 3 * math.asinh((min(max(value, low), high) - mean) / deviation / 3)
 
     @cached_property
     def _category_index(self) -> _Index:

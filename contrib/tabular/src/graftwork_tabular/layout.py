@@ -35,6 +35,10 @@ class Layout:
     def of_kind(self, kind: str) -> list[str]:
         return [name for name in self.features if self.kinds[name] == kind]
 
+    def scaled(self, periodic: Collection[str]) -> list[str]:
+        """The columns that are standardised, with the target if it is a number."""
+        return [name for name, kind in self.kinds.items() if kind in ("number", "date") and name not in periodic]
+
     def __str__(self) -> str:
         parts = [f"target = {self.target} ({'classification' if self.classifies else 'regression'})"]
         for kind in ("number", "category", "text", "date"):

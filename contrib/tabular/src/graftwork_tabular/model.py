@@ -19,7 +19,8 @@ class TableModel(Layer):
         size = settings.embedding_width
         self.categories = _table(len(encoding.categories), size) if categories else None
         self.words = _table(len(encoding.words), size) if texts else None
-        width = len(encoding.scaled) + len(encoding.gaps) + 2 * len(encoding.circles) + (categories + texts) * size
+        numbers = len(encoding.scaled) + len(encoding.quantiles) + len(encoding.gaps)
+        width = numbers + 2 * len(encoding.circles) + (categories + texts) * size
 
         initializer = {**settings.initializer_arguments, "name": settings.initializer}
         self.blocks = nn.ModuleList()

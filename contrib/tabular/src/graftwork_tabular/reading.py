@@ -8,15 +8,26 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from graftwork import Example, Record, Source, UserError
-from graftwork_tabular.cells import CellReader, Cells
+from graftwork_tabular.cells import CellReader, Cells, describe_outlier
 from graftwork_tabular.class_labels import NO_LABEL, class_label_columns
 from graftwork_tabular.header import open_table
 from graftwork_tabular.labels import describe_twins
-from graftwork_tabular.layout import TARGET_NAMES, Layout, column_name, find_layout, holds_splits, listed, why_unused
+from graftwork_tabular.layout import (
+    TARGET_NAMES,
+    Layout,
+    by_column,
+    column_name,
+    find_layout,
+    holds_splits,
+    listed,
+    why_unused,
+)
+from graftwork_tabular.outliers import NumberSample
 from graftwork_tabular.settings import ReadingOptions, TabularSettings
-from graftwork_tabular.survey import MISSING, Column, Survey
+from graftwork_tabular.survey import MISSING, Cell, Column, Survey
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Learned:
     layout: Layout
     labels: Mapping[str, Collection[str]]
     """Of each category, and of the target."""
+    limits_outliers: bool = True
 
 
 class Table:
@@ -46,7 +58,7 @@ class Table:
             first = source.problems[0] if source.problems else None
             raise UserError(str(first or f"{source.path}:1: there is a header, but no row. Add the rows."))
         self._require_stated_columns(may_lack=learned.layout.target if learned else None)
-        self._class_labels = class_label_columns(source, self._records.format)
+        self._class_labels = class_label_columns(source, self._records)
         self.layout = learned.layout if learned else find_layout(self._survey, settings, source, self._class_labels)
         source.note(f"{source.path}: {self._records.format}; {self.layout}")
         self._name_unused()
@@ -62,6 +74,7 @@ class Table:
         has_splits = holds_splits(self._survey) and "split" not in layout.kinds
         described, caseless, unlabelled = dataclasses.asdict(layout), self._caseless(), 0
         self._warn_of_twins()
+        sample = NumberSample(layout.scaled(by_column(self._settings.periods)), target)
         for row, cells in self._rows(list(layout.kinds)):
             if target in self._class_labels and row.text(target) == NO_LABEL:
                 unlabelled += 1
@@ -69,6 +82,9 @@ class Table:
             if cells[target] in (None, "") or (numeric and row.text(target).lower() in MISSING):
                 self._source.reject(row.place, f"the target {target} is missing. Fill it in, or remove the row.")
                 continue
+            if layout.classifies and not self._is_a_class(Cell.of(row, target), numeric, row.place):
+                continue
+            sample.add(cells, row.place)
             content = {name: value.casefold() if name in caseless else value for name, value in cells.items()}
             yield Example(
                 {"cells": cells, "layout": described},  # `fit` sees the examples alone
@@ -77,6 +93,13 @@ class Table:
                 content=[content, target, list(layout.kinds.values())],
                 labels=[cells[target]] if layout.classifies else (),
             )
+        limits_outliers = self._learned is None or self._learned.limits_outliers
+        if limits_outliers and self._settings.limit_outliers and self._source.options is None:
+            for outlier in sample.outliers():
+                self._source.warn(
+                    f"{describe_outlier(layout, *outlier)} If it stands for a missing value, empty the cell. "
+                    "To learn from it as it is, set task.limit_outliers=false."
+                )
         if unlabelled:
             self._source.warn(
                 f"{self._source.path}: rows without a label ({target} is -1) are left out: {unlabelled:,}"
@@ -98,6 +121,23 @@ class Table:
                 yield row, reader.read(row)
             except ValueError as error:
                 source.reject(row.place, str(error))
+
+    def _is_a_class(self, cell: Cell, is_among_numbers: bool, place: str) -> bool:
+        """Rejects what a failed calculation left in the target, and warns of a label that looks like a slip."""
+        target = self.layout.target
+        if self._learned and cell.label in self._learned.labels.get(target, ()):
+            return True
+        if _SPREADSHEET_ERROR.fullmatch(cell.text) or (is_among_numbers and cell.infinite):
+            self._source.reject(place, f'"{cell.text}" in the target {target} is no class. Fix it, or remove the row.')
+            return False
+        column = self._survey.columns[target]
+        is_alone = column.labels[cell.label] == 1 and column.filled >= 20 * len(column.labels)
+        if is_among_numbers and is_alone and self._source.options is None:
+            self._source.warn(
+                f'{place}: "{cell.text}" in the target {target} occurs only here, and becomes a class of its own. '
+                "If it is a mistake, fix it or remove the row."
+            )
+        return True
 
     def _refuse_totals(self, row: Record) -> None:
         for name, value in row.items():

@@ -44,6 +44,9 @@ class TabularSettings(ReadingOptions):
     periods: dict[str, pydantic.PositiveFloat] = setting(
         {}, "Numbers that wrap around, as in task.periods.hour=24.", architecture=True
     )
+    limit_outliers: bool = setting(
+        True, "Clip numbers that lie far from all others, and leave rows with such a target out of the loss."
+    )
     min_count: int = setting(2, "Categories and words that are rarer in training count as unknown.", ge=1)
     max_vocabulary: int = setting(50_000, "The most categories, and the most words, that are learned.", ge=1)
     max_length: int = setting(256, "Words kept of a text cell.", ge=1)

@@ -39,6 +39,10 @@ class Cell:
         return self.text.lower() in MISSING
 
     @property
+    def infinite(self) -> bool:
+        return self.text.lower().lstrip("+-") in ("inf", "infinity", "∞", "1.#inf")
+
+    @property
     def numeral(self) -> Numeral | None:
         if self.typed is None:
             return read_numeral(self.text)
@@ -119,7 +123,7 @@ class Column:
         if len(numeral.readings) == 1:
             self.shows["decimal"].update(numeral.readings)
         value = next(iter(numeral.readings.values()))
-        if not value.is_integer():
+        if not value.is_integer() and not cell.infinite:
             self.fractions += 1
         if from_number(value) is not None:
             self.datelike_numbers += 1

@@ -34,9 +34,11 @@ from graftwork import (
 )
 from graftwork_layers import Layer, collect_losses, penalty
 from graftwork_tabular import metrics
+from graftwork_tabular.cells import describe_outlier
 from graftwork_tabular.encoding import ASSET, NO_CLASS, UNKNOWN, Encoding
 from graftwork_tabular.layout import Layout, listed
 from graftwork_tabular.model import TableModel
+from graftwork_tabular.outliers import NO_LIMITS
 from graftwork_tabular.reading import Learned, Table, read_features
 from graftwork_tabular.sample import write_sample
 from graftwork_tabular.settings import ReadingOptions, TabularSettings
@@ -88,12 +90,16 @@ class Tabular(Task):
             yield example
 
     def fit(self, examples: Iterable[Example]) -> None:
+        def rows() -> Iterator[Mapping[str, Any]]:
+            return (example.values["cells"] for example in examples)
+
         if ASSET in self.assets:
             encoding = Encoding.load(self.assets)
+            encoding.widen_limits(rows, self.settings)
         else:
             encoding = Encoding(Layout(**next(iter(examples)).values["layout"]))
-            encoding.fit_numbers((example.values["cells"] for example in examples), self.settings)
-        encoding.grow_vocabularies((example.values["cells"] for example in examples), self.settings)
+            encoding.fit_numbers(rows, self.settings)
+        encoding.grow_vocabularies(rows(), self.settings)
         target = encoding.layout.target
         varies = len(encoding.classes) > 1 if encoding.layout.classifies else encoding.scales[target][1] > 0
         if not varies:
@@ -121,6 +127,8 @@ class Tabular(Task):
             yield "Target: mean {:.6g}, deviation {:.6g}".format(*encoding.scales[encoding.layout.target])
         if encoding.gaps:
             yield f"Columns with missing values: {listed(encoding.gaps)}"
+        if encoding.quantiles:
+            yield f"Columns with extreme values, whose ranks are inputs too: {listed(encoding.quantiles)}"
         for name, learned in (("categories", encoding.categories), ("words", encoding.words)):
             if len(ids := dataset.column(name)):
                 yield f"{name.title()}: {len(learned):,} learned; {(ids == UNKNOWN).mean():.1%} of uses are too rare"
@@ -129,7 +137,8 @@ class Tabular(Task):
 
     def render(self, item: Item, dataset: Dataset) -> str:
         encoding = self.encoding
-        numbers = zip([*encoding.scaled, *(f"{name} missing" for name in encoding.gaps)], item["numbers"], strict=True)
+        names = [*encoding.scaled, *(f"{name} rank" for name in encoding.quantiles)]
+        numbers = zip([*names, *(f"{name} missing" for name in encoding.gaps)], item["numbers"], strict=True)
         parts = [f"{name}={value:.2f}" for name, value in numbers]
         turns = zip(encoding.circles, item["phases"], strict=True)
         parts += [f"{name}={phase:.2f} turns" for (name, _), phase in turns if phase >= 0]
@@ -156,14 +165,23 @@ class Tabular(Task):
         return model
 
     def counts(self, batch: Mapping[str, Tensor]) -> dict[str, int]:
-        return {"cross_entropy": int((batch["target"] != NO_CLASS).sum())} if self.encoding.layout.classifies else {}
+        if self.encoding.layout.classifies:
+            return {"cross_entropy": int((batch["target"] != NO_CLASS).sum())}
+        return {"squared_error": int(self._is_usual(batch["target"]).sum())}
 
     def loss(self, model: TableModel, batch: Mapping[str, Tensor], step: Step) -> Losses:
         scores, targets = model(batch), batch["target"]
         if self.encoding.layout.classifies:
             entropy = F.cross_entropy(scores, targets, ignore_index=NO_CLASS, reduction="sum")
             return {"cross_entropy": Sum(entropy), **collect_losses(model)}
-        return {"squared_error": (scores - targets).square(), **collect_losses(model)}
+        errors = torch.where(self._is_usual(targets), scores - targets, 0)
+        return {"squared_error": Sum(errors.square().sum()), **collect_losses(model)}
+
+    def _is_usual(self, targets: Tensor) -> Tensor:
+        """Which of a regression's standardised targets are no outliers."""
+        name = self.encoding.layout.target
+        low, high = (self.encoding.target({name: limit}) for limit in self.encoding.limits.get(name, NO_LIMITS))
+        return (low <= targets) & (targets <= high)
 
     def penalty(self, model: TableModel) -> Tensor | None:
         l1, l2 = self.settings.l1, self.settings.l2
@@ -226,11 +244,15 @@ class Tabular(Task):
         labels = {encoding.layout.target: list(encoding.classes)}
         for name, label in encoding.categories:
             labels.setdefault(name, []).append(label)
-        return Learned(encoding.layout, labels)
+        return Learned(encoding.layout, labels, limits_outliers=bool(encoding.limits))
 
     def _warn_of_unknown(self, cells: Mapping[str, Any], place: str) -> None:
-        """Once for each column: a label spelt otherwise than in training would quietly carry no meaning."""
+        """Once for each column: an outlier, or a label spelt otherwise than in training, would quietly mislead."""
         encoding, layout = self.encoding, self.encoding.layout
+        for name in encoding.limits:
+            if name not in self._warned and encoding.is_outlier(name, cells.get(name)):
+                self._warned.add(name)
+                log.warning("%s", describe_outlier(layout, name, cells[name], place))
         unknown = [name for name in layout.of_kind("category") if encoding.category(name, cells[name]) == UNKNOWN]
         if layout.classifies and layout.target in cells and encoding.target(cells) == NO_CLASS:
             unknown.append(layout.target)

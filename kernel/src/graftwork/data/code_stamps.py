@@ -21,7 +21,7 @@ def source_of(task_class: type) -> dict[str, str] | None:
 
     `None` for a class of a notebook, a script or a function: it may depend on anything in memory.
     """
-    hashes = {}
+    hashes: dict[str, str] = {}
     for cls in task_class.__mro__:
         name = cls.__module__.partition(".")[0]
         if name == "graftwork" or name in sys.stdlib_module_names:

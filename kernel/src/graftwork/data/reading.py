@@ -220,7 +220,7 @@ class Reading:
                     with writing(self._scratch):
                         raise
         self.problems += dict.fromkeys(source.problems)
-        self.inputs.update(map(str, source._files))
+        self.inputs.update(str(path) for path, _ in source._files)
 
 
 def require_path(option: str, data: Data | Several) -> None:

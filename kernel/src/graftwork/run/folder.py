@@ -87,6 +87,15 @@ class RunFolder:
                 return None if state["best_step"] is None else (state["best_step"], state["best_value"])
         return None
 
+    def discard(self) -> None:
+        """Delete a run that has no checkpoint. Files in its folder that training did not write stay."""
+        if self.checkpoints():
+            raise UserError("this run has checkpoints, so it is not deleted.", place=str(self.path))
+        for name in ("run.json", "metrics.jsonl", "assets", INHERITED, INPUTS, CODE, GROUPS, SKIPPED, ".cache"):
+            if os.path.exists(self.path / name):
+                with suppress(UserError):
+                    files.remove(self.path / name)
+
 
 def read_state(checkpoint: Path) -> dict[str, Any] | None:
     """state.json, if it matches its own checksum."""
@@ -124,11 +133,3 @@ def refuse_occupied(out: Path) -> None:
 def hold(run: Path) -> OutputFolder:
     """In a `with` block, be the one process that trains `run`. The system frees the lock if this process dies."""
     return OutputFolder(run, "train", shared=True)
-
-
-def discard(run: Path) -> None:
-    """Delete a run that has not finished its first step. Whatever else has come into its folder stays."""
-    for name in ("run.json", "assets", INHERITED, INPUTS, CODE, GROUPS, SKIPPED, ".cache"):
-        if os.path.exists(run / name):
-            with suppress(UserError):
-                files.remove(run / name)

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, KeysView, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
@@ -47,7 +47,10 @@ class OutputFolder:
         with files.writing(self.path):
             self.path.resolve().mkdir(parents=True, exist_ok=True)
             try:
-                self._lock.acquire(timeout=-1 if self._wait else 0.5)
+                timeout = -1 if self._wait else 0.5
+                # The last holder deletes the lock file, and a lock on a deleted file excludes nobody.
+                while self._lock.acquire(timeout=timeout) and not os.path.exists(self._lock.lock_file):
+                    self._lock.release()
             except filelock.Timeout:
                 cause = f"another process is writing here ({self.owner}). Wait for it, or stop it first."
                 raise UserError(cause, place=str(self.path)) from None
@@ -82,7 +85,7 @@ class OutputFolder:
             raise UserError(cause, place=str(self.path))
 
     @property
-    def names(self) -> Collection[str]:
+    def names(self) -> KeysView[str]:
         """The files that this owner wrote. The user may have changed or deleted some of them since."""
         return self._hashes.keys()
 

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from graftwork.errors import UserError, first_line
+from graftwork.settings.files import MAX_CHARACTERS
 from graftwork.settings.schema import GROUPS
 
 
@@ -34,25 +37,48 @@ def compose_file(file: Path, given: Mapping[str, Any]) -> tuple[Any, list[str]]:
             else:
                 overrides.append(f"{'' if name in listed else '+'}{name}={given[name]}")
         config = hydra.compose(file.name, overrides)
+        merged = GlobalHydra.instance().config_loader().compute_defaults_list(file.name, overrides, RunMode.RUN)
+        included = [file, *(file.parent / f"{entry.config_path}.yaml" for entry in merged.defaults)]
 
         # The other overrides are a layer of their own. Here they only feed interpolations, as text.
+        others = {name: value for name, value in given.items() if name not in taken and value != "???"}
+        names = [*config, *others, *(name.partition(".")[0] for name in others)]
+        variables = _variables(names, _sources(config, included, file.parent))
         written = OmegaConf.to_yaml(config)
-        for name, value in given.items():
-            if name not in taken and value != "???" and (_has(config, name) or _refers_to(written, name)):
+        for name, value in others.items():
+            if _has(config, name) or name in variables or _refers_to(written, name):
                 OmegaConf.update(config, name, _escaped(value), merge=False, force_add=True)
-                if _is_variable(written, name.partition(".")[0]):
+                if name.partition(".")[0] in variables:
                     taken.append(name)
-        return resolve(config, str(file), written), taken
+        return _settings(config, variables), taken
 
 
-def resolve(config: Any, place: str, written: str = "") -> Any:
-    """Plain values, without the variables. `written` is its text before overrides replaced any reference."""
-    written = written or OmegaConf.to_yaml(config)
+def resolve(config: Any, place: str) -> Any:
+    """Plain values of a config that the caller composed, without its variables."""
     with _explaining(place):
-        values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    if not isinstance(values, dict):
-        return values
-    return {key: value for key, value in values.items() if not _is_variable(written, str(key))}
+        if not isinstance(config, DictConfig):
+            return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        folder = _folder_of_the_application()
+        included = folder.glob("*.yaml") if folder else []
+        variables = _variables(config, _sources(config, included, folder))
+        return _settings(config, variables)
+
+
+def _settings(config: DictConfig, variables: set[str]) -> dict[Any, Any]:
+    """A variable that no setting uses is never evaluated, so it may be missing (`???`)."""
+    values = {key: config[key] for key in config if key not in variables}
+    return {
+        key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
+        for key, value in values.items()
+    }
+
+
+def _folder_of_the_application() -> Path | None:
+    """Where the configs are, under `@hydra.main` or `hydra.initialize`."""
+    if not GlobalHydra.instance().is_initialized():
+        return None
+    sources = GlobalHydra.instance().config_loader().get_sources()
+    return next((Path(each.path) for each in sources if each.provider == "main" and each.scheme() == "file"), None)
 
 
 def _is_option(folder: Path, name: str, value: Any) -> bool:
@@ -61,13 +87,29 @@ def _is_option(folder: Path, name: str, value: Any) -> bool:
     return os.path.isdir(group) and (name not in GROUPS or os.path.isfile(group / f"{value}.yaml"))
 
 
-def _is_variable(written: str, key: str) -> bool:
-    """A key of the config's own, which others refer to."""
-    return key.partition(".")[0] not in GROUPS and _refers_to(written, key)
+def _sources(config: DictConfig, included: Iterable[Path], folder: Path | None) -> Iterator[str]:
+    """The composed config, then the files: an interpolation may be overridden, or in an option that was not chosen."""
+    yield OmegaConf.to_yaml(config)
+    options = [folder.glob("*/*.yaml"), folder.glob("*/*/*.yaml")] if folder else []
+    for file in filter(os.path.isfile, itertools.chain(included, *options)):
+        with suppress(OSError), file.open(encoding="utf-8", errors="replace") as opened:
+            yield re.sub(r"(?m)(^|\s)#.*", "", opened.read(MAX_CHARACTERS))
 
 
-def _refers_to(written: str, name: str) -> bool:
-    return bool(re.search(rf"\$\{{\s*\.*{re.escape(name)}\s*[.\[}}]", written))
+def _variables(keys: Iterable[Any], sources: Iterable[str]) -> set[str]:
+    """Those of the keys that are outside the groups of settings, and that an interpolation refers to."""
+    candidates = {str(key) for key in keys if str(key).partition(".")[0] not in GROUPS}
+    variables: set[str] = set()
+    for text in sources:
+        variables |= {key for key in candidates if _refers_to(text, key)}
+        if variables == candidates:
+            break
+    return variables
+
+
+def _refers_to(text: str, name: str) -> bool:
+    resolver = r"(oc\.(select|dict\.keys|dict\.values)\s*:\s*)?"  # those that take a key
+    return bool(re.search(rf"\$\{{\s*{resolver}\.*{re.escape(name)}\s*[.,\[}}]", text))
 
 
 def _has(config: DictConfig, name: str) -> bool:

@@ -70,6 +70,8 @@ class Loop:
 
     def train(self) -> int:
         """Go on until finished or paused. Returns the signal that paused it, or 0."""
+        if self.validation is not None and self.saved_step is None and self.total:
+            require_monitor(self.learner, self.validation)
         if self.is_main:
             self.metrics = MetricsLog(self.run, self.state.metrics_bytes)
             if self.monitor != self.task.monitor:
@@ -77,14 +79,10 @@ class Loop:
         self.stopper.deferring = True
         try:
             self._emit("started")
-            if self.validation is not None and self.saved_step is None and self.total:
-                require_monitor(self.learner, self.validation)
             signal = self._steps()
         except (Exception, KeyboardInterrupt) as error:
             with suppress(UserError):  # on a full disk, the first error is the one to show
                 self._finish("paused" if isinstance(error, KeyboardInterrupt) else "failed")
-                if self.is_main and self.state.step == 0 and self.saved_step is None:
-                    self.metrics.path.unlink(missing_ok=True)  # without it, a new run counts as never started
             raise
         self._finish("finished" if self._is_done() else "paused")
         return 0 if self._is_done() else signal

@@ -206,7 +206,7 @@ def _new_run(request: Request, out: Path | None, config: Config, device: Device)
             if isinstance(error, KeyboardInterrupt) and (run / "run.json").exists():
                 _say_how_to_resume(run)
             elif not (run / "metrics.jsonl").exists():
-                folder.discard(run)
+                RunFolder(run).discard()
             raise
 
 

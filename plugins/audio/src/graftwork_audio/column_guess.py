@@ -7,7 +7,7 @@ import itertools
 import re
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from graftwork import Source, UserError
@@ -27,6 +27,7 @@ _SPOKEN_WORDS = re.compile("zero|one|two|three|four|five|six|seven|eight|nine|te
 """What corpora of single words say, and nobody is called."""
 _FEW, _MANY = 16, 200
 """Rows: of few, each may well have a speaker of its own; of many, some speaker comes twice."""
+_MOST_COLUMNS, _MOST_OFFERS = 100, 8
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ def guess_columns(place: str, rows: list[list[str]], commas_in_text: bool = Fals
     """
     widths = Counter(len(cells) for cells in rows if len(cells) > 1)
     width = min(widths, key=lambda each: (-widths[each], each), default=2)
+    if width > _MOST_COLUMNS:
+        raise UserError(
+            f"{place}: the list has {width:,} columns, and at most {_MOST_COLUMNS} are told apart by their content. "
+            "Add a header that names the columns audio, text and speaker."
+        )
     # LJSpeech's third column may be empty in most rows.
     triples = [cells for cells in rows if len(cells) == 3]
     if width <= 3 and _are_spellings([cells[1] for cells in triples], [cells[2] for cells in triples]):
@@ -110,9 +116,18 @@ def _asides(columns: list[_Column]) -> dict[int, str]:
             roles[column.number] = "language"
         elif may_be_label and {value.lower() for value in column.values} <= _EMOTIONS:
             roles[column.number] = "emotion"
-        elif may_be_label and {"train"} <= set(map(Source.split_named, column.values)) <= {"train", "val", "test"}:
+        elif _holds_splits(column, may_be_label) and "split" not in roles.values():
             roles[column.number] = "split"
     return roles
+
+
+def _holds_splits(column: _Column, may_be_label: bool) -> bool:
+    """A few other values do not count against it; their rows are named. A voice may be called "test" or "Val"."""
+    splits = [Source.split_named(cell) for cell in column.cells if cell]
+    named = set(splits) - {None}
+    if 2 * splits.count(None) >= len(splits):
+        return False
+    return (may_be_label and "train" in named) or len(named) > 1
 
 
 def _text_and_speaker(columns: list[_Column], commas_in_text: bool) -> dict[int, str] | None:
@@ -144,7 +159,7 @@ def _wordiness(cell: str) -> float:
         return 2
     if cell.isdecimal():
         return -0.5
-    if re.fullmatch(r"[\w.-]*[\d_][\w.-]*", cell, re.ASCII):
+    if re.fullmatch(r"(?=.*[\d_])[\w.-]+", cell, re.ASCII):
         return -1
     if len(words) > 1 and not all(word[0].isupper() or word.isdecimal() for word in words):
         return 1
@@ -236,9 +251,13 @@ def _alike(raw: str, normalised: str) -> bool:
 
 def _offers(roles: dict[int, str], columns: list[_Column], width: int, commas_in_text: bool) -> list[str]:
     """The readings that the content allows, each with what it would make of the first row."""
-    offers = []
+    offers = list(itertools.islice(_readings(roles, columns, width, commas_in_text), _MOST_OFFERS))
+    return offers or [f"task.layout=path,text,{SKIP},speaker or the like, with a name for each column"]
+
+
+def _readings(roles: dict[int, str], columns: list[_Column], width: int, commas_in_text: bool) -> Iterator[str]:
     if commas_in_text and roles.get(0) == "path":
-        offers.append("task.layout=path,text if all that follows the path is the text")
+        yield "task.layout=path,text if all that follows the path is the text"
     texts = [column for column in columns if column.wordiness() >= 0] or columns
     if any(column.wordiness() > 1 for column in texts):
         texts = [column for column in texts if column.wordiness() > 0]
@@ -249,5 +268,4 @@ def _offers(roles: dict[int, str], columns: list[_Column], width: int, commas_in
             if speaker:
                 reading[speaker.number] = "speaker"
                 meaning += f' and the speaker "{speaker.cells[0][:40]}"'
-            offers.append(f"{as_setting(_in_order(reading, width))} if {meaning}")
-    return offers[:8] or [f"task.layout=path,text,{SKIP},speaker or the like, with a name for each column"]
+            yield f"{as_setting(_in_order(reading, width))} if {meaning}"

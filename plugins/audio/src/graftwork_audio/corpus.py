@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
+import re
 import threading
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pydantic
 
 from graftwork import Example, Problem, Settings, Source, UserError, setting
 from graftwork_audio.columns import stated_columns
-from graftwork_audio.files import Finder
-from graftwork_audio.layouts import Row, Wanted, read_rows
+from graftwork_audio.files import Tree
+from graftwork_audio.layouts import Reader, Row, Wanted
 from graftwork_audio.prompts import MAX_TEXT, require_speech
+from graftwork_audio.roots import Root, choose_root
 from graftwork_audio.text import characters
-from graftwork_audio.waves import CUT_IT, Recording, cut, decode, in_parallel
+from graftwork_audio.waves import CUT_IT, SUFFIXES, Recording, cut, decode, in_parallel
 
 __all__ = ["FORMATS", "CorpusSettings", "read_corpus"]
 
 _LONG_CLIP = 40
+_ROWS_FOR_ROOT = 10_000
+"""How many of a list's first rows decide where its paths start."""
 
 FORMATS = """\
 A list with lines such as path|text or path|speaker|text; task.layout states other columns.
 An LJSpeech folder: metadata.csv with id|text or id|raw|normalised, and wavs/ID.wav.
 A folder of audio with a .txt or .lab beside each clip; subfolders name the speakers.
-A CSV, TSV, JSON lines or Parquet file with the columns audio, text and (optionally) speaker.
+A CSV, TSV, JSON lines or Parquet file with the columns audio, text and (optionally) speaker and split.
 A Hugging Face data set on disk, a NeMo manifest, or a folder of Kaldi, Common Voice, LibriTTS or VCTK.
 Audio is WAV, FLAC, MP3 or Ogg, at any sample rate. `graftwork cut` makes a corpus of long recordings."""
 
@@ -85,7 +91,8 @@ def read_corpus(
     text_of_sound: dict[int, int] = {}  # as hashes, for a corpus may be large
     retold: list[str] = []
     overlong: list[str] = []
-    rows = read_rows(source.path, source, settings, wanted)
+    speakers: dict[str, str] = {}  # the first place of each
+    rows = _with_files(Reader(source, settings, wanted, Tree(source)))
     if descriptions:
         source.note(
             f"{source.path}: the prompt takes each row's voice_description, and no speaker. To use the speakers' names "
@@ -104,7 +111,9 @@ def read_corpus(
                 retold.append(example.place)
         if channels > 1:
             mixed_down += 1
+        speakers.setdefault(example.values["speaker"], example.place)
         yield example
+    _warn_of_spellings(source, speakers)
     if retold:
         source.warn(
             f"{retold[0]}: an earlier row has the same sound with another text (such rows: {len(retold):,}). If these "
@@ -122,24 +131,87 @@ def read_corpus(
         source.note(f"{source.path}: clips differ in sample rate ({counts}); all are resampled to the model's")
 
 
+def _warn_of_spellings(source: Source, speakers: dict[str, str]) -> None:
+    """Such names are not merged: ids that differ only in letter case can belong to different people."""
+    first_spellings: dict[str, str] = {}
+    twice = []
+    for name, place in speakers.items():
+        plain = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold())
+        if (first := first_spellings.setdefault(plain, name)) != name:
+            twice.append(f'{place}: the speaker "{name}" is also spelt "{first}"')
+    if twice:
+        source.warn(
+            f"{twice[0]}, and each spelling is trained as a voice of its own (such names: {len(twice):,}). "
+            "If they are one person, use one spelling."
+        )
+
+
+class _List(NamedTuple):
+    """What rows with one root have in common. A list's audio and its codes may have a root each."""
+
+    file: str
+    folder: Path
+    suffixes: tuple[str, ...]
+
+
+def _list_of(row: Row) -> _List:
+    return _List(row.place.rpartition(":")[0], row.folder, _suffixes(row))
+
+
+def _with_files(reader: Reader) -> Iterator[tuple[Row, str]]:
+    """Each row with the path of its audio or codes; an empty one if the row names no file."""
+    roots: dict[_List, Root] = {}
+    try:
+        for listed_in, rows in itertools.groupby(reader.rows(reader.source.path), _list_of):
+            # Rows that hold their sound are too large to read ahead, and need no root.
+            first_rows = list(itertools.islice(rows, _ROWS_FOR_ROOT if listed_in.suffixes else 0))
+            if first_rows and listed_in not in roots:
+                names = [(_file_name(row), row.speaker) for row in first_rows]
+                roots[listed_in] = choose_root(listed_in.folder, names, listed_in.suffixes)
+            for row in itertools.chain(first_rows, rows):
+                path = ""
+                if name := _file_name(row):
+                    root = roots[listed_in]
+                    path = root.find(name, row.speaker) or root.expected(name, row.speaker)
+                    reader.tree.mark_as_read(Path(path))
+                yield row, path
+    except UserError:
+        reader.tree.report_skipped()  # it may be the cause
+        raise
+    reader.tree.report_skipped()
+
+
+def _suffixes(row: Row) -> tuple[str, ...]:
+    """The endings of the file that a row names. There are none if it holds its sound or its codes itself."""
+    if row.codes is None:
+        return SUFFIXES if isinstance(row.audio, str) else ()
+    return (".npy",) if isinstance(row.codes, str) and row.codes.lower().endswith(".npy") else ()
+
+
+def _file_name(row: Row) -> str:
+    return str(row.audio if row.codes is None else row.codes) if _suffixes(row) else ""
+
+
 class _Checker:
     """Makes an example of a row. Several threads call it at once."""
 
     def __init__(self, source: Source, descriptions: bool) -> None:
         self._source, self._descriptions = source, descriptions
-        self._audio_finder, self._codes_finder = Finder(), Finder((".npy",))
         self._writing = threading.Lock()
 
-    def check(self, row: Row) -> tuple[Example | Problem, int]:
+    def check(self, found: tuple[Row, str]) -> tuple[Example | Problem, int]:
         """Also the number of channels; 0 without audio."""
+        row, path = found
+        if os.path.isfile(path):
+            path = os.path.realpath(path)
         try:
             require_speech(row.text)
             if len(row.text) > MAX_TEXT:
                 raise UserError(f"the text is longer than {MAX_TEXT:,} characters. {CUT_IT}")
             if row.codes is not None:
-                values, digest, channels = *_ready_codes(row, self._codes_finder), 0
+                values, digest, channels = *_ready_codes(row, path), 0
             else:
-                path, clip = self._clip(row)
+                path, clip = self._clip(row, path)
                 values = {"audio": path, "rate": clip.rate, "seconds": len(clip.samples) / clip.rate}
                 digest, channels = _digest(clip.rate, clip.samples.tobytes()), clip.channels
         except UserError as error:
@@ -155,11 +227,13 @@ class _Checker:
         labels = [f"speaker {speaker}", *sorted(set(characters(row.text)))]
         return Example(values, row.place, row.split, group=digest, content=content, labels=labels), channels
 
-    def _clip(self, row: Row) -> tuple[str, Recording]:
+    def _clip(self, row: Row, path: str) -> tuple[str, Recording]:
         if isinstance(row.audio, bytes):
             path, name = self._as_file(row.audio), "the audio in this row"
+        elif path:
+            name = path
         else:
-            path = name = self._audio_finder.find(row.audio, row.folder, row.speaker)
+            raise UserError("the row names no audio file. Fill in the path, or remove the row.")
         if (row.start or row.end is not None) and (part := cut(path, row.start, row.end, name)):
             path, name = self._as_file(part), f"the part of {name} from {row.start:g} seconds"
         return path, decode(path, name)
@@ -169,15 +243,15 @@ class _Checker:
             return os.fspath(self._source.as_file(content, ".audio"))
 
 
-def _ready_codes(row: Row, finder: Finder) -> tuple[dict[str, Any], str]:
+def _ready_codes(row: Row, path: str) -> tuple[dict[str, Any], str]:
     codes = stored = row.codes
-    if isinstance(codes, str) and codes.lower().endswith(".npy"):
-        stored = finder.find(codes, row.folder)
+    if path:
+        stored = path
         try:
             array = np.load(stored, mmap_mode="r", allow_pickle=False)
         except (OSError, ValueError, EOFError):
             raise UserError(f"{stored} is missing, or is no NumPy array. Save the codes with numpy.save.") from None
-        if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu":
+        if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or not array.size:
             raise UserError(f"{stored} does not hold one array of integers. Save the codes as integers.")
         codes = array.tolist()
     elif isinstance(codes, str):

@@ -1,4 +1,4 @@
-"""Looking through a corpus's folders, and finding the file that a list means."""
+"""What a corpus's folders hold, and what the names of its files mean."""
 
 from __future__ import annotations
 
@@ -7,44 +7,112 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from graftwork import Source, UserError
+from graftwork import Source
 from graftwork_audio.waves import SUFFIXES
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".parquet")
-_USUAL_FOLDERS = ("wavs", "clips")
 _OTHER_RECORDINGS = (
     *(".m4a", ".m4b", ".aac", ".wma", ".amr", ".caf", ".oga", ".mka", ".3gp"),
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi"),
 )
 
 
-def entries(folder: Path) -> list[Path]:
-    """In order of name, without hidden files. Nothing for a path that is no folder."""
-    if not os.path.isdir(folder):
-        return []
-    try:
-        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
-    except OSError as error:
-        raise UserError(f"{folder}: cannot read ({error.strerror}). Check the folder's permissions.") from error
+class _QuietSource(Source):
+    """For a walk that only looks: it is not yet known whether what it skips matters."""
+
+    def note(self, text: str) -> None:
+        pass
+
+    def warn(self, text: str) -> None:
+        pass
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return [entry for entry in entries(folder) if entry.is_dir()]
+class Tree:
+    """The result of `Source.walk`, by folder. A folder is walked once, when it is first asked about."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._quiet = _QuietSource(source.path, follow_links=source.follow_links)
+        self._tops: list[Path] = []
+        self._files: dict[Path, dict[Path, None]] = {}
+        self._subfolders: dict[Path, list[Path]] = {}
+        self._repeated: set[Path] = set()
+
+    def files(self, folder: Path) -> list[Path]:
+        """The files directly in `folder`, sorted. A second link to a file counts: clips may share a transcript."""
+        self._walk(folder)
+        return sorted(self._files.get(folder, ()))
+
+    def has(self, file: Path) -> bool:
+        self._walk(file.parent)
+        return file in self._files.get(file.parent, ())
+
+    def subfolders(self, folder: Path) -> list[Path]:
+        """Those that hold any file."""
+        self._walk(folder)
+        return sorted(self._subfolders.get(folder, ()))
+
+    def below(self, folder: Path) -> Iterator[tuple[Path, dict[str, Path]]]:
+        """Each file at any depth, once, with the files beside it by name, their endings in lower case."""
+        waiting: list[tuple[Path, dict[str, Path]]] = [(folder, {})] if os.path.isdir(folder) else []
+        while waiting:
+            path, beside = waiting.pop()
+            if path == folder or path in self._subfolders:
+                files = self.files(path)
+                beside = {file.stem + file.suffix.lower(): file for file in files}
+                waiting += [(entry, beside) for entry in sorted([*files, *self.subfolders(path)], reverse=True)]
+            elif path not in self._repeated:
+                yield path, beside
+
+    def mark_as_read(self, file: Path) -> None:
+        """A path that a list names is followed, so the links on its way must not be reported as skipped."""
+        if self._quiet.skipped:
+            for path in (file, *file.parents):
+                if reason := self._quiet.skipped.pop(path, None):
+                    self._source.skipped[path] = reason
+
+    def report_skipped(self) -> None:
+        if self._quiet.skipped or self._quiet.problems:
+            for top in self._tops:
+                self._source.walk(top)
+
+    def _walk(self, top: Path) -> None:
+        if top in self._subfolders or any(map(top.is_relative_to, self._tops)) or not os.path.isdir(top):
+            return
+        self._tops.append(top)
+        self._subfolders[top] = []
+        files = self._quiet.walk(top)
+        if links := [path for path in self._quiet.skipped if path.is_relative_to(top) and os.path.islink(path)]:
+            targets = set(map(os.path.realpath, files))
+            repeated = [link for link in links if os.path.realpath(link) in targets and not link.name.startswith(".")]
+            self._repeated.update(repeated)
+            files += repeated
+        for file in files:
+            self._files.setdefault(file.parent, {})[file] = None
+        for folder in [folder for folder in self._files if folder not in self._subfolders]:
+            self._add_folder(folder)
+
+    def _add_folder(self, folder: Path) -> None:
+        new = []
+        while folder not in self._subfolders:
+            new.append(folder)
+            folder = folder.parent
+        for folder in reversed(new):
+            self._subfolders[folder] = []
+            self._subfolders[folder.parent].append(folder)
 
 
-def walk(folder: Path, seen: set[str] | None = None) -> Iterator[tuple[Path, dict[str, Path]]]:
-    """Each file below `folder`, with the files beside it by name, their endings in lower case."""
-    seen = set() if seen is None else seen
-    if (real := os.path.realpath(folder)) in seen:  # a loop of links
-        return
-    seen.add(real)
-    found = entries(folder)
-    beside = {entry.stem + entry.suffix.lower(): entry for entry in found}
-    for entry in found:
-        if entry.is_dir():
-            yield from walk(entry, seen)
-        else:
-            yield entry, beside
+def look_into(folder: Path, follow_links: bool) -> tuple[list[Path], dict[Path, str]]:
+    """The files and subfolders directly in a folder that is not read as a whole; and what was skipped, and why."""
+    entries: list[Path] = []
+
+    def no_deeper(path: Path) -> str:
+        entries.append(path)
+        return "listed"
+
+    source = _QuietSource(folder, follow_links=follow_links)
+    source.walk(skip=no_deeper)
+    return sorted(entries), {path: reason for path, reason in source.skipped.items() if reason != "listed"}
 
 
 def is_audio(file: Path) -> bool:
@@ -63,61 +131,6 @@ def list_stem(file: Path, suffixes: tuple[str, ...] = LIST_SUFFIXES) -> str | No
 
 
 def split_within(name: str) -> str | None:
-    """The split that a folder's name begins or ends with: `train-clean-100`, `dev_other`, `cv_test`."""
+    """The split that a name begins or ends with: `train-clean-100`, `dev_other`, `cv_test`."""
     words = re.split(r"[-_. ]", name)
     return Source.split_named(words[0]) or Source.split_named(words[-1])
-
-
-class Finder:
-    """Finds the files that lists name. It remembers what it saw of each folder, so one serves one reading."""
-
-    def __init__(self, suffixes: tuple[str, ...] = SUFFIXES) -> None:
-        self._suffixes = suffixes
-        self._other_folders: dict[Path, list[Path]] = {}
-
-    def find(self, name: str, folder: Path, speaker: str = "") -> str:
-        """The file that a list in `folder` means by `name`; failing that, where it was expected."""
-        if not name:
-            raise UserError("the row names no audio file. Fill in the path, or remove the row.")
-        names = list(dict.fromkeys([name, name.replace("\\", "/")]))
-        expected = folder / names[-1]
-        if not name.lower().endswith(self._suffixes):  # an id
-            names = [f"{each}{suffix}" for suffix in ("", *self._suffixes) for each in names]
-            if (folder / "wavs").is_dir() and not Path(name).suffix:
-                expected = folder / "wavs" / f"{name}{self._suffixes[0]}"
-
-        # Lists kept in a folder of their own name clips from the one above it, or from where the trainer is started.
-        above = folder.absolute().parent
-        for root in (folder, *(folder / usual for usual in _USUAL_FOLDERS), above, Path()):
-            if path := _first_file(root, names):
-                return path
-        # In any other folder the clip must be the only one of its name: wav16/ and wav48/ hold different sound.
-        roots = self._others(folder)
-        if speaker:
-            roots = [*roots, *(root / speaker for root in [*roots, folder / "wavs"])]
-        found = sorted({path for root in roots if (path := _first_file(root, names))})
-        if len(found) > 1:
-            raise UserError(f"{name} could be {found[0]} or {found[1]}. Write its folder before it in the list.")
-        return found[0] if found else str(expected)
-
-    def finds(self, name: str, folder: Path) -> bool:
-        try:
-            path = self.find(name, folder)
-        except UserError:
-            return bool(name)  # more than once
-        return path.lower().endswith(self._suffixes) and os.path.isfile(path)
-
-    def _others(self, folder: Path) -> list[Path]:
-        """Where else a list's clips may be. Nowhere if they are in a usual place: a missing one was set aside."""
-        if folder not in self._other_folders:
-            found = entries(folder)
-            if any(entry.name in _USUAL_FOLDERS or entry.suffix.lower() in self._suffixes for entry in found):
-                self._other_folders[folder] = []
-            else:
-                self._other_folders[folder] = subfolders(folder) or [folder.absolute().parent / "wavs"]
-        return self._other_folders[folder]
-
-
-def _first_file(root: Path, names: list[str]) -> str | None:
-    paths = (os.path.join(root, name) for name in names)
-    return next((os.path.realpath(path) for path in paths if os.path.isfile(path)), None)

@@ -28,6 +28,8 @@ R = TypeVar("R")
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 MIN_SECONDS, MAX_SECONDS = 0.05, 300
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 4000, 384_000, 8
+MAX_SAMPLES = 64_000_000
+"""Of all channels together. A FLAC file of a few kilobytes can hold gigabytes of silence."""
 CUT_IT = "Cut long recordings into clips first: `graftwork cut RECORDINGS --out corpus`, then train on that."
 _SILENCE = 2e-4  # from peak to peak: the dither of a 16-bit file
 _OPEN_SIZE, _OPEN_SECONDS = 10**9, 3600
@@ -75,6 +77,7 @@ def decode(path: str | os.PathLike[str], name: str = "") -> Recording:
         rate, channels, log = file.samplerate, file.channels, file.extra_info
         if file.frames > MAX_SECONDS * rate:
             raise UserError(f"{name} is longer than {MAX_SECONDS} seconds. {CUT_IT}")
+        _require_few_samples(file.frames * channels, name)
         samples = file.read(dtype="float32", always_2d=True).mean(1)
 
     if sizes := re.search(r"^data : (\d+) \(should be (\d+)\)", log, re.MULTILINE):
@@ -107,12 +110,18 @@ def cut(path: str, start: float, end: float | None, name: str) -> bytes | None:
             return None
         if not 0 < end - start <= MAX_SECONDS:
             raise UserError(f"the clip is from {start:g} to {end:g} seconds. Give it 0.05 to {MAX_SECONDS} seconds.")
+        _require_few_samples(round((end - start) * rate) * file.channels, name)
         file.seek(round(start * rate))
         dtype, subtype = ("int16", "PCM_16") if file.subtype == "PCM_16" else ("float32", "FLOAT")
         samples = file.read(round(end * rate) - round(start * rate), dtype, always_2d=True)
     part = io.BytesIO()
     soundfile.write(part, samples, rate, subtype, format="AU")  # a WAV of floats would hold the time of writing
     return part.getvalue()
+
+
+def _require_few_samples(count: int, name: str) -> None:
+    if count > MAX_SAMPLES:
+        raise UserError(f"{name} has a clip of over {MAX_SAMPLES:,} samples. Convert it to mono, at 48,000 Hz or less.")
 
 
 def load_audio(path: str | os.PathLike[str], rate: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 from graftwork_hf.causal import TokenBatch
 from graftwork_hf.chat import ChatTemplate
 from graftwork_hf.decoding import Cache, joined
-from graftwork_hf.export import TransformersExporter
+from graftwork_hf.export import TransformersExporter, relative_error, save_for_export
 from graftwork_hf.generation import generate
 from graftwork_hf.loading import find_file, load_config, load_model, load_tokenizer, pin_revision, quiet, read_json
 from graftwork_hf.losses import cross_entropy
@@ -30,4 +30,6 @@ __all__ = [
     "pin_revision",
     "quiet",
     "read_json",
+    "relative_error",
+    "save_for_export",
 ]

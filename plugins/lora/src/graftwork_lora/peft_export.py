@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from graftwork import Exporter, Run, UserError
+from graftwork import Base, Exporter, Run, Settings, UserError, setting
 from graftwork_lora import layers
 
 log = logging.getLogger("graftwork")
@@ -23,32 +23,39 @@ log = logging.getLogger("graftwork")
 _BASE_FOLDER = "base"
 
 
+class PeftOptions(Settings):
+    base_model: str | None = setting(
+        None, "The hub name or path from which PEFT should load the base model. By default its hub name, if it has one."
+    )
+
+
 class PeftExporter(Exporter):
+    Options = PeftOptions
+    options: PeftOptions
+
     def write(self, run: Run, path: Path) -> None:
         if not all(map(importlib.util.find_spec, ("peft", "graftwork_hf"))):
             raise UserError("--format peft: PEFT checks the export, and is absent. `pip install graftwork-lora[peft]`.")
+        from graftwork_hf import save_for_export
+
         place, model = _transformers_model(run.model)
         adapted = {name: layer for name, layer in model.named_modules() if isinstance(layer, layers.ADAPTED)}
         tensors = {key: value for name, layer in adapted.items() for key, value in _update(name, layer).items()}
         others, new_rows = _other_weights(model)
 
         path.mkdir()
-        base = run.task.base
-        # Weights that came from a run or a file exist nowhere else, and the adapter means nothing without them.
-        if base is None or "base" in run.task.assets:
+        if _has_unpublished_weights(run):
             _save_frozen(run.merged().get_submodule(place), model, path / _BASE_FOLDER)
-            log.info(
-                'The base is no published model, so it is in the folder "%s". Load the adapter on it.', _BASE_FOLDER
-            )
-            base = None
+            log.info('The base model is not published, so the export holds it in the folder "%s".', _BASE_FOLDER)
+        base_name, revision = self._base_to_record(run)
         settings = run.manifest()["settings"]["adapter"]
         causal = model.can_generate() and not model.config.is_encoder_decoder
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM" if causal else None,
             "auto_mapping": {"base_model_class": type(model).__name__, "parent_library": "transformers"},
-            "base_model_name_or_path": base and base.name,
-            "revision": base and base.revision,
+            "base_model_name_or_path": base_name,
+            "revision": revision,
             "inference_mode": True,
             "r": settings["rank"],
             "lora_alpha": next(iter(adapted.values())).lora_alpha,
@@ -58,26 +65,41 @@ class PeftExporter(Exporter):
             "target_modules": list(adapted),
             "trainable_token_indices": new_rows or None,
         }
-        (path / "adapter_config.json").write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
         stored = {f"base_model.model.{k}": v.detach().cpu().contiguous().clone() for k, v in (tensors | others).items()}
         safetensors.torch.save_file(stored, path / "adapter_model.safetensors", metadata={"format": "pt"})
         if causal:
-            model.generation_config.save_pretrained(path)
+            save_for_export(path, model.generation_config)
         if hasattr(tokenizer := getattr(run.task, "tokenizer", None), "save_pretrained"):
-            _ending_as(model, tokenizer).save_pretrained(path)
+            save_for_export(path, _ending_as(model, tokenizer))
+        # Last, because `save_for_export` would remove a path that the user gave as `base_model`.
+        (path / "adapter_config.json").write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
+
+    def _base_to_record(self, run: Run) -> tuple[str | None, str | None]:
+        """The name and revision from which `AutoPeftModel` loads the base model. A local folder's path is private."""
+        base = run.task.base
+        if self.options.base_model:
+            return self.options.base_model, None
+        if base and base.revision and not _has_unpublished_weights(run):
+            return base.name, base.revision
+        log.warning(
+            "The export does not name its base model, because that is a local folder. Load the base model, then call "
+            "PeftModel.from_pretrained(model, EXPORT). For AutoPeftModel, export with base_model=NAME_OR_PATH."
+        )
+        return None, None
 
     @torch.no_grad()
     def verify(self, run: Run, path: Path) -> float:
-        from peft import PeftConfig, PeftModel
+        from peft import PeftModel
 
-        from graftwork_hf import quiet
+        from graftwork_hf import quiet, relative_error
 
         _, ours = _transformers_model(run.model)
-        config = PeftConfig.from_pretrained(path)
-        source = config.base_model_name_or_path or path / _BASE_FOLDER
+        base = run.task.base
+        if base is None or _has_unpublished_weights(run):
+            base = Base(str(path / _BASE_FOLDER))
         with quiet():
             theirs = type(ours).from_pretrained(
-                source, revision=config.revision, dtype=torch.float32, use_kernels=False
+                base.name, revision=base.revision, dtype=torch.float32, use_kernels=False
             )
         rows = len(ours.get_input_embeddings().weight)
         if rows > len(theirs.get_input_embeddings().weight):
@@ -87,7 +109,12 @@ class PeftExporter(Exporter):
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if ours.config.is_encoder_decoder:
             inputs["decoder_input_ids"] = ids
-        return float((theirs(**inputs)[0] - ours(**inputs)[0]).abs().max())
+        return relative_error(theirs(**inputs)[0], ours(**inputs)[0])
+
+
+def _has_unpublished_weights(run: Run) -> bool:
+    """Weights that came from a run or a file exist nowhere else, and the adapter means nothing without them."""
+    return run.task.base is None or "base" in run.task.assets
 
 
 def _ending_as(model: Any, tokenizer: Any) -> Any:
@@ -165,11 +192,10 @@ def _takes_rows(module: nn.Module) -> bool:
 @torch.no_grad()
 def _save_frozen(merged: Any, adapted: nn.Module, folder: Path) -> None:
     """Save the plain layers of `merged`, with the weights that lie beneath the updates of `adapted`."""
-    from graftwork_hf import quiet
+    from graftwork_hf import save_for_export
 
     for name, parameter in merged.named_parameters():
         parameter.copy_(attrgetter(name)(adapted))
     if (head := merged.get_output_embeddings()) is not None:
         merged.config.tie_word_embeddings = head.weight is merged.get_input_embeddings().weight
-    with quiet():
-        merged.save_pretrained(folder)
+    save_for_export(folder, merged)

@@ -75,7 +75,9 @@ class GraphOptions(Settings):
 
 
 class VoiceExportOptions(GraphOptions, VoiceOptions):
-    pass
+    language: Language | None = setting(
+        None, "The language in which a voice trained on characters says digits. By default, the run's."
+    )
 
 
 class SherpaOptions(VoiceExportOptions):

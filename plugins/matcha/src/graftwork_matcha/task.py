@@ -79,6 +79,7 @@ class Matcha(graftwork.Task):
     formats = FORMATS
     prepared_by = ()  # the assets say it all
     output = "audio"
+    checks_monitor = True  # `Judge.check` does
 
     def __init__(self, settings: MatchaSettings, assets: Assets, base: Base | None) -> None:
         super().__init__(settings, assets, base)

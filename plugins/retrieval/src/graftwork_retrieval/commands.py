@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
-import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,7 +31,7 @@ _OF_A_MODEL = ("query_prefix", "document_prefix", "pooling", "similarity")
 
 
 def index(
-    out: Annotated[Path, typer.Option(help="A new folder; with --update, the index.")],
+    out: Annotated[Path, typer.Option(help="A new folder, or an index to update or build again.")],
     run: Annotated[
         str | None, typer.Argument(metavar="[MODEL]", help="A retrieval run, or a bi-encoder's name or folder.")
     ] = None,
@@ -43,6 +43,16 @@ def index(
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Go on without bad files and rows, and list them.")
     ] = False,
+    allow_delete: Annotated[
+        bool, typer.Option("--allow-delete", help="Delete every passage that is not read now, however many they are.")
+    ] = False,
+    follow_links: Annotated[
+        bool, typer.Option("--follow-links", help="Also read links that lead out of the --data folder.")
+    ] = False,
+    fields: Annotated[
+        str | None,
+        typer.Option(help="The fields to store and return with hits: year,author. Default: all but likely secrets."),
+    ] = None,
     hybrid: Annotated[
         bool, typer.Option("--hybrid", help="Add BM25, at the weight that is best in validation.")
     ] = False,
@@ -75,19 +85,26 @@ def index(
         out,
         update=update,
         skip_bad=skip_bad,
+        allow_delete=allow_delete,
+        follow_links=follow_links,
+        fields=None if fields is None else _names(fields),
         settings=settings,
         dimensions=dimensions,
         hybrid=hybrid,
         val=val,
         faiss=faiss,
         max_length=max_length,
-        header=[name.strip() for name in header.split(",") if name.strip()],
+        header=_names(header),
         columns=roles,
         checkpoint=checkpoint,
         device=device,
         precision=precision,
     )
     print(out)
+
+
+def _names(listed: str) -> list[str]:
+    return [name.strip() for name in listed.split(",") if name.strip()]
 
 
 def search(
@@ -101,7 +118,7 @@ def search(
     ] = None,
     rerank: Annotated[str | None, typer.Option(help="A cross-encoder's name or folder, or a rerank run.")] = None,
     rerank_depth: Annotated[int, typer.Option(min=1, help="Candidates that it orders; at least --top.")] = 20,
-    run: Annotated[Path | None, typer.Option(help="Where the index's model is, if it has moved.")] = None,
+    run: Annotated[Path | None, typer.Option(help="Where the index's model is, if the index cannot find it.")] = None,
     device: Device = "auto",
     precision: Precision = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="An array of hits; for --input, a line per query.")] = False,
@@ -164,7 +181,7 @@ def _one_line(text: str) -> str:
 def mine(
     run: Run,
     data: Annotated[Path | None, typer.Option(help="Labelled queries. Default: the run's training data.")] = None,
-    out: Annotated[Path | None, typer.Option(help="A new JSON lines file. Default: standard output.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A JSON lines file. Default: standard output.")] = None,
     count: Annotated[int | None, typer.Option(min=1, help="Negatives per query. Default: task.mine, or 5.")] = None,
     depth: Annotated[int | None, typer.Option(min=1, help="As task.mine_depth.")] = None,
     margin: Annotated[float | None, typer.Option(help="As task.mine_margin.")] = None,
@@ -173,25 +190,30 @@ def mine(
     device: Device = "auto",
 ) -> None:
     """Write each training query with its positives and hard negatives, in a format that `train` reads."""
-    from graftwork import atomic
-    from graftwork_retrieval import mining
-    from graftwork_retrieval.task import open_run
+    from graftwork import write_output
 
-    if out and os.path.lexists(out):
-        raise UserError(f"--out {out}: it exists, and nothing is overwritten. Name a new file.")
-    loaded, task = open_run(run, checkpoint, device)
-    stored, own = loaded.manifest()["data"], task.settings
-    changes = {"mine": count or own.mine or 5, "mine_depth": depth or own.mine_depth, "mine_probability": 1.0}
-    changes |= {"mine_held_out": held_out or own.mine_held_out} | ({} if margin is None else {"mine_margin": margin})
-    dataset = loaded.dataset(data or stored["path"], "train", skip_bad=stored["skip_bad"])
-    model: Any = loaded.model
-    with loaded.inferring() as context:
-        mined = mining.mine(model, dataset, context, own.model_copy(update=changes))
-    lines = (json.dumps(row, ensure_ascii=False) for row in mining.as_rows(dataset, mined))
+    changes = {"mine": count, "mine_depth": depth, "mine_margin": margin, "mine_held_out": held_out or None}
+    lines = _mined_lines(run, data, {k: v for k, v in changes.items() if v is not None}, checkpoint, device)
     if out is None:
         for line in lines:
             print(line)
         return
-    with atomic(out) as partial, partial.open("w", encoding="utf-8") as file:
+    with write_output(out, "mine") as partial, partial.open("w", encoding="utf-8") as file:
         file.writelines(line + "\n" for line in lines)
     print(out)
+
+
+def _mined_lines(run: Path, data: Path | None, changes: dict[str, Any], checkpoint: str, device: str) -> Iterator[str]:
+    """A generator, so that an --out that is taken is refused before the work starts."""
+    from graftwork_retrieval import mining
+    from graftwork_retrieval.task import open_run
+
+    loaded, task = open_run(run, checkpoint, device)
+    stored = loaded.manifest()["data"]
+    settings = task.settings.model_copy(update={"mine": task.settings.mine or 5, "mine_probability": 1.0} | changes)
+    dataset = loaded.dataset(data or stored["path"], "train", skip_bad=stored["skip_bad"])
+    model: Any = loaded.model
+    with loaded.inferring() as context:
+        mined = mining.mine(model, dataset, context, settings)
+    for row in mining.as_rows(dataset, mined):
+        yield json.dumps(row, ensure_ascii=False)

@@ -6,13 +6,14 @@ import functools
 import itertools
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graftwork import Context, Dataset, Evaluation, UserError, atomic
+from graftwork import Context, Dataset, Evaluation, UserError, write_output
 from graftwork_retrieval import details, ranking
 from graftwork_retrieval.data.prepared import links_of
 from graftwork_retrieval.data.reading import UNMATCHED
@@ -152,19 +153,19 @@ def during_training(
 
 def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> Evaluation:
     options, mark = context.options, mark_of(dataset)
-    if options.trec_run and options.trec_run.exists():
-        raise UserError(f"trec_run={options.trec_run}: it exists, and nothing is overwritten. Name a new file.")
     names = list(dict.fromkeys([HEADLINE, *(f"{measure}@{depth}" for measure in MEASURES for depth in options.depths)]))
     trial, queries, depth = Trial(dataset, context, width=options.dimensions), queries_of(dataset), _depth(names)
     validation = dataset.tables.get("val") if options.baselines and dataset.split == "test" else None
     tuning = queries_of(validation) if validation else []
 
-    found = trial.dense(model, queries + tuning, max(depth, FUSION_DEPTH))  # one pass over the corpus for both
-    found, for_tuning = found[: len(queries)], found[len(queries) :]
+    # Opened before the search, so that a path that is taken is refused at once.
+    with write_output(options.trec_run, "trec_run") if options.trec_run else nullcontext() as trec_run:
+        found = trial.dense(model, queries + tuning, max(depth, FUSION_DEPTH))  # one pass over the corpus for both
+        found, for_tuning = found[: len(queries)], found[len(queries) :]
+        if trec_run:
+            _write_trec_run(trec_run, queries, [trial.named(each) for each in found], depth - _FOR_TIES)
     own = trial.measure(queries, found, names)
     figures = {name: values.mean() for name, values in own.items()}
-    if options.trec_run:
-        _write_trec_run(options.trec_run, queries, [trial.named(each) for each in found], depth - _FOR_TIES)
     if mark:
         log.warning("These queries are made up, and say little about real ones. Label a few dozen, and evaluate those.")
     rows = details.describe(trial, queries, found, own[HEADLINE])
@@ -217,7 +218,7 @@ def _depth(names: Sequence[str]) -> int:
 
 
 def _write_trec_run(path: Path, queries: Sequence[Query], found: Sequence[dict[str, float]], depth: int) -> None:
-    with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
+    with path.open("w", encoding="utf-8") as file:
         for query, scores in zip(queries, found, strict=True):
             for rank, (document, score) in enumerate(in_trec_order(scores)[:depth], start=1):
                 if spaced := [name for name in (query.id, document) if len(name.split()) != 1]:

@@ -24,7 +24,7 @@ def batch_losses(model: BiEncoder, batch: Batch, step: Step, settings: Retrieval
     queries = step.chunked(functools.partial(model, side="query"), batch.queries)  # [B, D]
     own = step.chunked(functools.partial(model, side="document"), batch.passages)
     passages, keys = step.gather(own), step.gather(batch.passage_keys)  # [P, D], [P]: of all processes
-    is_negative = first_occurrences(keys) & ~is_among(keys, batch.known)  # [B, P]
+    is_negative = first_occurrences(step.gather(batch.variants)) & ~is_among(keys, batch.known)  # [B, P]
     if batch.teacher is not None and batch.groups is not None:
         # What the teacher prefers to the positive may be one that nobody has labelled.
         preferred = torch.where(batch.teacher > batch.teacher[:, :1], batch.groups, batch.groups[:, :1])

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -17,6 +19,7 @@ from torch import Tensor
 
 import graftwork
 from graftwork import Assets, Base, Inference, Run, UserError
+from graftwork_retrieval.encoders import find_adapted
 from graftwork_retrieval.model import BiEncoder
 from graftwork_retrieval.named import as_base, is_run, naming
 from graftwork_retrieval.recipe import ASSET, Side
@@ -24,7 +27,10 @@ from graftwork_retrieval.recipe.reading import read_recipe
 from graftwork_retrieval.task import Retrieval, open_run
 from graftwork_retrieval.tokens import Tokens
 
-_MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model")
+_MODEL_FILE = re.compile(
+    r"(adapter_config|config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
+    r"|(vocab|merges)\.txt|bpe\.codes|chat_template\.jinja|.*\.(safetensors|model)|pytorch_model.*\.bin"
+)
 
 
 class Retriever:
@@ -70,10 +76,12 @@ class Retriever:
         base = Base(pretrained["name"], pretrained["revision"])
         with tempfile.TemporaryDirectory() as folder:
             task = Retrieval(Retrieval.Settings(), Assets(Path(folder)), base)
-            task.assets[ASSET] = pretrained["recipe"]
+            task.assets[ASSET] = _with_paths(pretrained["recipe"], base)
             task.tokens  # noqa: B018  while the recipe is there
-        content = json.dumps([base.revision or _hash_folder(Path(base.name)), pretrained["recipe"]], sort_keys=True)
-        return cls(task, Inference(device, precision), hashlib.sha256(content.encode()).hexdigest(), pretrained)
+        recipe = _with_paths(pretrained["recipe"], None)
+        weights = base.revision or _hash_files(model_files(Path(base.name), recipe))
+        identity = hashlib.sha256(json.dumps([weights, recipe], sort_keys=True).encode()).hexdigest()
+        return cls(task, Inference(device, precision), identity, pretrained | {"recipe": recipe})
 
     @functools.cached_property
     def model(self) -> Any:
@@ -96,10 +104,27 @@ class Retriever:
             return self.task.embed(model, texts, side, width, tokens).cpu()
 
 
-def _hash_folder(folder: Path) -> str:
+def model_files(folder: Path, recipe: Mapping[str, Any]) -> list[Path]:
+    """The weights, configurations and vocabularies that are loaded from a model's folder, and none of its notes."""
+    towers = recipe["towers"].values()
+    homes = {part["folder"] for tower in towers for part in (tower, *tower["stages"])}
+    paths = {path for home in homes for path in (folder / home).glob("[!.]*")}
+    return sorted(path for path in paths if _MODEL_FILE.fullmatch(path.name) and path.is_file())
+
+
+def _hash_files(paths: Sequence[Path]) -> str:
     digest = hashlib.sha256()
-    for path in sorted(folder.rglob("*")):
-        if path.suffix in _MODEL_FILES and not any(part.startswith(".") for part in path.relative_to(folder).parts):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
+
+
+def _with_paths(recipe: dict[str, Any], base: Base | None) -> dict[str, Any]:
+    """A copy with the path of any local model beneath an adapter, as `base` names it now. Without `base`, blank."""
+    recipe = copy.deepcopy(recipe)
+    for tower in recipe["towers"].values():
+        if tower["adapted"] and tower["adapted"]["sha256"]:
+            beneath = base and find_adapted(base, tower["folder"])
+            tower["adapted"]["name"] = beneath.name if beneath else ""
+    return recipe

@@ -81,6 +81,7 @@ class Retrieval(graftwork.Task):
     """
     needs_base = True
     coupled = True
+    checks_monitor = True
     prepared_by = ("max_length", "query_length", "query_prefix", "document_prefix", "generator", "generator_prompt")
     output = "embedding"
 
@@ -328,6 +329,11 @@ class Retrieval(graftwork.Task):
     def monitor_for(self, validation: Dataset) -> graftwork.Monitor:
         """Real queries decide where there are any."""
         links = prepared.links_of(validation)
+        if self.monitor.name == "spearman" and not links.has_scores:
+            raise UserError(
+                "task.monitor: spearman needs scored pairs, and the validation data has none. "
+                "Choose loss, or a ranking metric such as ndcg@10."
+            )
         if "@" not in self.monitor.name or (~links.is_made_up & ~links.is_scored).any():
             return self.monitor
         return graftwork.Monitor("spearman" if links.has_scores else evaluation.MADE_UP + self.monitor.name, "max")

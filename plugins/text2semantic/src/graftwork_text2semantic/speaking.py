@@ -126,6 +126,7 @@ def text_ids(tokenizer: Any, text: str, reserved: Sequence[int] | np.ndarray = (
 class SpeakingTask(graftwork.Task):
     formats = f"{FORMATS}\nA record may have codes instead of audio: a list, a list per codebook, or a .npy path."
     output = "audio"
+    checks_monitor = True  # `Judge.check` does
     file_fields = ("reference",)
     PredictOptions = SpeakingOptions
     EvaluateOptions = JudgeOptions

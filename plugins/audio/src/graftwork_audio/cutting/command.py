@@ -37,11 +37,19 @@ def cut(
     ] = None,
     max_seconds: Annotated[float, typer.Option(help="The longest clip, from 2 to 30.")] = 12,
     device: Annotated[str, typer.Option(help="For Whisper. See `graftwork list devices`.")] = "auto",
+    replace: Annotated[
+        bool,
+        typer.Option("--replace", help="If a recording has changed, delete the clips of its earlier version."),
+    ] = False,
+    follow_links: Annotated[
+        bool, typer.Option("--follow-links", help="Also read links that lead out of the given folders.")
+    ] = False,
 ) -> None:
     """Cut long recordings in their pauses into a corpus of clips with texts, for any speech task.
 
     Texts come from subtitles or a transcript beside a recording, or else from Whisper. Doubtful clips are left out and
-    listed. Run it again to go on after an interruption, or to add recordings. The recordings are only read.
+    listed. Run it again to go on after an interruption, or to add recordings. The recordings are only read,
+    and your edits to the corpus stay.
     """
     if not 2 <= max_seconds <= 30:
         raise UserError("give from 2 to 30; Whisper hears no more at once.", place=f"--max-seconds {max_seconds:g}")
@@ -50,9 +58,10 @@ def cut(
     from graftwork_audio.cutting.cutter import Cutter, Options
     from graftwork_audio.cutting.inputs import find_inputs
 
-    inputs = find_inputs(recordings, transcript, speaker)
+    inputs = find_inputs(recordings, transcript, speaker, follow_links)
+    may_relabel = bool(speaker) and len(recordings) == 1 and recordings[0].is_file()
     try:
-        Cutter(out, Options(transcriber, language, max_seconds, device)).run(inputs)
+        Cutter(out, Options(transcriber, language, max_seconds, device, replace, may_relabel)).run(inputs)
     except KeyboardInterrupt:
         log.info("Stopped. The same command goes on from here.")
         raise

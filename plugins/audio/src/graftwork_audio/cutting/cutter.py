@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from graftwork import Source, UserError, track
 from graftwork_audio.cutting.clips import Clip, doubt_length, doubt_outliers, is_overdriven, levelled
-from graftwork_audio.cutting.inputs import SUBTITLES, Input
+from graftwork_audio.cutting.inputs import SUBTITLES, UNNAMED, Input
 from graftwork_audio.cutting.listening import Listener, spread, take_heard
-from graftwork_audio.cutting.output import LEFT_OUT, Corpus, State, digest_of
+from graftwork_audio.cutting.output import NOT_HEARD, Corpus, NewClip
 from graftwork_audio.cutting.pauses import MARGINS, Speech, find_speech, group
 from graftwork_audio.cutting.recording import Recording, Span
+from graftwork_audio.cutting.state import CutWith, State, digest_of, span_of
 from graftwork_audio.cutting.subtitles import clips_of_cues, read_cues
 from graftwork_audio.cutting.transcript import Transcript
 from graftwork_audio.speakers import spoken_time
@@ -26,6 +30,8 @@ log = logging.getLogger("graftwork")
 
 _TRIED_FIRST = 16
 """Clips that must show a transcript to be the recording's, before hours are spent on the rest."""
+_MAX_TEXT_BYTES = 20_000_000
+"""A clip that is out of order is searched for in the whole transcript. A long novel has 3 MB."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,9 @@ class Options:
     language: str | None
     max_seconds: float
     device: str
+    replace: bool
+    may_relabel: bool
+    """Whether --speaker also holds for clips that were cut earlier. It does for a recording that is named alone."""
 
 
 class Cutter:
@@ -42,6 +51,8 @@ class Cutter:
         self._longest = options.max_seconds - MARGINS
         name = options.transcriber or DEFAULT_TRANSCRIBER
         self._listener = Listener(name, options.language, options.device, self._corpus.save)
+        self._transcript = functools.lru_cache(maxsize=1)(Transcript)  # many recordings may share one
+        self._not_relabelled: list[Path] = []
 
     def run(self, inputs: Sequence[Input]) -> None:
         """A recording that cannot be used stops none of the others."""
@@ -58,7 +69,8 @@ class Cutter:
                             "%s is a copy of %s, and is passed over.", each.recording, done[state.digest].recording
                         )
                         continue
-                    self._cut(each, recording, state)
+                    self._corpus.note_path(state, each.recording)
+                    self._cut(self._with_earlier_speaker(each, state), recording, state)
                     done[state.digest] = each
                 except UserError as error:
                     if error.place not in (str(each.recording), str(each.text)):  # a model or a disk fails them all
@@ -66,13 +78,24 @@ class Cutter:
                     failed.append((each, error))
             if not done:
                 raise UserError("\n".join(str(error) for _, error in failed))
+            self._handle_earlier_versions(done)
             self._finish(done, failed)
+
+    def _with_earlier_speaker(self, each: Input, state: State) -> Input:
+        """A folder is often cut again to add a recording of someone else, and that must not relabel the others."""
+        if not state.cut_with or not state.clips or self._options.may_relabel:
+            return each
+        speaker = CutWith.parse(state.cut_with).speaker
+        if each.speaker not in (speaker, UNNAMED):
+            self._not_relabelled.append(each.recording)
+        was_given = speaker != UNNAMED and all(clip["speaker"] == speaker for clip in state.clips)
+        return replace(each, speaker=speaker, is_speaker_given=was_given)
 
     def _cut(self, each: Input, recording: Recording, state: State) -> None:
         options = self._options
-        text = each.text and digest_of(each.text)
-        cut_with = repr((text, each.speaker, options.transcriber, options.language, options.max_seconds))
-        if state.cut_with == cut_with and all((self._corpus.folder / row["audio"]).exists() for row in state.clips):
+        text = digest_of(each.text) if each.text else None
+        cut_with = str(CutWith(text, each.speaker, options.transcriber, options.language, options.max_seconds))
+        if state.cut_with == cut_with:
             log.info("%s: it is cut already.", each.recording)
             return
         speech = find_speech(recording, self._longest)
@@ -87,10 +110,14 @@ class Cutter:
             clips, said = self._by_ear(each.text, recording, speech, state)
             doubt_outliers(clips, speech)
 
-        self._corpus.clear(state)
-        state.clips, state.said = list(self._write(each, recording, speech, clips, state)), said
+        if unrecorded := self._corpus.unrecorded_clips(state):
+            # The first release recorded no hashes. Making its clips again shows which of them the user has changed.
+            spans = [span_of(clip) for clip in unrecorded]
+            for row, span, samples in zip(unrecorded, spans, recording.parts(spans), strict=True):
+                self._corpus.record(row, _sound(samples, speech.level(speech.without_margins(span)), recording.rate))
+        written = self._corpus.write_clips(state, each.recording, self._new_clips(each, recording, speech, clips))
+        state.clips, state.said, state.cut_with = written, said, cut_with
         state.left_out = [_left_out(clip, each.recording) for clip in clips if clip.doubt]
-        state.cut_with = cut_with
         self._corpus.save(state)
         source = each.text or options.transcriber or DEFAULT_TRANSCRIBER
         log.info("%s: kept %d of %d clips, with texts from %s.", each.recording, len(state.clips), len(clips), source)
@@ -124,7 +151,7 @@ class Cutter:
             return clips, []
 
         self._listener.hear(recording, speech, tried := spread(usable, _TRIED_FIRST), state)
-        transcript = Transcript(self._texts[text], state.language)
+        transcript = self._transcript(self._texts[text], state.language)
         if not any(transcript.has(clip.heard) for clip in tried):
             heard = max((clip.heard for clip in tried), key=len)
             raise UserError(
@@ -136,38 +163,58 @@ class Cutter:
         self._listener.hear(recording, speech, usable, state)
         return clips, transcript.match(usable)
 
-    def _write(
-        self, each: Input, recording: Recording, speech: Speech, clips: Sequence[Clip], state: State
-    ) -> Iterator[dict[str, Any]]:
+    def _new_clips(self, each: Input, recording: Recording, speech: Speech, clips: Sequence[Clip]) -> Iterator[NewClip]:
         kept = [(clip, speech.with_margins(clip.span)) for clip in clips if not clip.doubt]
         parts = track(recording.parts(span for _, span in kept), f"{each.recording.name}: writing clips", len(kept))
         for (clip, span), samples in zip(kept, parts, strict=True):
             if is_overdriven(samples):
                 clip.doubt = "distorted: over 1% of its samples are at full scale"
                 continue
-            sound = wav_bytes(levelled(samples, speech.level(clip.span), recording.rate), recording.rate)
-            audio = self._corpus.write_clip(state, each.recording, span.start, sound)
             speaker = each.speaker if each.is_speaker_given else clip.speaker or each.speaker
-            yield {"audio": audio, "text": clip.text, "speaker": speaker, "seconds": span.seconds}
+            yield NewClip(span, clip.text, speaker, _sound(samples, speech.level(clip.span), recording.rate))
+
+    def _handle_earlier_versions(self, done: dict[str, Input]) -> None:
+        """What was cut from another file of the same name. Only the user knows whether the new file replaces it."""
+        states = self._corpus.states
+        current = {states[digest].path: each.recording for digest, each in done.items() if states[digest].clips}
+        for state in states.values():
+            if state.digest in done or state.path not in current or not state.cut_with or not state.clips:
+                continue
+            if self._options.replace:
+                self._corpus.withdraw(state, current[state.path])
+            else:
+                log.warning(
+                    "%s: the corpus also has %d clips of an earlier file of this name, and keeps them. "
+                    "If this file replaces that one, run the command again with --replace.",
+                    current[state.path],
+                    len(state.clips),
+                )
 
     def _finish(self, done: dict[str, Input], failed: Sequence[tuple[Input, UserError]]) -> None:
         corpus = self._corpus
-        clips, doubtful, unsaid = corpus.rows("clips"), corpus.rows("left_out"), list(self._unsaid(done))
+        doubtful, unsaid = corpus.rows("left_out"), list(self._unsaid(done))
         unusable = [{"recording": str(each.recording), "reason": str(error)} for each, error in failed]
-        corpus.write_metadata()
-        corpus.write_left_out([*unusable, *doubtful, *unsaid])
+        clips = corpus.update_metadata()
+        report = corpus.write_left_out([*unusable, *doubtful, *unsaid])
+        if self._not_relabelled:
+            log.warning(
+                "Recordings that were cut earlier keep their speaker (%d, such as %s). "
+                "To relabel one, name it alone with --speaker, or edit metadata.jsonl.",
+                len(self._not_relabelled),
+                self._not_relabelled[0],
+            )
         for each, error in failed:
             log.warning("%s Nothing of %s is cut.", error, each.recording.name)
         reasons = Counter(row["reason"].partition(":")[0] for row in [*doubtful, *unsaid])
         counts = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.most_common())
-        if not clips:
-            raise UserError(f"no clip is good enough: {counts}. See {corpus.folder / LEFT_OUT}.")
+        if not corpus.rows("clips"):
+            raise UserError(f"no clip is good enough: {counts}. See {report}.")
         if earlier := sum(bool(state.clips) for digest, state in corpus.states.items() if digest not in done):
             log.info("The corpus also keeps the clips of recordings that were cut into it earlier (%d).", earlier)
         if reasons:
-            log.info("Left out: %s. See %s.", counts, corpus.folder / LEFT_OUT)
+            log.info("Left out: %s. See %s.", counts, report)
         seconds = sum(row["seconds"] for row in clips)
-        speakers = ", ".join(dict.fromkeys(row["speaker"] for row in clips))
+        speakers = ", ".join(dict.fromkeys(str(row["speaker"]) for row in clips))
         log.info("Clips: %s, %s in all. Speakers: %s.", f"{len(clips):,}", spoken_time(seconds), speakers)
 
     def _unsaid(self, done: dict[str, Input]) -> Iterator[dict[str, Any]]:
@@ -177,17 +224,24 @@ class Cutter:
             if each.text and (state := self._corpus.states[digest]).said:
                 said.setdefault((each.text, state.language), []).extend(state.said)
         for (text, language), stretches in said.items():
-            for passage in Transcript(self._texts[text], language).unsaid(stretches):
-                yield {"transcript": str(text), "reason": "text not heard: no clip says this", "text": passage}
+            for passage in self._transcript(self._texts[text], language).unsaid(stretches):
+                yield {"transcript": str(text), "reason": NOT_HEARD, "text": passage}
 
 
 def _read_text(path: Path) -> str:
+    if path.is_file() and path.stat().st_size > _MAX_TEXT_BYTES:
+        cause = f"it is larger than {_MAX_TEXT_BYTES // 10**6} MB. Give each recording a text of its own."
+        raise UserError(cause, place=str(path))
     if path.suffix.lower() in SUBTITLES:
         return "\n".join(cue.text for cue in read_cues(path))
     text = Source(path).text()
     if not any(map(str.isalnum, text)):
         raise UserError("it has no words. Fill it in, or delete it to have Whisper write the texts.", place=str(path))
     return text
+
+
+def _sound(samples: np.ndarray, level: float, rate: int) -> bytes:
+    return wav_bytes(levelled(samples, level, rate), rate)
 
 
 def _left_out(clip: Clip, recording: Path) -> dict[str, Any]:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from graftwork import UserError
-from graftwork_audio.cutting.output import is_corpus
-from graftwork_audio.files import entries, is_recording, walk
+from graftwork import Source, UserError
+from graftwork_audio.cutting.output import holds_clips
+from graftwork_audio.files import Tree, is_recording, look_into
 
 log = logging.getLogger("graftwork")
 
 SUBTITLES = (".srt", ".vtt")
 _TEXTS = (*SUBTITLES, ".txt")
 _NO_TRANSCRIPT = re.compile(r"readme|licen[cs]e|copying|notes?\b", re.IGNORECASE)
-_UNNAMED = "speaker"
+UNNAMED = "speaker"
 
 
 @dataclass(frozen=True)
@@ -29,21 +30,21 @@ class Input:
     """Then it holds even where subtitles name others."""
 
 
-def find_inputs(paths: Sequence[Path], transcript: Path | None, speaker: str | None) -> list[Input]:
-    inputs: dict[Path, Input] = {}
+def find_inputs(paths: Sequence[Path], transcript: Path | None, speaker: str | None, follow_links: bool) -> list[Input]:
     for path in paths:
         if not path.exists():
             raise UserError("there is no such file or folder. Check the path.", place=str(path))
         if path.suffix.lower() in _TEXTS and path.is_file():
             raise UserError("this is a text. Name the recording, and give this with --transcript.", place=str(path))
-        if not (recordings := list(_recordings(path)) if path.is_dir() else [path]):
-            raise UserError(
-                "it holds no recording, such as a WAV, MP3, M4A or Ogg file. Check the path.", place=str(path)
-            )
-        texts = {} if transcript else _texts(recordings, whole_folders=path.is_dir())
+    named_texts = {} if transcript else _texts_of_named([path for path in paths if not path.is_dir()], follow_links)
+    inputs: dict[Path, Input] = {}
+    for path in paths:
+        recordings, texts = [path], named_texts
+        if path.is_dir():
+            recordings, texts = _read_folder(path, follow_links, with_texts=not transcript)
         for file in recordings:
             folders = file.relative_to(path).parts[:-1]
-            name = speaker or (folders[0] if folders else _UNNAMED)
+            name = speaker or (folders[0] if folders else UNNAMED)
             inputs.setdefault(file.resolve(), Input(file, transcript or texts.get(file), name, bool(speaker)))
     if transcript and transcript.suffix.lower() in SUBTITLES and len(inputs) > 1:
         raise UserError(
@@ -53,34 +54,65 @@ def find_inputs(paths: Sequence[Path], transcript: Path | None, speaker: str | N
     return list(inputs.values())
 
 
-def _recordings(folder: Path) -> Iterator[Path]:
-    for file, _ in walk(folder):
-        if is_recording(file) and not is_corpus(file.parent.parent):
-            yield file
+def _read_folder(top: Path, follow_links: bool, with_texts: bool) -> tuple[list[Path], dict[Path, Path]]:
+    """Its recordings, and the text of each that has one."""
+    source = Source(top, follow_links=follow_links)
+    tree = Tree(source)
+    found = _by_folder([file for file, _ in tree.below(top) if is_recording(file)])
+    tree.report_skipped()
+    source.raise_problems()
+    recordings: list[Path] = []
+    texts: dict[Path, Path] = {}
+    for folder, files in found.items():
+        if holds_clips(folder):
+            log.info("Skipped %s: these are clips that cut wrote.", folder)
+            continue
+        recordings += files
+        if with_texts:
+            texts |= _texts(tree.files(folder), set(files), may_share=True)
+    if not recordings:
+        raise UserError("it holds no recording, such as a WAV, MP3, M4A or Ogg file. Check the path.", place=str(top))
+    return sorted(recordings), texts
 
 
-def _texts(recordings: Sequence[Path], whole_folders: bool) -> dict[Path, Path]:
-    """A recording's text has its name. Failing that, a folder's only other .txt is that of all its recordings."""
-    texts, wanted = dict[Path, Path](), set(recordings)
-    for folder in dict.fromkeys(file.parent for file in recordings):
-        files = [file for file in entries(folder) if file.is_file()]
-        here = [file for file in files if is_recording(file) or file in wanted]
-        owners = {name.lower(): file for file in here for name in (file.stem, file.name)}
-        own: dict[Path, list[Path]] = {file: [] for file in here}
-        spare = []
-        for text in (file for file in files if file.suffix.lower() in _TEXTS):
-            without_language = re.sub(r"\.[a-z]{2,3}(-\w+)?$", "", stem := text.stem.lower())  # talk.en.srt
-            if owner := owners.get(stem) or owners.get(without_language):
-                own[owner].append(text)
-            elif not _NO_TRANSCRIPT.match(stem):
-                spare.append(text)
-        lacking = [file for file in here if not own[file]]
-        if len(spare) == 1 and (len(here) == 1 or (whole_folders and spare[0].suffix.lower() == ".txt")):
-            own |= dict.fromkeys(lacking, spare)
-        elif spare and wanted.intersection(lacking):
-            log.warning("%s is not used. To use it, name it as its recording, or give it with --transcript.", spare[0])
-        texts |= {file: _best(file, own[file]) for file in here if file in wanted and own[file]}
+def _texts_of_named(recordings: Sequence[Path], follow_links: bool) -> dict[Path, Path]:
+    """The texts of recordings that the user named one by one."""
+    texts: dict[Path, Path] = {}
+    for folder, named in _by_folder(recordings).items():
+        entries, skipped = look_into(folder, follow_links)
+        for path, reason in skipped.items():
+            if path.suffix.lower() in _TEXTS and not path.name.startswith("."):
+                log.warning("Skipped %s: %s.", path, reason)
+        files = dict.fromkeys([*filter(os.path.isfile, entries), *named])
+        texts |= _texts(list(files), set(named), may_share=False)
     return texts
+
+
+def _by_folder(files: Sequence[Path]) -> dict[Path, list[Path]]:
+    folders: dict[Path, list[Path]] = {}
+    for file in files:
+        folders.setdefault(file.parent, []).append(file)
+    return folders
+
+
+def _texts(files: Sequence[Path], wanted: set[Path], may_share: bool) -> dict[Path, Path]:
+    """A recording's text has its name. Failing that, a folder's only other .txt is that of all its recordings."""
+    here = [file for file in files if is_recording(file) or file in wanted]
+    owners = {name.lower(): file for file in here for name in (file.stem, file.name)}
+    own: dict[Path, list[Path]] = {file: [] for file in here}
+    spare = []
+    for text in (file for file in files if file.suffix.lower() in _TEXTS):
+        without_language = re.sub(r"\.[a-z]{2,3}(-\w+)?$", "", stem := text.stem.lower())  # talk.en.srt
+        if owner := owners.get(stem) or owners.get(without_language):
+            own[owner].append(text)
+        elif not _NO_TRANSCRIPT.match(stem):
+            spare.append(text)
+    lacking = [file for file in here if not own[file]]
+    if len(spare) == 1 and (len(here) == 1 or (may_share and spare[0].suffix.lower() == ".txt")):
+        own |= dict.fromkeys(lacking, spare)
+    elif spare and wanted.intersection(lacking):
+        log.warning("%s is not used. To use it, name it as its recording, or give it with --transcript.", spare[0])
+    return {file: _best(file, own[file]) for file in here if file in wanted and own[file]}
 
 
 def _best(recording: Path, texts: Sequence[Path]) -> Path:

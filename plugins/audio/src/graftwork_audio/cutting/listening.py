@@ -13,9 +13,9 @@ import torch
 
 from graftwork import UserError, component, components, track
 from graftwork_audio.cutting.clips import Clip
-from graftwork_audio.cutting.output import State
 from graftwork_audio.cutting.pauses import Speech
 from graftwork_audio.cutting.recording import Recording
+from graftwork_audio.cutting.state import State
 from graftwork_audio.transcribing import Transcriber
 
 log = logging.getLogger("graftwork")

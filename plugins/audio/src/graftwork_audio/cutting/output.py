@@ -1,146 +1,233 @@
-"""The corpus folder: clips, their list, and the state from which an interrupted cut goes on."""
+"""The corpus folder.
+
+No clip is ever overwritten. New clips are added first, then metadata.jsonl is switched to them in one step, and only
+then are the old ones deleted. So the list always fits its clips, wherever the command is stopped.
+"""
 
 from __future__ import annotations
 
+import bisect
 import hashlib
+import itertools
 import json
 import logging
+import os
 import re
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import filelock
-import pydantic
 from anyascii import anyascii
 
-from graftwork import UserError, atomic, writing
-from graftwork_audio.files import entries
+from graftwork import OutputFolder, UserError, atomic
+from graftwork_audio.cutting.metadata import Metadata, Row, as_bytes, as_line
+from graftwork_audio.cutting.recording import Span
+from graftwork_audio.cutting.state import State, digest_of, span_of
 
 log = logging.getLogger("graftwork")
 
-METADATA, LEFT_OUT = "metadata.jsonl", "left_out.jsonl"
-_COLUMNS = ("audio", "text", "speaker")
-_STATE = ".cut"
-_FORMAT = 1
+NOT_HEARD = "text not heard: no clip says this"
+_METADATA, _LEFT_OUT = "metadata.jsonl", "left_out.jsonl"
+_CLIPS, _STATE = "wavs", ".cut"
+_GIVEN = f"{_STATE}/given.jsonl"
+"""The rows that cut last gave metadata.jsonl, without the user's edits."""
 
 
-class State(pydantic.BaseModel):
-    """What is known of one recording, in `.cut/DIGEST.json`."""
-
-    format: int = _FORMAT
-    digest: str = pydantic.Field(pattern="^[0-9a-f]{16}$")
-    path: str
-    heard_with: str = ""
-    language: str = ""
-    heard: dict[str, tuple[str, float]] = {}
-    """Whisper's text and score for each span, which outlast a change of the transcript."""
-    cut_with: str = ""
-    """What the rest depends on. Empty until all clips are written."""
-    clips: list[dict[str, Any]] = []
-    left_out: list[dict[str, Any]] = []
-    said: list[tuple[int, int]] = []
-    """The stretches of its transcript that were found."""
+class NewClip(NamedTuple):
+    span: Span
+    text: str
+    speaker: str
+    sound: bytes
 
 
-def is_corpus(folder: Path) -> bool:
-    return (folder / _STATE).is_dir()
-
-
-def digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+def holds_clips(folder: Path) -> bool:
+    return folder.name == _CLIPS and (folder.parent / _STATE).is_dir()
 
 
 class Corpus:
     def __init__(self, folder: Path) -> None:
-        if folder.exists() and not is_corpus(folder) and (not folder.is_dir() or entries(folder)):
-            raise UserError(
-                "it exists, and is no corpus that cut has made. Name a new folder.", place=f"--out {folder}"
-            )
         self.folder = folder
         self.states: dict[str, State] = {}
+        self._output = OutputFolder(folder, "cut", marker=_STATE)
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        with writing(self.folder):
-            (self.folder / _STATE).mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.folder / _STATE / "lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError("another cut is writing it. Wait for that one.", place=f"--out {self.folder}") from None
-        with lock:
-            self.states = {
-                state.digest: state for state in map(_load, sorted(self.folder.glob(f"{_STATE}/[!.]*.json")))
-            }
+        with self._output:
+            files = sorted((self.folder / _STATE).glob("[!.]*.json"))
+            self.states = {state.digest: state for state in map(State.load, files)}
+            if not (self.folder / _GIVEN).exists():
+                self._start_records()
+            self._metadata = self._read_metadata()
+            if not self._metadata.digest and not any(map(self._exists, self.rows("clips"))):  # as after `rm corpus/*`
+                for state in self.states.values():
+                    state.cut_with, state.clips = "", []
+                    self.save(state)
+                self._save_given([])
             yield
 
     def state(self, recording: Path) -> State:
-        """A recording is known by its content, so it may move. One that has changed replaces what it was."""
+        """A recording is known by its content, so it may move."""
         digest, path = digest_of(recording), ascii(str(recording.resolve()))
-        for old in [state for state in self.states.values() if state.path == path and state.digest != digest]:
-            self.clear(old)
-            self._file(self.states.pop(old.digest)).unlink()
-        state = self.states.setdefault(digest, State(digest=digest, path=path))
-        state.path = path
-        return state
+        return self.states.setdefault(digest, State(digest=digest, path=path))
+
+    def note_path(self, state: State, recording: Path) -> None:
+        if state.path != (path := ascii(str(recording.resolve()))):
+            state.path = path
+            self.save(state)
 
     def save(self, state: State) -> None:
-        with atomic(self._file(state)) as partial:
+        with atomic(self.folder / _STATE / f"{state.digest}.json") as partial:
             partial.write_text(json.dumps(state.model_dump()), encoding="utf-8")
 
-    def clear(self, state: State) -> None:
-        """Before its clips are written anew. The list goes first, or it would give old texts to new clips."""
-        state.cut_with, state.clips, state.left_out, state.said = "", [], [], []
-        self.save(state)
-        if old := list(self.folder.glob(f"wavs/*-{state.digest[:8]}-*.wav")):
-            self.write_metadata()
-        for file in old:
-            file.unlink()
-
-    def write_clip(self, state: State, recording: Path, start: float, sound: bytes) -> str:
-        """Its name tells where it is from: the recording, and the start in milliseconds."""
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", anyascii(recording.stem))[:40]
-        name = f"wavs/{stem}-{state.digest[:8]}-{round(1000 * start):08}.wav"
-        with atomic(self.folder / name) as partial:
-            partial.write_bytes(sound)
-        return name
-
-    def rows(self, kind: str) -> list[dict[str, Any]]:
+    def rows(self, kind: str) -> list[Row]:
         """The `clips` or the `left_out` of all recordings."""
         return [row for state in sorted(self.states.values(), key=lambda s: s.path) for row in getattr(state, kind)]
 
-    def write_metadata(self) -> None:
-        """A list that the user has edited is kept beside the new one."""
-        path = self.folder / METADATA
-        if path.exists() and not (self.folder / _STATE / f"{digest_of(path)}.written").exists():
-            with atomic(copy := path.with_name(f"{METADATA}.edited-{digest_of(path)[:8]}")) as partial:
-                shutil.copyfile(path, partial)
-            log.warning("%s had been edited, and is written anew. The edited one is now %s.", path, copy.name)
-        with atomic(path) as partial:
-            _write_rows(partial, ({key: row[key] for key in _COLUMNS} for row in self.rows("clips")))
-            (self.folder / _STATE / f"{digest_of(partial)}.written").touch()
+    def unrecorded_clips(self, state: State) -> list[Row]:
+        return [clip for clip in state.clips if clip["audio"] not in self._output.names and self._exists(clip)]
 
-    def write_left_out(self, rows: Iterable[dict[str, Any]]) -> None:
-        with atomic(self.folder / LEFT_OUT) as partial:
-            _write_rows(partial, rows)
+    def record(self, clip: Row, sound: bytes) -> None:
+        """Note what cut wrote for one of `unrecorded_clips`."""
+        self._output.adopt({clip["audio"]: hashlib.sha256(sound).hexdigest()})
 
-    def _file(self, state: State) -> Path:
-        return self.folder / _STATE / f"{state.digest}.json"
+    def write_clips(self, state: State, recording: Path, clips: Iterable[NewClip]) -> list[Row]:
+        """Add the files of a recording's new clips. Returns its clips from now on.
+
+        An earlier clip with the same times keeps its file. One that the user has edited stays in any case, and new
+        clips that overlap it are dropped: they would repeat its speech, or bring back what the user removed.
+        """
+        earlier = {span_of(clip): clip for clip in state.clips}
+        edited = {span: clip for span, clip in earlier.items() if self._is_edited(clip)}
+        edited_spans, taken = sorted(edited), {clip["audio"] for clip in state.clips}
+        written: dict[Span, Row] = {}
+        offered = 0
+        with self._output.draft() as draft:
+            for clip in clips:
+                offered += 1
+                if clip.span in earlier:
+                    audio = earlier[clip.span]["audio"]
+                elif _overlaps(clip.span, edited_spans):
+                    continue
+                else:
+                    audio = self._free_name(recording, state, clip, taken)
+                    (draft / _CLIPS).mkdir(exist_ok=True)
+                    (draft / audio).write_bytes(clip.sound)
+                row = {"audio": audio, "text": clip.text, "speaker": clip.speaker, "seconds": clip.span.seconds}
+                written[clip.span] = row
+            if earlier and not offered:
+                raise UserError("this time no clip is good enough, so its earlier clips stay.", place=str(recording))
+            self._output.publish(draft)
+        if staying := len(edited.keys() - written.keys()):
+            log.info("%s: clips that you edited or deleted (%d) are not cut again.", recording, staying)
+        return [row for _, row in sorted((edited | written).items())]
+
+    def withdraw(self, state: State, recording: Path) -> None:
+        """Take a recording's clips out of the corpus, except for those that the user has edited."""
+        unrecorded = {clip["audio"] for clip in self.unrecorded_clips(state)}
+        edited = [clip for clip in state.clips if self._is_edited(clip)]
+        log.info(
+            "%s: %d clips of its earlier version are removed; those that you edited or deleted (%d) stay so.",
+            recording,
+            len(state.clips) - len(edited),
+            len(edited),
+        )
+        if unrecorded:
+            log.warning(
+                "An earlier release wrote them, and kept no record that would show your changes. "
+                "So they are only taken off the list. Delete %s yourself if you do not need them.",
+                self.folder / _CLIPS / f"*-{state.digest[:8]}-*.wav",
+            )
+        state.cut_with, state.clips, state.left_out, state.said = "", edited, [], []
+        self.save(state)
+
+    def update_metadata(self) -> list[Row]:
+        """Bring the list up to date, then delete the clips that are no longer used. Returns cut's clips in the list."""
+        clips = {clip["audio"]: clip for clip in self.rows("clips")}
+        wanted = {audio: _listed(clip) for audio, clip in clips.items() if self._exists(clip)}
+        metadata = self._read_metadata()  # again, as hours may have passed
+        lines = metadata.merged(wanted)
+        if lines != metadata.lines:
+            if metadata.digest:  # its edits are in the new list, so this version may be replaced
+                self._output.adopt({_METADATA: metadata.digest})
+            self._output.write(_METADATA, as_bytes(line for line, _ in lines))
+        self._save_given(wanted.values())
+
+        values = (value for _, row in lines for value in row.values() if isinstance(value, str))
+        mentioned = {f"{_CLIPS}/{os.path.basename(value)}" for value in values}
+        own = (name for name in self._output.names if name.startswith(f"{_CLIPS}/"))
+        self._output.remove([name for name in own if name not in clips and name not in mentioned])
+        if deleted := len(clips) - len(wanted):
+            log.info("Clips that you deleted (%d) are not written again. To get them back, use a new --out.", deleted)
+        return [clips[audio] | row for _, row in lines if (audio := str(row.get("audio"))) in wanted]
+
+    def write_left_out(self, rows: Iterable[Row]) -> Path:
+        """If the user has edited the report, the new one gets a number."""
+        names = itertools.chain([_LEFT_OUT], (f"left_out-{number}.jsonl" for number in itertools.count(2)))
+        name = next(name for name in names if not os.path.lexists(self.folder / name) or self._output.owns(name))
+        self._output.write(name, as_bytes(map(as_line, rows)))
+        return self.folder / name
+
+    def _exists(self, clip: Row) -> bool:
+        return os.path.lexists(self.folder / clip["audio"])
+
+    def _is_edited(self, clip: Row) -> bool:
+        audio = clip["audio"]
+        is_retouched = audio in self._output.names and not self._output.owns(audio)
+        return is_retouched or not self._exists(clip) or self._metadata.is_edited(audio)
+
+    def _free_name(self, recording: Path, state: State, clip: NewClip, taken: Collection[str]) -> str:
+        """The name tells where the clip is from: the recording, and the start in milliseconds."""
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", anyascii(recording.stem))[:40]
+        stems = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+        names = (f"{_CLIPS}/{each}-{state.digest[:8]}-{round(1000 * clip.span.start):08}.wav" for each in stems)
+        return next(name for name in names if name not in taken and _may_hold(self.folder / name, clip.sound))
+
+    def _read_metadata(self) -> Metadata:
+        file = self.folder / _GIVEN
+        try:
+            given = {row["audio"]: row for row in map(json.loads, file.read_bytes().splitlines())}
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError("it is damaged. Delete it, and run the command again.", place=str(file)) from error
+        return Metadata(self.folder / _METADATA, given)
+
+    def _save_given(self, rows: Iterable[Row]) -> None:
+        with atomic(self.folder / _GIVEN) as partial:
+            partial.write_bytes(as_bytes(map(as_line, rows)))
+
+    def _start_records(self) -> None:
+        """For a new corpus, or one of the first release, which only kept a hash of each list that it wrote."""
+        given = [_listed(clip) for clip in self.rows("clips")]
+        digest = hashlib.sha256(as_bytes(map(as_line, given))).hexdigest()[:16]
+        if not (self.folder / _STATE / f"{digest}.written").exists():  # it was stopped before it listed everything
+            present = Metadata(self.folder / _METADATA, {}).rows_by_audio
+            listed = [state for state in self.states.values() if any(clip["audio"] in present for clip in state.clips)]
+            given = [_listed(clip) for state in listed for clip in state.clips]
+        report = self.folder / _LEFT_OUT
+        if report.is_file() and _is_report_of(content := report.read_bytes(), self.rows("left_out")):
+            self._output.adopt({_LEFT_OUT: hashlib.sha256(content).hexdigest()})
+        self._save_given(given)
 
 
-def _load(file: Path) -> State:
-    try:
-        stored = json.loads(file.read_bytes())
-        if stored["format"] > _FORMAT:
-            raise UserError("a newer graftwork-audio wrote it. Update, or name another --out.", place=str(file))
-        return State.model_validate(stored)
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError("it is damaged. Delete it, and its recording is cut again.", place=str(file)) from error
+def _listed(clip: Row) -> Row:
+    return {key: clip[key] for key in ("audio", "text", "speaker")}
 
 
-def _write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with path.open("w", encoding="utf-8", errors="replace", newline="\n") as file:
-        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+def _overlaps(span: Span, others: Sequence[Span]) -> bool:
+    """`others` are sorted, and do not overlap each other."""
+    before = bisect.bisect_left(others, span.end, key=lambda other: other.start)
+    return before > 0 and others[before - 1].end > span.start
+
+
+def _may_hold(file: Path, sound: bytes) -> bool:
+    """The file of an interrupted cut may be there already."""
+    return not os.path.lexists(file) or (file.is_file() and not file.is_symlink() and file.read_bytes() == sound)
+
+
+def _is_report_of(content: bytes, doubtful: Iterable[Row]) -> bool:
+    """Whether it has only these rows, and those of unusable recordings and unheard text, as cut writes them."""
+    string = rb'"(?:[^"\\]|\\.)*+"'
+    unusable = rb'\{"recording": %s, "reason": %s\}\n' % (string, string)
+    unheard = rb'\{"transcript": %s, "reason": "%s", "text": %s\}\n' % (string, NOT_HEARD.encode(), string)
+    others = [line for line in content.splitlines(keepends=True) if not re.fullmatch(unusable + b"|" + unheard, line)]
+    return b"".join(others) == as_bytes(map(as_line, doubtful))

@@ -50,6 +50,11 @@ class Speech:
         limit = (self._edges[after] + span.end) / 2 if after < len(self._edges) else len(self.power) * _FRAME_SECONDS
         return Span(round(float(start), 3), round(float(min(span.end + _AFTER, limit)), 3))
 
+    def without_margins(self, span: Span) -> Span:
+        """The reverse of `with_margins`, whose times are rounded to milliseconds."""
+        first, after = np.searchsorted(self._edges, [span.start - 0.001, span.end + 0.001])
+        return Span(self._edges[first], self._edges[after - 1]) if after - first > 1 else span
+
     @functools.cached_property
     def _edges(self) -> np.ndarray:
         return np.ravel(self.runs)

@@ -19,7 +19,7 @@ from graftwork_audio.cutting.recording import Span
 _TIME = r"(?:(\d{1,3}):)?(\d\d?):(\d\d?)(?:[.,](\d{1,3}))?"
 _TIMES = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}(?:\s|$)")
 _MARKUP = re.compile(r"</?[a-zA-Z\d][^<>]*>|\{\\[^{}]*\}")
-_VOICE = re.compile(r"<v(?:\.[^\s<>]+)?\s+([^<>]+)>")
+_VOICE = re.compile(r"<v(?:\.[^\s<>]+)?\s++([^<>]+)>")
 _SOUND = re.compile(r"\[[^\[\]]*\]|^\s*\([^()]*\)\s*$|[♪♫]")
 """What subtitles tell of and nobody says: [door slams]."""
 _SLACK = 0.3
@@ -92,9 +92,10 @@ def clips_of_cues(cues: Sequence[Cue], runs: Sequence[Span], longest: float) -> 
     ]
     clips: list[Clip] = []
     taken, waiting = 0, list[Cue]()  # pause n lies before run n
+    until = 0.0
     for cue, following in itertools.zip_longest(cues, cues[1:]):
+        until = max(until, cue.span.end) if waiting else cue.span.end
         waiting.append(cue)
-        until = max(each.span.end for each in waiting)
         if following and following.span.start - until < _SLACK:
             end = _pause_at((until + following.span.start) / 2, pauses)
             if end is None:

@@ -26,7 +26,7 @@ _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 """Thai, Lao, Burmese, Khmer, Japanese and Chinese, where a clip may end after any character."""
 _WORD = re.compile(rf"[「『（《“]*[{_UNSPACED}][^\w\s「『（《“]*|[^\s{_UNSPACED}—]+—?|—")
 _OPENING = re.compile(r"""[(\[«„“"'‘¿¡—–*#-]+""")
-_SENTENCE_END = re.compile(r"""[.!?:…。！？؟।)\]]\W*$|[\n(\[]""")
+_SENTENCE_END = re.compile(r"""[.!?:…。！？؟।)\]][^\w.!?:…。！？؟।)\]]*$|[\n(\[]""")
 _NO_EDGE = 10**6
 _SENTENCE, _CLAUSE, _BARE = 0, 1, 3
 """The cost of a clip's edge at a sentence's end, at other punctuation, and between plain words."""
@@ -73,7 +73,7 @@ class Transcript:
             )
             parts.append(letters)
             count, opening = count + len(letters), None
-            gap_from = word.start() + len(re.sub(r"\W+$", "", word[0]))
+            gap_from = word.start() + len(re.sub(r"(?<!\W)\W+$", "", word[0]))
         self._letters, self._offsets[count] = "".join(parts), len(text)
         self._edges = np.full(count + 1, _NO_EDGE, np.int32)
         self._edges[list(self._offsets)] = [_SENTENCE, *costs[1:], _SENTENCE][: len(self._offsets)]

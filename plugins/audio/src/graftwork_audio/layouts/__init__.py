@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graftwork import Source, UserError, components
-from graftwork_audio.files import LIST_SUFFIXES, entries, is_recording, list_stem, walk
+from graftwork_audio.files import LIST_SUFFIXES, Tree, is_recording, list_stem
 from graftwork_audio.waves import CUT_IT
 
 if TYPE_CHECKING:
     from graftwork_audio.corpus import CorpusSettings
 
 __all__ = ["Layout", "Row"]
+
+_DEEPEST = 20
+"""How many folders below `--data` a layout is looked for."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Row:
     """`FILE:LINE`."""
     folder: Path
     audio: str | bytes
-    """A path or an id as typed, relative to `folder`; or an audio file's content."""
+    """A path or an id as typed; or an audio file's content. All paths of one list start from one root."""
     text: str
     speaker: str = ""
     split: str | None = None
@@ -36,6 +39,10 @@ class Row:
     codes: Any = None
     """In place of the audio, for a task that takes them: a list, or the path of a .npy file."""
     voice_description: str = ""
+
+    def in_split(self, split: str | None) -> Row:
+        """The row as part of a file or folder of that split. If either of the two is held out, the row is."""
+        return replace(self, split=(self.split or split) if split in (None, "train") else split)
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,15 @@ class Wanted:
 class Layout(ABC):
     """Reads one way of arranging a corpus. The first that recognises a path, by rank, is given it."""
 
+    _reader: Reader
+    """Set by the reader that makes the layout."""
+
     def __init__(self, source: Source, settings: CorpusSettings, wanted: Wanted) -> None:
         self.source, self.settings, self._wanted = source, settings, wanted
+
+    @property
+    def _tree(self) -> Tree:
+        return self._reader.tree
 
     @abstractmethod
     def recognises(self, path: Path) -> bool:
@@ -64,33 +78,43 @@ class Layout(ABC):
 
     def rows_of(self, path: Path, split: str | None = None) -> Iterator[Row]:
         """The rows of a list or a subfolder, in whichever layout it has, as part of `split`."""
-        for row in read_rows(path, self.source, self.settings, self._wanted):
-            yield replace(row, split=split or row.split)
+        return (row.in_split(split) for row in self._reader.rows(path))
 
 
-def find_layout(path: Path, source: Source, settings: CorpusSettings, wanted: Wanted) -> Layout | None:
-    layouts = (cls(source, settings, wanted) for cls in components("speech_layout").values())
-    return next((layout for layout in layouts if layout.recognises(path)), None)
+class Reader:
+    """One reading of a corpus. It finds the layout of each file or folder once."""
 
+    def __init__(self, source: Source, settings: CorpusSettings, wanted: Wanted, tree: Tree) -> None:
+        self.source, self.settings, self.wanted, self.tree = source, settings, wanted, tree
+        self._layouts: dict[Path, Layout | None] = {}
 
-def read_rows(path: Path, source: Source, settings: CorpusSettings, wanted: Wanted) -> Iterator[Row]:
-    if is_recording(path) and path.is_file():
-        raise UserError(
-            f"{path}:1: this is one recording. Give its folder, or a list with lines of path|text. {CUT_IT}"
+    def layout_of(self, path: Path) -> Layout | None:
+        if path not in self._layouts and len(path.parts) <= len(self.source.path.parts) + _DEEPEST:
+            layouts = map(self._make, components("speech_layout").values())
+            self._layouts[path] = next((layout for layout in layouts if layout.recognises(path)), None)
+        return self._layouts.get(path)
+
+    def rows(self, path: Path) -> Iterator[Row]:
+        if is_recording(path) and path.is_file():
+            raise UserError(
+                f"{path}:1: this is one recording. Give its folder, or a list with lines of path|text. {CUT_IT}"
+            )
+        layout = self.layout_of(path)
+        if layout is None:
+            raise self._unknown_layout(path)
+        for row in layout.rows(path):
+            yield row if self.wanted.speakers else replace(row, speaker="")
+
+    def _make(self, kind: type[Layout]) -> Layout:
+        layout = kind(self.source, self.settings, self.wanted)
+        layout._reader = self
+        return layout
+
+    def _unknown_layout(self, folder: Path) -> UserError:
+        lists = [file.name for file in self.tree.files(folder) if list_stem(file, (*LIST_SUFFIXES, ".list"))]
+        holds = f" (it holds {', '.join(lists[:5])})" if lists else ""
+        cut_it = f" {CUT_IT}" if any(is_recording(file) for file, _ in self.tree.below(folder)) else ""
+        return UserError(
+            f"{folder}: the folder has no metadata.csv, no train.txt, and no audio with a .txt or .lab beside it. "
+            f"Name the list of your clips{holds}, or see `graftwork show` for the formats.{cut_it}"
         )
-    layout = find_layout(path, source, settings, wanted)
-    if layout is None:
-        has_recordings = any(is_recording(file) for file, _ in walk(path))
-        raise UserError(
-            f"{path}: the folder has no metadata.csv, no train.txt, and no audio with a .txt or .lab beside it. "
-            f"{_what_to_give(path)}, or see `graftwork show` for the formats.{f' {CUT_IT}' if has_recordings else ''}"
-        )
-    for row in layout.rows(path):
-        yield row if wanted.speakers else replace(row, speaker="")
-
-
-def _what_to_give(folder: Path) -> str:
-    lists = [file.name for file in entries(folder) if list_stem(file, (*LIST_SUFFIXES, ".list"))]
-    if not lists:
-        return "Name the list of your clips"
-    return f"Name the list of your clips (it holds {', '.join(lists[:5])})"

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from graftwork import Source, UserError
-from graftwork_audio.files import is_audio, split_within, subfolders, walk
+from graftwork_audio.files import is_audio, split_within
 from graftwork_audio.layouts import Layout, Row
 from graftwork_audio.waves import SUFFIXES
 
@@ -66,7 +66,7 @@ class ClipFolder(Layout):
                 yield Row(place, file.parent, file.name, text, speaker, split, codes=codes)
 
     def _clips(self, folder: Path) -> Iterator[Clip]:
-        for file, beside in walk(folder):
+        for file, beside in self._tree.below(folder):
             transcript = next((beside[name] for end in TRANSCRIPTS if (name := file.stem + end) in beside), None)
             if is_audio(file):
                 yield Clip(file, transcript, beside.get(f"{file.stem}.npy"))
@@ -120,21 +120,21 @@ class Vctk(ClipFolder):
     where = "in the folder of transcripts"
 
     def _clips(self, folder: Path) -> Iterator[Clip]:
-        inner = subfolders(folder)
+        inner = self._tree.subfolders(folder)
         texts = next((each for each in inner if each.name.lower() in ("txt", "text", "texts", "transcripts")), None)
         if texts is None:
             return
-        sounds = [each for each in inner if any(is_audio(file) for file, _ in walk(each))]
+        sounds = [each for each in inner if any(is_audio(file) for file, _ in self._tree.below(each))]
         if len(sounds) > 1:
             raise UserError(f"{folder}: {sounds[0].name} and {sounds[1].name} both hold audio. Move one elsewhere.")
-        for file, beside in walk(sounds[0]) if sounds else ():
+        for file, beside in self._tree.below(sounds[0]) if sounds else ():
             # Release 0.92 has each sentence from two microphones.
             if file.stem.endswith("_mic2") and file.stem.removesuffix("2") + "1" + file.suffix.lower() in beside:
                 self.source.warn(f"{folder}: the _mic2 clips are unused, as they repeat the _mic1 ones.")
             elif is_audio(file):
                 place, stem = texts / file.parent.relative_to(sounds[0]), re.sub(r"_mic[12]$", "", file.stem)
                 transcripts = (place / f"{stem}{end}" for end in TRANSCRIPTS)
-                yield Clip(file, next((each for each in transcripts if each.is_file()), None))
+                yield Clip(file, next(filter(self._tree.has, transcripts), None))
 
     def _labels(self, root: Path, files: list[Path]) -> list[tuple[str, str | None]]:
         return super()._labels(root / files[0].relative_to(root).parts[0], files)
@@ -147,7 +147,7 @@ class LibriSpeech(ClipFolder):
     where = "beside it, and no .trans.txt"
 
     def _clips(self, folder: Path) -> Iterator[Clip]:
-        for file, beside in walk(folder):
+        for file, beside in self._tree.below(folder):
             if is_audio(file):
                 yield Clip(file, beside.get(f"{file.stem.rpartition('-')[0]}.trans.txt"))
 

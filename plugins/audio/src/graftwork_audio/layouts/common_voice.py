@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from graftwork_audio.files import entries
-from graftwork_audio.layouts import Layout, Row, read_rows
+from graftwork_audio.layouts import Layout, Reader, Row
 
 _SPLITS = {"dev.tsv": "val", "test.tsv": "test", "train.tsv": "train"}
 
@@ -19,7 +18,7 @@ class CommonVoice(Layout):
     def rows(self, path: Path) -> Iterator[Row]:
         lists, wanted = self._lists(path), self._wanted
         self.source.note(f"{path}: Common Voice, from {', '.join(file.name for file in lists)}")
-        others = [file for file in entries(path) if file.suffix == ".tsv" and file not in lists]
+        others = [file for file in self._tree.files(path) if file.suffix == ".tsv" and file not in lists]
         if unused := [file.name for file in others if self._has_rows(file)]:
             self.source.warn(f"{path}: unused lists: {', '.join(unused)}. To use one, give it as --data.")
         if wanted.speakers and "speaker" not in self.settings.columns and (unseen := self._unseen_speakers(lists)):
@@ -28,9 +27,9 @@ class CommonVoice(Layout):
                 f"{path}: dev.tsv and test.tsv have speakers that train.tsv lacks ({len(unseen):,}), so speakers are "
                 f"ignored. To learn each voice, give {path / 'train.tsv'} as --data: validation is held out from it."
             )
+        reader = Reader(self.source, self.settings, wanted, self._tree)
         for file, split in lists.items():
-            for row in read_rows(file, self.source, self.settings, wanted):
-                yield replace(row, split=split)
+            yield from (row.in_split(split) for row in reader.rows(file))
 
     def _lists(self, folder: Path) -> dict[Path, str | None]:
         """Small releases leave train.tsv out, or empty."""
@@ -41,7 +40,7 @@ class CommonVoice(Layout):
         return {}
 
     def _has_rows(self, file: Path) -> bool:
-        lines = self.source.head(file) if file.is_file() else []
+        lines = self.source.head(file) if self._tree.has(file) else []
         return len(lines) > 1 and "client_id" in lines[0]
 
     def _unseen_speakers(self, lists: dict[Path, str | None]) -> set[str]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from graftwork import Source, UserError
+from graftwork import UserError
+from graftwork_audio.files import split_within
 
 USUAL_NAMES = {
     "audio": [
@@ -45,7 +46,7 @@ def span(start: str, end: str, duration: str) -> tuple[float, float | None]:
 
 
 def split_of(text: str) -> str | None:
-    split = Source.split_named(text)
+    split = split_within(text)
     if text and split is None:
         raise UserError(f'the split "{text[:40]}" is unknown. Write train, val or test.')
     return split

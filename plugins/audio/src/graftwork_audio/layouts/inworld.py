@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from graftwork import UserError
-from graftwork_audio.files import entries
 from graftwork_audio.layouts import Row
 from graftwork_audio.layouts.records import RecordFile
 
@@ -21,17 +20,17 @@ _SAMPLES = re.compile(r"(train|val|test)_samples(_\d+)?\.jsonl")
 class Inworld(RecordFile):
     def recognises(self, path: Path) -> bool:
         if path.is_dir():
-            return bool(_sample_files(path))
+            return bool(_sample_files(self._tree.files(path)))
         return self._wanted.prefers_codes and bool(_SAMPLES.fullmatch(path.name)) and _beside(path, "codes").is_file()
 
     def rows(self, path: Path) -> Iterator[Row]:
         if not path.is_dir():
             yield from self._with_codes(path)
             return
-        for file in _sample_files(path):
+        for file in _sample_files(self._tree.files(path)):
             rows = self._with_codes(file) if self._wanted.codes else super().rows(file)
             for row in rows:
-                yield replace(row, split=file.name.partition("_")[0])
+                yield row.in_split(file.name.partition("_")[0])
 
     def _with_codes(self, file: Path) -> Iterator[Row]:
         positions = {place: position for position, (place, _) in enumerate(self.source.lines(file))}
@@ -52,8 +51,9 @@ class Inworld(RecordFile):
         return ["text"] if self._wanted.codes else ["audio", "text"]
 
 
-def _sample_files(folder: Path) -> list[Path]:
-    files = [file for file in entries(folder) if _SAMPLES.fullmatch(file.name) and _beside(file, "codes").is_file()]
+def _sample_files(present: list[Path]) -> list[Path]:
+    names = {file.name for file in present}
+    files = [file for file in present if _SAMPLES.fullmatch(file.name) and _beside(file, "codes").name in names]
     merged = [file for file in files if file.name.endswith("_samples.jsonl")]
     return merged or files
 

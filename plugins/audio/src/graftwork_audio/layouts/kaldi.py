@@ -18,24 +18,25 @@ _Table = dict[str, tuple[str, str]]
 class Kaldi(Layout):
     def recognises(self, path: Path) -> bool:
         folder = _folder(path)
-        return (folder / "wav.scp").is_file() and (folder / "text").is_file()
+        return self._has(folder / "wav.scp") and self._has(folder / "text")
 
     def rows(self, path: Path) -> Iterator[Row]:
         folder = _folder(path)
         texts, recordings, segments = (self._table(folder / name) for name in ("text", "wav.scp", "segments"))
         speakers = self._speakers(folder)
-        used = [name for name in ("wav.scp", "text", "segments", "utt2spk") if (folder / name).is_file()]
+        used = [name for name in ("wav.scp", "text", "segments", "utt2spk") if self._has(folder / name)]
         self.source.note(f"{folder}: a Kaldi folder, from {', '.join(used)}")
         if untold := [name for name in segments or recordings if name not in texts]:
             self.source.warn(
                 f"{folder}: clips without a line in text ({len(untold):,}, such as {untold[0]}) are unused."
             )
 
+        root = _root(folder, [audio for _, audio in recordings.values()])
         for name, (place, text) in texts.items():
             try:
                 if speakers and not speakers.get(name):
                     raise UserError(f"{name} has no speaker in utt2spk. Add its line there.")
-                row, recording = Row(place, folder, "", text, speakers.get(name, "")), name
+                row, recording = Row(place, root, "", text, speakers.get(name, "")), name
                 if segments:
                     recording, start, end = _segment(_look_up(name, segments, "segments"))
                     row = replace(row, start=start, end=end)
@@ -45,7 +46,11 @@ class Kaldi(Layout):
             except UserError as error:
                 self.source.reject(place, str(error))
             else:
-                yield replace(row, audio=audio, folder=_root(folder, audio))
+                yield replace(row, audio=audio)
+
+    def _has(self, file: Path) -> bool:
+        """Where the user names wav.scp or text, there is no folder to walk."""
+        return self._tree.has(file) if self.source.path.is_dir() else file.is_file()
 
     def _speakers(self, folder: Path) -> dict[str, str]:
         speakers = {name: speaker for name, (_, speaker) in self._table(folder / "utt2spk").items()}
@@ -59,7 +64,7 @@ class Kaldi(Layout):
 
     def _table(self, file: Path) -> _Table:
         table: _Table = {}
-        for place, line in self.source.lines(file) if file.is_file() else ():
+        for place, line in self.source.lines(file) if self._has(file) else ():
             name, *rest = line.split(maxsplit=1)
             if name in table:
                 self.source.reject(place, f"{name} is also at {table[name][0]}. Keep one of the two lines.")
@@ -86,7 +91,8 @@ def _segment(line: str) -> tuple[str, float, float | None]:
     return recording, seconds(start, "start") or 0.0, None if end == "-1" else seconds(end, "end")
 
 
-def _root(folder: Path, audio: str) -> Path:
-    """Paths are from the recipe's folder, which holds data/train."""
+def _root(folder: Path, paths: list[str]) -> Path:
+    """Paths are from the recipe's folder, which holds data/train. The nearest folder with any of them is the root."""
+    relative = [path for path in paths if not os.path.isabs(path)]
     roots = [folder, *folder.absolute().parents[:2]]
-    return next((root for root in roots if os.path.isfile(root / audio)), folder)
+    return next((root for root in roots if any(os.path.isfile(root / path) for path in relative)), folder)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graftwork import Source, UserError
-from graftwork_audio.files import entries, is_audio, list_stem, split_within, subfolders
-from graftwork_audio.layouts import Layout, Row, find_layout
+from graftwork_audio.files import is_audio, list_stem, split_within
+from graftwork_audio.layouts import Layout, Row
 
 
 class ListFolder(Layout):
@@ -20,13 +20,14 @@ class ListFolder(Layout):
         lists = self._lists(path)
         if len(set(lists.values())) < len(lists):
             raise UserError(f"{path}: it holds {', '.join(file.name for file in lists)}. Name the list that you mean.")
-        if unused := [file.name for file, stem in _stems(path).items() if split_within(stem) and file not in lists]:
+        stems = _stems(self._tree.files(path))
+        if unused := [file.name for file, stem in stems.items() if split_within(stem) and file not in lists]:
             self.source.warn(f"{path}: unused lists: {', '.join(unused)}. To use them, give them as --data and --val.")
         for file, split in lists.items():
             yield from self.rows_of(file, split)
 
     def _lists(self, folder: Path) -> dict[Path, str | None]:
-        stems = _stems(folder)
+        stems = _stems(self._tree.files(folder))
         if "metadata" in stems.values():
             return {file: None for file, stem in stems.items() if stem == "metadata"}
         if "train" in stems.values():
@@ -43,39 +44,31 @@ class SplitFolders(Layout):
     def rows(self, path: Path) -> Iterator[Row]:
         parts = self._parts(path)
         self.source.note(f"{path}: {', '.join(f'{part.name} is {split}' for part, split in parts.items())}")
-        if unused := [folder.name for folder in subfolders(path) if folder not in parts]:
+        if unused := [folder.name for folder in self._tree.subfolders(path) if folder not in parts]:
             self.source.warn(f"{path}: folders that are read as no split: {', '.join(unused[:10])}.")
         for part, split in parts.items():
             yield from self.rows_of(part, split)
 
     def _parts(self, folder: Path) -> dict[Path, str]:
-        named = {part: split for part in subfolders(folder) if (split := split_within(part.name))}
+        named = {part: split for part in self._tree.subfolders(folder) if (split := split_within(part.name))}
         # Kaldi's recipes keep subsets and perturbed copies, such as train_5k and train_sp, beside train.
         exact = {Source.split_named(part.name) for part in named}
         parts = {part: split for part, split in named.items() if Source.split_named(part.name) or split not in exact}
-        return {
-            part: split
-            for part, split in parts.items()
-            if not folder.resolve().is_relative_to(part.resolve())
-            and find_layout(part, self.source, self.settings, self._wanted)
-        }
+        return {part: split for part, split in parts.items() if self._reader.layout_of(part)}
 
 
 class OuterFolder(Layout):
     """The folder that an archive was unpacked into, with the corpus as its only subfolder."""
 
     def recognises(self, path: Path) -> bool:
-        inner = subfolders(path)
-        if len(inner) != 1 or inner[0].is_symlink():
-            return False
-        return find_layout(inner[0], self.source, self.settings, self._wanted) is not None
+        inner = self._tree.subfolders(path)
+        return len(inner) == 1 and self._reader.layout_of(inner[0]) is not None
 
     def rows(self, path: Path) -> Iterator[Row]:
-        return self.rows_of(subfolders(path)[0])
+        return self.rows_of(self._tree.subfolders(path)[0])
 
 
-def _stems(folder: Path) -> dict[Path, str]:
+def _stems(files: list[Path]) -> dict[Path, str]:
     """The files that may be lists. The transcript of a clip named train.wav is none."""
-    files = entries(folder)
     clips = {file.stem for file in files if is_audio(file)}
     return {file: stem for file in files if file.stem not in clips and (stem := list_stem(file))}

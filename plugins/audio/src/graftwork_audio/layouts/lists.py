@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import csv
+import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from graftwork import UserError
+from graftwork import Source, UserError
 from graftwork_audio.column_guess import guess_columns
 from graftwork_audio.columns import ROLES, SKIP, as_setting, stated_columns
-from graftwork_audio.files import Finder
 from graftwork_audio.layouts import Layout, Row
 from graftwork_audio.layouts.fields import USUAL_NAMES, span, split_of
+from graftwork_audio.roots import choose_root
 from graftwork_audio.waves import SUFFIXES
 
 _SAMPLE = 2000
@@ -86,7 +87,10 @@ class HeaderlessList(Layout):
             self.source.warn(f"{path}: unused columns: {', '.join(unused)}. task.layout states what each column is.")
 
     def _guess(self, path: Path, separator: str) -> list[str]:
-        sample = list(itertools.islice(self._table(path, separator), _SAMPLE))
+        table = self._table(path, separator)
+        sample = list(itertools.islice(table, _SAMPLE))
+        # A list may be sorted by its splits, so a later row of each is looked at too.
+        sample += {split: row for row in table for split in map(Source.split_named, row[1]) if split}.values()
         rows = [cells for _, cells in sample]
         # Prose has a space after its commas; the program that wrote the list put none after the first.
         wide = [cells for cells in rows if len(cells) > 2]
@@ -115,11 +119,10 @@ class HeaderlessList(Layout):
             return None
         # Paths with an ending are the surest sign; then bars and tabs, which prose lacks; then ids, of real
         # files or before sentences.
-        finder = Finder()
         tests = [
             *((separator, _names_file) for separator in "|\t;,"),
             *((separator, _any_cells) for separator in "|\t"),
-            *((separator, lambda cells: finder.finds(cells[0], path.parent)) for separator in ";,:"),
+            *((separator, _id_of_file(path.parent, lines, separator)) for separator in ";,:"),
             *((separator, _id_and_sentence) for separator in ";,"),
         ]
         for separator, test in tests:
@@ -149,6 +152,13 @@ def _names_file(cells: list[str]) -> bool:
         if cell.lower().endswith(SUFFIXES):
             return True
     return False
+
+
+def _id_of_file(folder: Path, lines: list[str], separator: str) -> Callable[[list[str]], bool]:
+    """A test of whether a row's first cell names a clip. The disk is searched only if the test is used."""
+    names = [(line.partition(separator)[0].strip(' "'), "") for line in lines]
+    root = functools.cache(lambda: choose_root(folder, names, SUFFIXES))
+    return lambda cells: (root().find(cells[0]) or "").lower().endswith(SUFFIXES)
 
 
 def _id_and_sentence(cells: list[str]) -> bool:

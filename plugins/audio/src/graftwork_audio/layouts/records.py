@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from graftwork import Record, Records, UserError
+from graftwork_audio.files import split_within
 from graftwork_audio.layouts import Layout, Row
 from graftwork_audio.layouts.fields import USUAL_NAMES, span, split_of
 
@@ -83,7 +84,7 @@ class RecordFile(Layout):
             roles["codes"] = ["codes"]
         if self._wanted.descriptions:
             roles["voice_description"] = ["voice_description"]
-        roles["split"] = self._split_names()
+        roles["split"] = ["split"] if self._has_splits(records) else []
         is_cut = "start" in chosen or (not embedded and _lists_segments(records, roles["audio"], chosen))
         roles |= {role: names if is_cut else [] for role, names in _TIMES.items()}
         required = self._required(present)
@@ -95,9 +96,9 @@ class RecordFile(Layout):
         has_codes = self._wanted.codes and ("codes" in present or "codes" in self.settings.columns)
         return ["text"] if has_codes else ["audio", "text"]
 
-    def _split_names(self) -> list[str]:
-        """In a single file, a column `split` is used only when chosen: stored runs have trained on all its rows."""
-        return []
+    def _has_splits(self, records: Records) -> bool:
+        """One value that names a split is enough: ignoring the column would train on the test rows."""
+        return "split" in records.columns and any(split_within(str(record.get("split"))) for record in records)
 
     def _known_unused(self, records: Records) -> list[str]:
         """Columns that need no warning, as the user has been told or has asked for it."""
@@ -112,8 +113,8 @@ class Shards(RecordFile):
     def recognises(self, path: Path) -> bool:
         return self.source.is_sharded(path)
 
-    def _split_names(self) -> list[str]:
-        return ["split"]
+    def _has_splits(self, records: Records) -> bool:
+        return True
 
 
 def _content(cell: Any) -> bytes | None:

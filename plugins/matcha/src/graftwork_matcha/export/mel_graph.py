@@ -48,7 +48,6 @@ class Onnx(Exporter):
 
     def write(self, run: Run, path: Path) -> None:
         require_onnx("onnx")
-        self.tolerance = TOLERANCES[self.options.precision]
         task: Any = run.task
         model: Any = run.merged()
         graph, inputs = Graph(), [declared("tokens", np.int64, ["tokens"])]
@@ -73,6 +72,7 @@ class Onnx(Exporter):
     def verify(self, run: Run, path: Path) -> float:
         import onnx
 
+        self.tolerance = TOLERANCES[self.options.precision]
         session, differences = session_of(onnx.load(path, format="protobuf")), []
         for sentence, steps in zip(sample_sentences(run.task), (1, 3, 10), strict=True):
             feed = {"tokens": np.array(sentence.tokens, np.int64), "speaker": np.array([sentence.speaker], np.int64)}

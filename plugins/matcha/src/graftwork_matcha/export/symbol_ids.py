@@ -1,4 +1,4 @@
-"""The ids that Piper and sherpa-onnx send, and their way to a model's tokens."""
+"""The ids that Piper and sherpa-onnx send, and how the graph turns them into a model's tokens."""
 
 from __future__ import annotations
 
@@ -10,32 +10,39 @@ from torch import Tensor, nn
 
 from graftwork_audio.substitutes import substitutes_for
 from graftwork_audio.text import FrontEnd
+from graftwork_matcha.export.reading import GAP, MINUS_SIGNS, POINTS, readings
 
 RESERVED = {"_": 0, "^": 1, "$": 2}
 """Padding, start and end, as those runtimes have them built in."""
 
 
 class SymbolIds(nn.Module):
-    """Row r of the model's table has the id r + 2.
+    """Each code point has one id, and each id stands for any number of the model's symbols.
 
-    Piper sends a letter and its accents one by one. So their parts have ids too, after those, and are joined again.
+    Row r of the model's table has the id r + 2. Further ids are for what is said with other symbols ("ß", "7", "%"),
+    and for the parts of a letter: Piper sends a letter and its accents one by one, and the graph joins them again.
     """
 
-    rows: Tensor
     joins: Tensor
+    rows: Tensor
+    is_letter: Tensor
+    is_digit: Tensor
+    as_point: Tensor
+    as_minus: Tensor
 
-    def __init__(self, front_end: FrontEnd) -> None:
+    def __init__(self, front_end: FrontEnd, language: str | None = None) -> None:
+        """`language` replaces the front end's for the names of digits and signs."""
         super().__init__()
-        self.of_symbol = {symbol: row + 2 for row, symbol in enumerate(front_end.symbols) if row}
-        self.count, rows = len(front_end.symbols) + 2, [0, 0, 0, *range(1, len(front_end.symbols))]
-        known = dict(self.of_symbol)
+        known = {symbol: row for row, symbol in enumerate(front_end.symbols) if row}
+        ids = {symbol: row + 2 for symbol, row in known.items()} | RESERVED
+        spellings = ["", "", "", *front_end.symbols[1:]]  # what each id stands for
 
         def id_of(text: str) -> int:
             text = unicodedata.normalize("NFC", text) if len(text) > 1 else text
-            if text not in self.of_symbol:
-                self.of_symbol[text], self.count = self.count, self.count + 1
-                rows.append(0)
-            return self.of_symbol[text]
+            if text not in ids:
+                ids[text] = len(spellings)
+                spellings.append("")
+            return ids[text]
 
         decomposed = [unicodedata.normalize("NFD", symbol) for symbol in known]
         joins = {
@@ -45,25 +52,68 @@ class SymbolIds(nn.Module):
         }
         self.rounds = max(map(len, decomposed)) - 1
         self.register_buffer("joins", torch.tensor(sorted(joins), dtype=torch.int64).view(-1, 3))  # first, second, both
-        self.register_buffer("rows", torch.tensor(rows))
 
-        self.table = {symbol: [each] for symbol, each in self.of_symbol.items() if len(symbol) == 1}
-        if front_end.kind == "characters":  # they do not lower the case
-            capitals = {symbol.upper(): ids for symbol, ids in self.table.items() if len(symbol.upper()) == 1}
-            self.table = capitals | self.table
-        near = {symbol: [known[part] for part in other] for symbol, other in substitutes_for(known).items()}
-        silent: dict[str, list[int]] = {symbol: [] for symbol in front_end.silent}
-        self.table = near | self.table | silent | {symbol: [each] for symbol, each in RESERVED.items()}
-        """Each code point's ids."""
+        self.reads_text = front_end.kind == "characters"
+        said = substitutes_for(known)
+        if self.reads_text:
+            ids = {symbol.upper(): each for symbol, each in ids.items()} | ids  # Piper does not lower the case
+            said |= readings(front_end, language or front_end.language)
+        for text, spelling in said.items():
+            each = id_of(text)
+            spellings[each] = spellings[each] or spelling
+        points = {id_of(point): ids[f"7{point}7"] for point in POINTS if f"7{point}7" in ids}
+        minus_signs = {id_of(sign): ids[f"{sign}7"] for sign in MINUS_SIGNS if f"{sign}7" in ids}
+        digits = {each for symbol, each in ids.items() if symbol.isdecimal()}
+
+        self.count = len(spellings)
+        self.table = {symbol: [each] for symbol, each in ids.items() if len(symbol) == 1}
+        """What the runtime sends for each code point."""
+        self.table |= {symbol: [] for symbol in front_end.silent}
+
+        self.gap, self.space = len(front_end.symbols), known.get(" ", 0)
+        row_of = known | {GAP: self.gap}
+        rows = [torch.tensor([row_of[symbol] for symbol in spelling], dtype=torch.int64) for spelling in spellings]
+        self.register_buffer("rows", nn.utils.rnn.pad_sequence(rows, batch_first=True))
+        self.register_buffer("is_letter", torch.tensor([_is_letter(symbol) for symbol in [*front_end.symbols, GAP]]))
+        self.register_buffer("is_digit", torch.tensor([each in digits for each in range(self.count)]))
+        self.register_buffer("as_point", torch.tensor([points.get(each, each) for each in range(self.count)]))
+        self.register_buffer("as_minus", torch.tensor([minus_signs.get(each, each) for each in range(self.count)]))
 
     def forward(self, ids: Tensor) -> Tensor:
         """[T] -> tokens [2n + 1]"""
-        ids = ids[ids >= len(RESERVED)]
+        # A dollar sign in the text has the id of the end. It is the end only as the last of ids that have a start.
+        is_end = (torch.arange(ids.shape[0]) == ids.shape[0] - 1) & (ids[:1] == RESERVED["^"])
+        ids = ids[(ids >= RESERVED["$"]) & ~is_end]
         for _ in range(self.rounds):
-            following = F.pad(ids, (0, 1))[1:]
-            matches = (ids[:, None] == self.joins[:, 0]) & (following[:, None] == self.joins[:, 1])
+            matches = (ids[:, None] == self.joins[:, 0]) & (_following(ids)[:, None] == self.joins[:, 1])
             joined = (matches * self.joins[:, 2]).sum(1)
-            ids = torch.where(joined > 0, joined, ids)[F.pad(joined, (1, 0))[:-1] == 0]
-        rows = self.rows[ids]
+            ids = torch.where(joined > 0, joined, ids)[_preceding(joined) == 0]
+        torch._check(ids.shape[0] < 2**31)  # or the bound that torch asserts for the rows overflows ONNX's integers
+        rows = self._read(ids) if self.reads_text else self.rows[ids].flatten()
         rows = rows[rows > 0]
         return F.pad(torch.stack([rows, rows * 0], 1).flatten(), (1, 0))
+
+    def _read(self, ids: Tensor) -> Tensor:
+        """The rows for `ids`, with words for decimal points and minus signs, and spaces around all added words."""
+        before_digit, after_digit = self.is_digit[_following(ids)], self.is_digit[_preceding(ids)]
+        after_word = after_digit | self.is_letter[self.rows[_preceding(ids)][:, 0]]
+        ids = torch.where(before_digit & after_digit, self.as_point[ids], ids)
+        ids = torch.where(before_digit & ~after_word, self.as_minus[ids], ids)
+        rows = self.rows[ids].flatten()
+        rows = rows[rows > 0]
+        for neighbours in (_following, _preceding):
+            rows = rows[(rows != self.gap) | self.is_letter[neighbours(rows)]]
+        return torch.where(rows == self.gap, self.space, rows)
+
+
+def _is_letter(symbol: str) -> bool:
+    """Marks count too, since many words in Indic scripts end in a vowel sign."""
+    return bool(symbol) and unicodedata.category(symbol)[0] in "LM"
+
+
+def _following(values: Tensor) -> Tensor:
+    return F.pad(values, (0, 1))[1:]
+
+
+def _preceding(values: Tensor) -> Tensor:
+    return F.pad(values, (1, 0))[:-1]

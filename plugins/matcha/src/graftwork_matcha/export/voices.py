@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from graftwork import Exporter, Run, UserError
+from graftwork_audio.mels import Mel
 from graftwork_audio.phonemes import espeak_data, espeak_voice
 from graftwork_audio.text import FrontEnd
 from graftwork_audio.vocoders import load_vocoder
@@ -45,11 +46,11 @@ class _Voice(Exporter):
 
     def write(self, run: Run, path: Path) -> None:
         require_onnx(self.format)
-        self.tolerance = TOLERANCES[self.options.precision]
         task: Any = run.task
         model: Any = run.merged()
-        vocoder, ids = load_vocoder(task.mel, self.options).exportable(), SymbolIds(task.front_end)
-        self.steps = self.options.steps or model.usual_steps
+        vocoder = load_vocoder(task.mel, self.options).exportable()
+        ids = SymbolIds(task.front_end, self.options.language)
+        self.steps = self._steps(run)
         path.mkdir()
         self.write_companions(task, ids, self._graph_file(path))
         log.info("Exporting the voice, with the vocoder %s and %d steps.", self.options.vocoder, self.steps)
@@ -78,10 +79,12 @@ class _Voice(Exporter):
         """The mel inside the graph against the model's, and the graph's sound against the vocoder's."""
         import onnx
 
+        self.tolerance = TOLERANCES[self.options.precision]
         task: Any = run.task
         whole, table = onnx.load(self._graph_file(path), format="protobuf"), self.read_ids(self._graph_file(path))
         whole.graph.output.append(declared("mel", np.float32, ["frames", task.mel.bins]))
-        session, differences = session_of(whole), []
+        session, vocoder = session_of(whole), load_vocoder(task.mel, self.options)
+        differences = []
         for sentence in sample_sentences(task):
             rows = [row for row in sentence.tokens[1::2] if _can_be_sent(task.front_end, row)]
             parts = unicodedata.normalize("NFD", task.front_end.decode(rows))
@@ -93,14 +96,17 @@ class _Voice(Exporter):
             }
             sound, mel = session.run(None, {entry.name: feed[entry.name] for entry in session.get_inputs()})
             tokens = [0, *(token for row in rows for token in (row, 0))]
-            differences.append(mel_difference(run, replace(sentence, tokens=tokens), self.steps, mel))
-            expected = load_vocoder(task.mel, self.options)(torch.from_numpy(mel)).clamp(-1, 1).numpy()
-            if sound.size != expected.size:
-                return np.inf
-            found, wanted = np.exp(task.mel(sound.ravel())), np.exp(task.mel(expected))
-            if not (error := np.linalg.norm(found - wanted) / np.linalg.norm(wanted)) <= _SOUND_TOLERANCE:
-                differences.append(float(error))
+            differences.append(mel_difference(run, replace(sentence, tokens=tokens), self._steps(run), mel))
+            expected = vocoder(torch.from_numpy(mel)).clamp(-1, 1).numpy()
+            error = _sound_error(task.mel, sound.ravel(), expected)
+            if not error <= _SOUND_TOLERANCE:
+                log.warning("The sound differs from the vocoder's by %.2g. The limit is %g.", error, _SOUND_TOLERANCE)
+                return np.inf  # the error itself is not on the scale of the mel's tolerance
         return float(np.max(differences))
+
+    def _steps(self, run: Run) -> int:
+        model: Any = run.model
+        return int(self.options.steps or model.usual_steps)
 
     def _graph_file(self, folder: Path) -> Path:
         return folder / f"{self.out.name.removesuffix('.onnx')}.onnx"
@@ -156,6 +162,14 @@ class Sherpa(_Voice):
     def read_ids(self, graph_file: Path) -> dict[str, list[int]]:
         lines = (graph_file.parent / "tokens.txt").read_text(encoding="utf-8").split("\n")[:-1]
         return {line[0]: [int(line[2:])] for line in lines}
+
+
+def _sound_error(mel: Mel, found: np.ndarray, expected: np.ndarray) -> float:
+    """The relative error of the spectrum, which is 1 for silence."""
+    if found.shape != expected.shape:
+        return np.inf
+    found, expected = np.exp(mel(found)), np.exp(mel(expected))
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
 def _voice(task: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -13,6 +14,7 @@ from typing import Any
 
 from graftwork import Record, Records, Source, UserError
 from graftwork_retrieval.data.cells import NO_EXTRA, Extra, Fields, join_texts
+from graftwork_retrieval.data.folders import SilentSource, data_files, entries, first_name, split_of, words_of
 from graftwork_retrieval.data.names import SKIPPED
 
 CORPUS = "corpus"
@@ -20,7 +22,6 @@ CORPUS = "corpus"
 NUL_IN_ID = "an id holds a NUL character, at which the metrics would cut it off. Remove that character."
 CORPUS_NAMES = ("corpus", "collection", "documents", "docs", "passages")
 QUERY_NAMES = ("queries", "topics", "questions")
-_SUFFIXES = (".jsonl", ".json", ".ndjson", ".tsv", ".csv", ".parquet", ".arrow", ".txt", ".qrels", ".trec", ".gz")
 
 _COLUMNS = {
     "documents": {
@@ -49,28 +50,16 @@ def key(*parts: str | bytes) -> int:
     return int.from_bytes(hashlib.blake2b(joined, digest_size=8).digest(), "little", signed=True)
 
 
-def data_files(folder: Path) -> list[Path]:
-    visible = (path for path in sorted(folder.iterdir()) if path.is_file() and not path.name.startswith("."))
-    return [path for path in visible if path.suffix.lower() in _SUFFIXES or not path.suffix]
-
-
-def words_of(path: Path) -> list[str]:
-    return re.findall(r"[a-z]+", path.name.lower())
-
-
-def split_of(path: Path) -> str | None:
-    return next(filter(None, map(Source.split_named, words_of(path))), None)
-
-
 def find_named(source: Source, folder: Path, names: Sequence[str], belongs_to: Path | None = None) -> Path | None:
     """The file, or the folder of shards, with one of these names. Of several, the one named as `belongs_to` is."""
     if not folder.is_dir():
         return None
-    files = data_files(folder)
-    found = [path for path in files if path.name.lower().partition(".")[0] in names]
+    files = data_files(source, folder)
+    found = [path for path in files if first_name(path) in names]
+    found = [path for path in found if path.suffix.lower() != ".json" or not _is_configuration(path)]
     if names is QUERY_NAMES and (not found or split_of(found[0])):
         found += [path for path in files if path not in found and {"queries", "topics"} & {*words_of(path)}]
-    found = found or [folder / name for name in names if source.is_sharded(folder / name)]
+    found = found or [path for path in entries(source, folder) if path.name in names and source.is_sharded(path)]
     if len(found) > 1 and belongs_to and names is QUERY_NAMES:
         likeness = {path: _likeness(path, belongs_to) for path in found}
         found = [path for path in found if likeness[path] == max(likeness.values())]
@@ -80,6 +69,33 @@ def find_named(source: Source, folder: Path, names: Sequence[str], belongs_to: P
             f"Move one away, or name the right one with task.{names[0]}=FILE."
         )
     return found[0] if found else None
+
+
+def _is_configuration(path: Path) -> bool:
+    """Such as a site's `docs.json`: one JSON object, which is not a row with a text."""
+    try:
+        content = SilentSource(path).json(path)
+    except UserError:
+        return False
+    text_names = [name for roles in _COLUMNS.values() for name in roles["text"]]
+    return bool(content) and not any(isinstance(Record(content).get(name), str) for name in text_names)
+
+
+def is_table_of_texts(path: Path, columns: Mapping[str, str] | None) -> bool:
+    """Whether a record file holds documents. A damaged table may, so that reading it reports the damage."""
+    trial = SilentSource(path)
+    with contextlib.suppress(UserError):
+        if next(read_texts(trial, path, columns=columns), None):
+            return True
+    trial = SilentSource(path)
+    with contextlib.suppress(UserError):
+        if next(iter(trial.records(path)), None) is not None or not trial.problems:
+            return False
+    with path.open("rb") as file:
+        start = file.read(4096).decode(errors="ignore").replace("\0", "").lstrip("\ufeff")
+    if path.suffix.lower() == ".json":  # which may be anything: settings with comments, a list of names
+        return bool(re.search(rf'\A\s*\[\s*{{\s*"|"({"|".join(_COLUMNS["documents"]["text"])})"\s*:\s*"', start))
+    return bool(start.strip())
 
 
 def _likeness(queries: Path, other: Path) -> tuple[bool, bool, int]:

@@ -14,6 +14,7 @@ from graftwork import Record, Records, Source, UserError
 from graftwork_retrieval.data import names
 from graftwork_retrieval.data.cells import Extra
 from graftwork_retrieval.data.collections import CORPUS_NAMES, QUERY_NAMES, Text, find_named, read_texts
+from graftwork_retrieval.data.folders import SilentSource
 from graftwork_retrieval.data.layout import Layout
 from graftwork_retrieval.settings import RetrievalSettings
 
@@ -180,7 +181,7 @@ class DataFile:
             if path is None:
                 return False
             # Silently: a file that happens to lie nearby may have nothing to do with this data.
-            texts = read_texts(_Silent(path), path, "documents" if kind == "corpus" else "queries", by_id=True)
+            texts = read_texts(SilentSource(path), path, "documents" if kind == "corpus" else "queries", by_id=True)
             return len(list(itertools.islice((text for text in texts if text.id in wanted), needed))) == needed
         except (UserError, OSError):  # where the file is needed, reading it in earnest says what is wrong
             return False
@@ -188,14 +189,6 @@ class DataFile:
 
 def is_word(value: str) -> bool:
     return len(value.split()) == 1
-
-
-class _Silent(Source):
-    def note(self, text: str) -> None:
-        pass
-
-    def warn(self, text: str) -> None:
-        pass
 
 
 def _only_one(source: Source, folder: Path, usual: Sequence[str]) -> Path | None:

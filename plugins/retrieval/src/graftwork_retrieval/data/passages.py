@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graftwork import Source, UserError
 from graftwork_retrieval.data.cells import NO_EXTRA, Extra, join_texts
-from graftwork_retrieval.data.collections import CORPUS_NAMES, Text, find_named, key, read_texts
-from graftwork_retrieval.data.conversion import READERS, MissingExtra, Section
+from graftwork_retrieval.data.collections import Text, is_table_of_texts, key, read_texts
+from graftwork_retrieval.data.conversion import READERS, Section
+from graftwork_retrieval.data.conversion.extra import MissingExtra
+from graftwork_retrieval.data.conversion.sections import LONGEST_TITLE
 from graftwork_retrieval.data.cutting import Cutter
+from graftwork_retrieval.data.folders import some_of
+from graftwork_retrieval.data.selection import RECORD_SUFFIXES, corpus_of, files_to_read, is_prose
 
 if TYPE_CHECKING:
     from graftwork_retrieval.tokens import Tokens
 
-RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_ABOUT_DATA = ("readme", "source", "license", "licence", "notice")
-_OWN_FOLDERS = ("run.json", "index.json")
-"""A run or an index may lie among the documents."""
+MAX_MARKUP = 50_000_000
+"""Bytes of a Markdown, text or HTML file, which is held in memory many times over while it is parsed."""
 
 
 def read_passages(
@@ -32,128 +34,98 @@ def read_passages(
     extra: Extra = NO_EXTRA,
     header: Sequence[str] = (),
 ) -> Iterator[Text]:
-    """The passages of `source.path`. What cannot be read goes to `source.reject`.
+    """The passages of `source.path`. A file in a folder that cannot be read goes to `source.reject`.
 
     Documents are cut to fit `tokens`. The rows of a corpus stay whole and keep their ids, which judgments refer to.
     """
-    top = source.path
-    if corpus := corpus_of(source):
-        for row in read_texts(source, corpus, columns=columns, extra=extra, header=header, keep_fields=True):
-            yield replace(row, fields={"source": corpus.name, **row.fields})
-        return
-    cutter, empty, found = Cutter(tokens), [], False
-    files = files_in(top) if top.is_dir() else [top]
-    for path in filter(is_readable, files):
-        name, count = path.relative_to(top).as_posix() if top.is_dir() else path.name, 0
+    top, cutter = source.path, Cutter(tokens)
+
+    def of_corpus(path: Path) -> Iterator[Text]:
+        for row in read_texts(source, path, columns=columns, extra=extra, header=header, keep_fields=True):
+            yield replace(row, fields={"source": path.name, **row.fields})
+
+    def of_file(path: Path) -> Iterator[Text]:
+        name = path.relative_to(top).as_posix() if top.is_dir() else path.name
         name = os.fsencode(name).decode(errors="backslashreplace")
-        try:
-            if path.suffix.lower() in READERS:
-                parts: Iterable[Text] = _of_document(source, path, name, cutter)
-            else:
-                parts = _of_rows(source, path, name, cutter, columns, extra)
-            for count, passage in enumerate(parts, start=1):  # noqa: B007
-                yield passage
-        except MissingExtra as error:
-            raise UserError(error.cause, place=str(path)) from error
-        except UserError as error:
-            source.reject(str(path), str(error).removeprefix(f"{path}:1: ").removeprefix(f"{path}: "))
-        except (OSError, RecursionError) as error:
-            cause = getattr(error, "strerror", "it is nested too deeply")
-            source.reject(str(path), f"cannot read ({cause}). Fix the file, or move it away.")
-        else:
-            found |= count > 0
-            empty += [] if count else [path]
-    others = [path for path in files if not is_readable(path)]
-    if not found and not source.problems:
-        there = f" ({_some(top, [*empty, *others])}: empty, or of another kind)" if files and top.is_dir() else ""
+        if path.suffix.lower() in READERS:
+            yield from _of_document(source, path, name, cutter)
+        elif is_table_of_texts(path, columns):
+            rows = list(read_texts(source, path, columns=columns, extra=extra, keep_fields=True))
+            yield from _of_rows(rows, name, cutter)
+
+    if not top.is_dir() and not is_prose(top):
+        yield from of_corpus(top)
+        return
+    corpus = corpus_of(source, columns, header) if top.is_dir() else None
+    files = files_to_read(source, corpus) if top.is_dir() else [top]
+    readable = [path for path in files if path.suffix.lower() in (*READERS, *RECORD_SUFFIXES)]
+    counts, damaged = Counter[Path](), set[Path]()
+    for path in filter(None, [corpus, *readable]):
+        problems = len(source.problems)
+        for passage in _or_rejected(source, path, of_corpus if path == corpus else of_file):
+            counts[path] += 1
+            yield passage
+        if len(source.problems) > problems:
+            damaged.add(path)
+    empty = [path for path in readable if not counts[path] and path not in damaged]
+    _report(source, bool(counts), empty, sorted(set(files) - set(readable)))
+
+
+def _or_rejected(source: Source, path: Path, read: Callable[[Path], Iterator[Text]]) -> Iterator[Text]:
+    try:
+        yield from read(path)
+    except MissingExtra as error:
+        raise UserError(error.cause, place=str(path)) from error
+    except UserError as error:
+        source.reject(str(path), str(error).removeprefix(f"{path}:1: ").removeprefix(f"{path}: "))
+    except (OSError, RecursionError) as error:
+        cause = getattr(error, "strerror", "it is nested too deeply")
+        source.reject(str(path), f"cannot read ({cause}). Fix the file, or move it away.")
+
+
+def _report(source: Source, has_passages: bool, empty: list[Path], of_other_types: list[Path]) -> None:
+    top = source.path
+    tables = [path for path in empty if path.suffix.lower() in RECORD_SUFFIXES]
+    documents = [path for path in empty if path.suffix.lower() in READERS]
+    notes = {
+        "no passage comes from": documents,
+        "not read, as they have no column `text`, `content` or `body` (the role `text` can name another):": tables,
+        "not read, as they are not Markdown, text, HTML, PDF, .docx or records:": of_other_types,
+    }
+    lines = [f"{note} {some_of(top, paths)}." for note, paths in notes.items() if paths and top.is_dir()]
+    for line in lines:
+        source.warn(f"{top}: {line}")
+    if not has_passages and not source.problems:
         raise UserError(
-            f"--data {top}: there is no document with text{there}. "
+            f"--data {top}: there is no document with text. "
             "Give a folder of Markdown, text, HTML, PDF or Word (.docx) files, or a file of records."
         )
-    if empty:
-        source.warn(f"{top}: no passage comes from {_some(top, empty)}.")
-    if others:
-        source.warn(f"{top}: not read, as no Markdown, text, HTML, PDF, .docx or records: {_some(top, others)}.")
-
-
-def corpus_of(source: Source) -> Path | None:
-    """The one table that holds all documents, if that is how they come."""
-    top = source.path
-    if not top.is_dir():
-        return None if is_prose(top) else top
-    corpus = find_named(source, top, CORPUS_NAMES)
-    if corpus is None:
-        return top if source.is_sharded(top) else None
-    others = [path for path in documents_in(top) if path != corpus]
-    is_one_of_many = corpus.suffix.lower() == ".txt" and any(map(is_prose, others))
-    if others and not is_one_of_many:
-        source.note(f"{top}: the documents are those in {corpus.name}; not read: {_some(top, others)}")
-    return None if is_one_of_many else corpus
-
-
-def files_in(folder: Path) -> list[Path]:
-    """At any depth, without hidden files and the lock files of word processors."""
-    files = []
-
-    def refuse(error: OSError) -> None:
-        raise UserError(f"{error.filename}: cannot read ({error.strerror}). Check the folder's permissions.")
-
-    for home, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        above = {parent.resolve() for parent in (Path(home), *Path(home).parents)}  # a link may lead back up
-        inner = (Path(home, name) for name in folders if not name.startswith((".", "__MACOSX")))
-        folders[:] = [
-            path.name
-            for path in inner
-            if path.resolve() not in above and not any(os.path.exists(path / name) for name in _OWN_FOLDERS)
-        ]
-        files += [Path(home, name) for name in names if not name.startswith((".", "~$"))]
-    return sorted(files)
-
-
-def documents_in(folder: Path) -> list[Path]:
-    """Without the notes that come with a data set."""
-    return [
-        path for path in files_in(folder) if path.suffix.lower() in READERS and path.stem.lower() not in _ABOUT_DATA
-    ]
-
-
-def is_prose(path: Path) -> bool:
-    """Given alone, a .txt is a list."""
-    return path.suffix.lower() in READERS and path.suffix.lower() != ".txt"
-
-
-def is_readable(path: Path) -> bool:
-    return path.suffix.lower() in (*READERS, *RECORD_SUFFIXES)
 
 
 def _of_document(source: Source, path: Path, name: str, cutter: Cutter) -> Iterator[Text]:
     """An id comes from the passage's text, so that an edit elsewhere in the file leaves it as it is."""
+    suffix = path.suffix.lower()
+    if suffix not in (".pdf", ".docx") and path.stat().st_size > MAX_MARKUP:
+        raise UserError(f"it is larger than the limit of {MAX_MARKUP / 1e6:.0f} MB for one document. Split it up.")
     seen = Counter[str]()
-    for section, title, body in cutter.passages(list(READERS[path.suffix.lower()](source, path))):
+    given: Mapping[str, Any] | None = None
+    for section, title, body in cutter.passages(list(READERS[suffix](source, path))):
         text = join_texts(title, body)
         digest = f"{key(text) % 2**32:08x}"
         seen[digest] += 1
         own = digest if seen[digest] == 1 else f"{digest}-{seen[digest]}"
         shown = title or "".join(section.headings[-1:]) or Path(name).stem
-        yield Text(f"{name}#{own}", text, str(path), shown, {**section.fields, "source": name})
+        if section.fields is not given:  # large front matter is not copied for each passage
+            given = section.fields
+            fields = {**given, "source": name}
+        yield Text(f"{name}#{own}", text, str(path), shown, fields)
 
 
-def _of_rows(
-    source: Source, path: Path, name: str, cutter: Cutter, columns: Mapping[str, str] | None, extra: Extra
-) -> Iterator[Text]:
-    """A table among the documents, which need not be one of texts."""
-    try:
-        rows = list(read_texts(source, path, columns=columns, extra=extra, keep_fields=True))
-    except UserError as error:
-        source.warn(f"Not read as documents: {str(error).splitlines()[0]}")
-        return
+def _of_rows(rows: Sequence[Text], name: str, cutter: Cutter) -> Iterator[Text]:
+    """The rows of a table among the documents are cut as documents are."""
     for row in rows:
         section = Section(row.text.removeprefix(row.title), (row.title,) if row.title else ())
+        shown, fields = row.title[:LONGEST_TITLE], {**row.fields, "source": name}
         for number, (_, title, body) in enumerate(cutter.passages([section]), start=1):
             own = row.id if number == 1 else f"{row.id}#{number}"
-            yield Text(f"{name}#{own}", join_texts(title, body), row.place, row.title, {**row.fields, "source": name})
-
-
-def _some(top: Path, paths: Sequence[Path]) -> str:
-    more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
-    return ", ".join(str(path.relative_to(top)) for path in paths[:5]) + more
+            yield Text(f"{name}#{own}", join_texts(title, body), row.place, shown, fields)

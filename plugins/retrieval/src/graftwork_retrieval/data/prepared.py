@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from graftwork import Dataset, Item, Packing, pack
-from graftwork_retrieval.data.collections import CORPUS
+from graftwork_retrieval.data.collections import CORPUS, key
 
 
 class Links:
@@ -93,6 +93,7 @@ class Batch:
     queries: Texts
     passages: Texts
     passage_keys: Tensor  # [P]
+    variants: Tensor  # [P]: like the keys, but different for each quotation that was cut out of a passage
     positives: Tensor  # [B]: each pair's passage
     known: Tensor  # [B, K]: the sorted keys of all positives of each pair's query, the last repeated to fill the row
     similarities: Tensor | None = None  # [B]: of scored pairs, NaN for the others; None if the data has none
@@ -119,12 +120,15 @@ def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -
     links, shared = links_of(dataset), dataset.shared
     indices = [item.index for item in items]
     groups, scores = zip(*(group_of(index, dataset, shared, listed_limit) for index in indices), strict=True)
-    every = np.concatenate([links.positives[indices], *groups])
-    keys, first, place = np.unique(links.same[every], return_index=True, return_inverse=True)
-    passages = links.tokens(every[first])
-    for item, own in zip(items, place, strict=False):
-        if item.step and len(item["rest"]):
-            passages[own] = item["rest"]
+    sizes = [len(group) for group in groups]
+    rows, starts = np.concatenate(groups), np.cumsum([0, *sizes[:-1]])  # each group starts with its positive
+    # A passage without a query's quotation is a variant of its own, whichever other queries this process has.
+    clozes = {start: item["rest"] for start, item in zip(starts, items, strict=True) if item.step and len(item["rest"])}
+    keys, variants = links.same[rows], links.same[rows]
+    for start, tokens in clozes.items():
+        variants[start] = key(str(keys[start]), tokens.tobytes())
+    _, first, place = np.unique(variants, return_index=True, return_inverse=True)
+    passages = [clozes[at] if at in clozes else links.corpus.get("tokens", rows[at]) for at in first]
     order = np.argsort([-len(tokens) for tokens in passages], kind="stable")  # equal lengths share a call of attention
     known = [np.sort(links.same[links.known(item["same"])]) for item in items]
     widest = max(map(len, known))
@@ -132,15 +136,15 @@ def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -
     batch = Batch(
         Texts.of([item["tokens"] for item in items]),
         Texts.of([passages[index] for index in order]),
-        torch.from_numpy(keys[order]),
-        torch.from_numpy(places[: len(items)]),
+        torch.from_numpy(keys[first[order]]),
+        torch.from_numpy(variants[first[order]]),
+        torch.from_numpy(places[starts]),
         torch.from_numpy(np.stack([row.take(range(widest), mode="clip") for row in known])),
     )
     if links.has_scores:
         batch.similarities = torch.from_numpy(dataset.column("similarity")[indices])
     if "teacher" in shared or links.has_teacher:
-        sizes = [len(group) for group in groups]
-        batch.groups = _padded(np.split(places[len(items) :], np.cumsum(sizes)[:-1]), max(sizes), 0)
+        batch.groups = _padded(np.split(places, starts[1:]), max(sizes), 0)
         if "teacher" in shared:
             batch.teacher = shared["teacher"][indices, : max(sizes)]
         else:

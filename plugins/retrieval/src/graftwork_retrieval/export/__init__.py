@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from graftwork import Run, UserError
+from graftwork_hf import relative_error
 from graftwork_retrieval.recipe import Side
 
 TEXTS = [
@@ -28,10 +29,14 @@ def require(format: str, *modules: str) -> None:
         )
 
 
-def difference(run: Run, side: Side, exported: Tensor) -> float:
-    """From the trained, unmerged model's vectors of `TEXTS`; relative, where those are not of unit length."""
+def trained_embeddings(run: Run, side: Side) -> Tensor:
+    """Of `TEXTS`, by the trained, unmerged model."""
     task: Any = run.task
     model = run.model
     with run.inferring():
-        trained = task.embed(model, TEXTS, side).cpu()
-    return float(((exported - trained).norm(dim=1) / trained.norm(dim=1)).max())
+        embeddings: Tensor = task.embed(model, TEXTS, side)
+    return embeddings.cpu()
+
+
+def difference(run: Run, side: Side, exported: Tensor) -> float:
+    return relative_error(exported, trained_embeddings(run, side))

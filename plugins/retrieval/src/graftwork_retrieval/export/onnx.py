@@ -16,13 +16,16 @@ import torch
 from torch import Tensor, nn
 
 from graftwork import Exporter, Run, Settings, UserError, setting
+from graftwork_hf import relative_error
 from graftwork_retrieval import export
 from graftwork_retrieval.model import BiEncoder
 from graftwork_retrieval.recipe import SIDES, Side
 
+log = logging.getLogger("graftwork")
+
 FORMAT_VERSION = 1
-_INT8_TOLERANCE = 0.25
-"""Between unit vectors: a cosine of 0.97."""
+_INT8_TOLERANCE = 0.2
+"""As a share of the mean distance between different texts. MiniLM and e5 models give 0.08 to 0.17."""
 
 
 class OnnxOptions(Settings):
@@ -46,8 +49,7 @@ class OnnxExporter(Exporter):
 
     def write(self, run: Run, path: Path) -> None:
         export.require("onnx", "onnxruntime", "onnxscript")
-        if is_int8 := self.options.precision == "int8":
-            self.tolerance = _INT8_TOLERANCE
+        is_int8 = self.options.precision == "int8"
         task: Any = run.task
         model: Any = run.merged()
         shared = not task.recipe.separate and len(set(model.unpooled.values())) == 1
@@ -82,6 +84,10 @@ class OnnxExporter(Exporter):
         import onnxruntime
 
         task: Any = run.task
+        is_int8 = self.options.precision == "int8"
+        if is_int8:
+            self.tolerance = _INT8_TOLERANCE
+        measure = _share_of_spread if is_int8 else export.difference
         differences = []
         for side in SIDES:
             graph, rows = (path, task.tokens[side](export.TEXTS)[0]) if path.is_file() else _as_a_user_would(path, side)
@@ -90,8 +96,17 @@ class OnnxExporter(Exporter):
             ids[mask == 1] = np.concatenate(rows)
             session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
             vectors = session.run(None, {"input_ids": ids, "attention_mask": mask})[0]
-            differences.append(export.difference(run, side, torch.from_numpy(vectors)))
+            differences.append(measure(run, side, torch.from_numpy(vectors)))
+        if is_int8 and max(differences) > _INT8_TOLERANCE:
+            log.warning("int8 quantization changes this model's embeddings too much. Export without precision=int8.")
         return max(differences)
+
+
+def _share_of_spread(run: Run, side: Side, exported: Tensor) -> float:
+    """Some models put all texts close together, and there a small error already changes the ranking."""
+    trained = export.trained_embeddings(run, side)
+    length = trained.norm(dim=1).mean()
+    return relative_error(exported, trained) * float(length / torch.pdist(trained).mean())
 
 
 def _as_a_user_would(folder: Path, side: Side) -> tuple[Path, list[Any]]:
@@ -105,6 +120,8 @@ def _as_a_user_would(folder: Path, side: Side) -> tuple[Path, list[Any]]:
 
 
 def _write_graph(graph: _Graph, path: Path, is_int8: bool) -> None:
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+
     graph.tower.encoder.config._attn_implementation = "eager"
     ids, mask = torch.full((2, 7), 5), torch.tensor([[1] * 7, [1] * 4 + [0] * 3])
     axes = {0: "batch", 1: "tokens"}
@@ -119,6 +136,7 @@ def _write_graph(graph: _Graph, path: Path, is_int8: bool) -> None:
     finally:
         chatter.setLevel(level)
     assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # each node has a stack trace, with this machine's paths
     if not is_int8:
         program.save(path)
         return

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from graftwork import Exporter, Run
-from graftwork_hf import quiet
+from graftwork_hf import quiet, save_for_export
 from graftwork_retrieval import export
 from graftwork_retrieval.model import Dense, LayerNorm, Normalize, Tower, Truncate
 from graftwork_retrieval.recipe import POOLING_FLAGS, SIDES, TowerRecipe
@@ -83,9 +83,7 @@ def _write_tower(root: Path, route: str, tower: Tower, tokens: Tokens, cosine: b
     else:
         pooling = {"word_embedding_dimension": tower.encoder.config.hidden_size}
         pooling |= {flag: mode in tower.pooling for mode, flag in POOLING_FLAGS.items()}
-    with quiet():
-        tower.encoder.save_pretrained(root / first)
-        tokens.for_export().save_pretrained(root / first)
+    save_for_export(root / first, tower.encoder, tokens.for_export())
     _write_json(root / first / "sentence_bert_config.json", _transformer_config(recipe))
     _write_json(root / f"{route}1_Pooling" / "config.json", pooling | {"include_prompt": recipe.pools_prefix})
 

@@ -6,23 +6,30 @@ No file is ever changed. An update writes the next generation under new names, a
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Container
 from pathlib import Path
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "index.json"
 VECTORS = "vectors.f32"
 """Little-endian float32, [documents, dimensions]."""
 DOCUMENTS = "documents.jsonl"
+"""A passage on each line. From format 3, `fields` may be the number of an earlier row that holds the same fields."""
 OFFSETS = "offsets.i64"
 """Where each line of the documents starts."""
 FIELDS = "fields.i64"
-"""[2, entries]: the sorted hashes of each field with its value, and the rows that have them. From format 2."""
+"""[3, entries]: the sorted hash of each field with its value, and the first and last of the rows that have it.
+
+Format 2 has [2, entries], with one row for each entry. Format 1 has no such file.
+"""
 BM25 = "bm25"
 FAISS = "faiss.index"
-OF_A_GENERATION = (VECTORS, DOCUMENTS, OFFSETS, FIELDS, BM25, FAISS)
 QUERY_ENCODER = "query-encoder.safetensors"
-"""The same for all generations. From format 2, and only of some models."""
+"""From format 2, and only of some models. Later generations use it too, as long as the model stays the same."""
+OF_A_GENERATION = (VECTORS, DOCUMENTS, OFFSETS, FIELDS, BM25, FAISS, QUERY_ENCODER)
+
+_SAMPLES = 8
+_SAMPLE_BYTES = 32_768
+SMALL_FILE = _SAMPLES * _SAMPLE_BYTES
 
 
 def named(file: str, generation: int) -> str:
@@ -30,11 +37,19 @@ def named(file: str, generation: int) -> str:
     return f"{generation}.{file}" if generation else file
 
 
-def checksums(folder: Path, only: Container[str] | None = None) -> dict[str, str]:
-    sums = {}
-    for path in sorted(folder.rglob("*")):
-        name = path.relative_to(folder).as_posix()
-        if path.is_file() and (name != MANIFEST and not path.name.startswith(".") if only is None else name in only):
-            with path.open("rb") as file:
-                sums[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return sums
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def quick_checksum(path: Path) -> str:
+    """Covers all of a small file. Of a large one, it covers the size and evenly spaced samples, with both ends."""
+    size = path.stat().st_size
+    if size <= SMALL_FILE:
+        return checksum(path)
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for number in range(_SAMPLES):
+            file.seek((size - _SAMPLE_BYTES) * number // (_SAMPLES - 1))
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

@@ -5,24 +5,27 @@ from __future__ import annotations
 import copy
 import logging
 import os
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
-from graftwork import Source, UserError, writing
+from graftwork import Source, UserError
 from graftwork_retrieval import index
 from graftwork_retrieval.data.cells import Extra
+from graftwork_retrieval.data.collections import Text
 from graftwork_retrieval.data.passages import read_passages
 from graftwork_retrieval.evaluation import Trial, mark_of, queries_of
 from graftwork_retrieval.index import origin
 from graftwork_retrieval.index import vectors as neighbours
-from graftwork_retrieval.index.draft import Draft, clear_all_but
+from graftwork_retrieval.index.deletions import count_deleted, is_large_share, unreadable_passages
+from graftwork_retrieval.index.draft import Draft
+from graftwork_retrieval.index.fields import FieldChoice
+from graftwork_retrieval.index.folder import IndexFolder
+from graftwork_retrieval.index.locations import PathLike, is_unrecorded
 from graftwork_retrieval.index.query_encoder import save_query_encoder
+from graftwork_retrieval.index.reading import Data, Reading, find_data
 from graftwork_retrieval.index.searching import Index
 from graftwork_retrieval.index.stored import Generation
 from graftwork_retrieval.ranking import FUSION_DEPTH
@@ -31,9 +34,8 @@ from graftwork_retrieval.tokens import Tokens
 
 log = logging.getLogger("graftwork")
 
-PathLike = str | os.PathLike[str]
-Data = Any
-"""A path, or whatever else `graftwork.train` takes: a list, a DataFrame, a Dataset."""
+MAX_ID = 2000
+"""Characters. A row's id is stored with each of its passages."""
 
 
 def build_index(
@@ -49,8 +51,11 @@ def build_index(
     max_length: int | None = None,
     header: Sequence[str] = (),
     columns: Mapping[str, str] | None = None,
+    fields: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     skip_bad: bool = False,
+    follow_links: bool = False,
+    allow_delete: bool = False,
     checkpoint: str | int = "best",
     device: str = "auto",
     precision: str = "auto",
@@ -60,25 +65,25 @@ def build_index(
     `run` is a run, or a model's name or folder; such a model takes the task's `settings`: `{"query_prefix": "q: "}`.
     With `hybrid`, BM25 is stored too, at the weight that is best on `val`: by default the run's own validation data.
     Documents are cut at `max_length` tokens, by default as in training. `header` states a bare list's columns.
+    `fields` names the fields to store; by default, all that do not look like secrets.
     With `update`, an index at `out` follows `data`; what is not given, `run` and `data` too, stays as it was.
+    Without it, an index at `out` is built again. Either way, deleting a large share of it needs `allow_delete`.
     """
     out = Path(os.path.abspath(out))
-    is_update = update and (out / index.MANIFEST).exists()
-    if not is_update and (out.is_file() or (out.is_dir() and any(out.iterdir()))):
-        fix = ", or pass --update" if (out / index.MANIFEST).exists() else ""
-        raise UserError(f"--out {out}: it exists, and nothing is overwritten. Name a new folder{fix}.")
-    if not is_update and (run is None or data is None):
-        raise UserError(f"--out {out}: there is no index yet. Give a MODEL and --data to build one.")
+    with IndexFolder(out) as folder, folder.work() as work:
+        is_update = update and folder.has_index
+        if not is_update and (run is None or data is None):
+            fix = ", or pass --update" if folder.has_index else ""
+            raise UserError(f"--out {out}: give a MODEL and --data to build an index{fix}.")
+        old = _open_old(folder, is_update)
+        before = old.manifest if old and is_update else {}
 
-    with _work_folder(out) as work:
-        old = Generation.current(out) if is_update else None
-        before = old.manifest if old else {}
-        source, reading = _find_data(data, {"columns": dict(columns or {}), "header": list(header)}, before, out)
+        options = {"columns": dict(columns or {}), "header": list(header), "follow_links": follow_links}
+        reading = find_data(data, options, old, is_update, out)
         if faiss := faiss or before.get("faiss_recall") is not None:
             neighbours.import_faiss()
-        if old:
-            clear_all_but(before["generation"], out)
-            retriever = origin.reopen(before, out, run, device, precision)
+        if is_update:
+            retriever = origin.reopen(before, out, run, device, precision, if_pruned=checkpoint)
         else:
             assert run is not None
             retriever = Retriever.open(
@@ -87,88 +92,111 @@ def build_index(
         if val is not None and not retriever.run:
             raise UserError("--val: labelled queries are read through a run. Make one with `train … train.steps=0`.")
         tokens = copy.copy(retriever.task.tokens["document"])
-        if length := before.get("max_length") or (None if old else max_length):
+        if length := before.get("max_length") if is_update else max_length:
             tokens.recipe = tokens.recipe.with_length(length, "--max-length")
-        length = tokens.recipe.max_length
-        if old:
-            _refuse_changes(before | {"max_length": length}, dimensions, max_length, checkpoint, settings or {})
         width = before.get("dimensions") or _width(retriever, dimensions)
+        chosen = before.get("chosen_fields") if fields is None else list(fields)
+        manifest = {"format_version": index.FORMAT_VERSION} | origin.describe(retriever, out)
+        manifest |= {"data": reading.for_manifest, "chosen_fields": chosen}
+        manifest |= {"dimensions": width, "max_length": tokens.recipe.max_length}
+        if is_update:
+            _refuse_changes(manifest, dimensions, max_length, checkpoint, settings or {})
 
-        draft = _read(source, reading, retriever, tokens, skip_bad, work, old)
-        weight, queries = before.get("hybrid_weight"), None
-        if val is not None or (hybrid and weight is None) or (faiss and not old):
+        choice = FieldChoice(chosen)
+        draft = Draft(work, folder.next_generation(), choice, old)
+        _read(draft, reading, retriever, tokens, skip_bad)
+        if old and (is_update or reading.is_same_place) and not allow_delete:
+            draft.add(unreadable_passages(reading.source, old.documents(draft.missing_rows()), set(draft.sources)))
+        draft.finish_reading()
+        choice.require_known(fields or ())
+        if old:
+            _refuse_large_deletion(old, draft, reading, allow_delete)
+        choice.report(draft.fields)
+
+        has_same_model = is_update and (not retriever.run or retriever.run.step == before["run"]["step"])
+        reused = old if has_same_model else None
+        rows = draft.added if reused else np.arange(len(draft))
+        if len(rows):
+            _say_what_is_cut(tokens, draft, rows)
+        weight = before.get("hybrid_weight")
+        queries = None
+        if val is not None or (hybrid and weight is None) or (faiss and not is_update):
             weight, queries = _validate(retriever, val, width, hybrid or weight is not None)
-        manifest = origin.describe(retriever, out) | {"data": reading, "documents": draft.count, "dimensions": width}
-        manifest |= {"max_length": length, "fields": draft.fields, "hybrid_weight": weight}
-        if old and _is_same(old, draft, manifest, faiss):
-            log.info("The index is up to date: %s documents.", f"{draft.count:,}")
+        manifest |= {"documents": len(draft), "fields": draft.fields, "hybrid_weight": weight}
+        if reused and _is_same(reused, draft, manifest, faiss):
+            log.info("The index is up to date: %s documents.", f"{len(draft):,}")
         else:
-            draft.encode(
-                lambda texts: retriever.embed(texts, "document", width, tokens), width, [retriever.identity, length]
-            )
-            draft.forget_additions()
-            if weight is not None:
-                draft.add_bm25()
-            if before.get("format_version", 1) == 1:
-                save_query_encoder(retriever, draft.folder / index.QUERY_ENCODER)
-            draft.publish(out, manifest | {"faiss_recall": draft.add_faiss(width, queries) if faiss else None})
-            changes = f": encoded {len(draft.new):,}, dropped {draft.dropped:,}" if old else ""
-            log.info("Indexed %s documents%s.", f"{draft.count:,}", changes)
-    return Index(out, device=device)
+            _complete(draft, rows, manifest, retriever, tokens, reused, faiss, queries)
+            folder.publish_generation(draft.folder)
+            changes = f": encoded {len(rows):,}, dropped {len(draft.gone):,}" if old else ""
+            log.info("Indexed %s documents%s.", f"{len(draft):,}", changes)
+    must_be_told = is_unrecorded(manifest["run"] or manifest["pretrained"]) and not Generation(out).query_encoder
+    return Index(out, run=run if must_be_told else None, device=device)
 
 
-@contextmanager
-def _work_folder(out: Path) -> Iterator[Path]:
-    """Locked. After a failure it stays, if it holds vectors to continue from."""
-    work = out.with_name(f".{out.name}.building")
-    with writing(out):
-        work.mkdir(parents=True, exist_ok=True)
-        try:
-            with filelock.FileLock(work / "lock", timeout=0):
-                try:
-                    yield work
-                    (work / "key").unlink(missing_ok=True)
-                finally:
-                    if not (work / "key").exists():
-                        shutil.rmtree(work, ignore_errors=True)
-        except filelock.Timeout:
-            raise UserError(f"--out {out}: another process is building this index. Wait for it.") from None
+def _open_old(folder: IndexFolder, is_update: bool) -> Generation | None:
+    """The index that is about to be replaced. A damaged one cannot be updated, but it can be built again."""
+    if not folder.has_index:
+        return None
+    try:
+        old = Generation(folder.path, thorough=True)
+    except UserError:
+        if is_update:
+            raise
+        return None
+    folder.remove_unused()
+    return old
 
 
-def _find_data(data: Data, reading: dict[str, Any], before: dict[str, Any], out: Path) -> tuple[Source, dict[str, Any]]:
-    """The data, and for the manifest where it is and how it is read."""
-    stored = before.get("data") or {}
-    places = origin.places(stored, out) if "path" in stored else []
-    if data is None:
-        data = next((place for place in places if place.exists()), None)
-        if data is None:
-            cause = f"its documents are not at {places[-1]}" if places else "it does not know where its documents are"
-            raise UserError(f"--out {out}: {cause}. Name them with --data.")
-    if not isinstance(data, str | os.PathLike):
-        return Source(data), reading
-    if Path(os.path.abspath(data)) in places:
-        reading = {name: given or stored[name] for name, given in reading.items()}
-    return Source(data), origin.located(data, out) | reading
+def _complete(
+    draft: Draft,
+    rows: np.ndarray,
+    manifest: dict[str, Any],
+    retriever: Retriever,
+    tokens: Tokens,
+    reused: Generation | None,
+    faiss: bool,
+    queries: Any,
+) -> None:
+    """Write all that depends on the documents. `reused` is the old generation, if it has the same model."""
+    width = manifest["dimensions"]
+    depends_on = [retriever.identity, manifest["max_length"]]
+    draft.encode(lambda texts: retriever.embed(texts, "document", width, tokens), rows, width, depends_on)
+    if manifest["hybrid_weight"] is not None:
+        draft.add_bm25()
+    recall = None
+    if faiss:
+        earlier = reused.faiss if reused and reused.manifest["faiss_recall"] is not None else None
+        recall = draft.add_faiss(width, queries, earlier)
+    inherited = []
+    if reused and reused.query_encoder:
+        inherited.append(reused.folder / reused.query_encoder)
+    elif not reused or reused.manifest["format_version"] == 1:
+        save_query_encoder(retriever, draft.path(index.QUERY_ENCODER))
+    draft.seal(manifest | {"faiss_recall": recall}, inherited)
+    _say_what_is_not_recorded(manifest, bool(inherited) or draft.path(index.QUERY_ENCODER).exists())
 
 
 def _refuse_changes(
-    before: dict[str, Any],
+    manifest: dict[str, Any],
     dimensions: int | None,
     max_length: int | None,
     checkpoint: str | int,
     settings: Mapping[str, Any],
 ) -> None:
     """Of what every vector depends on."""
-    step = (before["run"] or {}).get("step")
+    step = (manifest["run"] or {}).get("step")
     changes = {
-        f"--dimensions {dimensions}": dimensions not in (None, before["dimensions"]),
-        f"--max-length {max_length}": max_length not in (None, before["max_length"]),
+        f"--dimensions {dimensions}": dimensions not in (None, manifest["dimensions"]),
+        f"--max-length {max_length}": max_length not in (None, manifest["max_length"]),
         f"--checkpoint {checkpoint}": str(checkpoint).isdigit() and int(checkpoint) != step,
     }
-    built_with = (before["pretrained"] or {}).get("settings", {})
+    built_with = (manifest["pretrained"] or {}).get("settings", {})
     changes |= {f"task.{name}={value}": built_with.get(name) != str(value) for name, value in settings.items()}
     if changed := [flag for flag, differs in changes.items() if differs]:
-        raise UserError(f"{changed[0]}: the index was built otherwise. Leave it out, or build a new index.")
+        raise UserError(
+            f"{changed[0]}: the index was built otherwise. Leave it out, or build the index again without --update."
+        )
 
 
 def _width(retriever: Retriever, dimensions: int | None) -> int:
@@ -178,34 +206,54 @@ def _width(retriever: Retriever, dimensions: int | None) -> int:
     return width
 
 
-def _read(
-    source: Source,
-    reading: dict[str, Any],
-    retriever: Retriever,
-    tokens: Tokens,
-    skip_bad: bool,
-    work: Path,
-    old: Generation | None,
-) -> Draft:
-    roles = dict(reading["columns"])
+def _read(draft: Draft, reading: Reading, retriever: Retriever, tokens: Tokens, skip_bad: bool) -> None:
+    source, roles = reading.source, dict(reading.options["columns"])
     extra = Extra(roles.pop("extra", retriever.task.settings.columns.get("document_extra")), "columns.extra")
-    draft = Draft(work, read_passages(source, tokens, columns=roles, extra=extra, header=reading["header"]), old)
-    if source.problems and skip_bad and draft.count:
+    passages = read_passages(source, tokens, columns=roles, extra=extra, header=reading.options["header"])
+    draft.add(_usable(passages, source))
+    if source.problems and skip_bad and len(draft):
         for problem in dict.fromkeys(source.problems):
             log.warning("Left out: %s", problem)
     elif source.problems:
         try:
             source.raise_problems()
         except UserError as error:
-            fix = " Fix the data, or pass --skip-bad to go on without them." if draft.count else ""
+            fix = " Fix the data, or pass --skip-bad to go on without them." if len(draft) else ""
             raise UserError(f"{error}{fix}") from None
-    if not draft.count:
+    if not len(draft):
         raise UserError(f"{source.path}:1: the corpus is empty: no row has a text. Check that it is the right file.")
-    if draft.empty:
-        log.warning("%s: %d documents have no text, and are left out.", source.path, draft.empty)
-    if len(draft.new):
-        _say_what_is_cut(tokens, draft)
-    return draft
+
+
+def _usable(passages: Iterable[Text], source: Source) -> Iterator[Text]:
+    empty = 0
+    for passage in passages:
+        if not passage.text:
+            empty += 1
+        elif len(passage.id) > MAX_ID:
+            source.reject(passage.place, f"the id is over the limit of {MAX_ID:,} characters. Shorten it.")
+        else:
+            yield passage
+    if empty:
+        source.warn(f"{source.path}: {empty} documents have no text, and are left out.")
+
+
+def _refuse_large_deletion(old: Generation, draft: Draft, reading: Reading, allow_delete: bool) -> None:
+    deleted = len(draft.gone)
+    if reading.is_same_place and is_large_share(deleted, len(old)):
+        deleted = count_deleted(old.documents(draft.gone), draft.documents(draft.added))
+    if not is_large_share(deleted, len(old)):
+        return
+    path, share = reading.source.path, f"{deleted:,} of its {len(old):,} passages"
+    if reading.is_guessed:
+        raise UserError(
+            f"--out {old.folder}: the index has moved, and {path} lacks {share}, so these may be other documents. "
+            "Nothing was changed. Name the right ones with --data."
+        )
+    if not allow_delete:
+        raise UserError(
+            f"--out {old.folder}: this would delete {share}, which are not in {path}. Nothing was changed. "
+            "Check that --data names all the documents, or pass --allow-delete."
+        )
 
 
 def _is_same(old: Generation, draft: Draft, manifest: dict[str, Any], faiss: bool) -> bool:
@@ -217,9 +265,18 @@ def _is_same(old: Generation, draft: Draft, manifest: dict[str, Any], faiss: boo
     )
 
 
-def _say_what_is_cut(tokens: Tokens, draft: Draft) -> None:
+def _say_what_is_not_recorded(manifest: dict[str, Any], has_query_encoder: bool) -> None:
+    why = "as that path would reveal this machine's folders"
+    if is_unrecorded(manifest["data"]):
+        log.info("The index does not record where its documents are, %s. Give --data with each --update.", why)
+    if is_unrecorded(manifest["run"] or manifest["pretrained"]):
+        to_search = "" if has_query_encoder else ", and as --run to search"
+        log.info("The index does not record where its model is, %s. Give it as MODEL to update%s.", why, to_search)
+
+
+def _say_what_is_cut(tokens: Tokens, draft: Draft, rows: np.ndarray) -> None:
     """Before the encoding, which takes far longer."""
-    lengths = np.concatenate([tokens.count(texts) for _, texts in draft.chunks(draft.new, "Counting tokens")])
+    lengths = np.concatenate([tokens.count(texts) for _, texts in draft.chunks(rows, "Counting tokens")])
     limit, most = tokens.recipe.max_length, tokens.recipe.positions
     if cut := int((lengths > limit).sum()):
         fix = "Split them into passages"

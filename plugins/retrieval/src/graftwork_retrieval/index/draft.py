@@ -8,8 +8,7 @@ import logging
 import os
 import shutil
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,145 +17,174 @@ from torch import Tensor
 
 from graftwork import atomic, track
 from graftwork_retrieval import index
-from graftwork_retrieval.data.collections import Text
+from graftwork_retrieval.data.collections import Text, key
 from graftwork_retrieval.index import vectors as neighbours
-from graftwork_retrieval.index.fields import Postings
-from graftwork_retrieval.index.stored import Generation
+from graftwork_retrieval.index.fields import FieldChoice
+from graftwork_retrieval.index.filters import Postings
+from graftwork_retrieval.index.stored import Generation, read_documents
 from graftwork_retrieval.ranking import Bm25
 
 log = logging.getLogger("graftwork")
 
 CHUNK = 256
 """Documents encoded and saved at a time: the most that an interruption loses."""
+PROGRESS = "progress.json"
+"""What the vectors in the work folder depend on, and how many of the new ones are safely there."""
+MAX_TITLE = 1000
+"""Characters. A title is stored with each of its passages."""
+_SHARED_FROM = 500
+"""Bytes. Larger fields are stored once for all the passages of a row or a document."""
+_LARGEST_GROUP = 100_000
+"""Passages that are held in memory because they have the same fields."""
 _COPIED = 16_384
+
+Rows = Sequence[int] | np.ndarray
 
 
 def _hash(text: str) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
 
+def _json(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode()
+
+
+def _is_same_row(fields: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """By identity, which costs nothing for large values and tells True from 1."""
+    return fields.keys() == other.keys() and all(fields[name] is other[name] for name in fields)
+
+
 class Draft:
-    """Made with its documents. A text that the `old` generation has keeps its vector, whatever its id and fields."""
+    """Call `add`, `finish_reading`, `encode` and `seal` in this order. `old` is the generation that it replaces."""
 
-    def __init__(self, work: Path, documents: Iterable[Text], old: Generation | None) -> None:
-        self.folder, self._progress, self._old = work / "index", work / "key", old
+    def __init__(self, work: Path, generation: int, choice: FieldChoice, old: Generation | None) -> None:
+        self.folder, self._progress = work / "files", work / PROGRESS
+        self._generation, self._choice, self._old = generation, choice, old
         self.folder.mkdir(exist_ok=True)
-        known = {_hash(text): row for row, text in enumerate(old.texts())} if old else {}
-        self._offsets, old_rows, postings, digest = array("q"), array("q"), Postings(), hashlib.sha256()
-        self.empty = 0
-        with (self.folder / index.DOCUMENTS).open("wb") as file:
-            for document in track(documents, "Reading"):
-                if not document.text:
-                    self.empty += 1
-                    continue
-                own = {"id": document.id} | ({"title": document.title} if document.title else {})
-                postings.add(len(self._offsets), {**document.fields, **own})
-                old_rows.append(known.get(_hash(document.text), -1))
-                self._offsets.append(file.tell())
-                stored = own | {"text": document.text, "fields": dict(document.fields)}
-                file.write(line := json.dumps(stored, ensure_ascii=False).encode() + b"\n")
-                digest.update(line)
-        (self.folder / index.OFFSETS).write_bytes(np.array(self._offsets, "<i8").tobytes())
-        postings.save(self.folder / index.FIELDS)
-        self.count, self.digest, self.fields = len(self._offsets), digest.hexdigest(), sorted(postings.names)
-        self._old_rows = np.array(old_rows, np.int64)
-        self.new = np.flatnonzero(self._old_rows < 0)
-        """The rows to encode."""
-        self.dropped = len(set(known.values()) - set(old_rows))
+        for path in self.folder.iterdir():  # of an interrupted build, which may have had other flags
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path != self.path(index.VECTORS):
+                path.unlink()
 
-    def chunks(self, rows: Sequence[int] | np.ndarray, doing: str) -> Iterator[tuple[Any, list[str]]]:
+        self._row_of_text: dict[bytes, int] = {}
+        self._old_texts, self._old_ids = array("q"), array("q")
+        for row, document in enumerate(old.documents(range(len(old))) if old else ()):
+            self._old_texts.append(self._row_of_text.setdefault(_hash(document["text"]), row))
+            self._old_ids.append(key(document["id"]))
+
+        self._offsets, self._ids, self._old_rows = array("q"), array("q"), array("q")
+        self._postings = Postings()
+        self.sources: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def path(self, file: str) -> Path:
+        return self.folder / index.named(file, self._generation)
+
+    def add(self, documents: Iterable[Text]) -> None:
+        with self.path(index.DOCUMENTS).open("ab") as file:
+            for group in _with_the_same_fields(track(documents, "Reading")):
+                first, fields = len(self), self._choice.select(group[0].fields)
+                is_shared = len(group) > 1 and len(_json(fields)) > _SHARED_FROM
+                self.sources.add(str(fields.get("source")))
+                searchable = {name: value for name, value in fields.items() if name not in ("id", "title")}
+                self._postings.add(first, first + len(group) - 1, searchable)
+                for row, document in enumerate(group, start=first):
+                    own = {"id": document.id} | ({"title": document.title[:MAX_TITLE]} if document.title else {})
+                    self._postings.add(row, row, own)
+                    self._ids.append(key(document.id))
+                    self._old_rows.append(self._row_of_text.get(_hash(document.text), -1))
+                    self._offsets.append(file.tell())
+                    stored = own | {"text": document.text, "fields": first if is_shared and row > first else fields}
+                    file.write(_json(stored) + b"\n")
+
+    def missing_rows(self) -> np.ndarray:
+        """The old rows whose ids have not been added."""
+        return np.flatnonzero(~np.isin(self._old_ids, self._ids))
+
+    def finish_reading(self) -> None:
+        self.path(index.OFFSETS).write_bytes(np.array(self._offsets, "<i8").tobytes())
+        self._postings.save(self.path(index.FIELDS))
+        self.fields, self.digest = sorted(self._postings.names), index.checksum(self.path(index.DOCUMENTS))
+        self.added = np.flatnonzero(np.array(self._old_rows) < 0)
+        """The rows whose text the old generation lacks."""
+        self.gone = np.flatnonzero(~np.isin(self._old_texts, self._old_rows))
+        """The old rows whose text this generation lacks."""
+
+    def documents(self, rows: Rows) -> Iterator[dict[str, Any]]:
+        return read_documents(self.path(index.DOCUMENTS), self._offsets, rows)
+
+    def chunks(self, rows: Rows, doing: str) -> Iterator[tuple[Rows, list[str]]]:
         """Some of the rows at a time, with their texts."""
-        starts = range(0, len(rows), CHUNK)
-        with (self.folder / index.DOCUMENTS).open("rb") as file:
-            for start in track(starts, doing, len(starts)):
-                texts = []
-                for row in rows[start : start + CHUNK]:
-                    file.seek(self._offsets[row])
-                    texts.append(json.loads(file.readline())["text"])
-                yield rows[start : start + CHUNK], texts
+        starts, documents = range(0, len(rows), CHUNK), self.documents(rows)
+        for start in track(starts, doing, len(starts)):
+            part = rows[start : start + CHUNK]
+            yield part, [next(documents)["text"] for _ in part]
 
-    def encode(self, embed: Callable[[list[str]], Tensor], width: int, depends_on: list[Any]) -> None:
-        """The file `key` says what the vectors on disk depend on, and how many of the new ones are safely there."""
-        path, size = self.folder / index.VECTORS, 4 * width
-        key = [*depends_on, width, self.digest, self._old and self._old.manifest["files"]]
+    def encode(self, embed: Callable[[list[str]], Tensor], rows: np.ndarray, width: int, depends_on: list[Any]) -> None:
+        """Embed the texts of `rows`. Every other row gets the vector that its text has in the old generation."""
+        path, size = self.path(index.VECTORS), 4 * width
+        inputs = [*depends_on, width, self.digest, len(rows), self._old and self._old.manifest["files"]]
         try:
             *known, done = json.loads(self._progress.read_text())
         except (OSError, ValueError):
             known, done = [], 0
-        if known == key and done and path.exists() and path.stat().st_size > size * self.new[done - 1]:
-            log.info("Continuing after %s of %s documents.", f"{done:,}", f"{len(self.new):,}")
+        if known == inputs and done and path.exists() and path.stat().st_size > size * rows[done - 1]:
+            log.info("Continuing after %s of %s documents.", f"{done:,}", f"{len(rows):,}")
         else:
             done = 0
             self._progress.unlink(missing_ok=True)
             with path.open("wb") as file:
-                for start in range(0, self.count, _COPIED) if self._old else ():
+                for start in range(0, len(self), _COPIED) if len(rows) < len(self) else ():
                     assert self._old
                     file.write(self._old.vectors[self._old_rows[start : start + _COPIED]].data)  # -1 is written over
         with path.open("r+b") as file:
-            for rows, texts in self.chunks(self.new[done:], "Encoding"):
-                for row, vector in zip(rows, embed(texts).numpy().astype("<f4"), strict=True):
+            for part, texts in self.chunks(rows[done:], "Encoding"):
+                for row, vector in zip(part, embed(texts).numpy().astype("<f4"), strict=True):
                     file.seek(size * row)
                     file.write(vector)
                 file.flush()
                 os.fsync(file.fileno())
+                done += len(part)
                 with atomic(self._progress) as partial:
-                    partial.write_text(json.dumps([*key, done := done + len(rows)]))
+                    partial.write_text(json.dumps([*inputs, done]))
 
     def add_bm25(self) -> None:
-        texts = (text for _, chunk in self.chunks(range(self.count), "BM25") for text in chunk)
-        Bm25.of(texts).index.save(self.folder / index.BM25, show_progress=False)
+        texts = (text for _, chunk in self.chunks(range(len(self)), "BM25") for text in chunk)
+        Bm25.of(texts).index.save(self.path(index.BM25), show_progress=False)
 
-    def add_faiss(self, width: int, queries: Tensor | None) -> float:
-        """Returns its recall."""
-        vectors = np.memmap(self.folder / index.VECTORS, "<f4", "c", shape=(self.count, width))
-        earlier = self._old.faiss if self._old and self._old.manifest["faiss_recall"] is not None else None
+    def add_faiss(self, width: int, queries: Tensor | None, earlier: Any) -> float:
+        """Returns its recall. An `earlier` FAISS index of the same model may lend its centroids."""
+        vectors = np.memmap(self.path(index.VECTORS), "<f4", "c", shape=(len(self), width))
         built, recall = neighbours.build_faiss(vectors, queries, earlier)
-        neighbours.import_faiss().write_index(built, str(self.folder / index.FAISS))
+        # Written by Python, since FAISS reports a full disk as a RuntimeError.
+        self.path(index.FAISS).write_bytes(neighbours.import_faiss().serialize_index(built).data)
         asked = "documents as queries" if queries is None else "validation queries"
         message = "FAISS: recall@10 is %.3f against exact search (%s), probing %d of %d lists."
         log.info(message, recall, asked, built.nprobe, built.nlist)
         return recall
 
-    def forget_additions(self) -> None:
-        """Those of an interrupted build, which may have had other flags."""
-        for name in (index.BM25, index.FAISS, index.QUERY_ENCODER, index.MANIFEST):
-            _delete(self.folder / name)
-
-    def publish(self, out: Path, manifest: dict[str, Any]) -> None:
-        """One rename decides: that of the whole folder, or in an update that of the manifest."""
-        generation, sums = self._old.manifest["generation"] + 1 if self._old else 0, index.checksums(self.folder)
-
-        def final(name: str) -> str:
-            return name if name == index.QUERY_ENCODER else index.named(name, generation)
-
-        files = {final(name): checksum for name, checksum in sums.items()}
-        if self._old and index.QUERY_ENCODER in self._old.manifest["files"]:
-            files[index.QUERY_ENCODER] = self._old.manifest["files"][index.QUERY_ENCODER]
-        manifest = {"format_version": index.FORMAT_VERSION, "generation": generation} | manifest | {"files": files}
-        stated = json.dumps(manifest, indent=2) + "\n"
-        if not self._old:
-            (self.folder / index.MANIFEST).write_text(stated, encoding="utf-8")
-            with atomic(out) as partial:
-                self.folder.rename(partial)
-            return
-        for path in sorted(self.folder.iterdir()):
-            with atomic(out / final(path.name)) as partial:
-                shutil.move(path, partial)
-        with atomic(out / index.MANIFEST) as partial:
-            partial.write_text(stated, encoding="utf-8")
-        clear_all_but(generation, out)
+    def seal(self, manifest: dict[str, Any], inherited: Sequence[Path]) -> None:
+        """Write the manifest. It names this generation's files, and those `inherited` from the old one."""
+        paths = {path.relative_to(self.folder).as_posix(): path for path in sorted(self.folder.rglob("*"))}
+        paths = {name: path for name, path in paths.items() if path.is_file()} | {path.name: path for path in inherited}
+        manifest = manifest | {
+            "generation": self._generation,
+            "files": {name: index.checksum(path) for name, path in paths.items()},
+            "quick_checksums": {name: index.quick_checksum(path) for name, path in paths.items()},
+        }
+        (self.folder / index.MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 
-def clear_all_but(generation: int, folder: Path) -> None:
-    """The generation before, and what a killed update left. A search that has them open can go on."""
-    others = [other for other in (generation - 1, generation + 1) if other >= 0]
-    for path in [folder / index.named(file, other) for other in others for file in index.OF_A_GENERATION]:
-        _delete(path)
-    for path in folder.glob(".partial-*"):  # of `atomic`
-        _delete(path)
-
-
-def _delete(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError):  # Windows keeps a file that is open; the next update tries again
-        path.unlink()
+def _with_the_same_fields(documents: Iterable[Text]) -> Iterator[list[Text]]:
+    """Groups of neighbours, such as the passages of one row."""
+    group: list[Text] = []
+    for document in documents:
+        if group and (len(group) == _LARGEST_GROUP or not _is_same_row(document.fields, group[0].fields)):
+            yield group
+            group = []
+        group.append(document)
+    if group:
+        yield group

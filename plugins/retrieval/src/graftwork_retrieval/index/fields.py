@@ -1,66 +1,83 @@
-"""Which rows have a value in a field: what `--where` looks up. Values are compared as text, and exactly."""
+"""Which fields of the documents an index stores. Whoever can search it gets them back with each hit."""
 
 from __future__ import annotations
 
 import functools
-import hashlib
-import json
-from array import array
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import logging
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from graftwork import UserError, suggest
 
-Where = Mapping[str, Any]
-"""A hit has, in every field, the value or one of a list of them."""
+log = logging.getLogger("graftwork")
+
+_ALWAYS_STORED = ("id", "title", "text", "source")
+_SECRET = re.compile(
+    r"pass_?(word|wort|wd|phrase|code)|kennwort|mot_de_passe|contraseña"
+    r"|secret(?!ar)|credential|authorization|token$|social_?security|connection_?string"
+    r"|(api|access|private|license|ssh|encryption)_?key|credit_?card|card_?number|session_?id"
+    r"|pwd|(^|_)(pw|ssn|cvv|otp|iban)($|_)|(^|_)(pass|pin|cookie)$"
+)
+_LISTED = 30
 
 
-def _as_texts(value: Any) -> list[str]:
-    """2020, 2020.0 and "2020" are one value: a table's cells are text, and so is all that is typed."""
-    if isinstance(value, list | tuple | set):
-        return [text for each in value for text in _as_texts(each)]
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return [value if isinstance(value, str) else json.dumps(value, default=str)]
+class FieldChoice:
+    def __init__(self, chosen: Sequence[str] | None) -> None:
+        """Without `chosen`, every field is stored unless its name suggests a secret."""
+        self._chosen = None if chosen is None else {_plain(name) for name in chosen}
+        self._seen: set[str] = set()
+        self._secret: set[str] = set()
+
+    def select(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        self._seen.update(fields)
+        selected = {}
+        for name, value in fields.items():
+            if name == "source" or _plain(name) in (self._chosen or ()):
+                selected[name] = value
+            elif self._chosen is None or _group(name) in self._chosen:
+                if _holds_secret({name: value}):
+                    self._secret.add(name)
+                else:
+                    selected[name] = value
+        return selected
+
+    def require_known(self, given: Sequence[str]) -> None:
+        known = {*_ALWAYS_STORED, *map(_plain, self._seen), *map(_group, self._seen)}
+        for name in given:
+            if _plain(name) not in known:
+                raise UserError(f"--fields {name}: no document has this field. {suggest(name, self._seen)}")
+
+    def report(self, stored: Collection[str]) -> None:
+        log.info("Fields stored, and returned with each hit: %s. Choose them with --fields.", _listed(stored))
+        if self._secret:
+            log.warning(
+                "Not stored, as they look like secrets: %s. Name one in --fields to store it.", _listed(self._secret)
+            )
 
 
 @functools.lru_cache(maxsize=4096)
-def _hash(field: str, text: str) -> int:
-    digest = hashlib.blake2b(f"{field}\0{text}".encode(errors="backslashreplace"), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+def _plain(name: str) -> str:
+    return re.sub(r"\W+", "_", name.strip().lower())
 
 
-class Postings:
-    def __init__(self) -> None:
-        self.names: set[str] = set()
-        self._hashes, self._rows = array("q"), array("q")
-
-    def add(self, row: int, fields: Mapping[str, Any]) -> None:
-        self.names.update(fields)
-        for field, value in fields.items():
-            for text in _as_texts(value):
-                self._hashes.append(_hash(field, text))
-                self._rows.append(row)
-
-    def save(self, path: Path) -> None:
-        entries = np.array([self._hashes, self._rows], "<i8")
-        path.write_bytes(entries[:, np.argsort(entries[0], kind="stable")].tobytes())
+@functools.lru_cache(maxsize=4096)
+def _is_secret(name: str) -> bool:
+    with_spaces = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)  # userPwd
+    return any(_SECRET.search(_plain(spelling)) for spelling in (name, with_spaces))
 
 
-def rows_where(postings: np.ndarray, names: Sequence[str], where: Where) -> np.ndarray:
-    """Sorted. `postings` is what `Postings.save` wrote."""
-    (hashes, rows), wanted = postings, []
-    for given, value in where.items():
-        field = given if given in names else next((name for name in names if name.lower() == given.lower()), None)
-        if field is None:
-            raise UserError(f"--where {given}: no document has this field. {suggest(given, names)}")
-        keys = [_hash(field, text) for text in _as_texts(value)]
-        parts = [rows[np.searchsorted(hashes, key) : np.searchsorted(hashes, key, "right")] for key in keys]
-        wanted.append(np.concatenate([rows[:0], *parts]))
-    counts = np.zeros(max(int(each.max(initial=-1)) for each in wanted) + 1, np.int32)
-    for each in wanted:
-        counts[each] += 1  # once, however often a row is listed
-    return np.flatnonzero(counts == len(wanted))
+def _group(name: str) -> str:
+    """`metadata` for `metadata.year`."""
+    return _plain(name.partition(".")[0])
+
+
+def _holds_secret(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(_is_secret(str(name)) or _holds_secret(inner) for name, inner in value.items())
+    return isinstance(value, list) and any(map(_holds_secret, value))
+
+
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return ", ".join(sorted(names)[:_LISTED]) + more

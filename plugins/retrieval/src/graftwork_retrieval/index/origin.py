@@ -2,40 +2,49 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
+import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from graftwork import RunFolder, UserError
+from graftwork_retrieval import index
+from graftwork_retrieval.index.locations import PathLike, located, places
 from graftwork_retrieval.named import is_run, naming
-from graftwork_retrieval.retriever import Retriever
+from graftwork_retrieval.retriever import Retriever, model_files
 
-PathLike = str | os.PathLike[str]
+log = logging.getLogger("graftwork")
 
-
-def located(path: PathLike, folder: Path) -> dict[str, str]:
-    return {"path": os.path.abspath(path), "relative": os.path.relpath(path, folder)}
-
-
-def places(location: dict[str, Any], folder: Path) -> list[Path]:
-    """Beside the index, if the two have moved together; else where it was."""
-    return [Path(os.path.normpath(folder.resolve() / location["relative"])), Path(location["path"])]
+_HASHED_IN_FORMAT_2 = (".json", ".safetensors", ".bin", ".txt", ".model")
 
 
 def describe(retriever: Retriever, folder: Path) -> dict[str, Any]:
     """For the manifest of the index in `folder`."""
     run, pretrained = retriever.run, retriever.pretrained
     if pretrained and not pretrained["revision"]:
-        pretrained = pretrained | located(pretrained["name"], folder)
+        pretrained = located(pretrained["name"], folder) | {
+            key: pretrained[key] for key in ("revision", "recipe", "settings")
+        }
     return {
-        "run": run and located(run.path, folder) | {"step": run.step},
+        "run": run and located(run.path, folder) | {"step": run.step, "created": run.manifest()["created"]},
         "pretrained": pretrained,
         "model": retriever.identity,
     }
 
 
-def reopen(manifest: dict[str, Any], folder: Path, given: PathLike | None, device: str, precision: str) -> Retriever:
-    """`given` says where the model is now."""
+def reopen(
+    manifest: dict[str, Any],
+    folder: Path,
+    given: PathLike | None,
+    device: str,
+    precision: str,
+    *,
+    if_pruned: str | int | None = None,
+) -> Retriever:
+    """`given` says where the model is now. `if_pruned` is the checkpoint to open if training has deleted its own."""
     run, pretrained = manifest["run"], manifest["pretrained"]
     if pretrained and pretrained["revision"] and given in (None, pretrained["name"]):
         with naming("", pretrained["name"]):
@@ -43,23 +52,58 @@ def reopen(manifest: dict[str, Any], folder: Path, given: PathLike | None, devic
     tried = [Path(given)] if given else places(run or pretrained, folder)
     found = [place for place in tried if (is_run(place) if run else place.is_dir() and not is_run(place))]
     if not found and not given:
-        raise UserError(
-            f"{folder}: its {'run' if run else 'model'} is not at {tried[-1]}. "
-            "Say where it is now: with --run to search, or as MODEL to update."
-        )
+        kind = "run" if run else "model"
+        cause = f"its {kind} is not at {tried[0]}" if tried else f"it does not record where its {kind} is"
+        raise UserError(f"{folder}: {cause}. Say where it is: with --run to search, or as MODEL to update.")
     for place in found:
         with naming("", place):
             if not run:
                 moved = pretrained | {"name": os.path.abspath(place), "revision": None}
                 retriever = Retriever.of_pretrained(moved, device, precision)
+                if retriever.identity == manifest["model"] or _is_model_of_format_2(place, manifest):
+                    return retriever
             elif run["step"] in RunFolder(place).checkpoints():
                 retriever = Retriever.open(place, checkpoint=run["step"], device=device, precision=precision)
-            else:
-                continue
-        if retriever.identity == manifest["model"]:
-            return retriever
-    own = f"the checkpoint of step {run['step']} of {run['path']}" if run else pretrained["name"]
+                if retriever.identity == manifest["model"]:
+                    return retriever
+            elif _has_pruned(RunFolder(place), run):
+                cause = f"{place} no longer has the checkpoint of step {run['step']}, which the index was built with"
+                if if_pruned is None:
+                    raise UserError(f"{folder}: {cause}. Encode it again with `graftwork index --update`.")
+                retriever = Retriever.open(place, checkpoint=if_pruned, device=device, precision=precision)
+                assert retriever.run
+                log.warning("%s. Encoding every passage again, with step %d.", cause, retriever.run.step)
+                return retriever
     raise UserError(
-        f"{folder}: it was built with another model than {(found or tried)[0]} holds now ({own}). "
-        "Name that one, or build a new index."
+        f"{folder}: it was built with another model than {(found or tried)[0]} holds now. "
+        "Name that model, or build the index again by running `graftwork index` without --update."
     )
+
+
+def _has_pruned(run: RunFolder, recorded: dict[str, Any]) -> bool:
+    """Whether this is the recorded run, trained further."""
+    is_same_run = recorded.get("created") in (None, run.manifest()["created"])
+    return is_same_run and any(step > recorded["step"] for step in run.checkpoints())
+
+
+def _is_model_of_format_2(folder: Path, manifest: dict[str, Any]) -> bool:
+    """Format 2 has one hash over notes and model files alike. It is tried without notes that may have been added."""
+    if manifest["format_version"] != 2:
+        return False
+    recipe = manifest["pretrained"]["recipe"]
+    digests = {
+        path: bytes.fromhex(index.checksum(path))
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        and path.suffix in _HASHED_IN_FORMAT_2
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    }
+    notes = sorted(digests.keys() - set(model_files(folder, recipe)), key=lambda path: -path.stat().st_mtime)
+    newest = (notes[:count] for count in range(len(notes) + 1))
+    for added in itertools.chain(newest, ([note] for note in notes)):
+        left_out = set(added)
+        files = hashlib.sha256(b"".join(digest for path, digest in digests.items() if path not in left_out))
+        content = json.dumps([files.hexdigest(), recipe], sort_keys=True)
+        if hashlib.sha256(content.encode()).hexdigest() == manifest["model"]:
+            return True
+    return False

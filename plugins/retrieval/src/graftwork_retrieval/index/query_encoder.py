@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from graftwork import Inference, Packing, attention, pack, to_device
+from graftwork import Inference, Packing, UserError, attention, pack, to_device
 from graftwork_retrieval.pooling import pool_packed
 
 if TYPE_CHECKING:
@@ -79,9 +79,13 @@ class _Bert(nn.Module):
 
 class QueryEncoder:
     def __init__(self, path: Path, device: str, precision: str) -> None:
-        with safetensors.safe_open(path, "pt") as file:
-            self._about = about = json.loads(file.metadata()["about"])
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        try:
+            # Not memory-mapped: truncating the file would then crash a server.
+            with safetensors.safe_open(path, "pt", backend="pread") as file:
+                self._about = about = json.loads(file.metadata()["about"])
+                weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path}: this file is damaged. Build the index again, or restore it.") from error
         self._tokenizer = Tokenizer.from_str(about.pop("tokenizer"))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(about["max_length"])

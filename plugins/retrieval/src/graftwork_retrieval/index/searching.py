@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,17 +14,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from graftwork import UserError
-from graftwork_retrieval import index
 from graftwork_retrieval.index import vectors as neighbours
-from graftwork_retrieval.index.fields import Where
+from graftwork_retrieval.index.filters import Where
 from graftwork_retrieval.index.stored import Generation
 from graftwork_retrieval.ranking import FUSION_DEPTH, fuse
 
 if TYPE_CHECKING:
     from graftwork_retrieval.rerank.scoring import Reranker
 
+log = logging.getLogger("graftwork")
+
 PathLike = str | os.PathLike[str]
 _MODES = ("dense", "exact", "bm25", "hybrid")
+MAX_QUERY_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True)
@@ -38,21 +42,38 @@ class Hit:
 
 
 class Index:
-    """An index, checked against its checksums. Each search sees the latest update.
+    """An index, opened for search. Each search sees the latest update.
 
-    `run` says where its model is now, if that has moved.
+    `run` says where its model is, if the index cannot find it. With `in_memory`, the vectors are read into memory
+    instead of being mapped, so that overwriting the files during a search cannot crash the process.
     """
 
     def __init__(
-        self, path: PathLike, *, run: PathLike | None = None, device: str = "auto", precision: str = "auto"
+        self,
+        path: PathLike,
+        *,
+        run: PathLike | None = None,
+        device: str = "auto",
+        precision: str = "auto",
+        in_memory: bool = False,
     ) -> None:
         self.path, self._given_run, self._device, self._precision = Path(path), run, device, precision
-        self._generation = Generation.current(self.path)
+        self._in_memory = in_memory
+        self._generation = Generation(self.path, in_memory=in_memory)
         self._encoders: dict[str, Any] = {}
+        self._model_errors: dict[str, str] = {}
         self._rerankers: dict[str, Reranker] = {}
+        self._warned = ""
 
     def __len__(self) -> int:
-        return len(self._latest().vectors)
+        return len(self._latest())
+
+    def health(self) -> str | None:
+        """Why a search would fail now, or `None`. This loads no model."""
+        try:
+            return self._model_errors.get(self._latest().manifest["model"])
+        except UserError as error:
+            return str(error)
 
     def search(
         self,
@@ -86,21 +107,38 @@ class Index:
         for number, query in enumerate(queries, start=1):
             if not query.strip():
                 raise UserError(f"Query {number} is empty. Give the words to search for.")
-        while True:
+            if len(query) > MAX_QUERY_CHARACTERS:
+                raise UserError(
+                    f"Query {number} has {len(query):,} characters, which is over the limit of "
+                    f"{MAX_QUERY_CHARACTERS:,}. Shorten it."
+                )
+        while True:  # again, if an update or a copy changes the files during the search
             generation = self._latest()
             try:
                 found = self._find(generation, queries, max(top, rerank_depth) if rerank else top, mode, where)
-                break
-            except (OSError, RuntimeError, ValueError):
-                if not generation.is_replaced():  # else an update has cleared a file away before its first use
+                if generation.is_intact():
+                    break
+            except Exception:
+                if generation.is_intact():
                     raise
         if rerank:
             found = [_reranked(self._reranker(rerank), *each)[:top] for each in zip(queries, found, strict=True)]
         return found
 
     def _latest(self) -> Generation:
-        if self._generation.is_replaced():
-            self._generation = Generation.current(self.path)
+        """The newest generation that can be opened."""
+        known = self._generation
+        is_replaced, is_intact = known.is_replaced(), known.is_intact()
+        if is_replaced or not is_intact:
+            try:
+                # Files that changed under the same manifest are suspect, so all of their bytes are checked.
+                self._generation = Generation(self.path, thorough=not is_replaced, in_memory=self._in_memory)
+            except UserError as error:
+                if not is_intact:
+                    raise
+                if str(error) != self._warned:
+                    log.warning("Searching the index as it was before. %s", error)
+                    self._warned = str(error)
         return self._generation
 
     def _find(
@@ -127,29 +165,38 @@ class Index:
             pairs = zip(rankings, generation.bm25.search(queries, depth, among), strict=True)
             rankings = [fuse(dense, lexical, weight) for dense, lexical in pairs]
 
+        rankings = [dict(itertools.islice(each.items(), top)) for each in rankings]
+        rows = sorted({row for each in rankings for row in each})
+        documents = dict(zip(rows, generation.documents(rows), strict=True))
+
         def hit(number: int, row: int, score: float) -> Hit:
             similarity = None if asked is None else score
             if asked is not None and mode == "hybrid":
                 similarity = float(vectors[row] @ asked[number].numpy())
-            return Hit(score=score, similarity=similarity, **generation.document(row))
+            return Hit(score=score, similarity=similarity, **documents[row])
 
-        return [[hit(number, *entry) for entry in list(each.items())[:top]] for number, each in enumerate(rankings)]
+        return [[hit(number, *entry) for entry in each.items()] for number, each in enumerate(rankings)]
 
     def _encoder(self, generation: Generation) -> Any:
         """By the model, since the folder may be built anew with another."""
-        manifest = generation.manifest
-        if manifest["model"] not in self._encoders:
-            encoder: Any
-            if index.QUERY_ENCODER in manifest["files"] and not self._given_run:
-                from graftwork_retrieval.index.query_encoder import QueryEncoder
+        model = generation.manifest["model"]
+        if model not in self._encoders:
+            try:
+                self._encoders = {model: self._load_encoder(generation)}
+            except UserError as error:
+                self._model_errors = {model: str(error)}
+                raise
+            self._model_errors = {}
+        return self._encoders[model]
 
-                encoder = QueryEncoder(self.path / index.QUERY_ENCODER, self._device, self._precision)
-            else:
-                from graftwork_retrieval.index import origin
+    def _load_encoder(self, generation: Generation) -> Any:
+        if generation.query_encoder and not self._given_run:
+            from graftwork_retrieval.index.query_encoder import QueryEncoder
 
-                encoder = origin.reopen(manifest, self.path, self._given_run, self._device, self._precision)
-            self._encoders = {manifest["model"]: encoder}
-        return self._encoders[manifest["model"]]
+            return QueryEncoder(self.path / generation.query_encoder, self._device, self._precision)
+        from graftwork_retrieval.index import origin
+
+        return origin.reopen(generation.manifest, self.path, self._given_run, self._device, self._precision)
 
     def _reranker(self, name: PathLike) -> Reranker:
         if (key := os.fspath(name)) not in self._rerankers:

@@ -17,9 +17,10 @@ class IndexSearcher:
     def opens(path: Path) -> bool:
         return (path / index.MANIFEST).is_file()
 
-    def __init__(self, path: Path, *, device: str, precision: str, rerank: str | None) -> None:
+    def __init__(self, path: Path, *, device: str, precision: str, rerank: str | None, run: Path | None = None) -> None:
         self.device = Inference(device, precision).device
-        self._index, self._rerank = Index(path, device=device, precision=precision), rerank
+        self._index = Index(path, run=run, device=device, precision=precision, in_memory=True)
+        self._rerank = rerank
         self._index.search("one", 1, rerank=rerank, rerank_depth=1)  # loads the models
 
     def search(self, queries: Sequence[str], rerank: bool | None = None, **options: Any) -> list[list[dict[str, Any]]]:
@@ -27,6 +28,9 @@ class IndexSearcher:
             raise UserError("rerank: this server has no reranker. Start it with --rerank MODEL.")
         found = self._index.search_many(queries, rerank=None if rerank is False else self._rerank, **options)
         return [[{"rank": rank, **dataclasses.asdict(hit)} for rank, hit in enumerate(hits, start=1)] for hits in found]
+
+    def health(self) -> str | None:
+        return self._index.health()
 
     def score(self, queries: Sequence[str], documents: Sequence[str]) -> list[float]:
         assert self._rerank

@@ -8,9 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from graftwork import Source, UserError
-from graftwork_retrieval.data.collections import CORPUS_NAMES, QUERY_NAMES, data_files, split_of, words_of
+from graftwork_retrieval.data.collections import CORPUS_NAMES, QUERY_NAMES
 from graftwork_retrieval.data.files import DataFile
+from graftwork_retrieval.data.folders import data_files, entries, first_name, some_of, split_of, words_of
 from graftwork_retrieval.data.layout import Judged, Layout, Passage
+from graftwork_retrieval.data.selection import documents_in
 from graftwork_retrieval.layouts.judgments import Judgments
 
 _TEXTS = {*CORPUS_NAMES, "queries", "topics"}
@@ -23,15 +25,20 @@ class Folder(Layout):
 
     @classmethod
     def recognises(cls, data: DataFile) -> bool:
-        return data.path.is_dir() and (not data.source.is_sharded(data.path) or bool(_by_split(data.path)))
+        return data.path.is_dir() and (not data.source.is_sharded(data.path) or bool(_by_split(data.source, data.path)))
 
     def __init__(self, data: DataFile) -> None:
         super().__init__(data)
         files = _find_files(data)
         read = {*CORPUS_NAMES, *QUERY_NAMES, *(path.relative_to(data.path).parts[0] for path in files)}
-        folders = (entry for entry in sorted(data.path.iterdir()) if entry.is_dir() and entry.name not in read)
+        folders = (entry for entry in entries(data.source, data.path) if entry.is_dir() and entry.name not in read)
         if unread := [entry.name for entry in folders if data.source.is_sharded(entry)]:
             data.source.warn(f"{data.path}: these tables are not used: {', '.join(unread)}")
+        if documents := documents_in(data.source):
+            data.source.warn(
+                f"{data.path}: the folder holds labelled data, so these documents are not read: "
+                f"{some_of(data.path, documents)}. To train on them too, give a folder of them as another --data."
+            )
         layouts = [replace(data, path=path, split=split).layout() for path, split in files.items()]
         judgments = [layout for layout in layouts if isinstance(layout, Judgments)]
         self.parts = [layout for layout in layouts if not isinstance(layout, Judgments)]
@@ -46,19 +53,20 @@ class Folder(Layout):
         return itertools.chain.from_iterable(part.documents() for part in self.parts)
 
 
-def _by_split(folder: Path) -> dict[Path, str | None]:
-    return {file: split_of(file) for file in data_files(folder) if split_of(file) and not _TEXTS & {*words_of(file)}}
+def _by_split(source: Source, folder: Path) -> dict[Path, str | None]:
+    files = data_files(source, folder)
+    return {file: split_of(file) for file in files if split_of(file) and not _TEXTS & {*words_of(file)}}
 
 
 def _find_files(data: DataFile) -> dict[Path, str | None]:
     source, top = data.source, data.path
-    inner = {entry.name.lower(): entry for entry in top.iterdir() if entry.is_dir()}
+    inner = {entry.name.lower(): entry for entry in entries(source, top) if entry.is_dir()}
     folders = [inner["qrels"]] if "qrels" in inner else [top, *filter(None, map(inner.get, ("data", "default")))]
     for folder in folders:
-        files = _by_split(folder)
+        files = _by_split(source, folder)
         if not files and folder != top and source.is_sharded(folder):
             return {folder: None}
-        unnamed = [file for file in data_files(folder) if folder != top or "qrels" in file.name.lower()]
+        unnamed = [file for file in data_files(source, folder) if folder != top or "qrels" in file.name.lower()]
         if not files and len(unnamed) == 1:
             files = {unnamed[0]: None}
         if files:
@@ -76,7 +84,7 @@ def _find_files(data: DataFile) -> dict[Path, str | None]:
 
 def _without_derived(source: Source, folder: Path, files: dict[Path, str | None]) -> dict[Path, str | None]:
     """Names what is not read."""
-    others = [file for file in data_files(folder) if file not in files and not _is_companion(file)]
+    others = [file for file in data_files(source, folder) if file not in files and not _is_companion(file)]
     if others:
         source.note(f"{folder}: not read, since the name says no split: {', '.join(f.name for f in others[:5])}")
     judged = {split for file, split in files.items() if "qrels" in words_of(file)}
@@ -90,5 +98,5 @@ def _without_derived(source: Source, folder: Path, files: dict[Path, str | None]
 
 
 def _is_companion(file: Path) -> bool:
-    plain = file.name.lower().partition(".")[0] in (*CORPUS_NAMES, *QUERY_NAMES)
+    plain = first_name(file) in (*CORPUS_NAMES, *QUERY_NAMES)
     return plain or bool({"queries", "topics"} & {*words_of(file)})

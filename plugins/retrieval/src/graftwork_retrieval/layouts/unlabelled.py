@@ -8,17 +8,20 @@ import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from graftwork import Record, UserError
-from graftwork_retrieval.data import names
-from graftwork_retrieval.data.collections import CORPUS_NAMES, QUERY_NAMES, Text, data_files, key, split_of, words_of
+from graftwork import Record, Source, UserError
+from graftwork_retrieval.data import names, selection
+from graftwork_retrieval.data.collections import CORPUS_NAMES, Text, key
 from graftwork_retrieval.data.files import DataFile
+from graftwork_retrieval.data.folders import SilentSource, entries, files_in, first_name, may_be_data, split_of
 from graftwork_retrieval.data.layout import Judged, Layout, Passage
-from graftwork_retrieval.data.passages import RECORD_SUFFIXES, documents_in, is_prose, read_passages
+from graftwork_retrieval.data.passages import read_passages
+from graftwork_retrieval.data.selection import is_prose
 
 _TEXT = {"text", "contents", "content", "body", "document_text"}
 _BARE = {"id", "_id", "title", "source", "url", *names.DOCUMENT_ID}
 """Beside these alone, a column `passage` or `document` is no half of a pair."""
 _OF_LABELLED = {*names.QUERY, *names.QUERY_ID, *names.FIRST, *names.POSITIVE_LISTS, "positive", "pos", "queries"}
+_ROWS_TO_TRY = 20
 _WORDS = (7, 16)
 _PER_PASSAGE = 8
 _FROM_NEIGHBOUR = 0.7
@@ -32,7 +35,8 @@ class Unlabelled(Layout):
     def recognises(cls, data: DataFile) -> bool:
         if data.header or data.settings.queries or data.columns.keys() - {"id", "title", "text"}:
             return False
-        if data.path.is_dir() and not data.source.is_sharded(data.path):
+        is_own_folder = data.path.is_dir() and data.path == data.source.path
+        if is_own_folder and (not data.source.is_sharded(data.path) or selection.documents_in(data.source)):
             return _holds_documents_only(data)
         if is_prose(data.path) or "text" in data.columns:
             return True
@@ -93,22 +97,62 @@ def _span(text: str, draw: random.Random) -> str:
 
 
 def _holds_documents_only(data: DataFile) -> bool:
-    """`test.txt` is a split beside `train.txt`, and a document among others."""
-    top = data.path
-    inner = [entry for entry in top.iterdir() if entry.is_dir()]
-    if any(entry.name.lower() == "qrels" or data.source.is_sharded(entry) for entry in inner):
+    """Names alone decide only where there are no documents. Beside documents, a file must really hold pairs."""
+    source, top = data.source, data.path
+    files = files_in(source)
+    near = [file for file in files if may_be_data(file) and _is_where_datasets_are(file.relative_to(top))]
+    splits = {file: split for file in near if (split := selection.split_in(file, top))}
+    has_judgments = any(selection.JUDGMENT_WORDS & selection.words_in(file, top) for file in near)
+    has_corpus = bool(data.settings.corpus) or any(selection.is_named_as_corpus(file, top) for file in files)
+    tables = [file for file in files if file.suffix.lower() in selection.RECORD_SUFFIXES]
+
+    documents = selection.documents_in(source)
+    lists = [file for file in splits if file.suffix in (".txt", "")]
+    # `test.txt` is a split beside `train.txt`, and a document among others.
+    has_documents = any(map(is_prose, documents)) or len(documents) > len(lists)
+    if has_documents or any(_is_extra_table_of_documents(data, table) for table in tables):
+        if has_judgments and has_corpus:
+            return False
+        any_split_counts = has_corpus or source.options is not None  # `evaluate` needs no training split
+        wanted = [file for file, split in splits.items() if any_split_counts or split == "train"]
+        return not any(_holds_pairs(data, file) for file in wanted if file not in lists)
+
+    if has_judgments or any(first_name(entry) == "queries" for entry in entries(source, top)):
         return False
-    files = [*data_files(top), *(file for entry in inner if entry.name == "data" for file in data_files(entry))]
-    labelled = [file for file in files if split_of(file) or {"qrels", "triples", *QUERY_NAMES} & {*words_of(file)}]
-    if any(file.suffix not in (".txt", "") or {"qrels", "triples"} & {*words_of(file)} for file in labelled):
+    may_be_settings = [file for file in splits if file.suffix == ".json" and not Source.split_named(file.stem)]
+    if any(file not in may_be_settings or _holds_pairs(data, file) for file in splits):
         return False
-    documents = [path for path in documents_in(top) if path not in labelled]
-    if labelled:
-        return any(map(is_prose, documents)) or len(documents) > len(labelled)
-    tables = [file for file in files if file.suffix in RECORD_SUFFIXES]
-    return bool(documents) or not tables or any(_is_corpus(data, table) for table in tables)
+    return has_corpus or not tables
 
 
-def _is_corpus(data: DataFile, path: Path) -> bool:
-    named = path.name.lower().partition(".")[0] in CORPUS_NAMES
-    return named or Unlabelled.recognises(DataFile(data.source, path, None, data.settings, data.layouts))
+def _is_where_datasets_are(path: Path) -> bool:
+    """At the top of the folder, or in a subfolder that the layout `folder` reads, such as `qrels/` or `train/`."""
+    folders = path.parts[:-1]
+    return all(name.lower() in ("qrels", "data", "default") or split_of(Path(name)) for name in folders)
+
+
+def _is_extra_table_of_documents(data: DataFile, path: Path) -> bool:
+    if selection.has_dataset_name(path, data.path) or selection.is_named_as_corpus(path, data.path):
+        return False
+    return Unlabelled.recognises(_on_trial(data, path))
+
+
+def _holds_pairs(data: DataFile, path: Path) -> bool:
+    try:
+        trial = _on_trial(data, path)
+        layout = trial.layout()
+        if isinstance(layout, Unlabelled):
+            return False
+        return any(row.positives for row in itertools.islice(layout.rows(), _ROWS_TO_TRY)) and _has_header(trial)
+    except UserError:
+        return False
+
+
+def _has_header(data: DataFile) -> bool:
+    """Any two columns of words would pass for pairs without one."""
+    return bool(Source.split_named(first_name(data.path))) or data.records.has_header
+
+
+def _on_trial(data: DataFile, path: Path) -> DataFile:
+    source = SilentSource(data.source.path, data.source.options, follow_links=data.source.follow_links)
+    return DataFile(source, path, None, data.settings, data.layouts)

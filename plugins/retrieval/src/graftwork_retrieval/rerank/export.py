@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from graftwork import Exporter, Run, UserError
-from graftwork_hf import quiet
+from graftwork_hf import quiet, relative_error, save_for_export
 from graftwork_retrieval import export
 from graftwork_retrieval.rerank.scoring import score_texts
 
@@ -26,9 +26,7 @@ class CrossEncoderExporter(Exporter):
         tokenizer = copy.deepcopy(task.tokenizer)
         tokenizer.model_max_length = task.tokens.max_length
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
-        with quiet():
-            classifier.save_pretrained(path)
-            tokenizer.save_pretrained(path)
+        save_for_export(path, classifier, tokenizer)
 
     def verify(self, run: Run, path: Path) -> float:
         from sentence_transformers import CrossEncoder
@@ -41,7 +39,7 @@ class CrossEncoderExporter(Exporter):
         theirs = loaded.predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True)
         with run.inferring():
             ours = score_texts(model, task.tokens, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
-        return float((theirs - ours).abs().max())
+        return relative_error(theirs, ours)
 
 
 class NoPeftExporter(Exporter):

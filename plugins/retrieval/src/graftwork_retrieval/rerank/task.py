@@ -62,6 +62,7 @@ class Rerank(graftwork.Task):
     prepared_by = ("max_length",)
     output = "score"
     monitor = graftwork.Monitor(HEADLINE, "max")
+    checks_monitor = True  # no setting changes it
 
     def __init__(self, settings: Any, assets: graftwork.Assets, base: graftwork.Base | None) -> None:
         super().__init__(settings, assets, base)

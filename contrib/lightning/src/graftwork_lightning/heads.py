@@ -1,0 +1,65 @@
+"""Finding the head that a module puts on a pretrained model. An adapter alone would leave it at its random start."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+_HEAD_NAME = re.compile(r"(^|[._])(heads?|classifiers?|score|qa_outputs)$|^(fc|clf|out|output|regressor)$")
+_PRETRAINED_NAME = re.compile(r"(^|\.)(lm_head|embed_out)$")
+_IN_A_NUMBERED_BLOCK = re.compile(r"\.\d+\.")
+_MOST_MATRICES = 3
+"""A layer with more is taken for a pretrained network."""
+
+
+def find(module: nn.Module, targets: Sequence[str], optimized: Sequence[Sequence[str]]) -> list[str]:
+    """The names of the layers that are called a head, or that come last. `targets` are those that the user gave."""
+    uses = Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
+    trainable = {module.get_parameter(name) for group in optimized for name in group}
+
+    def is_targeted(name: str) -> bool:
+        inner = [inner for inner, _ in module.get_submodule(name).named_modules(prefix=name)]
+        return any(fnmatchcase(each, t) or fnmatchcase(each, f"*.{t}") for each in inner for t in targets)
+
+    def may_be_a_head(name: str) -> bool:
+        layer = module.get_submodule(name)
+        weights = list(layer.parameters())
+        is_free = all(weight.requires_grad and weight in trainable and uses[weight] == 1 for weight in weights)
+        is_small = 0 < sum(weight.ndim > 1 for weight in weights) <= _MOST_MATRICES
+        is_pretrained = _PRETRAINED_NAME.search(name) or any(isinstance(part, nn.Embedding) for part in layer.modules())
+        return is_free and is_small and not is_pretrained and not is_targeted(name)
+
+    named = []
+    for name, layer in module.named_modules():
+        if _HEAD_NAME.search(name) and not _IN_A_NUMBERED_BLOCK.search(name):
+            is_collection = isinstance(layer, nn.ModuleList | nn.ModuleDict)
+            named += _children(module, name) if is_collection else [name]
+
+    # Whatever follows the adapted layers is new. Where all layers are adapted, only the last one is likely to be.
+    parts = _main_parts(module)
+    adapted = [number for number, name in enumerate(parts) if is_targeted(name)]
+    last = parts[adapted[-1] + 1 :] if adapted else []
+    if not adapted and not named:
+        last = parts[-1:]
+    return [name for name in dict.fromkeys(named + last) if may_be_a_head(name)]
+
+
+def _main_parts(module: nn.Module) -> list[str]:
+    """The module's children that have weights; if that is only one, its children, and so on."""
+    parts = _children(module, "")
+    while len(parts) == 1:
+        (name,) = parts
+        parts = _children(module, name)
+        is_flat = not any(_children(module, part) for part in parts)
+        if is_flat and isinstance(module.get_submodule(name), nn.Sequential):
+            return []  # one plain network, not a backbone and a head
+    return parts
+
+
+def _children(module: nn.Module, name: str) -> list[str]:
+    children = module.get_submodule(name).named_children()
+    return [f"{name}.{own}".lstrip(".") for own, child in children if next(child.parameters(), None) is not None]

@@ -1,0 +1,45 @@
+"""OneCycleLR fails after its last step, and a run that continues keeps the cycle with which it began."""
+
+from __future__ import annotations
+
+import re
+
+from graftwork import UserError
+from graftwork_lightning.identity import Description
+from graftwork_lightning.optimization import Optimization
+from graftwork_lightning.trainer import Trainer
+
+
+def require_long_enough(optimization: Optimization, began: Description, trainer: Trainer) -> None:
+    steps = trainer.estimated_stepping_batches
+    counts = {"step": steps, "epoch": steps // trainer.num_training_batches}
+    returned = {config.scheduler: config for config in optimization.schedulers}
+    for name, cycle in optimization.one_cycles().items():
+        if not (lengths := _lengths(name, began)):
+            continue
+        length, planned = lengths
+        if config := returned.get(cycle):
+            needed = counts[config.interval] // config.frequency
+        elif steps > planned:  # the module steps it: in each step if it was long enough for that, else in each epoch
+            needed = counts["step" if length >= planned else "epoch"]
+        else:
+            continue
+        if needed > length:
+            fix = "Give it total_steps=self.trainer.estimated_stepping_batches."
+            if steps != planned:
+                fix = (
+                    f"The run was planned for {planned} steps, and a cycle cannot be stretched. To train longer, call "
+                    "fit with the run's own length to load its weights. Then call it again with another `out`."
+                )
+            raise UserError(
+                f"its OneCycleLR ends after {length} steps, but would be stepped {needed} times. {fix}",
+                place=f"{type(trainer.model).__name__}.configure_optimizers",
+            )
+
+
+def _lengths(scheduler: str, began: Description) -> tuple[int, int] | None:
+    """Of the cycle and of the run, when the run began."""
+    for fact, value in began["optional"].items():
+        if match := re.fullmatch(rf"total_steps of {re.escape(scheduler)}, over (\d+) steps", fact):
+            return int(value), int(match[1])
+    return None

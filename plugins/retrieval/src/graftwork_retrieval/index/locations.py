@@ -1,0 +1,54 @@
+"""How an index remembers where its documents and its model are, without revealing the machine's folders."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+PathLike = str | os.PathLike[str]
+
+
+def located(path: PathLike, folder: Path) -> dict[str, Any]:
+    """For the manifest of the index in `folder`. `relative` is `None` where it would reveal too much."""
+    target, start = _real(path), folder.resolve()
+    shared = next((parent for parent in (start, *start.parents) if target.is_relative_to(parent)), None)
+    home = Path(os.path.realpath(os.path.expanduser("~")))
+    is_private = (
+        shared is None  # another drive
+        or shared == shared.parent  # a path through the root spells out the absolute path
+        or shared.name in ("home", "Users")
+        or (target.is_relative_to(home) and not shared.is_relative_to(home))
+    )
+    relative = None if is_private else Path(os.path.relpath(target, start)).as_posix()
+    return {"relative": relative, "place": _fingerprint(path)}
+
+
+def is_unrecorded(location: dict[str, Any]) -> bool:
+    """Whether it is a local path that the user has to supply again."""
+    return "relative" in location and location["relative"] is None
+
+
+def places(location: dict[str, Any], folder: Path) -> list[Path]:
+    """Where to look: relative to the index, and then at the absolute path that formats 1 and 2 hold."""
+    found = [folder.resolve() / location["relative"]] if location.get("relative") else []
+    found += [location["path"]] if "path" in location else []
+    return [Path(os.path.abspath(place)) for place in found]
+
+
+def is_at(location: dict[str, Any], path: PathLike) -> bool:
+    """Whether `path` is the very place that was recorded, and not one that lies beside a moved index."""
+    recorded = _fingerprint(location["path"]) if "path" in location else location.get("place")
+    return recorded == _fingerprint(path)
+
+
+def _real(path: PathLike) -> Path:
+    """A link at the end stays, since the user may point it at something newer."""
+    absolute = Path(os.path.abspath(path))
+    return Path(os.path.realpath(absolute.parent), absolute.name)
+
+
+def _fingerprint(path: PathLike) -> str:
+    """Long enough to tell two places apart, and too short to identify one."""
+    return hashlib.sha256(os.fsencode(_real(path))).hexdigest()[:6]
