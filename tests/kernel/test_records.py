@@ -373,3 +373,9 @@ def test_text_that_is_as_likely_turkish_as_icelandic_is_refused(tmp_path):
     content = "id,text\n1,Şu köşe yaz köşesi\n2,Bu kış çok soğuk\n3,Teşekkür ederim\n".encode("cp1254")
     with pytest.raises(UserError, match=r"does not show which code page it is in\. Save it as UTF-8"):
         read(tmp_path / "a.csv", content)
+
+
+def test_plain_ascii_gets_no_note_about_its_encoding(tmp_path, capsys):
+    (tmp_path / "a.md").write_text("Tea.")
+    assert Source(tmp_path / "a.md").text() == "Tea."
+    assert capsys.readouterr().err == ""

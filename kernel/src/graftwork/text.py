@@ -97,7 +97,7 @@ class TextFile:
             while len(sample) <= _SAMPLE_BYTES and (line := raw.readline(4096)):
                 if not line.isascii() or b"\0" in line:
                     sample += line
-        if not line and b"\0" not in sample:
+        if sample and not line and b"\0" not in sample:
             sample += b"\n"  # or chardet takes a last "à" for the start of a UTF-8 character that was cut off
         if (encoding := _detect(bytes(sample))) is None:
             cause = "this is not UTF-8, and its text does not show which code page it is in. Save it as UTF-8."

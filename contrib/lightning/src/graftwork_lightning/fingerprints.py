@@ -110,7 +110,8 @@ def _parts_of_an_object(value: Any) -> list[Any]:
         return [value[name].to_numpy() for name in value] if value.ndim == 2 else [value.to_numpy()]
     if library == "datasets":
         return [attributes.get("_fingerprint")]
-    if isinstance(value, Dataset | Namespace | SimpleNamespace) or _users_methods(type(value)):
+    kind: type = type(value)
+    if isinstance(value, Dataset | Namespace | SimpleNamespace) or _users_methods(kind):
         return [type(value), attributes]
     return []
 

@@ -33,7 +33,7 @@ def find(module: nn.Module, targets: Sequence[str], optimized: Sequence[Sequence
         is_pretrained = _PRETRAINED_NAME.search(name) or any(isinstance(part, nn.Embedding) for part in layer.modules())
         return is_free and is_small and not is_pretrained and not is_targeted(name)
 
-    named = []
+    named: list[str] = []
     for name, layer in module.named_modules():
         if _HEAD_NAME.search(name) and not _IN_A_NUMBERED_BLOCK.search(name):
             is_collection = isinstance(layer, nn.ModuleList | nn.ModuleDict)

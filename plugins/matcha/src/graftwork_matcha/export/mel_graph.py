@@ -16,8 +16,8 @@ from graftwork_matcha.settings import GraphOptions, SynthesisOptions
 from graftwork_matcha.synthesis import Sentence, synthesise
 
 FORMAT_VERSION = 1
-TOLERANCES = {"fp32": 5e-3, "int8": 1.0}
-"""In log-mel, of the worst bin, after ten passes through the decoder."""
+TOLERANCES = {"fp32": 5e-3, "int8": 0.5}
+"""The largest error of any log-mel bin. docs/matcha.md has the measurements behind these."""
 SAMPLE_SCALE = 1.25
 """Exact in binary, so that no rounding moves a frame."""
 
