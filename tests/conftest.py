@@ -36,7 +36,7 @@ def _own_messages():
 @pytest.fixture(autouse=True)
 def _no_edited_modules(monkeypatch):
     """A process that has loaded a module and then edited it reuses no cache, and some tests do that."""
-    monkeypatch.setattr("graftwork.data.code_stamps._first_seen", {})
+    monkeypatch.setattr("graftwork.prepared.code_stamps._first_seen", {})
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from toy import Toy
 
 import graftwork
 from graftwork import LazyWeight, UserError
-from graftwork.model import frozen
+from graftwork_scale import nf4
 
 SHORT = {"adapter": "lora", "train.steps": 2, "train.evaluate_every": 2, "train.batch_size": 4}
 
@@ -54,14 +54,14 @@ def rounded(name, weight, form):
         return weight
     if form == "bf16" or not name.startswith("encoder.layer"):
         return weight.bfloat16().float()
-    library = frozen._bitsandbytes()
+    library = nf4._bitsandbytes()
     blocks = weight.view(-1, 64)  # with AVX-512, bitsandbytes takes no block that spans two rows
     return library.dequantize_4bit(*library.quantize_4bit(blocks, blocksize=64, quant_type="nf4")).view_as(weight)
 
 
 @pytest.mark.parametrize("form", ["bf16", "nf4"])
 def test_it_trains_as_a_base_that_was_rounded_beforehand(form, retrieval, tmp_path, monkeypatch):
-    monkeypatch.setattr(frozen, "_AT_ONCE", 256)  # several parts to a matrix, as in a large model
+    monkeypatch.setattr(nf4, "_AT_ONCE", 256)  # several parts to a matrix, as in a large model
     file = shutil.copytree(retrieval["base"], tmp_path / "rounded") / "model.safetensors"
     stored = {name: rounded(name, weight.clone(), form) for name, weight in safetensors.torch.load_file(file).items()}
     safetensors.torch.save_file(stored, file, metadata={"format": "pt"})
@@ -116,7 +116,7 @@ class LiveMatrices(TorchDispatchMode):
 def test_the_weights_are_never_all_in_fp32(form, fewest, most, tmp_path, monkeypatch):
     """Six layers have 18 feed-forward matrices. The file is in bf16, so each fp32 copy is made by an operator."""
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # a dispatch mode holds in one thread
-    monkeypatch.setattr(frozen, "_AT_ONCE", 64 * 32)
+    monkeypatch.setattr(nf4, "_AT_ONCE", 64 * 32)
     job, rows = jobs.arguments("speech-lm", tmp_path / "job")
     base = write_base(tmp_path / "base", num_hidden_layers=6, intermediate_size=4 * 53, dtype="bfloat16")
     job = jobs.changed(
@@ -156,7 +156,7 @@ def test_nf4_on_a_gpu_gives_the_figures_of_the_cpu(retrieval, tmp_path, monkeypa
     if torch.version.cuda is None:  # on the pretend device, bitsandbytes must load its kernels for the CPU
         with monkeypatch.context() as patch:
             patch.setattr(torch.cuda, "is_available", lambda: False)
-            frozen._bitsandbytes()
+            nf4._bitsandbytes()
     job = jobs.changed(retrieval, {"train.frozen": "nf4", "task.dropout": 0})
     run = graftwork.train(**jobs.changed(job, {"device": "cuda"}), out=tmp_path / "gpu")
     assert all(weight.fetch().is_cuda for weight in run.model.parameters() if isinstance(weight, LazyWeight))

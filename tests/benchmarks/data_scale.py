@@ -7,9 +7,9 @@ import random
 import harness
 from retrieval_training import BASE, texts
 
-from graftwork.data import cache
-from graftwork.data.batches import Plan
 from graftwork.model.job import choose_device
+from graftwork.prepared import cache
+from graftwork.prepared.batches import Plan
 from graftwork.training import preparation
 from graftwork.training.request import Request
 

@@ -18,8 +18,8 @@ from torch.utils.flop_counter import flop_registry
 
 import graftwork
 from graftwork import host
-from graftwork.data.batches import Plan
 from graftwork.model.job import choose_device
+from graftwork.prepared.batches import Plan
 from graftwork.registry import Plugin, get_registry
 
 SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"

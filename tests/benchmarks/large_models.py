@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 import graftwork
-from graftwork.model import frozen
 from graftwork.model.job import choose_device
+from graftwork_scale.lazy import on_disk
 
 FORMS = ("fp32", "bf16", "nf4")
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -100,7 +100,7 @@ def show_what_fits():
     gradients_and_adam = 3 * sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     print(f"\nLlama 3's shape ({count / 1e9:.2f} billion) with LoRA 16: weights, gradients and AdamW, no activations")
     for form in FORMS:
-        needed = frozen.total_bytes(model, frozen.forms(model, model.model.layers, form)) + gradients_and_adam
+        needed = graftwork.component("storage", form)().size(model, model.model.layers) + gradients_and_adam
         each = needed / count
         most = 0.8 * 24 / each
         print(f"  {form:<6}{needed / 1e9:5.1f} GB  {each:.2f} bytes a parameter  {most:.1f} billion in 80% of 24 GB")
@@ -115,7 +115,7 @@ def show_quality(args):
     from graftwork_hf import load_model, load_tokenizer, pin_revision
 
     base, where = (
-        graftwork.Base(REAL_MODEL, pin_revision(REAL_MODEL), "streamed"),
+        graftwork.Base(REAL_MODEL, pin_revision(REAL_MODEL), defer=on_disk),
         choose_device(args.device).torch_device(0),
     )
     lines = (harness.SHARED_DATA / "xquad-en/corpus.jsonl").read_text("utf-8").splitlines()[: args.paragraphs]
@@ -125,7 +125,7 @@ def show_quality(args):
     print(f"\n{REAL_MODEL} on {len(texts)} paragraphs ({tokens:,} tokens), computing in fp32")
     for form in FORMS:
         model = load_model(AutoModelForCausalLM, base).requires_grad_(False)
-        frozen.compress(model, model.model.layers, form, where)
+        graftwork.component("storage", form)().compress(model, model.model.layers, where)
         place(model, where)
         total = sum(model(ids, labels=ids, use_cache=False).loss.item() * (ids.numel() - 1) for ids in texts)
         print(f"  {form:<6}loss {total / tokens:.4f}", flush=True)

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graftwork import Dataset
-from graftwork.data.batches import Plan, divide
 from graftwork.data.store import DatasetWriter
+from graftwork.prepared.batches import Plan, divide
 
 lengths = st.lists(st.integers(1, 500), min_size=1, max_size=60).map(np.array)
 

@@ -11,7 +11,7 @@ from runs import lines
 
 import graftwork
 from graftwork import UserError
-from graftwork.data import code_stamps
+from graftwork.prepared import code_stamps
 from graftwork.registry import get_registry
 
 PLUGIN = """

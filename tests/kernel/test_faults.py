@@ -14,7 +14,7 @@ from toy import Toy, write_words
 import graftwork
 from graftwork import RunFolder, UserError
 from graftwork.run import folder
-from graftwork.training import memory
+from graftwork.training.learner import Learner
 
 EIGHT = ["train.steps=8", "train.checkpoint_every=2", "train.evaluate_every=3"]
 
@@ -151,9 +151,7 @@ def test_running_out_of_memory_names_the_setting_that_fixes_it(train, tmp_path):
 
 def test_the_search_for_a_micro_batch_halves_until_it_fits(train, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(
-            memory, "choose_micro_batch_size", lambda learner: memory.largest_that_fits(learner, [*range(14)])
-        )
+        patch.setattr(Learner, "_choose_micro_batch_size", lambda learner: learner._try_batch([*range(14)]))
         run = train("run", "train.steps=1", "train.micro_batch_size=auto", "train.holdout=0", task=Greedy)
     assert run.manifest()["settings"]["train"]["micro_batch_size"] == 3
     assert train("auto", "train.micro_batch_size=auto").manifest()["settings"]["train"]["micro_batch_size"] == 8

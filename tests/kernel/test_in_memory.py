@@ -239,7 +239,7 @@ def test_a_torch_dataset_of_arrays_tensors_or_pictures(train):
 
 def test_a_row_of_a_tensor_is_spooled_without_the_others(tmp_path):
     from graftwork.data.in_memory import as_data
-    from graftwork.data.reading import Reading
+    from graftwork.prepared.reading import Reading
 
     pixels = torch.rand(200, 20, 20)
     Reading(Walking(None, None, None), as_data(torch.utils.data.TensorDataset(pixels, pixels[:, 0, 0])), None, tmp_path)

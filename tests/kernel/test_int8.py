@@ -4,7 +4,7 @@ from torch import nn
 
 import graftwork
 from graftwork import Inference, UserError
-from graftwork.builtin.cpu import int8
+from graftwork_cpu import int8
 from graftwork_lora import layers
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from graftwork import Packing, UserError, attention, pack
-from graftwork.builtin.cpu import dropout, products
-from graftwork.packing.attention import flash_kernel
+from graftwork.builtin.cuda_attention import flash_kernel
+from graftwork_cpu import dropout, products
 
 
 def masked_attention(q, k, v, lengths, causal):

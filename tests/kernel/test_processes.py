@@ -136,12 +136,6 @@ def test_deepspeed_gives_the_figures_of_one_process_across_a_pause(stage, train)
         torch.testing.assert_close(weights(many, name), weights(one, name), atol=1e-4, rtol=1e-3)
 
 
-def test_the_stage_of_deepspeed_that_cannot_work_is_refused_by_name(train, tmp_path):
-    with pytest.raises(UserError, match=r"train\.zero_stage=3 .* Use train\.strategy=fsdp"):
-        train("run", "train.strategy=deepspeed", "train.processes=2", "train.zero_stage=3")
-    assert not (tmp_path / "run").exists()
-
-
 @pytest.mark.gpu
 @pytest.mark.real_gpu
 @pytest.mark.parametrize("layout", ["ddp 2", "fsdp 2", "deepspeed 1", "deepspeed 2"])

@@ -10,7 +10,7 @@ from toy import write_words
 
 import graftwork
 from graftwork import UserError
-from graftwork.data.batches import Plan
+from graftwork.prepared.batches import Plan
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from toy import Pairs, Toy
 import graftwork
 from graftwork import UserError
 from graftwork.model import fresh_rows
-from graftwork.training import feed, loop, memory
+from graftwork.training import feed, loop, micro_batches
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_auto_divides_a_batch_for_the_cpus_cache_unless_that_costs_or_changes_so
             model.extra = nn.BatchNorm1d(2)
             return model
 
-    monkeypatch.setattr(memory, "ROWS_ON_CPU", 15)  # two of the toy's words
+    monkeypatch.setattr(micro_batches, "ROWS_ON_CPU", 15)  # two of the toy's words
     settings = ["task.dropout=0", "optimizer=sgd"]
     runs = [train(t.__name__, *settings, "train.micro_batch_size=auto", task=t) for t in (Toy, Pairs, Normed)]
     assert [run.manifest()["settings"]["train"]["micro_batch_size"] for run in runs] == [2, 8, 8]
@@ -125,7 +125,7 @@ def test_compiled_blocks_train_as_plain_ones(train, device, capsys):
 
 
 def test_byte_dropout_stays_inside_a_compiled_graph():
-    from graftwork.builtin.cpu.dropout import swap_dropout
+    from graftwork_cpu.dropout import swap_dropout
 
     swap_dropout(layer := nn.Dropout(0.3))
     results, ones = [], torch.ones(7, 9)

@@ -79,7 +79,7 @@ def test_a_base_may_move_and_gain_notes(train, words, cli, tmp_path):
     ids=" ".join,
 )
 def test_an_absurd_size_is_one_message(settings, train, words, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("graftwork.training.start._spawn_workers", lambda *_: pytest.fail("workers were started"))
+    monkeypatch.setattr("graftwork.training.launch._spawn_workers", lambda *_: pytest.fail("workers were started"))
     base = ["--base", train("base", "train.steps=0").path] if "adapter=lora" in settings else []
     result = cli("train", "toy", "--data", words, "--out", tmp_path / "run", *base, *settings)
     assert (result.code, result.err.count("Error: ")) == (2, 1)

@@ -1,30 +1,38 @@
 from .api import check, load, resume, train
+from .builtin.devices import Cpu
 from .contracts.adapter import Adapter
-from .contracts.device import Device, DeviceSettings
-from .contracts.event import Event
-from .contracts.lazy import LazyWeight
+from .contracts.device import Device, DeviceSettings, attention
+from .contracts.exporter import Exporter
 from .contracts.optimizer import Optimizer, OptimizerSettings, Schedule, ScheduleSettings
 from .contracts.step import Context, Step
+from .contracts.storage import LazyWeight, Storage
 from .contracts.strategy import Strategy
-from .contracts.task import Base, Evaluation, Exporter, Group, Imported, Losses, Monitor, Output, Sample, Sum, Task
+from .contracts.task import Task
+from .contracts.values import Base, Evaluation, Group, Imported, Losses, Monitor, Output, Sample, Sum
+from .contracts.weights import replace_parameters
+from .data.format import Format, Hints
+from .data.json_lines import JsonLines
 from .data.records import Record, Records
 from .data.source import Example, Source
 from .data.store import Dataset, Item
 from .distributed.spawning import spawn
 from .errors import Interrupted, Problem, UserError, first_line, suggest
+from .events import Event
 from .hookspecs import Component, hookimpl, hookspec
+from .host import owns_process
+from .input_file import InputFile
 from .model.inference import Inference
-from .packing.attention import attention
-from .packing.sequences import Packing, pack, to_device
-from .progress import track
+from .packing import Packing, pack, to_device
+from .progress import readable_size, track
 from .registry import component, components
 from .run.assets import Assets
-from .run.files import atomic, writing
+from .run.files import atomic, hash_path, writing
 from .run.folder import RunFolder
 from .run.outputs import OutputFolder, write_output
 from .settings.compose import resolve_settings
 from .settings.schema import Settings, setting
 from .trained import Run
+from .training.outline import Outline
 from .unpackaged import register
 
 __all__ = [
@@ -33,6 +41,7 @@ __all__ = [
     "Base",
     "Component",
     "Context",
+    "Cpu",
     "Dataset",
     "Device",
     "DeviceSettings",
@@ -40,16 +49,21 @@ __all__ = [
     "Event",
     "Example",
     "Exporter",
+    "Format",
     "Group",
+    "Hints",
     "Imported",
     "Inference",
+    "InputFile",
     "Interrupted",
     "Item",
+    "JsonLines",
     "LazyWeight",
     "Losses",
     "Monitor",
     "Optimizer",
     "OptimizerSettings",
+    "Outline",
     "Output",
     "OutputFolder",
     "Packing",
@@ -64,6 +78,7 @@ __all__ = [
     "Settings",
     "Source",
     "Step",
+    "Storage",
     "Strategy",
     "Sum",
     "Task",
@@ -74,11 +89,15 @@ __all__ = [
     "component",
     "components",
     "first_line",
+    "hash_path",
     "hookimpl",
     "hookspec",
     "load",
+    "owns_process",
     "pack",
+    "readable_size",
     "register",
+    "replace_parameters",
     "resolve_settings",
     "resume",
     "setting",

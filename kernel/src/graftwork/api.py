@@ -17,8 +17,8 @@ from graftwork.settings.layers import ConfigFiles, Overrides, to_layer, user_lay
 from graftwork.unpackaged import register
 
 if TYPE_CHECKING:
-    from graftwork.contracts.event import Callback
     from graftwork.contracts.task import Task
+    from graftwork.events import Callback
     from graftwork.trained import Run
     from graftwork.training.request import Request
 
@@ -67,10 +67,10 @@ def resume(
 
     `data`, `val` and `base` say where what has moved is now. Data that was in memory must be given again.
     """
-    from graftwork.training import start
+    from graftwork.training import resume as resuming
 
     moved = None if data is None else as_training_data(data)
-    return _trained(start.resume(Path(run), moved, _data(val, "val"), _path(base), to_layer(settings), callbacks))
+    return _trained(resuming.resume(Path(run), moved, _data(val, "val"), _path(base), to_layer(settings), callbacks))
 
 
 @as_guest()

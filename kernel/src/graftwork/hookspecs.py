@@ -11,13 +11,15 @@ work as its documentation says.
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from io import BufferedReader
+from pathlib import Path
+from typing import IO, Any
 
 import pluggy
 
-if TYPE_CHECKING:
-    from graftwork.contracts.event import Event
+from graftwork.events import Event
 
 hookspec = pluggy.HookspecMarker("graftwork")
 hookimpl = pluggy.HookimplMarker("graftwork")
@@ -52,7 +54,7 @@ def graftwork_optimizers() -> list[Component]:
 
 @hookspec
 def graftwork_schedules() -> list[Component]:
-    """Offer subclasses of `Schedule`: how the rate moves."""
+    """Offer subclasses of `Schedule`: how the learning rate changes."""
 
 
 @hookspec
@@ -63,6 +65,36 @@ def graftwork_devices() -> list[Component]:
 @hookspec
 def graftwork_strategies() -> list[Component]:
     """Offer subclasses of `Strategy`: how several processes share the work."""
+
+
+@hookspec
+def graftwork_storages() -> list[Component]:
+    """Offer subclasses of `Storage`: how frozen weights are kept. The names are the values of `train.frozen`."""
+
+
+@hookspec
+def graftwork_formats() -> list[Component]:
+    """Offer subclasses of `Format`: kinds of record file. First-party formats have ranks below 0."""
+
+
+@hookspec(firstresult=True)
+def graftwork_unpack(path: Path, raw: BufferedReader) -> AbstractContextManager[IO[bytes]] | None:
+    """If a data file is compressed in a way that you know, open its content. Look with `raw.peek`."""
+
+
+@hookspec(firstresult=True)
+def graftwork_encoding(file: Any) -> str | None:
+    """The text encoding of an `InputFile`. Without an answer it is UTF-8."""
+
+
+@hookspec(firstresult=True)
+def graftwork_shards(path: Path) -> dict[Path, str | None] | None:
+    """If a folder or a pattern stands for one table, return its files, each with its split or `None`."""
+
+
+@hookspec(firstresult=True)
+def graftwork_estimate_memory(job: Any) -> int | None:
+    """For `graftwork check`: the bytes that an `Outline` needs on one device. Raise `UserError` if it cannot fit."""
 
 
 @hookspec

@@ -20,6 +20,11 @@ is_worker = False
 _lock, _visits, _leaving = threading.Lock(), 0, ExitStack()
 
 
+def owns_process() -> bool:
+    """Whether graftwork started this process, so that a plugin may change it in ways that cannot be undone."""
+    return is_ours
+
+
 @contextmanager
 def as_guest() -> Iterator[None]:
     """Show messages meanwhile, and undo what libraries add to the environment. Visits may nest and overlap."""

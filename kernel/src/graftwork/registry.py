@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import importlib.metadata
 import inspect
@@ -10,12 +9,11 @@ import logging
 import os
 import pkgutil
 import re
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field
-from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pluggy
 from packaging.requirements import InvalidRequirement, Requirement
@@ -23,10 +21,8 @@ from packaging.utils import canonicalize_name
 
 from graftwork import hookspecs
 from graftwork.errors import UserError, first_line, suggest
+from graftwork.events import Event
 from graftwork.hookspecs import Component
-
-if TYPE_CHECKING:
-    from graftwork.contracts.event import Event
 
 log = logging.getLogger("graftwork")
 
@@ -37,7 +33,10 @@ _BASES = {
     "schedule": "graftwork.contracts.optimizer:Schedule",
     "device": "graftwork.contracts.device:Device",
     "strategy": "graftwork.contracts.strategy:Strategy",
+    "storage": "graftwork.contracts.storage:Storage",
+    "format": "graftwork.data.format:Format",
 }
+_IN_SCALE = {("strategy", "fsdp"), ("strategy", "deepspeed"), ("storage", "bf16"), ("storage", "nf4")}
 
 
 @dataclass
@@ -79,10 +78,11 @@ class Registry:
     def __init__(self) -> None:
         self.manager = pluggy.PluginManager("graftwork")
         self.manager.add_hookspecs(hookspecs)
-        self.manager.hook.graftwork_addhooks.call_historic(kwargs={"manager": self.manager})
-        self._offered: dict[int, Offer] = {}
+        self.hook = self.manager.hook
+        self.hook.graftwork_addhooks.call_historic(kwargs={"manager": self.manager})
+        self._owners: dict[int, Plugin] = {}
         """By the id of each component, as pluggy does not say who returned what."""
-        self._failed_observers: list[tuple[Plugin, Exception]] = []
+        self._failures: list[tuple[Plugin, Exception]] = []
         self.plugins: list[Plugin] = []
         self.offers: list[Offer] = []
         self.unpackaged: list[str] = []
@@ -107,7 +107,7 @@ class Registry:
     @property
     def kinds(self) -> list[str]:
         """task, adapter, … and the kinds that plugins added."""
-        hooks = (name for name, hook in vars(self.manager.hook).items() if hook.spec and not hook.spec.argnames)
+        hooks = (name for name, hook in vars(self.hook).items() if hook.spec and not hook.spec.argnames)
         plurals = (found[1] for name in hooks if (found := re.fullmatch(r"graftwork_(\w+s)", name)))
         return ["strategy" if name == "strategies" else name[:-1] for name in plurals]
 
@@ -128,6 +128,8 @@ class Registry:
                 f'The {kind} "{name}" is offered by {" and ".join(offer.plugin.distribution for offer in found)}. '
                 f"Uninstall one, or turn it off with GRAFTWORK_DISABLE={found[-1].plugin.distribution}."
             )
+        if not found and (kind, name) in _IN_SCALE and (hint := self.hint("graftwork-scale")):
+            raise UserError(f'There is no {kind} "{name}".{hint}')
         if not found:
             broken = [f"\nThe plugin {p.distribution} is broken: {p.problems[0]}." for p in self.plugins if p.problems]
             raise UserError(
@@ -135,6 +137,12 @@ class Registry:
                 f"Others come with plugins: install one, or pass its file with --plugin.{''.join(broken)}"
             )
         return found[0]
+
+    def hint(self, distribution: str) -> str:
+        """A sentence for an error message, if this first-party package is not at work here. Otherwise empty."""
+        if any(plugin.distribution == distribution and plugin.module for plugin in self.plugins):
+            return ""
+        return f" This may need the package {distribution}, which is not installed or is turned off."
 
     def versions(self, chosen: Mapping[str, str]) -> dict[str, str]:
         """Of the plugins that offer the `chosen` component of each kind, and of the libraries that they ask for."""
@@ -166,10 +174,9 @@ class Registry:
 
     def tell(self, event: Event, dropped: list[ModuleType]) -> None:
         """Call the observers that are not among this run's `dropped`, and add those that fail."""
-        everyone = self.manager.hook.graftwork_event
-        (self.manager.subset_hook_caller("graftwork_event", dropped) if dropped else everyone)(event=event)
-        while self._failed_observers:
-            plugin, error = self._failed_observers.pop()
+        self._call("graftwork_event", dropped, event=event)
+        while self._failures:
+            plugin, error = self._failures.pop()
             dropped.extend(filter(None, [plugin.module]))
             log.warning("The observer of %s failed and is dropped: %s", plugin.distribution, first_line(error))
 
@@ -195,7 +202,7 @@ class Registry:
         self.manager.register(module, f"{plugin.distribution}:{plugin.name}")
 
     def _check_hooks(self, plugin: Plugin, module: ModuleType) -> None:
-        declared = [name for name, hook in vars(self.manager.hook).items() if hook.has_spec()]
+        declared = [name for name, hook in vars(self.hook).items() if hook.has_spec()]
         for name, member in vars(module).items():
             is_marked = hasattr(member, "graftwork_spec") or hasattr(member, "graftwork_impl")
             if name in declared and inspect.isfunction(member) and not is_marked:
@@ -205,26 +212,71 @@ class Registry:
                 raise UserError(f"it implements the unknown hook {name}. {suggest(name, declared)[:-1]}")
 
     def _isolate(self, plugin: Plugin, module: ModuleType) -> None:
-        def offered(kind: str, components: Any) -> None:
-            _require_components(kind, components)
-            for component in components:  # a wrapper passes on those of others
-                self._offered.setdefault(id(component), Offer(kind, component, plugin))
+        """pluggy ends a call at the first exception. After this, a failing implementation only drops out."""
 
-        kinds = {hook_name(kind): kind for kind in self.kinds}
+        def guarded(name: str, function: Any, *arguments: Any) -> Any:
+            try:
+                result = function(*arguments)
+                if name != "graftwork_event":
+                    _require_components(name, result)
+                    self._owners |= dict.fromkeys(map(id, result), plugin)
+                return result
+            except Exception as error:
+                self._failures.append((plugin, error))
+                return None
+
         for name, hook in self._hooks_of(module):
-            if name in kinds:
-                _isolate_hook(hook, partial(offered, kinds[name]), partial(self._refuse, plugin))
-            elif name == "graftwork_event":
-                _isolate_hook(hook, lambda _: None, lambda error: self._failed_observers.append((plugin, error)))
+            if name in ("graftwork_event", *map(hook_name, self.kinds)) and not (hook.wrapper or hook.hookwrapper):
+                hook.function = functools.partial(guarded, name, hook.function)  # type: ignore[misc]
+
+    def _call(self, name: str, without: list[ModuleType], **arguments: Any) -> Any:
+        """Only a wrapper can make the call fail. Then each wrapper is tried alone, to find the one at fault."""
+
+        def call(without: list[Any]) -> Any:
+            caller = self.manager.subset_hook_caller(name, without) if without else getattr(self.hook, name)
+            results = caller(**arguments)
+            if name != "graftwork_event":
+                for components in results if isinstance(results, list) else [None]:
+                    _require_components(name, components)
+            return results
+
+        try:
+            return call(without)
+        except Exception:
+            for plugin in self._wrapping(name):
+                try:
+                    call([*without, *(self.manager.get_plugins() - {plugin.module})])
+                except Exception as error:
+                    self._failures.append((plugin, error))
+            if not self._failures:
+                raise
+            return []
+
+    def _wrapping(self, name: str) -> list[Plugin]:
+        wrappers = [
+            hook.plugin for hook in getattr(self.hook, name).get_hookimpls() if hook.wrapper or hook.hookwrapper
+        ]
+        return [plugin for plugin in self.plugins if plugin.module in wrappers]
 
     def _hooks_of(self, module: ModuleType) -> list[tuple[str, pluggy.HookImpl]]:
         callers = self.manager.get_hookcallers(module) or []
         return [(caller.name, hook) for caller in callers for hook in caller.get_hookimpls() if hook.plugin is module]
 
     def _collect(self, kind: str) -> list[Offer]:
-        self._offered = {}
-        results = getattr(self.manager.hook, hook_name(kind))()
-        return [self._offered[id(component)] for components in results for component in components]
+        name, self._owners = hook_name(kind), {}
+        components = [component for offered in self._call(name, []) for component in offered]
+        if self._failures:
+            while self._failures:
+                self._refuse(*self._failures.pop())
+            return self._collect(kind)
+        return [Offer(kind, component, self._owner(name, component)) for component in components]
+
+    def _owner(self, name: str, component: Component) -> Plugin:
+        """What no implementation has returned was added by a wrapper: by preference, the one in its own package."""
+        package = re.split(r"[.:]", component.target)[0]
+        return self._owners.get(id(component)) or max(
+            self._wrapping(name), key=lambda plugin: getattr(plugin.module, "__package__", "") == package
+        )
 
 
 @functools.cache
@@ -260,60 +312,12 @@ def hook_name(kind: str) -> str:
     return f"graftwork_{plural(kind)}"
 
 
-def _isolate_hook(hook: pluggy.HookImpl, check: Callable[[Any], None], failed: Callable[[Exception], None]) -> None:
-    """pluggy ends a call at the first exception. After this, a failing implementation only drops out.
-
-    `check` gets each result that the implementation returns, or passes on as a wrapper.
-    """
-    function, is_old_style = hook.function, hook.hookwrapper
-
-    def plain(*arguments: Any) -> Any:
-        try:
-            check(result := function(*arguments))
-            return result
-        except Exception as error:
-            failed(error)
-            return None
-
-    def finish(steps: Any, results: list[Any]) -> Any:
-        outcome = pluggy.Result.from_call(lambda: results)
-        try:
-            steps.send(outcome if is_old_style else results)
-        except StopIteration as stop:
-            return outcome.get_result() if is_old_style else stop.value
-        raise UserError("its wrapper yields twice")
-
-    def wrapper(*arguments: Any) -> Generator[None, Any, Any]:
-        try:
-            steps: Any = function(*arguments)
-            next(steps)
-        except Exception as error:
-            failed(error)
-            return (yield)
-        results = yield
-        try:
-            changed = finish(steps, list(map(copy.copy, results)))  # it may change them in place, and then fail
-            if results and not isinstance(changed, list):
-                raise UserError("its wrapper must return the list that `yield` gives it")
-            for result in changed or ():
-                check(result)
-            return changed or []
-        except Exception as error:
-            failed(error)
-            return results
-
-    if hook.wrapper or hook.hookwrapper:
-        hook.function, hook.wrapper, hook.hookwrapper = wrapper, True, False  # type: ignore[misc]
-    else:
-        hook.function = plain  # type: ignore[misc]
-
-
-def _require_components(kind: str, offered: Any) -> None:
+def _require_components(hook: str, offered: Any) -> None:
     def is_component(value: Any) -> bool:
         return isinstance(value, Component) and all(isinstance(v, str) for v in astuple(value)[:3])
 
     if not isinstance(offered, list | tuple) or not all(map(is_component, offered)):
-        raise UserError(f'{hook_name(kind)} must return [Component(name, summary, "module:Class")]')
+        raise UserError(f'{hook} must return [Component(name, summary, "module:Class")]')
 
 
 def _unmet_kernel(distribution: importlib.metadata.Distribution) -> str | None:

@@ -13,35 +13,35 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import torch
 from torch import nn
 
 from graftwork.contracts.adapter import Adapter
 from graftwork.contracts.device import Device, keeping_generators
 from graftwork.contracts.step import Context
-from graftwork.contracts.task import Evaluation, Output, Task
+from graftwork.contracts.task import Task
+from graftwork.contracts.values import Evaluation, Output
 from graftwork.contracts.weights import place
-from graftwork.data import cache, in_memory
+from graftwork.contracts.world import World
+from graftwork.data import in_memory
 from graftwork.data.in_memory import Given
 from graftwork.data.records import Record
-from graftwork.data.source import Source
 from graftwork.data.store import Dataset
-from graftwork.distributed.world import World
-from graftwork.errors import Problem, UserError, counted, suggest
+from graftwork.errors import Problem, UserError, suggest
 from graftwork.host import as_guest
-from graftwork.model import frozen
 from graftwork.model.assembly import Assembly, make_plain
-from graftwork.model.job import choose_device
+from graftwork.model.inference import Inference
+from graftwork.model.job import choose_device, make_storage
 from graftwork.model.references import References
 from graftwork.model.stored import StoredModel
 from graftwork.run import files
-from graftwork.run.folder import GROUPS, RunFolder
+from graftwork.run.folder import RunFolder
 from graftwork.run.outputs import OutputFolder, write_output
 from graftwork.settings.compose import read_options
 from graftwork.settings.layers import Overrides
-from graftwork.training import evaluation, preparation
+from graftwork.training import evaluation
 from graftwork.training.objective import Objective
+from graftwork.training.split_reader import SplitReader
 
 log = logging.getLogger("graftwork")
 
@@ -58,19 +58,21 @@ class Run(RunFolder):
     ) -> None:
         super().__init__(path)
         self._stored, self._device = StoredModel(self.path, checkpoint, base), device
-        self.device: torch.device = device.torch_device(0)
-        trained, offered = self._stored.job.config.train, device.inference_precisions()
-        is_cpu = self.device.type == "cpu"
-        if precision == "auto":
-            precision = "fp32" if is_cpu or trained.precision not in offered else trained.precision
-        if precision not in offered:
-            raise UserError(f"precision {precision}: choose from {', '.join(offered)}.")
-        self._precision, self._frozen = precision, trained.frozen
-        if is_cpu and precision in ("fp32", "int8") and trained.frozen == trained.precision:
+        trained, is_cpu = self._stored.job.config.train, device.torch_device(0).type == "cpu"
+        if precision == "auto" and not is_cpu and trained.precision in device.inference_precisions():
+            precision = trained.precision
+        self._inference = Inference(device, precision)
+        self.device: torch.device = self._inference.device
+        self._frozen = trained.frozen
+        if is_cpu and self._precision in ("fp32", "int8") and trained.frozen == trained.precision:
             self._frozen = "fp32"  # bf16 was only what the products rounded to anyway
         self.step = self._stored.checkpoint.step
-        self.task: Task = self._stored.job.task(self.device, "now" if self._frozen == "fp32" else "streamed")
+        self.task: Task = self._stored.job.task(self.device, make_storage(self._frozen).defer)
         self.adapter: Adapter | None = self._stored.job.config.make("adapter")
+
+    @property
+    def _precision(self) -> str:
+        return self._inference.precision
 
     @functools.cached_property
     def model(self) -> nn.Module:
@@ -104,9 +106,7 @@ class Run(RunFolder):
     @contextmanager
     def inferring(self) -> Iterator[Context]:
         """The device's set-up, precision and `no_grad`, for calling `model` directly."""
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self._precision)
-        autocast = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
-        with self._device.session(0, 1, self._precision), torch.no_grad(), autocast:
+        with self._inference.inferring():
             yield Context(World(self.device))
 
     def options(self, options: Overrides | None = None) -> Any:
@@ -129,7 +129,7 @@ class Run(RunFolder):
         follow_links: bool = False,
     ) -> Dataset:
         """A split of `data`, prepared as in training. By default test, else val, else all there is."""
-        return self._read(data, split, options, skip_bad, follow_links)[0]
+        return self._splits.read(data, split, options, skip_bad, follow_links)[0]
 
     @as_guest()
     def evaluate(
@@ -142,30 +142,32 @@ class Run(RunFolder):
         out: PathLike | None = None,
         follow_links: bool = False,
     ) -> dict[str, float]:
-        """The losses and the task's figures on a split of `data`; see `dataset`. Overlap with training is said.
+        """The losses and the task's metrics on a split of `data`; see `dataset`. Overlap with training is said.
 
         The folder `out` gets the task's details, such as a line for each example.
         """
         if out is not None:
             OutputFolder(out, "evaluate").check()
-        dataset, groups = self._read(data, split, options, skip_bad, follow_links)
+        dataset, groups = self._splits.read(data, split, options, skip_bad, follow_links)
         context = self._context(options, final=True)
-        context.seen_in_training = seen = int(np.isin(groups, self._groups.get("train", ())).sum())
+        context.seen_in_training = seen = int(np.isin(groups, self._splits.groups.get("train", ())).sum())
         is_best = (self.best() or [None])[0] == self.step
-        context.chose_checkpoint = is_best and bool(np.isin(groups, self._groups.get("val", ())).any())
+        context.chose_checkpoint = is_best and bool(np.isin(groups, self._splits.groups.get("val", ())).any())
         if seen:
             log.warning(
-                "The run has trained on %s of these %s, so the figures flatter it.", f"{seen:,}", f"{len(groups):,}"
+                "The run has trained on %s of these %s, so the metrics will be too optimistic.",
+                f"{seen:,}",
+                f"{len(groups):,}",
             )
         elif context.chose_checkpoint:
-            log.info("These examples chose the checkpoint, so the figures flatter it a little.")
+            log.info("These examples chose the checkpoint, so the metrics will be a little too optimistic.")
         result = self._measure(self.model, dataset, context)
         if out is not None and result.media:
             with write_output(out, "evaluate") as partial:
                 evaluation.write_files(partial, result)
             log.info("Details: %s", out)
         elif out is not None:
-            log.warning("--out %s: the task gives no details beyond its figures, so nothing was written.", out)
+            log.warning("--out %s: the task gives no details beyond its metrics, so nothing was written.", out)
         return dict(result.metrics)
 
     @as_guest()
@@ -204,7 +206,7 @@ class Run(RunFolder):
         for loaded in ("model", "predictor"):
             vars(other).pop(loaded, None)
         other._device, other.device = choose_device("cpu"), torch.device("cpu")
-        other._precision, other._frozen, other.task = "fp32", form, self._stored.job.task()  # type: ignore[assignment]
+        other._inference, other._frozen, other.task = Inference(other._device), form, self._stored.job.task()
         return other
 
     @as_guest()
@@ -213,53 +215,13 @@ class Run(RunFolder):
             model = self._stored.assemble(self.task, self._device, trained)
             if merged:
                 model = make_plain(model, self.adapter).eval()
-            frozen.compress(model, self.task.blocks(model), self._frozen, self.device)
+            make_storage(self._frozen).compress(model, list(self.task.blocks(model)), self.device)
             self._device.tune(place(model, self.device))
         return model
 
     @functools.cached_property
-    def _groups(self) -> dict[str, np.ndarray]:
-        """Of the examples that trained and validated. Format 1 has none."""
-        return safetensors.numpy.load_file(self.path / GROUPS) if (self.path / GROUPS).exists() else {}
-
-    def _read(
-        self, given: Given, split: str | None, options: Overrides | None, skip_bad: bool, follow_links: bool
-    ) -> tuple[Dataset, Any]:
-        """The split, and the group of each of its examples."""
-        stored, split = self._stored.manifest["data"], Source.split_named(split or "") or split
-        data = in_memory.as_data(given)
-        is_own_path = isinstance(data, Path) and os.path.abspath(data) in (stored["path"], *stored.get("others", ()))
-        has_own_val = is_own_path and stored["val"] and (split == "val" or os.path.exists(stored["val"]))
-        val = Path(stored["val"]) if has_own_val else None
-        with files.scratch_folder() as scratch, self._device.session(0, 1, self._precision):
-            chosen = read_options(self.task.EvaluateOptions, options)
-            follow_links |= is_own_path and self._stored.job.config.train.follow_links
-            reading = preparation.read_seeded(self.task, data, val, scratch, chosen, follow_links)
-            name = split or next(s for s in ("test", "val", "train") if s in reading.tables)
-            # Options may read the training file in another way, and then it is still the training file.
-            is_training_data = reading.fingerprint == stored["fingerprint"]
-            if is_own_path and not is_training_data and "train" in reading.tables:
-                known = self._groups.get("train")
-                is_training_data = known is None or bool(np.isin(reading.tables["train"].groups(), known).any())
-            if name == "all" and not reading.has_named_splits:
-                name, is_split = "train", False
-            elif is_split := is_training_data and bool(split or name == "train"):
-                reading.hold_out(self._stored.job.config.train.holdout)
-                name = "val" if split is None and "val" in reading.tables else name
-            elif not reading.has_named_splits and name in ("val", "test"):
-                name = "train"  # a file of its own: all of it is meant
-            if name not in reading.counts:
-                splits = [*reading.counts] if reading.has_named_splits else [*reading.counts, "all"]
-                raise UserError(f"--split {split}: {data} has no such split. {suggest(name, splits)}")
-            if is_training_data and not self._groups:
-                self._groups.update({n: reading.tables[n].groups() for n in ("train", "val") if n in reading.tables})
-            with keeping_generators(self._device):
-                prepared, problems = preparation.prepare(self._stored.job, self.task, reading)
-        tables = cache.open_prepared(prepared)
-        preparation.report_bad_rows(problems, skip_bad and name in tables)
-        origin = f" of {name}" if reading.has_named_splits or is_split else ""
-        log.info("Data: %s%s", counted(len(tables[name]), "example"), origin)
-        return tables[name], reading.tables[name].groups()
+    def _splits(self) -> SplitReader:
+        return SplitReader(self.path, self._stored, self.task, self._device, self._precision)
 
     def _predictions(
         self, rows: Iterable[Row], options: Overrides | None, skipped: list[Problem] | None = None

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from graftwork import Inference
-from graftwork.builtin.cpu import int8
+from graftwork_cpu import int8
 from graftwork_hf import generate, joined, llama
 from graftwork_lora.layers import adapt
 

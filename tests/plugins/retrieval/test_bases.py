@@ -16,6 +16,7 @@ from sentence_transformers.sentence_transformer import modules
 
 import graftwork
 from graftwork import UserError
+from graftwork_scale.lazy import on_disk
 
 TEXTS = ["abc def", " Ghi,  jkl mno ", "line\n", "pq " * 400]
 TEMPLATE = (
@@ -231,8 +232,8 @@ def test_a_base_can_be_built_without_its_weights_or_with_them_streamed(name, bas
         folder = save(tmp_path / "theirs", **FOLDERS[name](base, tmp_path))
     run = start(folder)
     expected = {key: tensor.shape for key, tensor in run.model.named_parameters()}
-    for weights in ("never", "streamed"):
-        task = type(run.task)(run.task.settings, run.task.assets, graftwork.Base(str(folder), weights=weights))
+    for how in ({"with_weights": False}, {"defer": on_disk}):
+        task = type(run.task)(run.task.settings, run.task.assets, graftwork.Base(str(folder), **how))
         assert {key: tensor.shape for key, tensor in task.build().named_parameters()} == expected
 
 

@@ -195,7 +195,6 @@ def _identified(session: Session) -> Iterator[identity.Description]:
 def _lent(session: Session) -> Iterator[None]:
     """The kernel adapts and tunes the module's layers. It gets its own back, on the CPU, as from Lightning."""
     module, adapter = session.module, session.settings["adapter"]
-    layers = {layer: (type(layer), "product" in vars(layer)) for layer in module.modules()}
     trainable, weights = attributes.trainable(module), set(module.parameters())
     MODULES[session.run.resolve()] = module
     token = ACTIVE.set(session)
@@ -212,8 +211,5 @@ def _lent(session: Session) -> Iterator[None]:
         if adapter or session.settings["train"]["unfreeze"]:
             attributes.set_trainable(module, trainable)
         attributes.set_modes(module, session.modes)
-        for layer, (own_class, has_own_product) in layers.items():
-            if type(layer).__module__.startswith("graftwork"):
-                layer.__class__ = own_class
-            if not has_own_product:
-                vars(layer).pop("product", None)
+        for device in graftwork.components("device").values():
+            device.untune(module)

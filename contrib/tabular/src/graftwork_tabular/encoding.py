@@ -126,7 +126,8 @@ class Encoding:
     def inputs(self, cells: Mapping[str, Any], max_length: int) -> dict[str, np.ndarray]:
         numbers = [self._squashed(name, cells[name]) for name in self.scaled]
         numbers += [
-            0 if cells[name] is None else np.interp(cells[name], *knots) for name, knots in self.quantiles.items()
+            0 if cells[name] is None else np.interp(cells[name], values, scores)
+            for name, (values, scores) in self.quantiles.items()
         ]
         phases = [NO_PHASE if cells[name] is None else cells[name] % period / period for name, period in self.circles]
         texts = [split_words(cells[name]) for name in self.layout.of_kind("text")]

@@ -46,13 +46,17 @@ def graftwork_schedules() -> list[Component]:
 
 @hookimpl
 def graftwork_strategies() -> list[Component]:
-    return [
-        Component("ddp", "Every process holds the whole model", "graftwork.builtin.strategies.ddp:Ddp"),
-        Component(
-            "fsdp", "Weights, gradients and optimizer state are sharded", "graftwork.builtin.strategies.fsdp:Fsdp"
-        ),
-        Component("deepspeed", "DeepSpeed's ZeRO, stage 1 or 2", "graftwork.builtin.strategies.deepspeed:Zero"),
-    ]
+    return [Component("ddp", "Every process holds the whole model", "graftwork.builtin.ddp:Ddp")]
+
+
+@hookimpl
+def graftwork_storages() -> list[Component]:
+    return [Component("fp32", "Frozen weights stay as they are", "graftwork:Storage")]
+
+
+@hookimpl
+def graftwork_formats() -> list[Component]:
+    return [Component("jsonl", "One JSON object on each line", "graftwork:JsonLines", rank=-20)]
 
 
 @hookimpl(tryfirst=True)  # the bar is closed before other observers speak

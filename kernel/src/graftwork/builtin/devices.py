@@ -10,17 +10,18 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import torch
+from torch import Tensor
 
-from graftwork import Device, UserError, host
-from graftwork.builtin.cpu import dropout, int8, memory, products
-from graftwork.packing.on_cpu import native_bf16
+from graftwork import Device, Packing, UserError
+from graftwork.builtin import cuda_attention
 
 log = logging.getLogger("graftwork")
 
 
 class Cpu(Device):
+    """With torch's own kernels. graftwork-cpu replaces it with a faster subclass."""
+
     backend = "gloo"
-    _has_faster_products = _is_int8 = False
 
     def unavailable(self) -> str | None:
         return None
@@ -29,30 +30,7 @@ class Cpu(Device):
         return torch.device("cpu")
 
     def precisions(self) -> Sequence[str]:
-        return ("bf16", "fp32", "fp16") if native_bf16() else ("fp32", "bf16", "fp16")
-
-    def inference_precisions(self) -> Sequence[str]:
-        return (*self.precisions(), "int8")
-
-    @contextmanager
-    def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
-        is_wanted = os.environ.get("GRAFTWORK_PLAIN_KERNELS") != "1"
-        if is_wanted and host.is_ours:
-            memory.tune_process()
-        self._has_faster_products = is_wanted and (precision != "fp32" or products.prefers_onednn())
-        self._is_int8 = precision == "int8"
-        with super().session(index, processes, precision):
-            yield
-
-    def tune(self, model: torch.nn.Module) -> None:
-        dropout.swap_dropout(model)
-        if self._is_int8 and int8.is_native():
-            int8.swap_linear(model)
-            return
-        if self._is_int8:
-            log.warning("precision int8: this processor lacks AVX2, so fp32, which is faster here, is used.")
-        if self._has_faster_products:
-            products.swap_linear(model)
+        return ("fp32", "bf16", "fp16")
 
     def memory(self) -> int | None:
         return int(psutil.virtual_memory().total)
@@ -67,6 +45,7 @@ class Cpu(Device):
 
 class Cuda(Device):
     backend = "nccl"
+    dense_attention = staticmethod(cuda_attention.dense)
 
     def unavailable(self) -> str | None:
         if not torch.backends.cuda.is_built():
@@ -89,6 +68,9 @@ class Cuda(Device):
         native = torch.cuda.get_device_capability(self.torch_device(0))[0] >= 8
         return ("bf16", "fp32", "fp16") if native else ("fp32", "fp16")
 
+    def describe(self) -> str:
+        return f"{super().describe()}; attention: {'flash-attn' if cuda_attention.flash_kernel() else 'built in'}"
+
     @contextmanager
     def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
         device, cuda, cudnn = self.torch_device(index), torch.backends.cuda, torch.backends.cudnn
@@ -109,6 +91,24 @@ class Cuda(Device):
                 torch.cuda.set_per_process_memory_fraction(self.settings.memory_fraction, device)
             with super().session(index, processes, precision):
                 yield
+
+    @classmethod
+    def attention(
+        cls,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        packing: Packing,
+        causal: bool,
+        dropout: float,
+        scale: float | None,
+    ) -> Tensor:
+        if torch.is_autocast_enabled("cuda"):
+            query, key, value = (x.to(torch.get_autocast_dtype("cuda")) for x in (query, key, value))
+        if kernel := cuda_attention.varlen_kernel(query, packing):
+            q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
+            return kernel(q, k, v, packing, causal, dropout, scale)
+        return super().attention(query, key, value, packing, causal, dropout, scale)
 
     def memory(self) -> int | None:
         return torch.cuda.mem_get_info(self.torch_device(0))[1]

@@ -6,7 +6,7 @@ import logging
 import time
 from pathlib import Path
 
-from graftwork.contracts.event import Event
+from graftwork.events import Event
 from graftwork.progress import Bar, duration
 from graftwork.run.folder import RunFolder, resume_command
 

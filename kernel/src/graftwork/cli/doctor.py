@@ -7,7 +7,7 @@ import sys
 
 from graftwork.cli import options
 from graftwork.errors import UserError, first_line
-from graftwork.progress import size
+from graftwork.progress import readable_size
 from graftwork.registry import Offer, get_registry, kernel_version
 
 
@@ -15,13 +15,12 @@ def doctor() -> None:
     """Check the installation: devices, plugins and every component. Exits with 2 if one is broken."""
     import torch
 
-    from graftwork.data.cache import cache_root
-    from graftwork.packing.attention import flash_kernel
+    from graftwork.data.unpacked import cache_root
 
     registry = get_registry()
     print(f"graftwork {kernel_version()}, Python {platform.python_version()}, torch {torch.__version__}")
     cached = sum(file.stat().st_size for file in cache_root().rglob("*") if file.is_file())
-    print(f"Cache: {cache_root()} ({size(cached)}; safe to delete between runs)")
+    print(f"Cache: {cache_root()} ({readable_size(cached)}; safe to delete between runs)")
 
     problems = {id(plugin): list(plugin.problems) for plugin in registry.plugins}
     devices = []
@@ -35,8 +34,6 @@ def doctor() -> None:
             problems[id(offer.plugin)].append(str(error) if isinstance(error, UserError) else first_line(error))
     print("\nDevices")
     options.print_table(devices, "  ")
-    if torch.cuda.is_available():
-        print(f"  Attention on CUDA: {'flash-attn' if flash_kernel() else 'built in'}")
 
     print("\nPlugins")
     rows = []
@@ -54,4 +51,4 @@ def _describe_device(offer: Offer) -> str:
     cls = offer.load()
     device = cls(cls.Settings())
     reason = device.unavailable()
-    return f"not available: {reason}" if reason else f"works; precisions {', '.join(device.precisions())}"
+    return f"not available: {reason}" if reason else f"works; {device.describe()}"

@@ -12,7 +12,7 @@ import typer
 import graftwork
 from graftwork.cli import options
 from graftwork.errors import UserError
-from graftwork.progress import duration, size
+from graftwork.progress import duration, readable_size
 from graftwork.registry import get_registry
 from graftwork.unpackaged import plugin_options
 
@@ -101,14 +101,14 @@ def check(
         rows.append(("Lengths", ", ".join(f"{name} {value:,}" for name, value in found["lengths"].items())))
         rows += [(f"Example {number}", text) for number, text in enumerate(found["shown"], start=1)]
         if found["needed_memory_bytes"]:
-            has = f", of {size(found['device_memory_bytes'])}" if found["device_memory_bytes"] else ""
-            rows.append(("Memory", f"{size(found['needed_memory_bytes'])} for weights and optimizer{has}"))
+            has = f", of {readable_size(found['device_memory_bytes'])}" if found["device_memory_bytes"] else ""
+            rows.append(("Memory", f"{readable_size(found['needed_memory_bytes'])} for weights and optimizer{has}"))
         if found["loss"] is None:
             rows.append(("Step", "not tried: the model fits only when it is sharded"))
         else:
             rows.append(("Loss", f"{found['loss']:.4f} on the longest batch"))
             if found["peak_memory_bytes"]:
-                rows.append(("Peak memory", size(found["peak_memory_bytes"])))
+                rows.append(("Peak memory", readable_size(found["peak_memory_bytes"])))
             time = f"{duration(found['estimated_seconds'])} for {found['steps']:,} steps, without evaluations"
             rows.append(("Estimated time", time))
     options.print_table(rows)
@@ -168,7 +168,7 @@ def demo(
 
 def _write_sample(task_class: type[graftwork.Task], name: str) -> graftwork.Sample:
     """Into the cache, where it stays for `resume` and for the commands that `demo` suggests."""
-    from graftwork.data.cache import cache_root
+    from graftwork.data.unpacked import cache_root
     from graftwork.run import files, outputs
 
     for number in itertools.count(1):

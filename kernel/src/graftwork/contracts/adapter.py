@@ -6,15 +6,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from graftwork.contracts.exporter import Exporter
 from graftwork.errors import UserError
 from graftwork.settings import schema as _settings
-
-if TYPE_CHECKING:
-    from graftwork.contracts.task import Exporter
 
 
 class Adapter(ABC):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
 from abc import ABC, abstractmethod
@@ -11,9 +12,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from graftwork.packing import Packing
+from graftwork.registry import get_registry
 from graftwork.settings.schema import Settings, setting
+
+_in_session: list[tuple[str, type[Device]]] = []
+"""The devices whose sessions are open, each with the type of its torch device."""
 
 
 class DeviceSettings(Settings):
@@ -53,6 +61,10 @@ class Device(ABC):
         """Those in which a trained model can be used. Any beyond `precisions`, such as int8, is up to `tune`."""
         return self.precisions()
 
+    def describe(self) -> str:
+        """For `graftwork doctor`."""
+        return f"precisions {', '.join(self.precisions())}"
+
     @contextmanager
     def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
         """Set the process up for work in one of its precisions, and put it back afterwards."""
@@ -60,15 +72,52 @@ class Device(ABC):
         torch.set_num_threads(self.settings.threads or max(1, threads // processes))
         if self.settings.deterministic:
             torch.use_deterministic_algorithms(True)
+        _in_session.append(entry := (self.torch_device(index).type, type(self)))
         try:
             yield
         finally:
+            _in_session.remove(entry)
             torch.set_num_threads(threads)
             if self.settings.deterministic:
                 torch.use_deterministic_algorithms(deterministic)
 
     def tune(self, model: torch.nn.Module) -> None:
         """Swap layers for faster equals, in place, keeping every parameter and its name. Called inside `session`."""
+
+    @staticmethod
+    def untune(model: torch.nn.Module) -> None:
+        """Undo `tune`, for a model that goes back to its owner after training."""
+
+    @classmethod
+    def attention(
+        cls,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        packing: Packing,
+        causal: bool,
+        dropout: float,
+        scale: float | None,
+    ) -> Tensor:
+        """What `graftwork.attention` runs. By default, neighbours of equal length make one `dense_attention` call."""
+        runs = [(length, len(list(same))) for length, same in itertools.groupby(packing.lengths) if length]
+        sizes = [length * count for length, count in runs]
+        parts = zip(runs, *(x.split_with_sizes(sizes) for x in (query, key, value)), strict=True)
+        results = []
+        for (length, count), *inputs in parts:
+            q, k, v = (x.unflatten(0, (count, length)).transpose(1, 2) for x in inputs)
+            results.append(cls.dense_attention(q, k, v, causal, dropout, scale).transpose(1, 2).flatten(0, 1))
+        return torch.cat(results) if results else query
+
+    @staticmethod
+    def dense_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None) -> Tensor:
+        """For B sequences of T rows: q [B, H, T, D], k and v [B, G, T, D] -> [B, H, T, D]"""
+        grouped = q.shape[1] != k.shape[1]
+        return F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale, enable_gqa=grouped)
+
+    @staticmethod
+    def make_room(like: Tensor) -> None:
+        """Called before a tensor as large as `like` is allocated, at the point of a step where memory peaks."""
 
     def seed(self, seed: int) -> None:
         """Seed every global generator that a task may draw from. Called before each micro-batch."""
@@ -93,6 +142,37 @@ class Device(ABC):
     def peak_memory(self) -> int | None:
         """The most bytes in use so far, where that is known."""
         return None
+
+
+def device_of(tensor: Tensor) -> type[Device]:
+    """The device whose session is open. Outside a session, the one that is named as the tensor's torch device is."""
+    kind = tensor.device.type
+    return next((cls for own, cls in reversed(_in_session) if own == kind), None) or _named(get_registry(), kind)
+
+
+@functools.lru_cache(maxsize=4)
+def _named(registry: Any, name: str) -> Any:
+    return next((offer.load() for offer in registry.of_kind("device") if offer.component.name == name), Device)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: Packing,
+    *,
+    causal: bool = False,
+    dropout: float = 0.0,
+    scale: float | None = None,
+) -> Tensor:
+    """Attend within each packed sequence. N rows, H heads, G key heads (a divisor of H), D head width.
+
+    query [N, H, D], key and value [N, G, D] -> [N, H, D]
+    """
+    if torch.compiler.is_compiling():  # a graph would be tied to these very lengths
+        uncompiled = torch.compiler.disable(attention)
+        return uncompiled(query, key, value, packing, causal=causal, dropout=dropout, scale=scale)
+    return device_of(query).attention(query, key, value, packing, causal, dropout, scale)
 
 
 def seed_host(seed: int) -> None:

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from graftwork.contracts.device import recomputed
+from graftwork.contracts.device import Device, recomputed
+from graftwork.contracts.world import World
 from graftwork.seeds import example_seed
 
-if TYPE_CHECKING:
-    from graftwork.distributed.world import World
-    from graftwork.model.references import References
-
 T = TypeVar("T")
+
+
+class References(Protocol):
+    device: Device
+
+    @property
+    def models(self) -> Mapping[str, nn.Module]: ...
+
+    def without_adapter(self) -> AbstractContextManager[nn.Module]: ...
 
 
 @dataclass(eq=False, repr=False)
@@ -65,9 +72,13 @@ class Step:
         """
         size = self._chunk_size or max(1, len(inputs))
         chunks = [inputs[start : start + size] for start in range(0, len(inputs), size)]
-        if len(chunks) < 2:
+        calls = int(self._world.max([len(chunks)])[0]) if self._world.equal_calls else len(chunks)
+        if calls < 2:
             return function(inputs)
-        return torch.cat([recomputed(self._references.device, self.device, function, chunk) for chunk in chunks])
+        run = functools.partial(recomputed, self._references.device, self.device, function)
+        results = [run(chunk) for chunk in chunks]
+        results += [run(inputs[0:1])[:0] for _ in range(calls - len(chunks))]  # only to keep in step with the others
+        return torch.cat(results)
 
     def gather(self, rows: Tensor) -> Tensor:
         """The rows of all processes, in their order. Differentiable; shares may be uneven or empty."""

@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from graftwork.contracts.storage import Defer
 from graftwork.contracts.weights import place
+from graftwork.contracts.world import World
+from graftwork.settings.schema import TrainSettings
 
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
 
-    from graftwork.distributed.world import World
-    from graftwork.settings.schema import TrainSettings
-
-OptimizerState = dict[str, dict[str, Any]]
+OptimizerState = Mapping[str, dict[str, Any]]
 """Each parameter's state by its name, so that any strategy can load what any other has saved."""
-
-
-def gradients(parameters: Sequence[Tensor]) -> list[Any]:
-    """A parameter without one gets zeros, or its update would depend on the layout."""
-    for parameter in parameters:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        elif parameter.grad.is_sparse:  # norms and most optimizers take no other kind
-            parameter.grad = parameter.grad.to_dense()
-    return [parameter.grad for parameter in parameters]
 
 
 class Strategy:
@@ -39,6 +29,10 @@ class Strategy:
 
     equal_micro_batches: ClassVar[bool] = False
     """Whether every backward pass is a collective, so that all processes must make as many."""
+    equal_calls: ClassVar[bool] = False
+    """Whether every call of a block is a collective. `Step.chunked` then makes as many calls in all processes."""
+    defer: Defer | None = None
+    """As `Storage.defer`, for a strategy in which no process should hold the whole model."""
 
     def __init__(self, settings: TrainSettings, world: World) -> None:
         self.settings, self.world = settings, world
@@ -58,7 +52,10 @@ class Strategy:
         return None
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-        """Move the model, which was built on the CPU, to the device. The optimizer gets the parameters it then has."""
+        """Move the model, which was built on the CPU, to the device. The optimizer gets the parameters it then has.
+
+        `blocks` may be sharded one by one. It is empty if the task needs all weights at once, as for a penalty.
+        """
         place(model, self.world.device)
 
     def wrap(self, fabric: Fabric, objective: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
@@ -66,20 +63,31 @@ class Strategy:
         self.fabric, self.module = fabric, fabric.setup_module(objective, move_to_device=False)
 
     @contextmanager
-    def running(self, alone: bool = False) -> Iterator[None]:
-        """Around each use of the model: a step's micro-batches, or an evaluation. Afterwards gradients are whole.
-
-        `alone` is a trial of memory: its results do not matter, and it may fail in one process only.
-        """
+    def unsharded(self) -> Iterator[None]:
+        """Meanwhile each process can use the model on its own, without training it: to evaluate, or to generate."""
         yield
+
+    def try_alone(self, loss: Callable[[], Tensor]) -> None:
+        """Forward and backward without communication, to see whether they fit in memory. The result is not used."""
+        loss().backward()
 
     def backward(self, last: bool, *arguments: Any) -> None:
         """One micro-batch, which may be the step's `last`."""
         self.fabric.backward(self.module(*arguments))
 
+    @staticmethod
+    def gradients(parameters: Sequence[Tensor]) -> list[Any]:
+        """A parameter without one gets zeros, or its update would depend on the layout."""
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            elif parameter.grad.is_sparse:  # norms and most optimizers take no other kind
+                parameter.grad = parameter.grad.to_dense()
+        return [parameter.grad for parameter in parameters]
+
     def gradient_norms(self, parameters: Sequence[Tensor]) -> Tensor:
         """One for each parameter, the same in every process."""
-        return torch.stack(torch._foreach_norm(gradients(parameters))).float()
+        return torch.stack(torch._foreach_norm(self.gradients(parameters))).float()
 
     def step(self, optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor], factor: float) -> None:
         """Apply the gradients, times `factor`."""
@@ -88,7 +96,7 @@ class Strategy:
             # It scales as it reads, which spares a pass over all gradients. GradScaler asks in this way.
             fused.grad_scale = None if factor == 1 else torch.full((), 1 / factor, device=self.world.device)
         elif factor != 1:
-            torch._foreach_mul_(gradients(parameters), factor)
+            torch._foreach_mul_(self.gradients(parameters), factor)
         optimizer.step()
 
     def whole(self, tensor: Tensor) -> Tensor:
@@ -106,20 +114,18 @@ class Strategy:
     def load_optimizer_state(
         self, optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor], stored: OptimizerState
     ) -> None:
-        """The tensors of `stored` are read from disk when they are used."""
+        """Each entry of `stored` is read from disk when it is looked up."""
 
         def loaded(parameter: Tensor, value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
-            return (
-                self.part(parameter, value.clone()) if value.ndim and value.shape == parameter.shape else value.clone()
-            )
+            return self.part(parameter, value) if value.ndim and value.shape == parameter.shape else value.clone()
 
-        names = {parameter: name for name, parameter in parameters.items()}
+        names = {parameters[name]: name for name in stored if name in parameters}
         ordered = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         state = {
             index: {key: loaded(parameter, value) for key, value in stored[names[parameter]].items()}
             for index, parameter in enumerate(ordered)
-            if names.get(parameter) in stored
+            if parameter in names
         }
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

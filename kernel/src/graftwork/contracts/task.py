@@ -1,130 +1,29 @@
-"""What a task implements, and the small records it exchanges with the kernel."""
+"""What a task implements."""
 
 from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from graftwork.contracts.exporter import Exporter
 from graftwork.contracts.stateful import Stateful
+from graftwork.contracts.step import Context, Step
+from graftwork.contracts.values import Base, Evaluation, Group, Imported, Losses, Monitor, Output, Sample
 from graftwork.contracts.weights import load_grown
+from graftwork.data.records import Record
+from graftwork.data.source import Example, Source
+from graftwork.data.store import Dataset, Item
 from graftwork.errors import Problem, UserError
+from graftwork.run.assets import Assets
 from graftwork.settings import schema as _settings
-
-if TYPE_CHECKING:
-    from graftwork.contracts.step import Context, Step
-    from graftwork.data.records import Record
-    from graftwork.data.source import Example, Source
-    from graftwork.data.store import Dataset, Item
-    from graftwork.run.assets import Assets
-    from graftwork.trained import Run
-
-
-@dataclass(frozen=True)
-class Monitor:
-    """The validation figure that says which checkpoint is best."""
-
-    name: str = "loss"
-    mode: Literal["min", "max"] = "min"
-
-
-@dataclass(frozen=True)
-class Base:
-    """The pretrained model that `build` loads: a hub name at a revision, or a folder."""
-
-    name: str
-    revision: str | None = None
-    weights: Literal["now", "streamed", "never"] = field(default="now", compare=False)
-    """When a loader should read them. `streamed`: it may leave a `LazyWeight` for each. `never`: only shapes count."""
-
-
-@dataclass(frozen=True)
-class Imported:
-    """Another trainer's checkpoint, in this task's terms."""
-
-    weights: Mapping[str, Tensor]
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    """The `task.*` settings that the weights imply."""
-    base: str | None = None
-    """The hub name or folder of the pretrained model that the weights belong to."""
-
-
-@dataclass(frozen=True)
-class Sum:
-    """A loss term, summed over what `Task.counts` counts. With weight 0 it is logged and not trained on."""
-
-    value: Tensor
-    weight: float = 1.0
-
-
-Losses = Tensor | Mapping[str, Tensor | Sum]
-"""A vector with one loss per example; or named terms, each such a vector or a `Sum`."""
-
-
-@dataclass(frozen=True)
-class Group:
-    """Parameters with a rate or decay of their own. Biases and norms never decay."""
-
-    parameters: Iterable[nn.Parameter]
-    lr: float | None = None
-    weight_decay: float | None = None
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """Figures beyond the losses, and files (`mel-0.png`, `rows.jsonl`) for RUN/media or `evaluate --out`."""
-
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    media: Mapping[str, bytes] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Output:
-    """The prediction for one row: JSON values, and files by suffix (`.wav`)."""
-
-    values: Mapping[str, Any] = field(default_factory=dict)
-    files: Mapping[str, bytes] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A small job that shows a task at work: what `graftwork demo` trains."""
-
-    data: Path
-    base: str | None = None
-    preset: str | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    rows: Sequence[Mapping[str, Any]] = ()
-    """Inputs to predict."""
-
-
-class Exporter(ABC):
-    """One export format. The result is moved into place only after `verify` has returned."""
-
-    Options: ClassVar[type[_settings.Settings]] = _settings.Settings
-    """What the format takes as KEY=VALUE."""
-    options: Any
-    """Those, set before `write`."""
-    out: Path
-    """Where the result will end up, for files that are named after it. Set before `write`."""
-
-    @abstractmethod
-    def write(self, run: Run, path: Path) -> None:
-        """Create `path`, a file or a folder."""
-
-    @abstractmethod
-    def verify(self, run: Run, path: Path) -> float:
-        """Reload `path` with the target library alone; return the largest difference from `run.model`."""
-
-    tolerance: float = 1e-3
 
 
 class Task(Stateful, ABC):
@@ -134,33 +33,30 @@ class Task(Stateful, ABC):
     on first use (`functools.cached_property`). Raise `UserError` for whatever the user can fix.
     """
 
-    Settings: ClassVar[type[_settings.Settings]] = _settings.Settings
-    PredictOptions: ClassVar[type[_settings.Settings]] = _settings.Settings
-    EvaluateOptions: ClassVar[type[_settings.Settings]] = _settings.Settings
+    # Every task writes these three
 
+    @abstractmethod
+    def read(self, source: Source) -> Iterable[Example]:
+        """Yield examples; hand bad rows to `source.reject`. Needs no base and no assets."""
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """Make the fp32 model, on the CPU, from settings, assets and `self.base`, grown to fit the assets."""
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any, step: Step) -> Losses:
+        """Per-example losses or sums, never a mean. The batch is on the device; validation calls this too."""
+
+    # What it is given, and what users can set
+
+    Settings: ClassVar[type[_settings.Settings]] = _settings.Settings
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Settings of any group that suit the task: `{"optimizer.lr": 1e-4, "schedule": "linear"}`."""
     adapter_defaults: ClassVar[Mapping[str, Any]] = {}
-    """Laid over `defaults`, under the preset, when an adapter is chosen; usually a higher rate."""
+    """Overrides `defaults` when an adapter is chosen, usually with a higher learning rate. A preset overrides it."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     formats: ClassVar[str] = ""
     """The data that `read` takes, for `graftwork show`."""
-    needs_base: ClassVar[bool] = False
-    bases: ClassVar[Sequence[str]] = ()
-    """The other tasks whose runs it can start from. Their assets are copied, and `load_base` gets their weights."""
-    coupled: ClassVar[bool] = False
-    """Whether an example's loss depends on the others in its batch. If so, `loss` gets its process's
-    whole share, and uses `step.chunked` and `step.gather`."""
-    prepared_by: ClassVar[Sequence[str] | None] = None
-    """The settings that shape `prepare`'s result, and so key its cache. By default all."""
-    output: ClassVar[Literal["values", "embedding", "score", "audio"]] = "values"
-    """`embedding`: outputs have `values["embedding"]`. `audio`: they have `files[".wav"]`.
-    `score`: a row is a `query` and a `document`, and its output has `values["score"]`, from 0 to 1."""
-    file_fields: ClassVar[Sequence[str]] = ()
-    """Fields of a row that `predict` opens as files. A server refuses them."""
-    monitor: Monitor = Monitor()
-    checks_monitor: ClassVar[bool] = False
-    """Whether the task itself refuses a wrong monitor before step 1. If not, the kernel evaluates once to check it."""
     device: torch.device = torch.device("cpu")
     """Where this process works, for what the task runs beside the model: a codec in `prepare`, say."""
 
@@ -169,15 +65,14 @@ class Task(Stateful, ABC):
         self.assets = assets
         self.base = base
 
-    # Data
-
-    @abstractmethod
-    def read(self, source: Source) -> Iterable[Example]:
-        """Yield examples; hand bad rows to `source.reject`. Needs no base and no assets."""
-
     def defaults_for(self, examples: Iterable[Example]) -> Mapping[str, Any]:
-        """Laid over `defaults` for these training examples. They are read already, so nothing here may shape that."""
+        """Overrides `defaults` for these training examples. They are already read, so it cannot affect `read`."""
         return {}
+
+    # To tokenize, compute features or learn a vocabulary before step 1
+
+    prepared_by: ClassVar[Sequence[str] | None] = None
+    """The settings that shape `prepare`'s result, and so key its cache. By default all."""
 
     def fit(self, examples: Iterable[Example]) -> None:
         """Store in `self.assets` what is learned from the training examples before step 1.
@@ -189,14 +84,6 @@ class Task(Stateful, ABC):
     def prepare(self, examples: Sequence[Example]) -> Iterable[Mapping[str, Any] | Problem]:
         """For each example of a chunk, an item (numbers, arrays ragged on axis 0, text) or a problem."""
         return [example.values for example in examples]
-
-    def lengths(self, dataset: Dataset) -> np.ndarray:
-        """The work in each item, by which a batch is divided. By default its longest array."""
-        return dataset.lengths()
-
-    def shared_work(self, dataset: Dataset) -> np.ndarray | None:
-        """A key for each item, equal for those that cost less in one batch than apart; see `train.group_size`."""
-        return None
 
     def describe(self, dataset: Dataset) -> Iterable[str]:
         """Facts about the prepared training data, printed before step 1: the share cut, say."""
@@ -210,6 +97,12 @@ class Task(Stateful, ABC):
     def validate(self, dataset: Dataset, batch_size: int) -> None:
         """Raise `UserError` if nothing can be learned from this data at this batch size."""
 
+    # To shape the batches, or average the loss over something other than examples
+
+    coupled: ClassVar[bool] = False
+    """Whether an example's loss depends on the others in its batch. If so, `loss` gets its process's
+    whole share, and uses `step.chunked` and `step.gather`."""
+
     def augment(self, item: Item, generator: torch.Generator) -> Mapping[str, Any]:
         """A training example as this step is to see it. `generator` and the global ones are seeded for the two."""
         return item
@@ -218,7 +111,73 @@ class Task(Stateful, ABC):
         """Make a batch, on the CPU. Leave random draws to `augment`. By default a dict of stacked fields."""
         return {key: _stack([item[key] for item in items], key) for key in items[0]}
 
-    # Model
+    def counts(self, batch: Any) -> Mapping[str, int]:
+        """What each term is a mean over, with the same keys for every batch. By default examples."""
+        return {}
+
+    def lengths(self, dataset: Dataset) -> np.ndarray:
+        """The work in each item, by which a batch is divided. By default its longest array."""
+        return dataset.lengths()
+
+    def shared_work(self, dataset: Dataset) -> np.ndarray | None:
+        """A key for each item, equal for those that cost less in one batch than apart; see `train.group_size`."""
+        return None
+
+    # To report metrics, and choose the best checkpoint by one
+
+    EvaluateOptions: ClassVar[type[_settings.Settings]] = _settings.Settings
+    monitor: Monitor = Monitor()
+    checks_monitor: ClassVar[bool] = False
+    """Whether the task itself refuses a wrong monitor before step 1. If not, the kernel evaluates once to check it."""
+
+    def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
+        """Metrics beyond the losses. Called in every process; the first process's result counts."""
+        return Evaluation()
+
+    def monitor_for(self, validation: Dataset) -> Monitor:
+        """Where the metrics that `evaluate` gives depend on the data. By default `monitor`."""
+        return self.monitor
+
+    # To predict, serve and export
+
+    PredictOptions: ClassVar[type[_settings.Settings]] = _settings.Settings
+    output: ClassVar[Literal["values", "embedding", "score", "audio"]] = "values"
+    """`embedding`: outputs have `values["embedding"]`. `audio`: they have `files[".wav"]`.
+    `score`: a row is a `query` and a `document`, and its output has `values["score"]`, from 0 to 1."""
+    file_fields: ClassVar[Sequence[str]] = ()
+    """Fields of a row that `predict` opens as files. A server refuses them."""
+
+    def predict(self, model: Any, rows: Sequence[Record], options: Any) -> Iterable[Output]:
+        """One output per row, in order, whatever the other rows. `--text` arrives as the field `text`."""
+        raise UserError(f"{type(self).__name__} does not predict. Use `graftwork evaluate` on its runs.")
+
+    def read_input(self, source: Source) -> Iterable[Record]:
+        """The rows of `predict --input`. Reject bad ones before returning, so that nothing is half predicted."""
+        return source._rows_to_predict()
+
+    def format_predictions(self, results: Iterable[tuple[Record, Output]]) -> tuple[str, Iterator[str]]:
+        """A file name and its lines, for the outputs' values. By default JSON lines."""
+        lines = (
+            json.dumps({"id": row.text("id"), **output.values}, ensure_ascii=False) + "\n" for row, output in results
+        )
+        return "predictions.jsonl", lines
+
+    def split_row(self, row: Record, options: Any) -> Sequence[Mapping[str, Any]]:
+        """Rows whose audio, one after another, is this row's, so that a server can send each as it is ready.
+
+        Raise `UserError` if `predict` would refuse any of them. It may be called while `predict` runs.
+        """
+        return [row]
+
+    def exporters(self) -> Mapping[str, Exporter]:
+        """The formats of `graftwork export`."""
+        return {}
+
+    # To start from a pretrained model or an earlier run, and take adapters
+
+    needs_base: ClassVar[bool] = False
+    bases: ClassVar[Sequence[str]] = ()
+    """The other tasks whose runs it can start from. Their assets are copied, and `load_base` gets their weights."""
 
     @classmethod
     def pin_base(cls, name: str) -> str:
@@ -229,10 +188,6 @@ class Task(Stateful, ABC):
     def import_base(cls, path: Path, assets: Assets) -> Imported | None:
         """Convert another trainer's checkpoint, once. `None` leaves a folder to `build`, as `self.base`."""
         return None
-
-    @abstractmethod
-    def build(self) -> nn.Module:
-        """Make the fp32 model, on the CPU, from settings, assets and `self.base`, grown to fit the assets."""
 
     def load_base(self, model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, int]:
         """Load an earlier run's or an imported checkpoint's weights; return what is fresh, as `fresh` does.
@@ -248,6 +203,10 @@ class Task(Stateful, ABC):
         """
         return {}
 
+    def adapter_targets(self, model: nn.Module) -> Sequence[str]:
+        """Names (or their endings) of the layers that an adapter takes by default."""
+        return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)]
+
     def blocks(self, model: nn.Module) -> Iterable[nn.Module]:
         """The repeated blocks, for sharding and recomputing. By default what the outer `ModuleList`s hold."""
         for child in model.children():
@@ -259,12 +218,10 @@ class Task(Stateful, ABC):
             else:
                 yield from Task.blocks(self, child)
 
-    def adapter_targets(self, model: nn.Module) -> Sequence[str]:
-        """Names (or their endings) of the layers that an adapter takes by default."""
-        return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)]
+    # For training that is more than one loss and one optimizer
 
     def parameter_groups(self, model: nn.Module) -> Iterable[Group]:
-        """Parameters that do not take the optimizer's rate and decay."""
+        """Parameters that do not take the optimizer's learning rate and weight decay."""
         return ()
 
     def phases(self, model: nn.Module) -> Mapping[str, Iterable[nn.Parameter] | Group]:
@@ -281,16 +238,6 @@ class Task(Stateful, ABC):
         """
         return {}
 
-    # Learning
-
-    def counts(self, batch: Any) -> Mapping[str, int]:
-        """What each term is a mean over, with the same keys for every batch. By default examples."""
-        return {}
-
-    @abstractmethod
-    def loss(self, model: Any, batch: Any, step: Step) -> Losses:
-        """Per-example losses or sums, never a mean. The batch is on the device; validation calls this too."""
-
     def penalty(self, model: Any) -> Tensor | None:
         """A cost of the weights themselves, added once per step."""
         return None
@@ -306,49 +253,15 @@ class Task(Stateful, ABC):
         """
         return {}
 
-    def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
-        """Figures beyond the losses. Called in every process; the first process's result counts."""
-        return Evaluation()
-
-    def monitor_for(self, validation: Dataset) -> Monitor:
-        """Where the figures that `evaluate` gives depend on the data. By default `monitor`."""
-        return self.monitor
-
-    # Use
-
-    def read_input(self, source: Source) -> Iterable[Record]:
-        """The rows of `predict --input`. Reject bad ones before returning, so that nothing is half predicted."""
-        return source._rows_to_predict()
-
-    def predict(self, model: Any, rows: Sequence[Record], options: Any) -> Iterable[Output]:
-        """One output per row, in order, whatever the other rows. `--text` arrives as the field `text`."""
-        raise UserError(f"{type(self).__name__} does not predict. Use `graftwork evaluate` on its runs.")
-
-    def split_row(self, row: Record, options: Any) -> Sequence[Mapping[str, Any]]:
-        """Rows whose audio, one after another, is this row's, so that a server can send each as it is ready.
-
-        Raise `UserError` if `predict` would refuse any of them. It may be called while `predict` runs.
-        """
-        return [row]
-
-    def format_predictions(self, results: Iterable[tuple[Record, Output]]) -> tuple[str, Iterator[str]]:
-        """A file name and its lines, for the outputs' values. By default JSON lines."""
-        lines = (
-            json.dumps({"id": row.text("id"), **output.values}, ensure_ascii=False) + "\n" for row, output in results
-        )
-        return "predictions.jsonl", lines
-
-    def exporters(self) -> Mapping[str, Exporter]:
-        """The formats of `graftwork export`."""
-        return {}
+    # For `graftwork demo` and the conformance kit
 
     @classmethod
     def sample(cls, folder: Path) -> Sample:
         """Write sample data, always the same, into the empty `folder`: for the demo and the conformance kit."""
         raise UserError(f"{cls.__name__} has no sample data. Train it on yours with `graftwork train`.")
 
-    def demonstrate(self, run: Run, sample: Sample) -> Iterable[str]:
-        """Lines that end the demo. Where there are none, the kernel predicts the sample's rows."""
+    def demonstrate(self, run: Any, sample: Sample) -> Iterable[str]:
+        """Lines that end the demo, given its `Run`. Where there are none, the kernel predicts the sample's rows."""
         return ()
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from graftwork.contracts.lazy import LazyWeight
+from graftwork.contracts.storage import LazyWeight
 from graftwork.errors import UserError
 
 Holders = list[tuple[nn.Module, str]]
@@ -46,43 +46,33 @@ def holders(model: nn.Module) -> dict[Tensor, Holders]:
     return found
 
 
-def hold(parameter: Tensor, places: Holders) -> None:
-    for module, name in places:
-        module._parameters[name] = parameter  # type: ignore[assignment]
-
-
 def replace_parameters(model: nn.Module, replacement: Callable[[Tensor, Holders], Tensor]) -> None:
-    """Each is freed before the next is made, so the model is never there in both forms."""
+    """Call `replacement(parameter, holders)` for each, and put its result under all of the parameter's names.
+
+    Each is freed before the next is made, so the model is never there in both forms.
+    """
     remaining = holders(model)
     while remaining:
         parameter = next(iter(remaining))
         places = remaining.pop(parameter)
         if (new := replacement(parameter, places)) is not parameter:
-            hold(new, places)
+            for module, name in places:
+                module._parameters[name] = new  # type: ignore[assignment]
             if not isinstance(parameter, LazyWeight):
                 parameter.data = parameter.new_empty(0)  # an adapter may still refer to it
 
 
 def place(model: nn.Module, device: torch.device) -> nn.Module:
     """Move the model to `device`, loading what is still on disk."""
-
-    def loaded(weight: Tensor, _: Holders) -> Tensor:
-        if not isinstance(weight, LazyWeight):
-            return weight
-        if weight.streamed:  # a copy: how a matrix is aligned decides how its products round
-            return nn.Parameter(weight.whole().to(device, weight.dtype, copy=True), weight.requires_grad)
-        stored = weight.fetch().to(device)
-        return LazyWeight(weight, lambda: stored, weight.decode, device=device)
-
-    replace_parameters(model, loaded)
+    replace_parameters(model, lambda weight, _: weight.placed(device) if isinstance(weight, LazyWeight) else weight)
     return model.to(device)
 
 
 @torch.no_grad()
 def load_into(target: Tensor, weights: Mapping[str, Tensor], name: str) -> None:
     """A weight that is on disk stays there: it only comes from this file now."""
-    if isinstance(target, LazyWeight) and target.streamed:
-        target.fetch = lambda: weights[name]
+    if isinstance(target, LazyWeight):
+        target.read_from(lambda: weights[name])
     else:
         target.copy_(weights[name])
 

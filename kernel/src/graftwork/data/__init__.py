@@ -1,1 +1,1 @@
-"""From files as people save them to batches."""
+"""What a task reads from (`Source`), and the prepared items that it gets back (`Dataset`)."""

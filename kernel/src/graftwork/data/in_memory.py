@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from graftwork.data.shards import find_shards
+from graftwork.data.splits import find_shards
 from graftwork.errors import UserError
+from graftwork.registry import get_registry
 
 NAMES = ("<data>", "<val>")
 """What stands for it in messages and in run.json."""
@@ -143,6 +144,8 @@ def _table_rows(table: Any) -> Iterator[dict[str, Any]]:
         for values in table.itertuples(index=False, name=None):
             yield dict(zip(table.columns, values, strict=True))
     elif not _is(table, "datasets", "Dataset"):
+        if hint := get_registry().hint("graftwork-formats"):
+            raise UserError(f"A {type(table).__name__} is read through Arrow.{hint}")
         import pyarrow
 
         for batch in pyarrow.table(table).to_batches(256):

@@ -1,25 +1,30 @@
-"""Rows by name, from files that are told by their content: delimited text, JSON, Parquet and Arrow."""
+"""Rows by name, from a file of any format or from memory."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from graftwork.data import in_memory, json_rows, shards, tables
+from graftwork.data import in_memory
+from graftwork.data.format import Format, Row
+from graftwork.data.json_lines import WrittenNumber
 from graftwork.errors import UserError
-from graftwork.text import TextFile
 
-if TYPE_CHECKING:
-    from graftwork.data.source import Source
 
-_normalise = functools.lru_cache(maxsize=4096)(tables.normalise)
+@functools.lru_cache(maxsize=4096)
+def _normalise(name: str) -> str:
+    """A column's name without the differences that people do not mean: `Query ID ` is `query_id`."""
+    return re.sub(r"[\s\-]+", "_", name.strip().casefold())
 
 
 class Record(Mapping[str, Any]):
     """One row. Names match in any case and spacing. A table's cells are text; JSON keeps its types."""
+
+    normalise = staticmethod(_normalise)
 
     def __init__(self, fields: Mapping[str, Any], place: str = "") -> None:
         self._fields = {_normalise(name): value for name, value in fields.items()}
@@ -54,94 +59,71 @@ class Record(Mapping[str, Any]):
             return str(value).lower()
         if value is None or value != value:  # NaN
             return ""
-        return value.text if isinstance(value, json_rows.WrittenNumber) else str(value)
+        return value.text if isinstance(value, WrittenNumber) else str(value)
 
 
-class RowFile:
-    """One file's rows, each with its first line; or in its place, why it cannot be read."""
-
-    def __init__(
-        self, file: TextFile, source: Source, known: Iterable[str], headerless: Sequence[str], columns: Sequence[str]
-    ) -> None:
-        self.path, self._file, self._names = file.path, file, columns or headerless
-        self.format: str = file.format()
-        self.table = None
-        if self.format == "text":
-            self.table = tables.Table(file, frozenset(map(_normalise, known)), headerless, columns, source.warn)
-            self.format = self.table.format
-            if columns and not self.table.has_header and self.table.first_line > 1:
-                source.note(f"{self.path}: what stands above line {self.table.first_line} is taken for a title")
-        elif not any(isinstance(row, dict) and row for _, row in self):
-            broken = next(((line, row) for line, row in self if isinstance(row, str)), None)
-            line, cause = broken or (1, "the file holds no rows. Check that it is the right file, and whole.")
-            raise UserError(f"{self.path}:{line}: {cause}")
-
-    def __iter__(self) -> Iterator[json_rows.Row]:
-        if self.table:
-            return self.table.rows()
-        if self.format == "JSON":
-            return json_rows.read_rows(self._file, self._names)
-        return shards.read_rows(self.path, self.format)
-
-    @functools.cached_property
-    def columns(self) -> list[str]:
-        if self.table:
-            return [name for name in self.table.names if name]
-        rows = itertools.islice(self, None if self.format == "JSON" else 1)
-        names = dict.fromkeys(name for _, row in rows if isinstance(row, dict) for name in row)
-        return list(dict.fromkeys(map(_normalise, names)))
+class Reporter(Protocol):
+    def reject(self, place: str, cause: str) -> None: ...
+    def note(self, text: str) -> None: ...
+    def warn(self, text: str) -> None: ...
 
 
 class RowsInMemory:
-    """The same, of data that was given from Python. Rows count from 1."""
+    """What a `Format` is for a file, for data that was given from Python. Rows count from 1."""
 
-    format, table = "in memory", None
+    name, has_header, has_fixed_columns = "in memory", True, False
 
     def __init__(self, path: Path, content: Any, names: Sequence[str]) -> None:
-        self.path, self._content, self._names = path, content, names
+        self._content, self._names = content, names
         if not len(content):
             raise UserError(f"{path}: it holds no rows. Check the code that made it.")
 
-    def __iter__(self) -> Iterator[json_rows.Row]:
+    def rows(self) -> Iterator[Row]:
         return enumerate(in_memory.rows_of(self._content, self._names), start=1)
 
     @functools.cached_property
     def columns(self) -> list[str]:
         # In a list, a field may first come late. A Dataset may decode a file for each row.
-        rows = itertools.islice(self, None if isinstance(self._content, Sequence) else 1)
-        return list(dict.fromkeys(_normalise(name) for _, row in rows for name in row))
+        rows = itertools.islice(self.rows(), None if isinstance(self._content, Sequence) else 1)
+        return list(dict.fromkeys(name for _, row in rows for name in row))
 
 
 class Records:
     """The rows of a file, or of a data set's shards, from `Source.records`; can be iterated repeatedly."""
 
-    def __init__(self, path: Path, files: Mapping[RowFile | RowsInMemory, str | None], source: Source) -> None:
-        first, *others = files
-        self.path, self._files, self._source = path, files, source
+    def __init__(
+        self,
+        path: Path,
+        readers: Mapping[Path, Format | RowsInMemory],
+        splits: Mapping[Path, str | None],
+        source: Reporter,
+    ) -> None:
+        (first_path, first), *others = readers.items()
+        self.path, self._readers, self._splits, self._source = path, readers, splits, source
         self._rejected: set[str] = set()
-        self.format = first.format
+        self.format = first.name
         """`Parquet`, `Arrow`, `JSON`, `in memory`, or a table's kind, such as `semicolon-separated`."""
-        self.has_header = first.table is None or first.table.has_header
+        self.has_header = first.has_header
         """False for a table whose names came from `headerless` or `columns`."""
-        for other in others:
-            if self.format not in ("JSON", "in memory") and set(other.columns) != set(first.columns):
+        for file, other in others if first.has_fixed_columns else ():
+            if set(map(_normalise, other.columns)) != set(map(_normalise, first.columns)):
                 raise UserError(
-                    f"{other.path}:1: its columns ({', '.join(other.columns)}) differ from those of {first.path} "
+                    f"{file}:1: its columns ({', '.join(other.columns)}) differ from those of {first_path} "
                     f"({', '.join(first.columns)}). Name the files of one table."
                 )
 
     @functools.cached_property
     def columns(self) -> list[str]:
         """The names, in lower case with `_`. For JSON, those of all records: a field may first come late."""
-        names = [name for file in self._files for name in file.columns]
-        if any(self._files.values()):
+        names = [_normalise(name) for reader in self._readers.values() for name in reader.columns]
+        if any(self._splits.values()):
             names.append("split")
         return list(dict.fromkeys(names))
 
     def __iter__(self) -> Iterator[Record]:
-        for file, split in self._files.items():
-            for line, row in file:
-                place = f"{file.path}:{line}"
+        for file, split in self._splits.items():
+            for line, row in self._readers[file].rows():
+                place = f"{file}:{line}"
                 if isinstance(row, str):
                     self._reject(place, row)
                 elif len(record := Record(row, place)) < len(row):
@@ -151,7 +133,7 @@ class Records:
 
     def report_unused(self, used: Iterable[str]) -> None:
         """Warn, once, of the columns that are not among `used`."""
-        used = {"split", *map(_normalise, used)} if any(self._files.values()) else set(map(_normalise, used))
+        used = {"split", *map(_normalise, used)} if any(self._splits.values()) else set(map(_normalise, used))
         if unused := [name for name in self.columns if name not in used]:
             self._source.warn(f"{self.path}: these columns are not used: {', '.join(unused)}")
 

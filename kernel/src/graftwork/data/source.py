@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graftwork.data import cache, json_rows, shards, walking
+from graftwork.data import json_lines, unpacked, walking
+from graftwork.data.format import Format, Hints
 from graftwork.data.in_memory import Data, Given, InMemory, as_data
-from graftwork.data.records import Record, Records, RowFile, RowsInMemory
+from graftwork.data.records import Record, Records, RowsInMemory
+from graftwork.data.splits import find_shards, split_named
 from graftwork.errors import Problem, UserError, report
+from graftwork.input_file import InputFile
+from graftwork.registry import components, get_registry
 from graftwork.run import outputs
-from graftwork.text import TextFile
 
 log = logging.getLogger("graftwork")
 
@@ -62,7 +66,8 @@ class Source:
         self.skipped: dict[Path, str] = {}
         """The files and folders that `walk` has left out, each with the reason."""
         self._said: set[str] = set()
-        self._files: dict[tuple[Path, bool], TextFile] = {}
+        self._files: dict[tuple[Path, bool], InputFile] = {}
+        self._formats: list[type[Format]] | None = None
 
     def records(
         self,
@@ -78,20 +83,17 @@ class Source:
         data takes the names in `headerless`. With `columns`, it is known to have no header;
         they also name the values of JSON arrays and of tuples.
         """
-        path, known = path or self.path, list(known)
+        path = path or self.path
         parts = self._parts() if self._is_in_memory(path) else {}
-        found = {name: shards.split_named(name.name[len(path.name) :].strip("[]")) for name in parts}
+        found = {name: split_named(name.name[len(path.name) :].strip("[]")) for name in parts}
         found = found or self._shards(path) or {path: None}
         if any(found.values()) and (others := [file for file, split in found.items() if not split]):
             self.warn(f"{others[0]}: left out, as of no split named train, dev or test ({len(others):,} in all)")
             found = {file: split for file, split in found.items() if split}
-        files: dict[RowFile | RowsInMemory, str | None] = {}
-        for file, split in found.items():
-            if parts:
-                files[RowsInMemory(file, parts[file], columns)] = split
-            else:
-                files[RowFile(self._file(file), self, known, headerless, columns)] = split
-        return Records(path, files, self)
+        if parts:
+            return Records(path, {name: RowsInMemory(name, parts[name], columns) for name in found}, found, self)
+        hints = Hints(list(known), headerless, columns)
+        return Records(path, {file: self._reader(file, hints) for file in found}, found, self)
 
     def walk(self, folder: Path | None = None, *, skip: walking.Skip | None = None) -> list[Path]:
         """Every file in a folder and its subfolders, once each and sorted. Use this, and not `rglob` or `os.walk`.
@@ -106,15 +108,19 @@ class Source:
         """Whether this is a Hugging Face data set, or a glob: one table, with a field `split`, to `records`."""
         if self._is_in_memory(path):
             return isinstance(self.data, Mapping)
-        return bool(shards.find_shards(path or self.path))
+        return bool(find_shards(path or self.path))
 
     def json(self, path: Path | None = None) -> Any:
         """The content of a file that is one JSON object; `None` for JSON lines, an array or a table."""
-        return None if self._is_in_memory(path) else json_rows.read_document(self._file(path))
+        if self._is_in_memory(path) or not issubclass(
+            self._format_of(path) or json_lines.JsonLines, json_lines.JsonLines
+        ):
+            return None
+        return json_lines.read_document(self._file(path))
 
     def as_file(self, content: bytes, suffix: str) -> Path:
         """A cell's bytes (a recording, a picture) as a file in the cache, so that an `Example` can name it."""
-        return cache.keep_bytes(content, suffix)
+        return unpacked.keep_bytes(content, suffix)
 
     def lines(self, path: Path | None = None) -> Iterator[tuple[str, str]]:
         """The place and text of each line that is not blank, in any usual encoding, gzipped or not."""
@@ -129,14 +135,16 @@ class Source:
 
     def head(self, path: Path | None = None) -> list[str]:
         """The first 50 of `lines`, to tell a list from a table by. None of JSON or Parquet, which are for `records`."""
-        if self._is_in_memory(path) or self.is_sharded(path) or self._file(path).format() != "text":
+        if self._is_in_memory(path) or self.is_sharded(path):
+            return []
+        if (format := self._format_of(path)) and not format.is_plain_text:
             return []
         return [line for _, line in itertools.islice(self.lines(path), 50)]
 
     @staticmethod
     def split_named(name: str) -> str | None:
         """train, val or test, for what people call them in a column or a file's name: `dev`, `Validation`."""
-        return shards.split_named(name)
+        return split_named(name)
 
     def reject(self, place: str, cause: str) -> None:
         """Name a bad row, with the fix. All are reported together; `--skip-bad` goes on without them."""
@@ -171,13 +179,29 @@ class Source:
         return found.files
 
     def _shards(self, path: Path) -> dict[Path, str | None]:
-        splits = shards.find_shards(path)
+        splits = find_shards(path)
         if not splits:
             return {}
-        found = walking.walk(shards.folder_of(path), self.follow_links, only=splits)
+        folder = next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # before any wildcard
+        found = walking.walk(folder, self.follow_links, only=splits)
         if not (files := self._files_of(found)):
             raise UserError(f"all its files were skipped: {next(iter(found.skipped.values()), '')}.", place=str(path))
         return {file: splits[file] for file in files}
+
+    def _format_of(self, path: Path | None) -> type[Format] | None:
+        if self._formats is None:
+            self._formats = list(components("format").values())
+        return next((format for format in self._formats if format.recognises(self._file(path))), None)
+
+    def _reader(self, path: Path, hints: Hints) -> Format:
+        if (format := self._format_of(path)) is None:
+            raise UserError(f"this is no JSON lines file.{get_registry().hint('graftwork-formats')}", place=f"{path}:1")
+        reader = format(self._file(path), hints)
+        if not format.is_plain_text and not any(isinstance(row, dict) and row for _, row in reader.rows()):
+            broken = next(((line, row) for line, row in reader.rows() if isinstance(row, str)), None)
+            line, cause = broken or (1, "the file holds no rows. Check that it is the right file, and whole.")
+            raise UserError(cause, place=f"{path}:{line}")
+        return reader
 
     def _rows_to_predict(self) -> Iterable[Record]:
         """Any record file; or a .txt without a header, in which each line is a text."""
@@ -196,19 +220,19 @@ class Source:
         """The data in memory, or each of its splits, by its name in messages."""
         if not isinstance(self.data, Mapping):
             return {self.path: self.data}
-        if not any(shards.split_named(str(name)) for name in self.data):
+        if not any(split_named(str(name)) for name in self.data):
             raise UserError(
                 f"{self.path}: a dict is taken as splits, and none of its keys is train, val or test. "
                 "If they are columns, give pandas.DataFrame(data)."
             )
         return {Path(f"{self.path}[{name}]"): part for name, part in self.data.items()}
 
-    def _file(self, path: Path | None, may_be_markup: bool = False) -> TextFile:
+    def _file(self, path: Path | None, may_be_markup: bool = False) -> InputFile:
         if self._is_in_memory(path):
             raise UserError(f"{self.path}: this task reads lines of text, which only a file has. Give a path.")
         path = path or self.path
         if (key := (path, may_be_markup)) not in self._files:
-            self._files[key] = TextFile(path, self.note, may_be_markup)
+            self._files[key] = InputFile(path, self.note, self.warn, may_be_markup)
         return self._files[key]
 
     def _say(self, level: int, text: str) -> None:

@@ -11,7 +11,7 @@ from lightning_fabric.plugins import MixedPrecision, Precision
 from lightning_fabric.plugins.environments import LightningEnvironment
 from lightning_fabric.strategies import SingleDeviceStrategy
 
-from graftwork.distributed.world import World
+from graftwork.contracts.world import World
 
 
 def make_fabric(strategy: Any, world: World, precision: str) -> Fabric:

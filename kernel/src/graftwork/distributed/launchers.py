@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightning_fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
 from graftwork.contracts.device import Device
-from graftwork.distributed.world import World
+from graftwork.contracts.world import World
 from graftwork.errors import UserError
 
 log = logging.getLogger("graftwork")

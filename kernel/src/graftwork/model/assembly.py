@@ -52,9 +52,9 @@ class Assembly:
 
     def load(self, checkpoint: Checkpoint, averaged: bool = False) -> None:
         parameters = dict(self.model.named_parameters())
-        self.thaw({name: parameters[name] for name in checkpoint.state.get("thawed", ()) if name in parameters})
+        self.thaw({name: parameters[name] for name in checkpoint.state["thawed"] if name in parameters})
         unsaved = parameters.keys() - self.saved
-        self.saved += [name for name in checkpoint.state.get("saved_too", ()) if name in unsaved]
+        self.saved += [name for name in checkpoint.state["saved_too"] if name in unsaved]
         live, stored = self.tensors(), checkpoint.files["model"]
         average: Mapping[str, Tensor] = checkpoint.files.get("average", {}) if averaged else {}
         for name in sorted({*live, *stored}):
@@ -64,7 +64,7 @@ class Assembly:
                     "Install the plugin versions that the run's run.json lists."
                 )
             load_into(live[name], average if name in average else stored, name)
-        for name in checkpoint.state.get("thawed", ()):
+        for name in checkpoint.state["thawed"]:
             live[name].requires_grad_(True)
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import os
 import re
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from graftwork.contracts.task import Task
 from graftwork.errors import UserError
+from graftwork.run import migrations
 from graftwork.run.files import hash_json, hash_path, visible_files
 
 log = logging.getLogger("graftwork")
@@ -52,10 +52,7 @@ def require_unchanged(record: BaseRecord | None, created: str) -> None:
         if is_same and (added := [n for n in present if n not in record["files"] and n.endswith(".json")]):
             log.warning("%s is new in the run's base. If it configures the model, remove it.", folder / added[0])
     else:
-        # Format 1 has one hash over all files. It is tried without notes that may have been added since.
-        hashes, began = {n: hash_path(folder / n) for n in present}, datetime.fromisoformat(created).timestamp()
-        later = [name for name in present if (folder / name).stat().st_mtime > began + 1]
-        without = [[], later, list(filter(_NOTES.search, later)), *([name] for name in later)]
-        is_same = any(record["sha256"] == hash_json({n: hashes[n] for n in present if n not in out}) for out in without)
+        hashes = {name: hash_path(folder / name) for name in present}
+        is_same = migrations.is_base_of_format_1(folder, hashes, record["sha256"], created, _NOTES.search)
     if not is_same:
         raise UserError(f"{folder}: the run's base has changed, and {why}. Name a copy of the original with --base.")

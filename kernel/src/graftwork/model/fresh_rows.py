@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from graftwork.contracts.device import device_of
 from graftwork.contracts.weights import holders
-from graftwork.packing import transient
 
 
 class FreshRows(nn.Module):
@@ -63,7 +63,7 @@ def _old_and_new(layer: Any) -> tuple[Tensor, Tensor]:
 def _parts_for_a_loss(layer: Any) -> tuple[Tensor, Tensor]:
     """It makes the new rows' gradient at once, while all activations are held."""
     old, new = _old_and_new(layer)
-    transient.make_room(new)
+    device_of(new).make_room(new)
     return old, new
 
 
@@ -78,5 +78,5 @@ def _look_up_apart(layer: nn.Embedding, input: Tensor) -> Tensor:
     padding = None if layer.padding_idx is None or layer.padding_idx < len(old) else layer.padding_idx - len(old)
     from_new = F.embedding((input - len(old)).clamp(min=0), new, padding)
     if from_new.requires_grad and not torch.compiler.is_compiling():  # its gradient is as large as all new rows
-        from_new.register_hook(lambda _: transient.make_room(new))
+        from_new.register_hook(lambda _: device_of(new).make_room(new))
     return torch.where((input < len(old))[..., None], F.embedding(input.clamp(max=len(old) - 1), old), from_new)

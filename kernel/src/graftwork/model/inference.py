@@ -1,4 +1,4 @@
-"""A device and a precision, for using a model that is no run's: a pretrained teacher, an encoder from a hub."""
+"""A device and a precision in which to run a model."""
 
 from __future__ import annotations
 
@@ -9,22 +9,28 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from graftwork.contracts.device import Device
 from graftwork.contracts.weights import place
 from graftwork.errors import UserError
 from graftwork.model.job import choose_device
+from graftwork.registry import get_registry
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 class Inference:
-    """`device` and `precision` are as for `graftwork.load`, and `auto` precision is fp32."""
+    """Runs a model that does not come from a graftwork run, such as a pretrained teacher.
 
-    def __init__(self, device: str = "auto", precision: str = "auto") -> None:
-        self._device = choose_device(device)
+    `device` and `precision` are as for `graftwork.load`, and `auto` precision is fp32.
+    """
+
+    def __init__(self, device: str | Device = "auto", precision: str = "auto") -> None:
+        self._device = choose_device(device) if isinstance(device, str) else device
         self.device: torch.device = self._device.torch_device(0)
         self.precision = "fp32" if precision == "auto" else precision
         if self.precision not in (offered := self._device.inference_precisions()):
-            raise UserError(f"precision {precision}: choose from {', '.join(offered)}.")
+            hint = get_registry().hint("graftwork-cpu") if precision == "int8" else ""
+            raise UserError(f"precision {precision}: choose from {', '.join(offered)}.{hint}")
 
     def place(self, model: Model) -> Model:
         """On the device, in eval mode, and with the device's faster layers."""

@@ -6,15 +6,17 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from graftwork.contracts.device import Device
-from graftwork.contracts.task import Base, Task
+from graftwork.contracts.storage import Defer, Storage
+from graftwork.contracts.task import Task
+from graftwork.contracts.values import Base
 from graftwork.errors import UserError
 from graftwork.model.base import BaseRecord
-from graftwork.registry import get_registry
+from graftwork.registry import component, get_registry
 from graftwork.run.assets import Assets
 from graftwork.settings.compose import Config
 
@@ -29,15 +31,25 @@ class Job:
     inherited: Mapping[str, Any] | None = None
     """Of a new run: the task's settings that its base has fixed."""
 
-    def task(self, device: torch.device | None = None, weights: Literal["now", "streamed", "never"] = "now") -> Task:
-        base = (
-            Base(self.base["name"], self.base.get("revision"), weights) if self.base and "name" in self.base else None
-        )
+    def task(self, device: torch.device | None = None, defer: Defer | None = None, with_weights: bool = True) -> Task:
+        """`defer` and `with_weights` are for its `Base`."""
+        base = None
+        if self.base and "name" in self.base:
+            base = Base(self.base["name"], self.base.get("revision"), with_weights, defer)
         task: Task = self.config.make("task", Assets(self.assets), base)
-        has_own_device = "device" in vars(task) or type(task).device is not Task.device
-        if device and not has_own_device:
+        if device:
             task.device = device
         return task
+
+
+def make_storage(name: str) -> Storage:
+    try:
+        storage: Storage = component("storage", name)()
+    except UserError as error:
+        raise UserError(error.cause, place=f"train.frozen={name}") from error
+    if cause := storage.unavailable():
+        raise UserError(f"{cause}.", place=f"train.frozen={name}")
+    return storage
 
 
 def make_device(config: Config) -> Device:

@@ -27,6 +27,7 @@ class References:
     device: Device
     where: torch.device
     settings: TrainSettings
+    is_sharded: bool = False
 
     @property
     def model(self) -> nn.Module:
@@ -41,19 +42,28 @@ class References:
     @contextmanager
     def without_adapter(self) -> Iterator[nn.Module]:
         """Attaching an adapter changes no output, so its first weights give the base: no adapter needs a switch."""
-        swapped = []
+        swaps = []
         for name, tensor in self._first_weights.items():
             owner, _, attribute = name.rpartition(".")
             module = self.model.get_submodule(owner)
             held: Any = module._parameters if attribute in module._parameters else module._buffers
-            swapped.append((held, attribute, held[attribute]))
-            held[attribute] = tensor
+            swaps.append((held, attribute, held[attribute], tensor))
+
+        def swap(*ignored: Any) -> None:
+            for held, attribute, _, first in swaps:
+                held[attribute] = first
+
+        swap()
+        # A sharding strategy puts the trained weights back whenever it gathers a block.
+        hooks = [block.register_forward_pre_hook(swap) for block in self.task.blocks(self.model) if self.is_sharded]
         try:
             with evaluating(self.model), torch.no_grad():
                 yield self.model
         finally:
-            for held, attribute, tensor in reversed(swapped):
-                held[attribute] = tensor
+            for hook in hooks:
+                hook.remove()
+            for held, attribute, trained, _ in swaps:
+                held[attribute] = trained
             torch.clear_autocast_cache()  # a weight's 16-bit copy from here would carry no gradient
 
     @property

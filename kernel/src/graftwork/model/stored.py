@@ -10,9 +10,9 @@ from torch import nn
 from graftwork.contracts.device import Device, keeping_generators
 from graftwork.contracts.task import Task
 from graftwork.errors import UserError
-from graftwork.model import base, frozen
+from graftwork.model import base
 from graftwork.model.assembly import assemble, make_plain
-from graftwork.model.job import Job, choose_device
+from graftwork.model.job import Job, choose_device, make_storage
 from graftwork.run import checkpoints
 from graftwork.run.folder import RunFolder
 from graftwork.settings.compose import restore
@@ -45,5 +45,5 @@ class StoredModel:
         task = self.job.task()
         model = self.assemble(task, choose_device("cpu"))
         if as_trained:
-            frozen.round_as_stored(model, task.blocks(model), self.job.config.train.frozen)
+            make_storage(self.job.config.train.frozen).round(model, list(task.blocks(model)))
         return make_plain(model, self.job.config.make("adapter")).eval()

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic_core import from_json  # three times as fast as json on a million lines
 
 from graftwork.errors import UserError
-from graftwork.run import files
+from graftwork.run import files, migrations
 from graftwork.run.outputs import OutputFolder, is_empty
 from graftwork.unpackaged import plugin_options
 
@@ -49,15 +49,12 @@ class RunFolder:
                 )
             if not {"status", "base", "data"} <= manifest.keys() or "name" not in manifest["settings"]["task"]:
                 raise KeyError("settings")
-            if version == 1:  # it had no other form of frozen weights
-                manifest["settings"].get("train", {}).setdefault("frozen", "fp32")
-            manifest["settings"].get("train", {}).setdefault("follow_links", True)  # before the setting, all runs did
+            return migrations.current_manifest(manifest)
         except (FileNotFoundError, NotADirectoryError):
             cause = "it holds no run.json" if self.path.exists() else "there is no such folder"
             raise UserError(f"{self.path}: not a run; {cause}. Name the --out of `graftwork train`.") from None
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise UserError(f"{file}: this is damaged, or no run's manifest. Restore it from a copy.") from error
-        return manifest
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         """The whole lines of metrics.jsonl."""
@@ -82,7 +79,7 @@ class RunFolder:
         """The best evaluation's step and value, once there is one. The manifest's `monitor` names the figure."""
         for checkpoint in reversed(self.checkpoints().values()):
             if state := read_state(checkpoint):
-                if state.get("best_at_pause") is not None:
+                if state["best_at_pause"] is not None:
                     return state["step"], state["best_at_pause"]
                 return None if state["best_step"] is None else (state["best_step"], state["best_value"])
         return None
@@ -101,7 +98,7 @@ def read_state(checkpoint: Path) -> dict[str, Any] | None:
     """state.json, if it matches its own checksum."""
     try:
         state: dict[str, Any] = json.loads((checkpoint / "state.json").read_text(encoding="utf-8"))
-        return state if state.pop("checksum") == files.hash_json(state) else None
+        return migrations.current_state(state) if state.pop("checksum") == files.hash_json(state) else None
     except (OSError, ValueError, KeyError, AttributeError, TypeError):
         return None
 

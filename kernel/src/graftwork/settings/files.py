@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from graftwork.errors import UserError
-from graftwork.text import TextFile
+from graftwork.input_file import InputFile
 
 MAX_CHARACTERS = 2**20
 MAX_DEPTH = 32
@@ -30,7 +30,7 @@ class Unquoted(str):
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], Lines]:
-    file = TextFile(path, lambda _: None)
+    file = InputFile(path, note=lambda _: None, warn=lambda _: None)
     with file.open() as opened:
         text = file.check(opened.read(MAX_CHARACTERS + 1), 1)
     if len(text) > MAX_CHARACTERS:

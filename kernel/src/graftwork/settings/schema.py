@@ -119,8 +119,9 @@ class TrainSettings(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "auto: mixed bf16 where the device has it natively, else fp32. Trainable weights stay fp32."
     )
-    frozen: Literal["auto", "fp32", "bf16", "nf4"] = setting(
-        "auto", "How the weights under an adapter are kept. nf4 is QLoRA. auto: bf16 under bf16 precision, else fp32."
+    frozen: str = setting(
+        "auto",
+        "How the weights under an adapter are stored: fp32, bf16, or nf4 (QLoRA). auto: bf16 if the precision is.",
     )
     unfreeze: list[str] = setting(
         [], "Modules that train in full beside an adapter, such as a new head. Names are matched as in adapter.targets."
@@ -143,7 +144,7 @@ class TrainSettings(Settings):
     processes: int = setting(1, "Processes on each machine.", ge=1, le=1024)
     nodes: int = setting(1, "Machines, started by torchrun or SLURM.", ge=1)
     strategy: str = setting("auto", "How several processes share the work: ddp, fsdp or deepspeed. auto: ddp.")
-    zero_stage: Literal[1, 2, 3] = setting(2, "ZeRO stage of the deepspeed strategy: 1 or 2. For 3, use fsdp.")
+    zero_stage: Literal[1, 2] = setting(2, "ZeRO stage of the deepspeed strategy. For stage 3, use fsdp.")
     holdout: float = setting(
         0.05, "Share held out for validation where the data has none; at most 2,000 examples.", ge=0, lt=1
     )

@@ -20,18 +20,18 @@ from torch import Tensor
 import graftwork
 from graftwork.contracts.device import draw_from_host
 from graftwork.contracts.step import Step
-from graftwork.contracts.task import Output, Sample
+from graftwork.contracts.values import Output, Sample
 from graftwork.contracts.weights import evaluating
-from graftwork.data import cache
-from graftwork.data.batches import divide
-from graftwork.distributed.world import World
+from graftwork.contracts.world import World
 from graftwork.model.job import Job, make_device
+from graftwork.prepared import cache
+from graftwork.prepared.batches import divide
 from graftwork.settings.layers import Overrides, to_layer
 from graftwork.testing.rules import Broken, check_offer, check_resume, require_close, rule, workshop
 from graftwork.training import preparation
 from graftwork.training.evaluation import all_terms
 from graftwork.training.learner import Learner
-from graftwork.training.memory import has_batch_norm
+from graftwork.training.micro_batches import has_batch_norm
 from graftwork.training.objective import MicroBatch
 from graftwork.training.request import Request, resolve
 from graftwork.training.step import accumulate, fetch_work, take_step

@@ -9,12 +9,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from graftwork.data import cache, code_stamps
 from graftwork.data.in_memory import Data, Several, each
-from graftwork.data.reading import Reading
-from graftwork.data.shards import find_shards
+from graftwork.data.splits import find_shards
 from graftwork.data.walking import walk
 from graftwork.model.job import Job
+from graftwork.prepared import cache, code_stamps
+from graftwork.prepared.reading import Reading
 from graftwork.registry import component, get_registry
 from graftwork.run import files
 from graftwork.run.folder import CODE, INPUTS

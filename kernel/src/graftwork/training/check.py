@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from graftwork.contracts.device import Device, keeping_generators
-from graftwork.data import cache
-from graftwork.data.batches import Plan
-from graftwork.data.reading import Reading
-from graftwork.distributed.world import World
+from graftwork.contracts.world import World
 from graftwork.errors import UserError
 from graftwork.model.job import Job, make_device
+from graftwork.prepared import cache
+from graftwork.prepared.batches import Plan
+from graftwork.prepared.reading import Reading
+from graftwork.registry import get_registry
 from graftwork.run.files import scratch_folder
-from graftwork.training import memory, preparation
+from graftwork.training import preparation
+from graftwork.training.outline import Outline
 from graftwork.training.request import Request, resolve, strategy_of
 
 SHOWN = 3
@@ -40,9 +42,17 @@ def check(request: Request, data_only: bool) -> dict[str, Any]:
         with device.session(0, 1, settings.precision), keeping_generators(device):
             with preparation.listing_bad_rows(reading, request.skip_bad):
                 preparation.fit(job, reading, scratch / "inherited", device)
-                estimate = memory.require_fit(job, device)
+                estimate = _estimate(job, device)
                 prepared, problems = preparation.prepare_for_training(job, reading, request.skip_bad, device)
             return _about(reading) | {"skipped": len(problems)} | estimate | _try_steps(job, prepared, device, estimate)
+
+
+def _estimate(job: Job, device: Device) -> dict[str, int | None]:
+    total = device.memory()
+    return {
+        "needed_memory_bytes": get_registry().hook.graftwork_estimate_memory(job=Outline(job, device)),
+        "device_memory_bytes": total and int(total * (device.settings.memory_fraction or 1)),
+    }
 
 
 def _about(reading: Reading) -> dict[str, Any]:

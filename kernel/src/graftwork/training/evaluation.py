@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from graftwork.contracts.step import Context, Step
-from graftwork.contracts.task import Evaluation
-from graftwork.data.batches import Plan, divide
+from graftwork.contracts.values import Evaluation
 from graftwork.data.store import Dataset
 from graftwork.errors import UserError
+from graftwork.prepared.batches import Plan, divide
 from graftwork.progress import track
 from graftwork.run import files
 from graftwork.seeds import derive_seed

@@ -6,7 +6,6 @@ import functools
 import gc
 import logging
 import math
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -16,38 +15,33 @@ import torch
 import torch.distributed as dist
 
 from graftwork.contracts.device import Device, recomputed
-from graftwork.contracts.lazy import LazyWeight
 from graftwork.contracts.step import Step
+from graftwork.contracts.storage import LazyWeight
 from graftwork.contracts.strategy import Strategy
-from graftwork.contracts.task import Group
+from graftwork.contracts.values import Group
 from graftwork.contracts.weights import evaluating, persistent_buffers
-from graftwork.data.batches import Plan
+from graftwork.contracts.world import World
 from graftwork.data.store import Dataset
 from graftwork.distributed.fabric import make_fabric
-from graftwork.distributed.world import World
-from graftwork.errors import UserError, counted
-from graftwork.model import frozen
-from graftwork.model.assembly import BASE_WEIGHTS, assemble
-from graftwork.model.job import Job
+from graftwork.errors import UserError
+from graftwork.model.assembly import assemble
+from graftwork.model.job import Job, make_storage
 from graftwork.model.references import References
-from graftwork.progress import size
+from graftwork.prepared.batches import Plan
 from graftwork.run.checkpoints import Checkpoint
 from graftwork.seeds import derive_seed
 from graftwork.settings.schema import TrainSettings
-from graftwork.training import memory
+from graftwork.training import memory, micro_batches
+from graftwork.training.announce import announce
 from graftwork.training.average import Average, MeanWithStart
 from graftwork.training.compiling import compile_blocks
 from graftwork.training.feed import Feed
+from graftwork.training.frozen_watch import FrozenWatch
 from graftwork.training.objective import Objective, overrides
 from graftwork.training.phases import Phase, require_one_phase_each
 from graftwork.training.request import strategy_of
 
 log = logging.getLogger("graftwork")
-
-_MOVING_REFERENCE = (
-    "The task changes one of its references, and references are never saved, so a resumed run would lose that. "
-    "Make it a frozen part of the model instead."
-)
 
 
 def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
@@ -65,8 +59,9 @@ class Learner:
         self.strategy: Strategy = strategy_of(settings)(settings, world)
         self.fabric = make_fabric(self.strategy.fabric_strategy(), world, settings.precision)
         self.scaler: torch.amp.GradScaler | None = getattr(self.fabric.strategy.precision, "scaler", None)
-        is_never_whole = settings.frozen != "fp32" or self.strategy.shares(settings)[0] < 1
-        self.task = task = job.task(world.device, "streamed" if is_never_whole else "now")
+        storage = make_storage(settings.frozen)
+        world.equal_calls = self.strategy.equal_calls
+        self.task = task = job.task(world.device, storage.defer or self.strategy.defer)
         self.lengths = np.asarray(task.lengths(dataset), np.int64)
 
         with memory.explaining_a_large_model():
@@ -77,16 +72,17 @@ class Learner:
             if start is not None:
                 self.assembly.load(start)
             blocks = list(task.blocks(model))
-            self._announce(frozen.forms(model, blocks, settings.frozen), adapted="adapter" in job.config.names)
-            frozen.compress(model, blocks, settings.frozen, world.device)
-            self.strategy.place(model, blocks)
+            announce(task, self.assembly, settings, world, storage.size(model, blocks))
+            storage.compress(model, blocks, world.device)
+            needs_all_weights = overrides(task, "penalty") or overrides(task, "phases")
+            self.strategy.place(model, [] if needs_all_weights else blocks)
         device.tune(model)
         if settings.compile:
             compile_blocks(blocks, world.device)
         for block in blocks if settings.recompute else ():
             block.forward = functools.partial(recomputed, device, world.device, block.forward)
 
-        self.references = References(task, self.assembly, device, world.device, settings)
+        self.references = References(task, self.assembly, device, world.device, settings, world.equal_calls)
         with memory.explaining_a_large_model():
             self.references.models  # noqa: B018  built now, so that their mistakes come before step 1
         self.objective = Objective(self.references)
@@ -97,7 +93,7 @@ class Learner:
         self.epoch, self.total_steps = 0, total_steps(settings, self.plan.steps_per_epoch)
         self.buffers = list(persistent_buffers(model).values())
         if settings.micro_batch_size == "auto":
-            chosen = min(world.gather(memory.choose_micro_batch_size(self)))
+            chosen = min(world.gather(self._choose_micro_batch_size()))
             self.settings = settings.model_copy(update={"micro_batch_size": chosen})
             if chosen * world.size < settings.batch_size:
                 log.info("Micro-batch size: %d", chosen)
@@ -113,10 +109,17 @@ class Learner:
         self._scale_adapter_update()  # now, so that an adapter that cannot do it is refused before step 1
         self.feed = Feed(world.device, overrides(task, "augment"))
         self.has_after_step = overrides(task, "after_step")
-        # What a checkpoint leaves out must not change, and these two methods could write to it.
         may_write = self.has_after_step or overrides(task, "before_epoch")
-        self._sums_at_start = self._checksums(self.weights.keys() - self.assembly.saved) if may_write else {}
-        self._reference_sums = self._checksums_of_references() if may_write else None
+        self._watch = FrozenWatch(self.references, self.strategy, self.weights) if may_write else None
+
+    def _choose_micro_batch_size(self) -> int:
+        if self.world.device.type != "cuda":
+            return micro_batches.size_without_a_trial(self.objective, self.world.device, self.lengths, self.at_once)
+        return self._try_batch(np.argsort(-self.lengths, kind="stable")[: self.at_once].tolist())
+
+    def _try_batch(self, longest: list[int]) -> int:
+        step = Step(1, 0, (), None, self.world, self.references, self.objective.phase_names[0], 0, self.total_steps)
+        return micro_batches.largest_that_fits(self.objective, self.strategy, self.dataset, longest, step)
 
     def _set_up_optimizers(self) -> None:
         require_one_phase_each(self.phases, self.parameters, self.task)
@@ -132,7 +135,7 @@ class Learner:
         adapter = self.assembly.adapter
         if adapter is None or not isinstance(self.average, MeanWithStart):
             return
-        with self.strategy.running(), torch.no_grad():
+        with self.strategy.unsharded(), torch.no_grad():
             scaled = adapter.scaled_update(self.model, 1 - self.average.decay)
             by_name = {name: scaled[p].clone() for name, p in self.model.named_parameters() if p in scaled}
         for name in by_name.keys() & self.parameters.keys():
@@ -171,29 +174,19 @@ class Learner:
         self._share_buffers()
         self.device.seed(derive_seed(self.settings.seed, "after", number))
         self.task.after_step(self.model, self.step_info(number, indices))
-        if number == 1 and self._reference_sums != self._checksums_of_references():
-            raise UserError(_MOVING_REFERENCE)
+        if number == 1 and self._watch:
+            self._watch.require_same_references()
 
     def before_saving(self) -> None:
         """Frozen weights may have thawed or been written to, which a checkpoint would otherwise leave to the base."""
         self.include_thawed()
         self._scale_adapter_update()
-        now = self._checksums(self._sums_at_start.keys() - self.assembly.saved)
-        self.assembly.saved += [name for name, checksum in now.items() if checksum != self._sums_at_start[name]]
-        if self._reference_sums and self._reference_sums != self._checksums_of_references():
-            log.warning("%s", _MOVING_REFERENCE)
-            self._reference_sums = None
-
-    def _checksums_of_references(self) -> list[int]:
-        return [_checksum(weight) for model in self.references.models.values() for weight in model.parameters()]
+        if self._watch:
+            self._watch.save_what_has_changed()
 
     def _share_buffers(self) -> None:
         for buffer in self.buffers if self.world.size > 1 else ():
             dist.broadcast(buffer, src=0)
-
-    def _checksums(self, names: Iterable[str]) -> dict[str, int]:
-        plain = [name for name in sorted(names) if not isinstance(self.weights[name], LazyWeight)]
-        return {name: _checksum(self.strategy.whole(self.weights[name])) for name in plain}
 
     @property
     def micro_batch_size(self) -> int | None:
@@ -211,37 +204,13 @@ class Learner:
             self._scale_adapter_update()
         with (
             evaluating(self.model),
-            memory.explaining_a_large_batch(self),
+            memory.explaining_a_large_batch(self.world.device, self.at_once),
             self.average.applied() if averaged and self.average else nullcontext(),
-            self.strategy.running(),
+            self.strategy.unsharded(),
             torch.no_grad(),
             self.fabric.autocast(),
         ):
             yield
-
-    def _announce(self, forms: dict[int, str], adapted: bool) -> None:
-        world, settings, parameters = self.world, self.settings, list(self.model.parameters())
-        line = f"Device: {world.device}"
-        if world.device.type == "cpu":
-            line += f" ({counted(torch.get_num_threads(), 'thread')})"
-        line += f", precision {settings.precision}"
-        if forms:
-            line += f", frozen weights in {settings.frozen}"
-        if world.size > 1:
-            line += f", {world.size} processes ({settings.strategy.replace('auto', 'ddp')})"
-        log.info("%s", line)
-        trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        log.info(
-            "Parameters: %s trainable (%s) of %s in total (%s)",
-            f"{sum(p.numel() for p in trainable):,}",
-            size(sum(p.nbytes for p in trainable)),
-            f"{sum(p.numel() for p in parameters):,}",
-            size(frozen.total_bytes(self.model, forms)),
-        )
-        if adapted and self.task.base is None and BASE_WEIGHTS not in self.task.assets:
-            log.warning("There is no --base, so the adapter trains on top of frozen random weights.")
-        if (world.size > 1 or settings.micro_batch_size) and memory.has_batch_norm(self.model):
-            log.warning("The model has BatchNorm, so its gradient depends on micro-batches and processes.")
 
 
 @contextmanager
@@ -252,7 +221,3 @@ def _requiring_grad(parameters: Iterable[torch.Tensor], wanted: bool) -> Iterato
     finally:
         for parameter in changed:
             parameter.requires_grad_(not wanted)
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)

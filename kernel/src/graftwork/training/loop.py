@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from graftwork.contracts.event import Callback, Event, EventKind, Requests
 from graftwork.contracts.optimizer import Schedule
 from graftwork.contracts.step import Context
 from graftwork.distributed.stopping import Stopper
 from graftwork.errors import UserError
+from graftwork.events import Callback, Event, EventKind, Requests
 from graftwork.registry import get_registry
 from graftwork.run import checkpoints
 from graftwork.run.folder import update_manifest
@@ -28,7 +28,7 @@ from graftwork.settings.compose import Config
 from graftwork.training import state as states
 from graftwork.training.evaluation import remove_media, write_media
 from graftwork.training.learner import Learner
-from graftwork.training.objective import Totals
+from graftwork.training.objective import Totals, overrides
 from graftwork.training.step import Outcome, take_step
 from graftwork.training.validation import require_monitor, validate
 
@@ -63,7 +63,7 @@ class Loop:
         self.state = states.State() if start is None else states.restore(start, learner, self.schedule)
         self._requests = Requests(self.state.figures)
         self.saved_step = None if start is None else self.state.step
-        if start and start.state.get("evaluated_at_pause") and self.is_main:
+        if start and start.state["evaluated_at_pause"] and self.is_main:
             remove_media(run, start.step)
         self._upcoming: np.ndarray | None = None
         self._dropped_observers: list[Any] = []
@@ -158,9 +158,12 @@ class Loop:
         learner = self.learner
         learner.device.seed(derive_seed(self.settings.seed, "epoch", epoch))
         learner.dataset.shared = {}
-        with learner.inferring(averaged=False):
-            shared = self.task.before_epoch(learner.model, learner.dataset, Context(self.world, epoch=epoch))
-        learner.dataset.shared = self.world.broadcast({name: tensor.detach().cpu() for name, tensor in shared.items()})
+        if overrides(self.task, "before_epoch"):
+            with learner.inferring(averaged=False):
+                shared = self.task.before_epoch(learner.model, learner.dataset, Context(self.world, epoch=epoch))
+            learner.dataset.shared = self.world.broadcast(
+                {name: value.detach().cpu() for name, value in shared.items()}
+            )
         self.state.shared_epoch = epoch
 
     def _count_skipped(self, what: str) -> None:

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from graftwork.contracts.device import seed_host
 from graftwork.contracts.step import Step
-from graftwork.contracts.task import Sum, Task
+from graftwork.contracts.task import Task
+from graftwork.contracts.values import Sum
 from graftwork.data.store import Dataset
 from graftwork.errors import UserError, suggest
 from graftwork.model.references import References
-from graftwork.packing.sequences import to_device
+from graftwork.packing import to_device
 from graftwork.seeds import derive_seed
 
 RESERVED = ("step", "split", "lr", "grad_norm", "examples", "seconds", "penalty", "skipped")

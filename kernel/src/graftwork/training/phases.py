@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from graftwork.contracts.optimizer import Optimizer
-from graftwork.contracts.task import Group, Task
+from graftwork.contracts.task import Task
+from graftwork.contracts.values import Group
 from graftwork.errors import UserError
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from graftwork.contracts.device import Device, draw_from_host, keeping_generators
 from graftwork.contracts.task import Task
-from graftwork.data import cache
-from graftwork.data.batches import Plan
 from graftwork.data.in_memory import Data, InMemory, Several
-from graftwork.data.reading import Reading
 from graftwork.errors import Problem, UserError, report
 from graftwork.model.job import Job, choose_device
+from graftwork.prepared import cache
+from graftwork.prepared.batches import Plan
+from graftwork.prepared.reading import Reading
 from graftwork.registry import get_registry
 from graftwork.run import files
 from graftwork.seeds import derive_seed

@@ -13,14 +13,13 @@ from graftwork.contracts.device import Device
 from graftwork.contracts.strategy import Strategy
 from graftwork.contracts.task import Task
 from graftwork.data.in_memory import Data, Several, each
-from graftwork.data.reading import Reading, require_path
 from graftwork.errors import UserError, counted
-from graftwork.model import frozen
 from graftwork.model.assembly import BASE_WEIGHTS
 from graftwork.model.base import BaseRecord, pin
-from graftwork.model.job import Job
+from graftwork.model.job import Job, make_storage
 from graftwork.model.stored import StoredModel
-from graftwork.registry import component
+from graftwork.prepared.reading import Reading, require_path
+from graftwork.registry import component, get_registry
 from graftwork.run.assets import Assets
 from graftwork.run.files import writing
 from graftwork.run.folder import RunFolder
@@ -110,12 +109,13 @@ def resolve(config: Config, device: Device) -> Config:
         raise UserError(cause, place=f"train.precision={precision}")
     form = settings.frozen
     if form == "auto":
-        form = "bf16" if precision == "bf16" and "adapter" in config.names else "fp32"
-    elif form != "fp32" and "adapter" not in config.names:
+        has_bf16 = not get_registry().hint("graftwork-scale")
+        form = "bf16" if precision == "bf16" and "adapter" in config.names and has_bf16 else "fp32"
+    make_storage(form)
+    if form != "fp32" and "adapter" not in config.names:
         raise UserError(
             f"train.frozen={form}: without an adapter, all weights train. Add adapter=lora, or leave it out."
         )
-    frozen.require_library(form)
     config = config.with_train(precision=precision, frozen=form)
 
     if settings.processes * settings.nodes > 1 and device.backend is None:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from graftwork.contracts.lazy import LazyWeight
 from graftwork.contracts.optimizer import Schedule
 from graftwork.contracts.stateful import Stateful
 from graftwork.errors import UserError
@@ -91,15 +89,14 @@ def restore(checkpoint: checkpoints.Checkpoint, learner: Learner, schedule: Sche
     """The weights are loaded already, before they were placed."""
     stored, files, strategy = checkpoint.state, checkpoint.files, learner.strategy
     on_disk = files["optimizer"]
-    lazily = {name: LazyWeight(on_disk.like(name), functools.partial(on_disk.__getitem__, name)) for name in on_disk}
     for phase in learner.phases:
         held = stored["optimizer" if phase.name is None else f"{phase.name}/optimizer"]
-        strategy.load_optimizer_state(phase.optimizer, phase.parameters, _join(held["state"], lazily))
+        strategy.load_optimizer_state(phase.optimizer, phase.parameters, _OnDisk(held["state"], on_disk))
         for group, values in zip(phase.optimizer.param_groups, _join(held["groups"], on_disk), strict=True):
             group.update(values)
-    for name in stored.get("frozen", ()):
+    for name in stored["frozen"]:
         learner.parameters[name].requires_grad_(False)
-    for name, held in stored.get("own", {}).items():
+    for name, held in stored["own"].items():
         _stateful(learner, schedule)[name].restore_state(_join(held, on_disk))
     if learner.scaler and stored["scaler"]:
         learner.scaler.load_state_dict(stored["scaler"])
@@ -109,6 +106,22 @@ def restore(checkpoint: checkpoints.Checkpoint, learner: Learner, schedule: Sche
     files.clear()  # open, they would keep their space on disk when they are pruned
     kept = (f.name for f in dataclasses.fields(State) if f.name in stored and not f.name.endswith("_at_pause"))
     return State(**{name: stored[name] for name in kept})
+
+
+class _OnDisk(Mapping[str, Any]):
+    """An optimizer's state, read one parameter at a time, so that a process that keeps a part never holds it all."""
+
+    def __init__(self, state: Any, tensors: Mapping[str, Tensor]) -> None:
+        self._entries, self._tensors = dict(state["dict"]), tensors
+
+    def __getitem__(self, name: str) -> Any:
+        return _join(self._entries[name], self._tensors)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
 
 def _stateful(learner: Learner, schedule: Schedule) -> dict[str, Stateful]:

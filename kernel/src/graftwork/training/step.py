@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork.contracts.strategy import gradients
-from graftwork.data.batches import divide
 from graftwork.errors import UserError
+from graftwork.prepared.batches import divide
 from graftwork.seeds import derive_seed
 from graftwork.training import memory
 from graftwork.training.learner import Learner
@@ -50,7 +49,7 @@ def take_step(
     if learner.has_after_step and overrides(learner.task, "checkpoint_state"):
         upcoming = None  # its batch may depend on what `after_step` does, as it would after a resume
     work, outcome = fetch_work(learner, number, batch), Outcome()
-    with memory.explaining_a_large_batch(learner):
+    with memory.explaining_a_large_batch(learner.world.device, learner.at_once):
         for phase in learner.phases:
             ahead = upcoming if phase is learner.phases[-1] else None
             collating = learner.feed.working_ahead(functools.partial(_micro_batches, learner, number + 1), ahead)
@@ -78,14 +77,11 @@ def fetch_work(learner: Learner, number: int, batch: np.ndarray) -> Work:
 def accumulate(learner: Learner, phase: Phase, work: Work) -> None:
     """Leave the whole batch's gradient in the parameters."""
     world, named = learner.world, [] if phase.name is None else [phase.name]
-    with learner.strategy.running():
-        for index, micro in enumerate(work.micros):
-            learner.device.seed(derive_seed(learner.settings.seed, "step", work.number, world.rank, index, *named))
-            step, is_last = (
-                learner.step_info(work.number, micro.indices, phase, micro.is_dummy),
-                micro is work.micros[-1],
-            )
-            learner.strategy.backward(is_last, micro.on(world.device), step, work.counts, is_last)
+    for index, micro in enumerate(work.micros):
+        learner.device.seed(derive_seed(learner.settings.seed, "step", work.number, world.rank, index, *named))
+        step = learner.step_info(work.number, micro.indices, phase, micro.is_dummy)
+        is_last = micro is work.micros[-1]
+        learner.strategy.backward(is_last, micro.on(world.device), step, work.counts, is_last)
 
 
 def _update(
@@ -109,7 +105,7 @@ def _update(
     with beside_the_model:
         accumulate(learner, phase, work)
     if learner.scaler:
-        gradients(parameters)
+        learner.strategy.gradients(parameters)
         learner.scaler.unscale_(phase.optimizer)
     norms = learner.strategy.gradient_norms(parameters)
     with beside_the_wait:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graftwork.contracts.step import Context
-from graftwork.contracts.task import Evaluation, Monitor
+from graftwork.contracts.values import Evaluation, Monitor
 from graftwork.data.store import Dataset
 from graftwork.errors import UserError, suggest
 from graftwork.training.evaluation import evaluate

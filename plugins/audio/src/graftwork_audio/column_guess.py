@@ -116,7 +116,7 @@ def _asides(columns: list[_Column]) -> dict[int, str]:
             roles[column.number] = "language"
         elif may_be_label and {value.lower() for value in column.values} <= _EMOTIONS:
             roles[column.number] = "emotion"
-        elif _holds_splits(column, may_be_label) and "split" not in roles.values():
+        elif _holds_splits(column, bool(may_be_label)) and "split" not in roles.values():
             roles[column.number] = "split"
     return roles
 

@@ -115,12 +115,12 @@ def load_tokenizer(base: Base, subfolder: str = "") -> Any:
 
 
 def load_model(auto_class: Any, base: Base, dropout: float | None = None, subfolder: str = "") -> Any:
-    """In fp32 and eval mode, with the weights that `base.weights` asks for. For `dropout`, see `load_config`."""
+    """In fp32 and eval mode, as `base.with_weights` and `base.defer` say. For `dropout`, see `load_config`."""
     config = load_config(base, subfolder, dropout)
     with torch.random.fork_rng([]), quiet():  # the task's own draws must not depend on the way of loading
-        if base.weights == "never":
+        if not base.with_weights:
             return streaming.skeleton(auto_class, config)
-        streamed = _streamed(auto_class, base, subfolder, config) if base.weights == "streamed" else None
+        streamed = _streamed(auto_class, base, subfolder, config, base.defer) if base.defer else None
         model, unused = streamed or _whole(auto_class, base, subfolder, config)
     if code := getattr(config, "auto_map", None):
         _warn_once(
@@ -135,7 +135,7 @@ def load_model(auto_class: Any, base: Base, dropout: float | None = None, subfol
     return model
 
 
-def _streamed(auto_class: Any, base: Base, subfolder: str, config: Any) -> tuple[Any, set[str]] | None:
+def _streamed(auto_class: Any, base: Base, subfolder: str, config: Any, defer: Any) -> tuple[Any, set[str]] | None:
     from transformers import GenerationConfig
 
     folder = f"{subfolder}/" if subfolder else ""
@@ -145,7 +145,7 @@ def _streamed(auto_class: Any, base: Base, subfolder: str, config: Any) -> tuple
     try:
         model = streaming.skeleton(auto_class, config)
         is_plain = len(files) == len(names) and not getattr(config, "quantization_config", None)
-        unused = streaming.stream(model, files) if is_plain else None
+        unused = streaming.stream(model, files, defer) if is_plain else None
     except (safetensors.SafetensorError, ValueError, RuntimeError):  # loading it whole says what is wrong
         return None
     if unused is None:

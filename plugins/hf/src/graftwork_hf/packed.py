@@ -48,13 +48,19 @@ class Packed:
         # Packed attention has no window, so it is right only for sequences that fit in one.
         if self._first_position is None or max(packing.lengths) > self._longest:
             return self._padded(ids, packing)
-        groups = list(_runs(packing.lengths, _ROWS_ON_CPU)) if ids.device.type == "cpu" else [packing.lengths]
+        in_parts = ids.device.type == "cpu" and not self._needs_one_call
+        groups = list(_runs(packing.lengths, _ROWS_ON_CPU)) if in_parts else [packing.lengths]
         # Looked up once: each look-up's gradient is as large as the whole vocabulary.
         rows = self._embed(ids)
         if len(groups) == 1:
             return self._packed(rows, packing, self._first_position)
         parts = zip(rows.split_with_sizes([sum(group) for group in groups]), groups, strict=True)
         return torch.cat([self._packed(part, Packing(group), self._first_position) for part, group in parts])
+
+    @property
+    def _needs_one_call(self) -> bool:
+        """Under FSDP, which marks its modules so, every process must call each block equally often."""
+        return getattr(self.model, "_is_fsdp_managed_module", False)
 
     def _embed(self, ids: Tensor) -> Tensor:
         rows: Tensor = self.model.get_input_embeddings()(ids)
@@ -80,6 +86,8 @@ class Packed:
         while order:
             longest = lengths[order[0]]
             batch = [index for index in order[: max(1, _ROWS_PADDED // longest)] if lengths[index] >= 0.7 * longest]
+            if self._needs_one_call:
+                batch = order
             order = order[len(batch) :]
             rows = [sequences[index] for index in batch]
             padded = pad_sequence(

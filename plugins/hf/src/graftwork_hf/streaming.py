@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ def skeleton(auto_class: Any, config: Any) -> Any:
     return model.eval()
 
 
-def stream(model: Any, files: Iterable[Path]) -> set[str] | None:
+def stream(model: Any, files: Iterable[Path], defer: Callable[..., torch.Tensor]) -> set[str] | None:
     """Fill a skeleton, and return the keys that it has no use for.
 
     `None` where the files do not hold each weight as it is, and only transformers' own loading can convert them.
@@ -68,7 +68,7 @@ def stream(model: Any, files: Iterable[Path]) -> set[str] | None:
             is_inner_matrix = (
                 isinstance(layer, nn.Linear | Conv1D) and tensor.ndim == 2 and not ties and layer is not head
             )
-            value = LazyWeight(tensor, read, streamed=True) if is_inner_matrix else read().to(tensor.dtype, copy=True)
+            value = defer(tensor, read) if is_inner_matrix else read().to(tensor.dtype, copy=True)
         if isinstance(tensor, nn.Parameter) and not isinstance(value, LazyWeight):
             value = nn.Parameter(value, tensor.requires_grad)
         for owner, _, attribute in (each.rpartition(".") for each in (name, *ties)):

@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import os
 import posixpath
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from graftwork import Base, first_line
+from graftwork import Base, first_line, hash_path
 from graftwork_hf import find_file, load_config, load_model, pin_revision, quiet
 from graftwork_retrieval.recipe import Adapted, TowerRecipe
 from graftwork_retrieval.recipe.files import config_of, refusal
@@ -38,7 +39,7 @@ def load_encoder(base: Base, recipe: TowerRecipe, dropout: float | None) -> Any:
             raise refusal(base, f"the model beneath its adapter has changed or is gone. Put it back at {adapted.name}.")
     config = load_config(holder, folder)
     if adapted or config.model_type == "dpr":  # their weights are worked on here, so they cannot come later
-        holder = replace(holder, weights="never" if base.weights == "never" else "now")
+        holder = replace(holder, with_weights=base.with_weights, defer=None)
     if config.model_type == "dpr":
         encoder = _load_dpr(holder, folder, config, dropout)
     elif config.model_type in _ENCODER_HALVES:
@@ -47,7 +48,7 @@ def load_encoder(base: Base, recipe: TowerRecipe, dropout: float | None) -> Any:
         raise refusal(base, f"this is an encoder-decoder model ({config.model_type}). Use an encoder, or a T5.")
     else:
         encoder = load_model(transformers.AutoModel, holder, dropout, folder)
-    if adapted and base.weights != "never":  # merging changes no shape
+    if adapted and base.with_weights:  # merging changes no shape
         encoder = _merge_adapter(encoder, base, recipe.folder)
     if isinstance(getattr(encoder, "pooler", None), torch.nn.Module):
         encoder.pooler = None  # never used, so it would be trained and saved for nothing
@@ -79,13 +80,15 @@ def tokenizer_place(base: Base, folder: str, adapted: Adapted | None) -> tuple[B
     return base, folder
 
 
+def hash_files(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(bytes.fromhex(hash_path(path)) for path in paths)).hexdigest()
+
+
 def _hash_weights(folder: str) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(folder).glob("*")):
-        if path.name == "config.json" or path.suffix == ".safetensors" or path.name.startswith("pytorch_model"):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+    paths = sorted(Path(folder).glob("*"))
+    return hash_files(
+        p for p in paths if p.name == "config.json" or p.match("*.safetensors") or p.match("pytorch_model*")
+    )
 
 
 def _load_dpr(base: Base, folder: str, config: Any, dropout: float | None) -> Any:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 import graftwork
 from graftwork import Assets, Base, Inference, Run, UserError
-from graftwork_retrieval.encoders import find_adapted
+from graftwork_retrieval.encoders import find_adapted, hash_files
 from graftwork_retrieval.model import BiEncoder
 from graftwork_retrieval.named import as_base, is_run, naming
 from graftwork_retrieval.recipe import ASSET, Side
@@ -79,7 +79,7 @@ class Retriever:
             task.assets[ASSET] = _with_paths(pretrained["recipe"], base)
             task.tokens  # noqa: B018  while the recipe is there
         recipe = _with_paths(pretrained["recipe"], None)
-        weights = base.revision or _hash_files(model_files(Path(base.name), recipe))
+        weights = base.revision or hash_files(model_files(Path(base.name), recipe))
         identity = hashlib.sha256(json.dumps([weights, recipe], sort_keys=True).encode()).hexdigest()
         return cls(task, Inference(device, precision), identity, pretrained | {"recipe": recipe})
 
@@ -110,14 +110,6 @@ def model_files(folder: Path, recipe: Mapping[str, Any]) -> list[Path]:
     homes = {part["folder"] for tower in towers for part in (tower, *tower["stages"])}
     paths = {path for home in homes for path in (folder / home).glob("[!.]*")}
     return sorted(path for path in paths if _MODEL_FILE.fullmatch(path.name) and path.is_file())
-
-
-def _hash_files(paths: Sequence[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
 
 
 def _with_paths(recipe: dict[str, Any], base: Base | None) -> dict[str, Any]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
-import hashlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pydantic
 
-from graftwork import UserError
+from graftwork import UserError, hash_path
 from graftwork_audio.cutting.recording import Span
 
 _FORMAT = 1
@@ -72,5 +71,4 @@ def span_of(clip: dict[str, Any]) -> Span:
 
 
 def digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return hash_path(path)[:16]

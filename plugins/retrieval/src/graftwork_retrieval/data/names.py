@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from graftwork import Record
+
 QUERY = ["query", "question", "anchor", "query_text"]
 POSITIVE = ["positive", "pos", "passage", "document", "answer", "context", "positives", "positive_passage"]
 POSITIVE_LISTS = ["positive_ctxs", "positive_passages", "positive_document_ids"]
@@ -28,9 +30,7 @@ HEADER_HINT = (
 )
 
 
-def normalise(name: str) -> str:
-    """As a `Record` does."""
-    return re.sub(r"[\s\-]+", "_", name.strip().casefold())
+normalise = Record.normalise
 
 
 def is_negative(name: str) -> bool:

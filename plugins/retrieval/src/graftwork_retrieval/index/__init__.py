@@ -8,6 +8,8 @@ from __future__ import annotations
 import hashlib
 from pathlib import Path
 
+from graftwork import hash_path
+
 FORMAT_VERSION = 3
 MANIFEST = "index.json"
 VECTORS = "vectors.f32"
@@ -37,16 +39,11 @@ def named(file: str, generation: int) -> str:
     return f"{generation}.{file}" if generation else file
 
 
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def quick_checksum(path: Path) -> str:
     """Covers all of a small file. Of a large one, it covers the size and evenly spaced samples, with both ends."""
     size = path.stat().st_size
     if size <= SMALL_FILE:
-        return checksum(path)
+        return hash_path(path)
     digest = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:
         for number in range(_SAMPLES):

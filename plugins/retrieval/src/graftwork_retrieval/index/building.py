@@ -96,7 +96,7 @@ def build_index(
             tokens.recipe = tokens.recipe.with_length(length, "--max-length")
         width = before.get("dimensions") or _width(retriever, dimensions)
         chosen = before.get("chosen_fields") if fields is None else list(fields)
-        manifest = {"format_version": index.FORMAT_VERSION} | origin.describe(retriever, out)
+        manifest: dict[str, Any] = {"format_version": index.FORMAT_VERSION} | origin.describe(retriever, out)
         manifest |= {"data": reading.for_manifest, "chosen_fields": chosen}
         manifest |= {"dimensions": width, "max_length": tokens.recipe.max_length}
         if is_update:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from graftwork import atomic, track
+from graftwork import atomic, hash_path, track
 from graftwork_retrieval import index
 from graftwork_retrieval.data.collections import Text, key
 from graftwork_retrieval.index import vectors as neighbours
@@ -107,7 +107,7 @@ class Draft:
     def finish_reading(self) -> None:
         self.path(index.OFFSETS).write_bytes(np.array(self._offsets, "<i8").tobytes())
         self._postings.save(self.path(index.FIELDS))
-        self.fields, self.digest = sorted(self._postings.names), index.checksum(self.path(index.DOCUMENTS))
+        self.fields, self.digest = sorted(self._postings.names), hash_path(self.path(index.DOCUMENTS))
         self.added = np.flatnonzero(np.array(self._old_rows) < 0)
         """The rows whose text the old generation lacks."""
         self.gone = np.flatnonzero(~np.isin(self._old_texts, self._old_rows))
@@ -172,7 +172,7 @@ class Draft:
         paths = {name: path for name, path in paths.items() if path.is_file()} | {path.name: path for path in inherited}
         manifest = manifest | {
             "generation": self._generation,
-            "files": {name: index.checksum(path) for name, path in paths.items()},
+            "files": {name: hash_path(path) for name, path in paths.items()},
             "quick_checksums": {name: index.quick_checksum(path) for name, path in paths.items()},
         }
         (self.folder / index.MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")

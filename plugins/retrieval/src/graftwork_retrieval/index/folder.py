@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from graftwork import OutputFolder
+from graftwork import OutputFolder, hash_path
 from graftwork_retrieval import index
 from graftwork_retrieval.index.draft import PROGRESS
 from graftwork_retrieval.index.stored import read_manifest
@@ -30,7 +30,7 @@ class IndexFolder(OutputFolder):
             # An index of an earlier release, or one copied without hidden files, has only its manifest as a record.
             self.adopt(read_manifest(self.path)["files"])
             if index.MANIFEST not in self.names:
-                self.adopt({index.MANIFEST: index.checksum(self.path / index.MANIFEST)})
+                self.adopt({index.MANIFEST: hash_path(self.path / index.MANIFEST)})
             self.require_replaceable(index.MANIFEST)
         with self.draft(keep=True) as work:
             try:

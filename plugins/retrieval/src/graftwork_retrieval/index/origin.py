@@ -10,8 +10,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from graftwork import RunFolder, UserError
-from graftwork_retrieval import index
+from graftwork import RunFolder, UserError, hash_path
 from graftwork_retrieval.index.locations import PathLike, located, places
 from graftwork_retrieval.named import is_run, naming
 from graftwork_retrieval.retriever import Retriever, model_files
@@ -92,7 +91,7 @@ def _is_model_of_format_2(folder: Path, manifest: dict[str, Any]) -> bool:
         return False
     recipe = manifest["pretrained"]["recipe"]
     digests = {
-        path: bytes.fromhex(index.checksum(path))
+        path: bytes.fromhex(hash_path(path))
         for path in sorted(folder.rglob("*"))
         if path.is_file()
         and path.suffix in _HASHED_IN_FORMAT_2

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from graftwork import UserError
+from graftwork import UserError, hash_path
 from graftwork_retrieval import index
 from graftwork_retrieval.index import vectors as neighbours
 from graftwork_retrieval.index.filters import Where, rows_where
@@ -86,12 +86,12 @@ class Generation:
                     _require(index.quick_checksum(path) == quick[name])
                 # Formats 1 and 2 have only full checksums. Truncated fields would give wrong hits and no error.
                 elif path.stat().st_size <= index.SMALL_FILE or name.endswith(index.FIELDS):
-                    _require(index.checksum(path) == files[name])
+                    _require(hash_path(path) == files[name])
         with self._reading(index.MANIFEST):
             next(self.documents([len(self) - 1]))
         for name in files if thorough else ():
             with self._reading(name):
-                _require(index.checksum(self.folder / name) == files[name])
+                _require(hash_path(self.folder / name) == files[name])
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:

@@ -73,7 +73,7 @@ def load_classifier(base: Base, dropout: float | None = None) -> Any:
         raise UserError(
             f"{base.name}: transformers has no classifier for a {config.model_type}. Use another."
         ) from None
-    if base.weights != "never":
+    if base.with_weights:
         weights = load_model(AutoModel, Base(base.name, base.revision), dropout).state_dict()
         model.base_model.load_state_dict({k: v for k, v in weights.items() if "pooler" not in k}, strict=False)
     return model.eval()

@@ -1,1 +1,0 @@
-"""The CPU device's faster equals of torch's layers, and its tuning of the heap."""
