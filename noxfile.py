@@ -123,6 +123,7 @@ def package(session: nox.Session) -> None:
 
         install("graftwork")
         assert run("graftwork", "list", "tasks") == ""
+        install("graftwork_formats", "graftwork_cpu")
         for kind in ("task", "adapter", "optimizer", "device"):
             folder = run("graftwork", "new", f"new-{kind}", "--kind", kind).strip()
             run("pip", "install", "--quiet", f"./{folder}")

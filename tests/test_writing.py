@@ -171,7 +171,7 @@ COMMANDS = ["train", "fit", "sweep", "predict", "evaluate", "export", "mine", "r
 
 
 def test_no_command_with_an_output_path_is_left_out():
-    having = {line.split()[1] for line in public_surface.surface() if line.endswith(" --out")}
+    having = {command for command, flags in public_surface.flags().items() if "--out" in flags}
     # demo writes a run as train does, check writes nothing, and new refuses every path that exists.
     assert having - {"demo", "check", "new"} == {*COMMANDS} - {"fit"}
 

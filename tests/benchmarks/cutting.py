@@ -19,7 +19,7 @@ import soundfile
 import torch
 from transformers import WhisperTokenizer
 
-from graftwork_audio.transcribing import Transcriber
+from graftwork_audio.judging.transcribing import Transcriber
 
 SAMPLE = harness.SHARED_DATA / "ljspeech-sample"
 

@@ -21,7 +21,7 @@ from .events import Event
 from .hookspecs import Component, hookimpl, hookspec
 from .host import owns_process
 from .input_file import InputFile
-from .model.inference import Inference
+from .model.inference import Inference, model_loaded
 from .packing import Packing, pack, to_device
 from .progress import readable_size, track
 from .registry import component, components
@@ -93,6 +93,7 @@ __all__ = [
     "hookimpl",
     "hookspec",
     "load",
+    "model_loaded",
     "owns_process",
     "pack",
     "readable_size",

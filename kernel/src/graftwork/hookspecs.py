@@ -98,6 +98,11 @@ def graftwork_estimate_memory(job: Any) -> int | None:
 
 
 @hookspec
+def graftwork_model_loaded(model: Any) -> None:
+    """A model is ready for inference: a run's, or one that `graftwork.model_loaded` was given, such as a vocoder."""
+
+
+@hookspec
 def graftwork_commands() -> list[Component]:
     """Offer subcommands. A target is a function in Typer's style, imported when it is run."""
 

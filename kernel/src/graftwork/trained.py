@@ -30,7 +30,7 @@ from graftwork.data.store import Dataset
 from graftwork.errors import Problem, UserError, suggest
 from graftwork.host import as_guest
 from graftwork.model.assembly import Assembly, make_plain
-from graftwork.model.inference import Inference
+from graftwork.model.inference import Inference, model_loaded
 from graftwork.model.job import choose_device, make_storage
 from graftwork.model.references import References
 from graftwork.model.stored import StoredModel
@@ -217,7 +217,7 @@ class Run(RunFolder):
                 model = make_plain(model, self.adapter).eval()
             make_storage(self._frozen).compress(model, list(self.task.blocks(model)), self.device)
             self._device.tune(place(model, self.device))
-        return model
+        return model_loaded(model)
 
     @functools.cached_property
     def _splits(self) -> SplitReader:

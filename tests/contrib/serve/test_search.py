@@ -9,7 +9,7 @@ import pytest
 
 import graftwork
 from graftwork_retrieval import build_index
-from graftwork_retrieval.rerank.scoring import Reranker
+from graftwork_retrieval.cross_encoder.scoring import Reranker
 
 ROWS = [{"id": text, "text": text, "kind": len(text) % 2} for text in ("abc def", "gh", "abc", "ijk l", "mn op", "qr")]
 TEXTS = [row["text"] for row in ROWS]

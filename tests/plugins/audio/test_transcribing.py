@@ -4,7 +4,7 @@ import soundfile
 import torch
 
 from graftwork import UserError
-from graftwork_audio.transcribing import Transcriber, _windows
+from graftwork_audio.judging.transcribing import Transcriber, _windows
 
 
 @pytest.fixture(scope="module")

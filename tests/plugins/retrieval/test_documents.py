@@ -15,13 +15,13 @@ from runs import assert_same_run, lines
 
 import graftwork
 from graftwork import Base, Source, UserError
-from graftwork_retrieval import caution, generator
 from graftwork_retrieval.data.conversion import Section
 from graftwork_retrieval.data.cutting import Cutter
 from graftwork_retrieval.data.passages import read_passages
-from graftwork_retrieval.recipe import Recipe, TowerRecipe
+from graftwork_retrieval.pretrained.recipe import Recipe, TowerRecipe
+from graftwork_retrieval.pretrained.tokens import Tokens
 from graftwork_retrieval.settings import RetrievalSettings
-from graftwork_retrieval.tokens import Tokens
+from graftwork_retrieval.training import generator, safe_defaults
 
 MINUTES = """---
 title: May
@@ -185,23 +185,26 @@ def test_documents_alone_train_near_the_base_and_their_figures_are_marked(train,
 
 def test_a_base_moves_far_only_if_the_language_is_unknown_or_it_cannot_search(base, monkeypatch):
     recipe = Recipe(dict.fromkeys(("query", "document"), TowerRecipe("", 64, 96)), separate=False, cosine=True)
-    probe = caution.Probe(Base(str(base)), recipe, RetrievalSettings(), torch.device("cpu"))
+    probe = safe_defaults.Probe(Base(str(base)), recipe, RetrievalSettings(), torch.device("cpu"))
     assert probe.quotations_found(["a", "b", "c", "d"]) == (1, 1)  # each is its own quotation
     vocabulary = {word: n for n, word in enumerate(["[UNK]", "the", "key", "pot", "der", "to", "##pf"])}
     probe.tokens["document"].tokenizer = transformers.BertTokenizer(vocab=vocabulary)
     english, german = ["The key, the pot 12345 extraordinarily"], ["Der Topf, der Topf und"]
-    assert [caution.share_split(probe.tokens["document"].tokenizer, texts) for texts in (english, german)] == [0, 0.6]
+    assert [safe_defaults.share_split(probe.tokens["document"].tokenizer, texts) for texts in (english, german)] == [
+        0,
+        0.6,
+    ]
 
     def kept(texts, found, is_run=False):
         monkeypatch.setattr(probe, "quotations_found", lambda passages: found)
-        return caution.defaults(texts, probe, is_run)["train.keep_base"]
+        return safe_defaults.defaults(texts, probe, is_run)["train.keep_base"]
 
     assert kept(german, (0.9, 1)) == kept(english, (0.3, 1)) < 0.5
     assert kept(english, (0.9, 1)) == kept(english, (0.3, 0.3)) == kept(english, (0.3, 1), is_run=True) >= 0.9
 
     probe.tokens["query"].tokenizer = probe.tokens["document"].tokenizer
-    assert caution.for_real_queries(english * 50, probe) == caution.for_real_queries(german, probe) == {}
-    rates = caution.for_real_queries(german * 50, probe)
+    assert safe_defaults.for_real_queries(english * 50, probe) == safe_defaults.for_real_queries(german, probe) == {}
+    rates = safe_defaults.for_real_queries(german * 50, probe)
     assert rates["task.embedding_lr"] > 10 * rates["optimizer.lr"]
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from graftwork_retrieval import Index, build_index
+from graftwork_retrieval.evaluation.ranking import fuse
 from graftwork_retrieval.index import vectors as neighbours
-from graftwork_retrieval.ranking import fuse
 from graftwork_retrieval.task import Retrieval
 
 

@@ -10,8 +10,8 @@ from broken_exports import assert_check_notices, assert_no_paths
 import graftwork
 from graftwork import UserError
 from graftwork_retrieval import build_index
+from graftwork_retrieval.cross_encoder.scoring import Reranker
 from graftwork_retrieval.data.prepared import links_of
-from graftwork_retrieval.rerank.scoring import Reranker
 
 QUERIES = ["abc", "de fg hij", "k", "abc"]
 PASSAGES = ["abc def ghi jkl", "b", "cd ef " * 40, "fed cba ihg lkj"]

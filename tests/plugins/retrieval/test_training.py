@@ -11,8 +11,8 @@ from runs import lines, weights
 import graftwork
 from graftwork import UserError
 from graftwork.testing import check_task
-from graftwork_retrieval.loss import multi_label_nce
-from graftwork_retrieval.metrics import paired_interval, per_query
+from graftwork_retrieval.evaluation.metrics import paired_interval, per_query
+from graftwork_retrieval.training.loss import multi_label_nce
 
 STILL = ["task.dropout=0", "train.holdout=0", "train.steps=1", "train.batch_size=99"]
 
@@ -95,7 +95,7 @@ def test_the_interval_is_that_of_a_mean():
 
 
 def test_evaluate_agrees_with_pytrec_eval_on_a_search_by_hand(train, beir, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("graftwork_retrieval.ranking._DOCUMENTS_AT_ONCE", 7)
+    monkeypatch.setattr("graftwork_retrieval.evaluation.ranking._DOCUMENTS_AT_ONCE", 7)
     with (beir / "qrels/test.tsv").open("a") as file:
         file.write("q30\tgone\t2\nq0\tgone\t1\nq1\td5\t0\n")
     run = train(beir, "optimizer.lr=3e-3")

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import weakref
+from typing import Any
+
 import pluggy
 
 from graftwork import Component, hookimpl
 from graftwork_serve import hookspecs
 
 __all__: list[str] = []
+
+loaded_models = weakref.WeakSet[Any]()
+"""A server can pause a call before any module of these."""
+
+
+@hookimpl
+def graftwork_model_loaded(model: Any) -> None:
+    loaded_models.add(model)
 
 
 @hookimpl

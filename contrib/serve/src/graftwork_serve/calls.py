@@ -10,12 +10,15 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
+
+from graftwork_serve import loaded_models
 
 TURN_SECONDS = 0.25
 MOST_CALLS = 4
@@ -109,11 +112,11 @@ class Calls:
         self._threads = [ThreadPoolExecutor(1, "graftwork-predict") for _ in range(MOST_CALLS)]
         self._latest: dict[ThreadPoolExecutor, Call] = {}
         self.first_thread = self._threads[0]
-        # For all modules, since vocoders and codecs are no part of the run's model. Other threads pass through it.
-        self._hook = register_module_forward_pre_hook(_before_module)
+        self._watched, self._hooks = weakref.WeakSet[torch.nn.Module](), ExitStack()
 
     def new(self, work: Callable[[], Any]) -> Call:
         """On the first thread that is free: each one that is used keeps memory and helper threads of its own."""
+        self._watch_new_models()
         thread = next(each for each in self._threads if each not in self._latest or self._latest[each].finished)
         self._latest[thread] = Call(work, thread, self._device)
         return self._latest[thread]
@@ -126,4 +129,11 @@ class Calls:
             thread.shutdown()
         self.first_thread.submit(finally_do)
         self.first_thread.shutdown()
-        self._hook.remove()
+        self._hooks.close()
+
+    def _watch_new_models(self) -> None:
+        """A vocoder or a reranker may be loaded at any time. Other threads than ours pass through the hooks."""
+        for model in set(loaded_models) - set(self._watched):
+            self._watched.add(model)
+            for module in model.modules():
+                self._hooks.enter_context(module.register_forward_pre_hook(_before_module))

@@ -18,6 +18,12 @@ from graftwork.registry import get_registry
 Model = TypeVar("Model", bound=nn.Module)
 
 
+def model_loaded(model: Model) -> Model:
+    """Tell plugins of a model that predictions use, so that `serve` can pause a long call between its modules."""
+    get_registry().hook.graftwork_model_loaded(model=model)
+    return model
+
+
 class Inference:
     """Runs a model that does not come from a graftwork run, such as a pretrained teacher.
 
@@ -36,7 +42,7 @@ class Inference:
         """On the device, in eval mode, and with the device's faster layers."""
         with self._device.session(0, 1, self.precision):
             self._device.tune(place(model.eval(), self.device))
-        return model
+        return model_loaded(model)
 
     @contextmanager
     def inferring(self) -> Iterator[None]:

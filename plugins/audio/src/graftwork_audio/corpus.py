@@ -15,14 +15,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pydantic
 
-from graftwork import Example, Problem, Settings, Source, UserError, setting
-from graftwork_audio.columns import stated_columns
-from graftwork_audio.files import Tree
+from graftwork import Example, Problem, Source, UserError
 from graftwork_audio.layouts import Reader, Row, Wanted
+from graftwork_audio.layouts.files import Tree
+from graftwork_audio.layouts.roots import Root, choose_root
+from graftwork_audio.layouts.settings import CorpusSettings
 from graftwork_audio.prompts import MAX_TEXT, require_speech
-from graftwork_audio.roots import Root, choose_root
 from graftwork_audio.text import characters
 from graftwork_audio.waves import CUT_IT, SUFFIXES, Recording, cut, decode, in_parallel
 
@@ -39,30 +38,6 @@ A folder of audio with a .txt or .lab beside each clip; subfolders name the spea
 A CSV, TSV, JSON lines or Parquet file with the columns audio, text and (optionally) speaker and split.
 A Hugging Face data set on disk, a NeMo manifest, or a folder of Kaldi, Common Voice, LibriTTS or VCTK.
 Audio is WAV, FLAC, MP3 or Ogg, at any sample rate. `graftwork cut` makes a corpus of long recordings."""
-
-
-class CorpusSettings(Settings):
-    """A base for a speech task's settings."""
-
-    layout: str = setting(
-        "auto",
-        "The columns of a list without a header, in order, such as path,text,speaker; skip for one that is not used. "
-        "plain: path,text. speakers: path,speaker,text. ljspeech: path,raw,text.",
-        reading=True,
-    )
-    columns: dict[str, str] = setting(
-        {}, "A record file's column for each role, such as task.columns.text=sentence.", reading=True
-    )
-    ignore_speakers: bool = setting(False, "Read the corpus as if it named no speakers.", reading=True)
-
-    @pydantic.field_validator("layout", mode="before")
-    @classmethod
-    def _names_columns(cls, layout: Any) -> Any:
-        if isinstance(layout, list):  # as a config file may have it
-            layout = ",".join(map(str, layout))
-        if isinstance(layout, str) and layout != "auto":
-            stated_columns(layout)
-        return layout
 
 
 def read_corpus(

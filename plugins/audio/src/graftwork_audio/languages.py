@@ -15,6 +15,9 @@ from graftwork import Example, UserError, suggest
 
 __all__ = ["Language", "fitting_language"]
 
+UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+"""Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese: scripts without spaces."""
+
 log = logging.getLogger("graftwork")
 
 ENGLISH = "en-us"

@@ -5,7 +5,16 @@ from graftwork_hf.chat import ChatTemplate
 from graftwork_hf.decoding import Cache, joined
 from graftwork_hf.export import TransformersExporter, relative_error, save_for_export
 from graftwork_hf.generation import generate
-from graftwork_hf.loading import find_file, load_config, load_model, load_tokenizer, pin_revision, quiet, read_json
+from graftwork_hf.loading import (
+    find_file,
+    load_config,
+    load_model,
+    load_tokenizer,
+    pin_revision,
+    quiet,
+    read_json,
+    stated_context,
+)
 from graftwork_hf.losses import cross_entropy
 from graftwork_hf.packed import Packed
 from graftwork_hf.sampling import Sampler, SamplingOptions
@@ -32,4 +41,5 @@ __all__ = [
     "read_json",
     "relative_error",
     "save_for_export",
+    "stated_context",
 ]

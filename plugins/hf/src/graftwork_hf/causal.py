@@ -96,9 +96,3 @@ def attach_packed(model: Any) -> None:
             f"--base: this {model.config.model_type} model looks ahead, or has more than a linear head. "
             "Give a causal language model such as Llama, Qwen, Gemma or GPT-2."
         )
-
-
-def stated_context(config: Any) -> int | None:
-    """The most tokens that a model takes, where its configuration says."""
-    stated = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))
-    return next((value for value in stated if isinstance(value, int) and value > 0), None)

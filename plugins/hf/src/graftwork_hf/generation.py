@@ -13,8 +13,8 @@ from torch.nn.utils import parametrize
 
 from graftwork import Packing, UserError, pack, to_device
 from graftwork_hf import llama
-from graftwork_hf.causal import stated_context
 from graftwork_hf.decoding import Cache
+from graftwork_hf.loading import stated_context
 from graftwork_hf.sampling import Sampler, SamplingOptions
 
 

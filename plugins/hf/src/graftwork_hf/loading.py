@@ -205,3 +205,12 @@ def quiet() -> Iterator[None]:
         theirs.set_verbosity(verbosity)
         if bars:
             theirs.set_tqdm_hook(hook)
+
+
+def stated_context(config: Any) -> int | None:
+    """The most tokens that a model takes, where its configuration says."""
+    stated = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    positions = next((value for value in stated if isinstance(value, int) and value > 0), None)
+    if positions and re.search("roberta|camembert|mpnet", config.model_type):  # these count from their padding id
+        return positions - 2
+    return positions

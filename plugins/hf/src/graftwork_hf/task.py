@@ -13,11 +13,11 @@ from torch import nn
 import graftwork
 from graftwork import Exporter, Output, Record, UserError, setting
 from graftwork_hf.activations import keep_less
-from graftwork_hf.causal import attach_packed, stated_context
+from graftwork_hf.causal import attach_packed
 from graftwork_hf.chat import ChatTemplate
 from graftwork_hf.export import TransformersExporter
 from graftwork_hf.generation import end_tokens, generate
-from graftwork_hf.loading import load_config, load_model, load_tokenizer, pin_revision
+from graftwork_hf.loading import load_config, load_model, load_tokenizer, pin_revision, stated_context
 from graftwork_hf.sampling import SamplingOptions
 
 _CONTEXT_IF_UNSTATED = 2048

@@ -205,8 +205,8 @@ def mine(
 
 def _mined_lines(run: Path, data: Path | None, changes: dict[str, Any], checkpoint: str, device: str) -> Iterator[str]:
     """A generator, so that an --out that is taken is refused before the work starts."""
-    from graftwork_retrieval import mining
     from graftwork_retrieval.task import open_run
+    from graftwork_retrieval.training import mining
 
     loaded, task = open_run(run, checkpoint, device)
     stored = loaded.manifest()["data"]

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from graftwork import Base, UserError, to_device, track
 from graftwork_hf import Packed, find_file
 from graftwork_retrieval.data.prepared import Texts
-from graftwork_retrieval.encoders import load_encoder
-from graftwork_retrieval.pooling import pool, pool_packed
-from graftwork_retrieval.recipe import SIDES, Recipe, Side, Stage, TowerRecipe
+from graftwork_retrieval.pretrained.encoders import load_encoder
+from graftwork_retrieval.pretrained.pooling import pool, pool_packed
+from graftwork_retrieval.pretrained.recipe import SIDES, Recipe, Side, Stage, TowerRecipe
 from graftwork_retrieval.settings import RetrievalSettings
 
 ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}

@@ -15,21 +15,22 @@ from torch import Tensor, nn
 import graftwork
 from graftwork import Context, Dataset, Example, Item, Record, Step, UserError
 from graftwork_hf import pin_revision
-from graftwork_retrieval import caution, demo, evaluation, mining
-from graftwork_retrieval.data import prepared, reading
+from graftwork_retrieval.data import demo, prepared, reading
 from graftwork_retrieval.data.collections import CORPUS, key
-from graftwork_retrieval.loss import batch_losses
+from graftwork_retrieval.data.query_or_document import side_and_text
+from graftwork_retrieval.evaluation import measuring
 from graftwork_retrieval.model import BiEncoder, LayerNorm
-from graftwork_retrieval.recipe import ASSET, SIDES, Recipe, Side
-from graftwork_retrieval.recipe.reading import read_recipe
-from graftwork_retrieval.recipe.unstored import read_as_trained
+from graftwork_retrieval.pretrained.recipe import ASSET, SIDES, Recipe, Side
+from graftwork_retrieval.pretrained.recipe.reading import read_recipe
+from graftwork_retrieval.pretrained.recipe.unstored import read_as_trained
+from graftwork_retrieval.pretrained.tokens import Tokens
 from graftwork_retrieval.settings import EvaluateOptions, PredictOptions, RetrievalSettings
-from graftwork_retrieval.sides import side_and_text
-from graftwork_retrieval.tokens import Tokens
+from graftwork_retrieval.training import mining, safe_defaults
+from graftwork_retrieval.training.loss import batch_losses
 
 if TYPE_CHECKING:
-    from graftwork_retrieval.generator import Generator
-    from graftwork_retrieval.teacher import Teacher
+    from graftwork_retrieval.training.generator import Generator
+    from graftwork_retrieval.training.teacher import Teacher
 
 log = logging.getLogger("graftwork")
 
@@ -113,14 +114,14 @@ class Retrieval(graftwork.Task):
 
     @functools.cached_property
     def _generator(self) -> Generator:
-        from graftwork_retrieval.generator import Generator
+        from graftwork_retrieval.training.generator import Generator
 
         assert self.settings.generator
         return Generator(self.settings.generator, self.settings.generator_prompt, self.device)
 
     @functools.cached_property
     def _teacher(self) -> Teacher:
-        from graftwork_retrieval.teacher import Teacher
+        from graftwork_retrieval.training.teacher import Teacher
 
         assert self.settings.teacher
         return Teacher(self.settings.teacher, self.device, sum(t.max_length for t in self.recipe.towers.values()))
@@ -140,10 +141,12 @@ class Retrieval(graftwork.Task):
     def defaults_for(self, examples: Iterable[Example]) -> Mapping[str, Any]:
         if self.base is None:
             return {}
-        probe = caution.Probe(self.base, self._recipe_before_fit(), self.settings, self.device)
+        probe = safe_defaults.Probe(self.base, self._recipe_before_fit(), self.settings, self.device)
         if not all(example.values.get("made_from") for example in examples):
-            return caution.for_real_queries((example.values["query"] for example in examples), probe)
-        return caution.defaults([example.values["made_from"] for example in examples], probe, "base" in self.assets)
+            return safe_defaults.for_real_queries((example.values["query"] for example in examples), probe)
+        return safe_defaults.defaults(
+            [example.values["made_from"] for example in examples], probe, "base" in self.assets
+        )
 
     def fit(self, examples: Iterable[Example]) -> None:
         assert self.base is not None
@@ -321,10 +324,10 @@ class Retrieval(graftwork.Task):
 
     def evaluate(self, model: BiEncoder, dataset: Dataset, context: Context) -> graftwork.Evaluation:
         if prepared.links_of(dataset).has_scores:
-            return graftwork.Evaluation(evaluation.correlations(model, dataset, context))
+            return graftwork.Evaluation(measuring.correlations(model, dataset, context))
         if context.final:
-            return evaluation.in_full(model, dataset, context)
-        return graftwork.Evaluation(evaluation.during_training(model, dataset, context, self.settings))
+            return measuring.in_full(model, dataset, context)
+        return graftwork.Evaluation(measuring.during_training(model, dataset, context, self.settings))
 
     def monitor_for(self, validation: Dataset) -> graftwork.Monitor:
         """Real queries decide where there are any."""
@@ -336,7 +339,7 @@ class Retrieval(graftwork.Task):
             )
         if "@" not in self.monitor.name or (~links.is_made_up & ~links.is_scored).any():
             return self.monitor
-        return graftwork.Monitor("spearman" if links.has_scores else evaluation.MADE_UP + self.monitor.name, "max")
+        return graftwork.Monitor("spearman" if links.has_scores else measuring.MADE_UP + self.monitor.name, "max")
 
     def embed(
         self, model: BiEncoder, texts: Sequence[str], side: Side, width: int | None = None, tokens: Tokens | None = None

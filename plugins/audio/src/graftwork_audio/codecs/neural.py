@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork import Assets, Base, Example, UserError, first_line, to_device
+from graftwork import Assets, Base, Example, UserError, first_line, model_loaded, to_device
 from graftwork_audio.codecs.base import Codec, CodecRequest
 from graftwork_audio.vocoders import VocoderOptions
 
@@ -38,7 +38,7 @@ class Neural(Codec):
         try:
             if revision is None and not os.path.isdir(source):
                 revision = pin_revision(source)
-            self.model = load_model(AutoModel, Base(source, revision))
+            self.model = model_loaded(load_model(AutoModel, Base(source, revision)))
         except UserError as error:
             raise UserError(f"cannot load the codec {source}: {error.cause}") from error
         self.source, self.revision = source, revision

@@ -22,8 +22,8 @@ from graftwork_audio.cutting.recording import Recording, Span
 from graftwork_audio.cutting.state import CutWith, State, digest_of, span_of
 from graftwork_audio.cutting.subtitles import clips_of_cues, read_cues
 from graftwork_audio.cutting.transcript import Transcript
+from graftwork_audio.judging.transcribing import DEFAULT_TRANSCRIBER
 from graftwork_audio.speakers import spoken_time
-from graftwork_audio.transcribing import DEFAULT_TRANSCRIBER
 from graftwork_audio.waves import wav_bytes
 
 log = logging.getLogger("graftwork")

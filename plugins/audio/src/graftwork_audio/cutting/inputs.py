@@ -11,7 +11,7 @@ from pathlib import Path
 
 from graftwork import Source, UserError
 from graftwork_audio.cutting.output import holds_clips
-from graftwork_audio.files import Tree, is_recording, look_into
+from graftwork_audio.layouts.files import Tree, is_recording, look_into
 
 log = logging.getLogger("graftwork")
 

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from graftwork import UserError, component, components, track
+from graftwork import Inference, track
 from graftwork_audio.cutting.clips import Clip
 from graftwork_audio.cutting.pauses import Speech
 from graftwork_audio.cutting.recording import Recording
 from graftwork_audio.cutting.state import State
-from graftwork_audio.transcribing import Transcriber
+from graftwork_audio.judging.transcribing import Transcriber
 
 log = logging.getLogger("graftwork")
 
@@ -56,15 +56,7 @@ class Listener:
 
     @functools.cached_property
     def _transcriber(self) -> Transcriber:
-        kinds = [component("device", self._device)]
-        if self._device == "auto":  # the best first. "auto" is itself offered, as the CPU
-            kinds = [kind for name, kind in components("device").items() if name != "auto"]
-        for device in (kind(kind.Settings()) for kind in kinds):
-            if (cause := device.unavailable()) is None:
-                return Transcriber(self._name, device.torch_device(0))
-        raise UserError(
-            f"{cause}. Choose another; `graftwork doctor` shows which work.", place=f"--device {self._device}"
-        )
+        return Transcriber(self._name, Inference(self._device).device)
 
 
 def spread(clips: Sequence[Clip], count: int) -> list[Clip]:

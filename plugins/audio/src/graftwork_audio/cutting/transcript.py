@@ -21,10 +21,9 @@ from rapidfuzz import fuzz
 from rapidfuzz.distance import Levenshtein
 
 from graftwork_audio.cutting.clips import Clip
+from graftwork_audio.languages import UNSPACED
 
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-"""Thai, Lao, Burmese, Khmer, Japanese and Chinese, where a clip may end after any character."""
-_WORD = re.compile(rf"[「『（《“]*[{_UNSPACED}][^\w\s「『（《“]*|[^\s{_UNSPACED}—]+—?|—")
+_WORD = re.compile(rf"[「『（《“]*[{UNSPACED}][^\w\s「『（《“]*|[^\s{UNSPACED}—]+—?|—")
 _OPENING = re.compile(r"""[(\[«„“"'‘¿¡—–*#-]+""")
 _SENTENCE_END = re.compile(r"""[.!?:…。！？؟।)\]][^\w.!?:…。！？؟।)\]]*$|[\n(\[]""")
 _NO_EDGE = 10**6

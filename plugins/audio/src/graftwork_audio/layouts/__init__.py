@@ -6,14 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graftwork import Source, UserError, components
-from graftwork_audio.files import LIST_SUFFIXES, Tree, is_recording, list_stem
+from graftwork_audio.layouts.files import LIST_SUFFIXES, Tree, is_recording, list_stem
+from graftwork_audio.layouts.settings import CorpusSettings
 from graftwork_audio.waves import CUT_IT
-
-if TYPE_CHECKING:
-    from graftwork_audio.corpus import CorpusSettings
 
 __all__ = ["Layout", "Row"]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from graftwork import Source, UserError
-from graftwork_audio.files import is_audio, split_within
 from graftwork_audio.layouts import Layout, Row
+from graftwork_audio.layouts.files import is_audio, split_within
 from graftwork_audio.waves import SUFFIXES
 
 TRANSCRIPTS = (".txt", ".lab", ".normalized.txt")

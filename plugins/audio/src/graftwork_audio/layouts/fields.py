@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from graftwork import UserError
-from graftwork_audio.files import split_within
+from graftwork_audio.layouts.files import split_within
 
 USUAL_NAMES = {
     "audio": [

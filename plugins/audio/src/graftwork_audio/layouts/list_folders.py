@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graftwork import Source, UserError
-from graftwork_audio.files import is_audio, list_stem, split_within
 from graftwork_audio.layouts import Layout, Row
+from graftwork_audio.layouts.files import is_audio, list_stem, split_within
 
 
 class ListFolder(Layout):

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from graftwork import Source, UserError
-from graftwork_audio.column_guess import guess_columns
-from graftwork_audio.columns import ROLES, SKIP, as_setting, stated_columns
 from graftwork_audio.layouts import Layout, Row
+from graftwork_audio.layouts.column_guess import guess_columns
+from graftwork_audio.layouts.columns import ROLES, SKIP, as_setting, stated_columns
 from graftwork_audio.layouts.fields import USUAL_NAMES, span, split_of
-from graftwork_audio.roots import choose_root
+from graftwork_audio.layouts.roots import choose_root
 from graftwork_audio.waves import SUFFIXES
 
 _SAMPLE = 2000

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from graftwork import Record, Records, UserError
-from graftwork_audio.files import split_within
 from graftwork_audio.layouts import Layout, Row
 from graftwork_audio.layouts.fields import USUAL_NAMES, span, split_of
+from graftwork_audio.layouts.files import split_within
 
 _TIMES = {
     "start": ["offset", "start", "start_time", "begin_time"],

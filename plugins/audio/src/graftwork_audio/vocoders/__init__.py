@@ -13,7 +13,7 @@ from typing import ClassVar
 import pydantic
 from torch import Tensor, nn
 
-from graftwork import Settings, UserError, component, setting
+from graftwork import Settings, UserError, component, model_loaded, setting
 from graftwork_audio.mels import Mel
 
 __all__ = ["Vocoder", "VocoderOptions", "describe_fit", "load_vocoder"]
@@ -105,4 +105,7 @@ def _modified(path: Path) -> int:
 @functools.lru_cache(maxsize=2)
 def _load(name: str, mel: Mel, path: Path | None, modified: int) -> Vocoder:
     vocoder: Vocoder = component("vocoder", name)(mel, path)
+    for part in vars(vocoder).values():
+        if isinstance(part, nn.Module):
+            model_loaded(part)
     return vocoder

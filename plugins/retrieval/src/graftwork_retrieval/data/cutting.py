@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from graftwork_retrieval.data.conversion import Section
 
 if TYPE_CHECKING:
-    from graftwork_retrieval.tokens import Tokens
+    from graftwork_retrieval.pretrained.tokens import Tokens
 
 LONGEST = 512
 """Tokens in a passage, whatever the model could take: a hit should be short enough to read."""

@@ -19,7 +19,7 @@ from graftwork_retrieval.data.layout import Layout
 from graftwork_retrieval.settings import RetrievalSettings
 
 if TYPE_CHECKING:
-    from graftwork_retrieval.tokens import Tokens
+    from graftwork_retrieval.pretrained.tokens import Tokens
 
 Companion = Literal["corpus", "queries"]
 

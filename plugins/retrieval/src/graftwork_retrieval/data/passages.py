@@ -20,7 +20,7 @@ from graftwork_retrieval.data.folders import some_of
 from graftwork_retrieval.data.selection import RECORD_SUFFIXES, corpus_of, files_to_read, is_prose
 
 if TYPE_CHECKING:
-    from graftwork_retrieval.tokens import Tokens
+    from graftwork_retrieval.pretrained.tokens import Tokens
 
 MAX_MARKUP = 50_000_000
 """Bytes of a Markdown, text or HTML file, which is held in memory many times over while it is parsed."""

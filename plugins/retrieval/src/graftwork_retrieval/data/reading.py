@@ -19,7 +19,7 @@ from graftwork_retrieval.data.layout import Judged, Passage, SharedNegatives
 from graftwork_retrieval.settings import RetrievalSettings
 
 if TYPE_CHECKING:
-    from graftwork_retrieval.tokens import Tokens
+    from graftwork_retrieval.pretrained.tokens import Tokens
 
 UNMATCHED = "unmatched"
 """Judgments that make no example, because their document is missing or not relevant. They count in the metrics."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graftwork import Run, UserError
 from graftwork_hf import relative_error
-from graftwork_retrieval.recipe import Side
+from graftwork_retrieval.pretrained.recipe import Side
 
 TEXTS = [
     "Who bakes?",

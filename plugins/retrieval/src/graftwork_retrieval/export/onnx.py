@@ -19,7 +19,7 @@ from graftwork import Exporter, Run, Settings, UserError, setting
 from graftwork_hf import relative_error
 from graftwork_retrieval import export
 from graftwork_retrieval.model import BiEncoder
-from graftwork_retrieval.recipe import SIDES, Side
+from graftwork_retrieval.pretrained.recipe import SIDES, Side
 
 log = logging.getLogger("graftwork")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from graftwork import Base, Exporter, Run, UserError
 from graftwork_hf import load_config
-from graftwork_retrieval.recipe import TowerRecipe
+from graftwork_retrieval.pretrained.recipe import TowerRecipe
 
 
 def peft_finds_encoder(base: Base, tower: TowerRecipe) -> bool:

@@ -14,8 +14,8 @@ from graftwork import Exporter, Run
 from graftwork_hf import quiet, save_for_export
 from graftwork_retrieval import export
 from graftwork_retrieval.model import Dense, LayerNorm, Normalize, Tower, Truncate
-from graftwork_retrieval.recipe import POOLING_FLAGS, SIDES, TowerRecipe
-from graftwork_retrieval.tokens import Tokens
+from graftwork_retrieval.pretrained.recipe import POOLING_FLAGS, SIDES, TowerRecipe
+from graftwork_retrieval.pretrained.tokens import Tokens
 
 
 class SentenceTransformersExporter(Exporter):

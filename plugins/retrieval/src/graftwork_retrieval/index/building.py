@@ -16,7 +16,8 @@ from graftwork_retrieval import index
 from graftwork_retrieval.data.cells import Extra
 from graftwork_retrieval.data.collections import Text
 from graftwork_retrieval.data.passages import read_passages
-from graftwork_retrieval.evaluation import Trial, mark_of, queries_of
+from graftwork_retrieval.evaluation.measuring import Trial, mark_of, queries_of
+from graftwork_retrieval.evaluation.ranking import FUSION_DEPTH
 from graftwork_retrieval.index import origin
 from graftwork_retrieval.index import vectors as neighbours
 from graftwork_retrieval.index.deletions import count_deleted, is_large_share, unreadable_passages
@@ -26,11 +27,10 @@ from graftwork_retrieval.index.folder import IndexFolder
 from graftwork_retrieval.index.locations import PathLike, is_unrecorded
 from graftwork_retrieval.index.query_encoder import save_query_encoder
 from graftwork_retrieval.index.reading import Data, Reading, find_data
+from graftwork_retrieval.index.retriever import Retriever
 from graftwork_retrieval.index.searching import Index
 from graftwork_retrieval.index.stored import Generation
-from graftwork_retrieval.ranking import FUSION_DEPTH
-from graftwork_retrieval.retriever import Retriever
-from graftwork_retrieval.tokens import Tokens
+from graftwork_retrieval.pretrained.tokens import Tokens
 
 log = logging.getLogger("graftwork")
 

@@ -18,11 +18,11 @@ from torch import Tensor
 from graftwork import atomic, hash_path, track
 from graftwork_retrieval import index
 from graftwork_retrieval.data.collections import Text, key
+from graftwork_retrieval.evaluation.ranking import Bm25
 from graftwork_retrieval.index import vectors as neighbours
 from graftwork_retrieval.index.fields import FieldChoice
 from graftwork_retrieval.index.filters import Postings
 from graftwork_retrieval.index.stored import Generation, read_documents
-from graftwork_retrieval.ranking import Bm25
 
 log = logging.getLogger("graftwork")
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from graftwork import RunFolder, UserError, hash_path
 from graftwork_retrieval.index.locations import PathLike, located, places
-from graftwork_retrieval.named import is_run, naming
-from graftwork_retrieval.retriever import Retriever, model_files
+from graftwork_retrieval.index.retriever import Retriever, model_files
+from graftwork_retrieval.pretrained.model_names import is_run, naming
 
 log = logging.getLogger("graftwork")
 

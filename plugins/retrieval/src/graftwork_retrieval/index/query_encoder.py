@@ -19,10 +19,10 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from graftwork import Inference, Packing, UserError, attention, pack, to_device
-from graftwork_retrieval.pooling import pool_packed
+from graftwork_retrieval.pretrained.pooling import pool_packed
 
 if TYPE_CHECKING:
-    from graftwork_retrieval.retriever import Retriever
+    from graftwork_retrieval.index.retriever import Retriever
 
 _ARCHITECTURES = ("bert", "roberta", "xlm-roberta", "camembert")
 _OF_A_LAYER = {

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from graftwork import UserError
+from graftwork_retrieval.evaluation.ranking import FUSION_DEPTH, fuse
 from graftwork_retrieval.index import vectors as neighbours
 from graftwork_retrieval.index.filters import Where
 from graftwork_retrieval.index.stored import Generation
-from graftwork_retrieval.ranking import FUSION_DEPTH, fuse
 
 if TYPE_CHECKING:
-    from graftwork_retrieval.rerank.scoring import Reranker
+    from graftwork_retrieval.cross_encoder.scoring import Reranker
 
 log = logging.getLogger("graftwork")
 
@@ -200,7 +200,7 @@ class Index:
 
     def _reranker(self, name: PathLike) -> Reranker:
         if (key := os.fspath(name)) not in self._rerankers:
-            from graftwork_retrieval.rerank.scoring import Reranker
+            from graftwork_retrieval.cross_encoder.scoring import Reranker
 
             self._rerankers[key] = Reranker(name, device=self._device, precision=self._precision)
         return self._rerankers[key]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from graftwork import UserError
-from graftwork_retrieval.ranking import Ranking, as_rankings, top_k
+from graftwork_retrieval.evaluation.ranking import Ranking, as_rankings, top_k
 
 _BLOCK = 65_536
 _GATHERED = 4096

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from graftwork import Context, Dataset
-from graftwork_retrieval import ranking
 from graftwork_retrieval.data.prepared import links_of
-from graftwork_retrieval.evaluation import Query
-from graftwork_retrieval.ranking import Bm25, Ranking
+from graftwork_retrieval.evaluation import ranking
+from graftwork_retrieval.evaluation.measuring import Query
+from graftwork_retrieval.evaluation.ranking import Bm25, Ranking
+from graftwork_retrieval.index.retriever import Retriever
 from graftwork_retrieval.rerank.settings import BM25
-from graftwork_retrieval.retriever import Retriever
 
 
 def retrieve(

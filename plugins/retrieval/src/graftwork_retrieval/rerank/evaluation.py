@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from graftwork import Context, Dataset, Evaluation
-from graftwork_retrieval import details
-from graftwork_retrieval.evaluation import HEADLINE, Query, Trial, mark_of
-from graftwork_retrieval.metrics import paired_interval
-from graftwork_retrieval.ranking import Ranking
-from graftwork_retrieval.rerank.model import CrossEncoder, PairTokens
-from graftwork_retrieval.rerank.scoring import score_texts
+from graftwork_retrieval.cross_encoder.model import CrossEncoder, PairTokens
+from graftwork_retrieval.cross_encoder.scoring import score_texts
+from graftwork_retrieval.evaluation import query_details
+from graftwork_retrieval.evaluation.measuring import HEADLINE, Query, Trial, mark_of
+from graftwork_retrieval.evaluation.metrics import paired_interval
+from graftwork_retrieval.evaluation.ranking import Ranking
 
 log = logging.getLogger("graftwork")
 
@@ -77,6 +77,6 @@ def evaluate(
             log.info("Beside %s: %s %+.3f (95%% interval %+.3f to %+.3f).", beside, HEADLINE, gain.mean(), low, high)
     if mark:
         log.warning("These queries are made up, and say little about real ones. Label a few dozen, and evaluate those.")
-    after = details.describe(trial, queries, reranked, own[HEADLINE])
-    before = details.describe(trial, queries, found, measured["retriever"][HEADLINE])
-    return Evaluation(figures, details.as_files(after, before, mark))
+    after = query_details.describe(trial, queries, reranked, own[HEADLINE])
+    before = query_details.describe(trial, queries, found, measured["retriever"][HEADLINE])
+    return Evaluation(figures, query_details.as_files(after, before, mark))

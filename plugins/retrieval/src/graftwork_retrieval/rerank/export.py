@@ -12,7 +12,7 @@ import torch
 from graftwork import Exporter, Run, UserError
 from graftwork_hf import quiet, relative_error, save_for_export
 from graftwork_retrieval import export
-from graftwork_retrieval.rerank.scoring import score_texts
+from graftwork_retrieval.cross_encoder.scoring import score_texts
 
 
 class CrossEncoderExporter(Exporter):

@@ -18,20 +18,20 @@ from torch import Tensor, nn
 import graftwork
 from graftwork import Context, Dataset, Example, Item, Record, Step, UserError
 from graftwork_hf import load_config, pin_revision
-from graftwork_retrieval import demo, mining
-from graftwork_retrieval.data import reading
+from graftwork_retrieval.cross_encoder.model import CrossEncoder, Pairs, PairTokens, is_classifier, load_classifier
+from graftwork_retrieval.cross_encoder.scoring import score_texts
+from graftwork_retrieval.data import demo, reading
 from graftwork_retrieval.data.cells import join_texts
 from graftwork_retrieval.data.prepared import group_of, links_of
-from graftwork_retrieval.evaluation import HEADLINE, Query, mark_of, queries_of
-from graftwork_retrieval.ranking import Ranking
-from graftwork_retrieval.recipe import SIDES, TowerRecipe
+from graftwork_retrieval.evaluation.measuring import HEADLINE, Query, mark_of, queries_of
+from graftwork_retrieval.evaluation.ranking import Ranking
+from graftwork_retrieval.index.retriever import Retriever
+from graftwork_retrieval.pretrained.recipe import SIDES, TowerRecipe
+from graftwork_retrieval.pretrained.tokens import Tokens
 from graftwork_retrieval.rerank import candidates, evaluation
-from graftwork_retrieval.rerank.model import CrossEncoder, Pairs, PairTokens, is_classifier, load_classifier
-from graftwork_retrieval.rerank.scoring import score_texts
 from graftwork_retrieval.rerank.settings import BM25, READING, EvaluateOptions, RerankSettings
-from graftwork_retrieval.retriever import Retriever
 from graftwork_retrieval.task import Retrieval
-from graftwork_retrieval.tokens import Tokens
+from graftwork_retrieval.training import mining
 
 log = logging.getLogger("graftwork")
 

@@ -8,7 +8,7 @@ import pydantic
 
 from graftwork import setting
 from graftwork_text2semantic.codes import MOST_CODEBOOKS
-from graftwork_text2semantic.speaking import SpeakingOptions, SpeakingSettings
+from graftwork_text2semantic.settings import SpeakingOptions, SpeakingSettings
 
 
 class LlamaSettings(SpeakingSettings):

@@ -40,7 +40,8 @@ from graftwork_text2semantic.llama.fish import import_fish
 from graftwork_text2semantic.llama.generation import generate
 from graftwork_text2semantic.llama.model import NO_CODE, CodebookLlama
 from graftwork_text2semantic.llama.settings import DEFAULTS, PRESETS, LlamaOptions, LlamaSettings
-from graftwork_text2semantic.speaking import NO_SPEAKER, TOKENIZER, Request, SpeakingTask, Speech, demo_rows
+from graftwork_text2semantic.reading import NO_SPEAKER, TOKENIZER
+from graftwork_text2semantic.speaking import Request, SpeakingTask, Speech, demo_rows
 
 _TOP = 5
 _GUIDANCE = 2.0

@@ -13,7 +13,7 @@ from graftwork import Assets, Base, Imported, UserError
 from graftwork_hf import load_config, load_tokenizer, pin_revision, read_json
 from graftwork_text2semantic.codes import Codebooks
 from graftwork_text2semantic.foreign import count_tokens, read_weights
-from graftwork_text2semantic.speaking import TOKENIZER
+from graftwork_text2semantic.reading import TOKENIZER
 from graftwork_text2semantic.speech_lm.vocabulary import CODE, CONTROLS
 
 CONFIG = "model"

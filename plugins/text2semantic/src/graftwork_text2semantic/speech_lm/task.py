@@ -33,15 +33,9 @@ from graftwork_audio.speakers import Speakers
 from graftwork_hf import CausalLMTask, TokenBatch, TransformersExporter, load_config, load_model, load_tokenizer
 from graftwork_text2semantic.codes import MOST_CODEBOOKS, fit_codes
 from graftwork_text2semantic.foreign import count_tokens
-from graftwork_text2semantic.speaking import (
-    TOKENIZER,
-    Request,
-    SpeakingOptions,
-    SpeakingSettings,
-    SpeakingTask,
-    Speech,
-    demo_rows,
-)
+from graftwork_text2semantic.reading import TOKENIZER
+from graftwork_text2semantic.settings import SpeakingOptions, SpeakingSettings
+from graftwork_text2semantic.speaking import Request, SpeakingTask, Speech, demo_rows
 from graftwork_text2semantic.speech_lm.generation import generate
 from graftwork_text2semantic.speech_lm.inworld import CONFIG, import_inworld
 from graftwork_text2semantic.speech_lm.vocabulary import CODE, Vocabulary, speech_tokens

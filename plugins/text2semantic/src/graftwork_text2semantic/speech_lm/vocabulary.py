@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graftwork_text2semantic.codes import Codebooks
-from graftwork_text2semantic.speaking import text_ids
+from graftwork_text2semantic.reading import text_ids
 
 CODE = "<|s_{}|>"
 """Code c of codebook k is token k * size + c."""

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from graftwork import Source, UserError
-from graftwork_audio.columns import SKIP, as_setting, stated_columns
+from graftwork_audio.languages import UNSPACED
+from graftwork_audio.layouts.columns import SKIP, as_setting, stated_columns
 from graftwork_audio.waves import SUFFIXES
 
 _LANGUAGE = re.compile(
@@ -21,7 +22,6 @@ _LANGUAGE = re.compile(
 )
 _EMOTIONS = {"neutral", "happy", "sad", "angry", "surprise", "surprised", "fear", "fearful", "disgust", "calm"}
 # Thai, Lao, Tibetan, Burmese, Khmer, kana and Chinese characters: scripts that put no spaces between words.
-_UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _PHONETIC = re.compile(r".*[\u0250-\u02af\u02c8].*|([A-Za-z]+[0-5] ?){2,}|([A-Z]{1,2}[0-2]?( |$)){2,}")
 _SPOKEN_WORDS = re.compile("zero|one|two|three|four|five|six|seven|eight|nine|ten|yes|no", re.IGNORECASE)
 """What corpora of single words say, and nobody is called."""
@@ -49,7 +49,7 @@ class _Column:
         return len(self.values) <= 0.75 * len(self.cells)
 
     def is_unspaced(self) -> bool:
-        return 2 * sum(bool(re.search(f"[{_UNSPACED}]", value)) for value in self.values) > len(self.values)
+        return 2 * sum(bool(re.search(f"[{UNSPACED}]", value)) for value in self.values) > len(self.values)
 
 
 def guess_columns(place: str, rows: list[list[str]], commas_in_text: bool = False) -> list[str]:
@@ -163,7 +163,7 @@ def _wordiness(cell: str) -> float:
         return -1
     if len(words) > 1 and not all(word[0].isupper() or word.isdecimal() for word in words):
         return 1
-    return 1 if len(re.findall(f"[{_UNSPACED}]", cell)) >= 5 else 0
+    return 1 if len(re.findall(f"[{UNSPACED}]", cell)) >= 5 else 0
 
 
 def _could_name(names: _Column, text: _Column) -> bool:
@@ -245,7 +245,7 @@ def _alike(raw: str, normalised: str) -> bool:
     if difflib.SequenceMatcher(None, words[0], words[1]).ratio() > (0.5 if len(words[0]) < 3 else 0.3):
         return True
     # Without spaces there are no words to compare, but spelling out a number keeps all other characters.
-    kept, spelt = (re.findall(f"[{_UNSPACED}]", text) for text in (raw, normalised))
+    kept, spelt = (re.findall(f"[{UNSPACED}]", text) for text in (raw, normalised))
     return bool(kept) and bool(re.search(r"\d", raw)) and Counter(kept) <= Counter(spelt)
 
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graftwork_retrieval.metrics import in_trec_order
+from graftwork_retrieval.evaluation.metrics import in_trec_order
 
 if TYPE_CHECKING:
-    from graftwork_retrieval.evaluation import Query, Trial
-    from graftwork_retrieval.ranking import Ranking
+    from graftwork_retrieval.evaluation.measuring import Query, Trial
+    from graftwork_retrieval.evaluation.ranking import Ranking
 
 _FOUND, _MOVED, _CHARACTERS = 5, 20, 300
 

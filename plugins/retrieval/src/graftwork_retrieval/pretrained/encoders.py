@@ -16,8 +16,8 @@ import torch
 
 from graftwork import Base, first_line, hash_path
 from graftwork_hf import find_file, load_config, load_model, pin_revision, quiet
-from graftwork_retrieval.recipe import Adapted, TowerRecipe
-from graftwork_retrieval.recipe.files import config_of, refusal
+from graftwork_retrieval.pretrained.recipe import Adapted, TowerRecipe
+from graftwork_retrieval.pretrained.recipe.files import config_of, refusal
 
 _ENCODER_HALVES = {
     "t5": "T5EncoderModel",

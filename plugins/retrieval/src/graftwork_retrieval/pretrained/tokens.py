@@ -10,8 +10,8 @@ import numpy as np
 
 from graftwork import Base, UserError, first_line
 from graftwork_hf import load_tokenizer
-from graftwork_retrieval.encoders import tokenizer_place
-from graftwork_retrieval.recipe import Chat, Side, TowerRecipe
+from graftwork_retrieval.pretrained.encoders import tokenizer_place
+from graftwork_retrieval.pretrained.recipe import Chat, Side, TowerRecipe
 
 _CHARACTERS_PER_TOKEN = 64
 """More than any text needs, and a bound on the time that one huge text can take."""

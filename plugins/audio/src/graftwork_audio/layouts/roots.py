@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graftwork import UserError
-from graftwork_audio.files import look_into
+from graftwork_audio.layouts.files import look_into
 
 _USUAL_FOLDERS = ("wavs", "clips")
 _TRIED_ELSEWHERE = 32

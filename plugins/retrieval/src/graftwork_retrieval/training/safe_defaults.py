@@ -17,12 +17,12 @@ from typing import Any
 import torch
 
 from graftwork import Base, Inference
-from graftwork_retrieval.encoders import load_encoder_config
+from graftwork_retrieval.evaluation.ranking import Bm25
 from graftwork_retrieval.model import BiEncoder
-from graftwork_retrieval.ranking import Bm25
-from graftwork_retrieval.recipe import SIDES, Recipe
+from graftwork_retrieval.pretrained.encoders import load_encoder_config
+from graftwork_retrieval.pretrained.recipe import SIDES, Recipe
+from graftwork_retrieval.pretrained.tokens import Tokens
 from graftwork_retrieval.settings import RetrievalSettings
-from graftwork_retrieval.tokens import Tokens
 
 log = logging.getLogger("graftwork")
 

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from graftwork import Context, Dataset, Evaluation, UserError, write_output
-from graftwork_retrieval import details, ranking
 from graftwork_retrieval.data.prepared import links_of
 from graftwork_retrieval.data.reading import UNMATCHED
-from graftwork_retrieval.metrics import in_trec_order, paired_interval, per_query
+from graftwork_retrieval.evaluation import query_details, ranking
+from graftwork_retrieval.evaluation.metrics import in_trec_order, paired_interval, per_query
+from graftwork_retrieval.evaluation.ranking import FUSION_DEPTH, Bm25, Ranking, is_itself
 from graftwork_retrieval.model import BiEncoder
-from graftwork_retrieval.ranking import FUSION_DEPTH, Bm25, Ranking, is_itself
 from graftwork_retrieval.settings import MEASURES, RetrievalSettings
 
 log = logging.getLogger("graftwork")
@@ -168,9 +168,9 @@ def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> Evaluation:
     figures = {name: values.mean() for name, values in own.items()}
     if mark:
         log.warning("These queries are made up, and say little about real ones. Label a few dozen, and evaluate those.")
-    rows = details.describe(trial, queries, found, own[HEADLINE])
+    rows = query_details.describe(trial, queries, found, own[HEADLINE])
     if not options.baselines or context.untrained is None:
-        return Evaluation(_marked(figures, mark), details.as_files(rows, None, mark))
+        return Evaluation(_marked(figures, mark), query_details.as_files(rows, None, mark))
 
     base = context.untrained()
     assert isinstance(base, BiEncoder)
@@ -185,7 +185,7 @@ def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> Evaluation:
             figures["hybrid/model_weight"] = weight
             continue
         if system == "base":
-            base_rows = details.describe(trial, queries, rankings, theirs[HEADLINE])
+            base_rows = query_details.describe(trial, queries, rankings, theirs[HEADLINE])
         gain = own[HEADLINE] - theirs[HEADLINE]
         low, high = paired_interval(gain)
         figures |= {f"{system}/gain": gain.mean(), f"{system}/gain_low": low, f"{system}/gain_high": high}
@@ -193,7 +193,7 @@ def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> Evaluation:
             log.info("%s", _verdict(system, gain.mean(), low, high, context.chose_checkpoint))
     if context.seen_in_training and not mark:
         log.info("There is no verdict against the baselines. For one, evaluate on queries that training never saw.")
-    return Evaluation(_marked(figures, mark), details.as_files(rows, base_rows, mark))
+    return Evaluation(_marked(figures, mark), query_details.as_files(rows, base_rows, mark))
 
 
 def _marked(figures: dict[str, float], mark: str) -> dict[str, float]:

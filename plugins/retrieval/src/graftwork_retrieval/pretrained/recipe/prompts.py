@@ -7,8 +7,8 @@ import shlex
 from typing import Any
 
 from graftwork import Base
-from graftwork_retrieval.recipe import SIDES, Side
-from graftwork_retrieval.recipe.files import is_e5, refusal
+from graftwork_retrieval.pretrained.recipe import SIDES, Side
+from graftwork_retrieval.pretrained.recipe.files import is_e5, refusal
 from graftwork_retrieval.settings import RetrievalSettings
 
 _NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}

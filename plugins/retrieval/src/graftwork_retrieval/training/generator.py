@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from graftwork import Inference, UserError, track
-from graftwork_hf import load_config, load_model, load_tokenizer, quiet
+from graftwork_hf import load_config, load_model, load_tokenizer, quiet, stated_context
 from graftwork_retrieval.data.collections import key
-from graftwork_retrieval.named import as_base, naming
-from graftwork_retrieval.ranking import Bm25
+from graftwork_retrieval.evaluation.ranking import Bm25
+from graftwork_retrieval.pretrained.model_names import as_base, naming
 
 PLACEHOLDER = "{passage}"
 _INSTRUCTION = "Write one short question that this passage answers, in the passage's language.\n\n{passage}"
@@ -47,7 +47,7 @@ class Generator:
         self.chats = self.continues and bool(tokenizer.chat_template)
         usual = _INSTRUCTION if self.chats else _TO_CONTINUE if self.continues else _FOR_ENCODER_DECODERS
         self.prompt = prompt or (PLACEHOLDER if _TRAINED_FOR_IT.search(name) else usual)
-        positions = getattr(config, "max_position_embeddings", None) or 2**20
+        positions = stated_context(config) or 2**20
         self.room = min(_PASSAGE_TOKENS, positions - _NEW_TOKENS - len(tokenizer.encode(self._prompted(""))) - 4)
         if self.room < 8:
             raise UserError(

@@ -12,8 +12,8 @@ from torch import Tensor
 import graftwork
 from graftwork import Inference, UserError
 from graftwork_hf import load_config
-from graftwork_retrieval.named import as_base, is_run, naming
-from graftwork_retrieval.rerank.model import CrossEncoder, PairTokens, is_classifier, load_classifier
+from graftwork_retrieval.cross_encoder.model import CrossEncoder, PairTokens, is_classifier, load_classifier
+from graftwork_retrieval.pretrained.model_names import as_base, is_run, naming
 
 _PAIRS_AT_ONCE = 4096
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graftwork import Record, UserError
 from graftwork_retrieval.data.cells import field_text, join_texts
-from graftwork_retrieval.recipe import Recipe, Side
+from graftwork_retrieval.pretrained.recipe import Recipe, Side
 from graftwork_retrieval.settings import RetrievalSettings
 
 _FIELDS: dict[str, Side] = {

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from graftwork import Context, Dataset
-from graftwork_retrieval import ranking
 from graftwork_retrieval.data.prepared import links_of
+from graftwork_retrieval.evaluation import ranking
 from graftwork_retrieval.model import BiEncoder
 from graftwork_retrieval.settings import RetrievalSettings
 

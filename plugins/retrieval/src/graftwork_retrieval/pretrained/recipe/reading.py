@@ -10,10 +10,10 @@ from typing import Any
 
 from graftwork import Base, first_line
 from graftwork_hf import read_json
-from graftwork_retrieval.recipe import POOLING_FLAGS, SIDES, Recipe, Side, Stage, TowerRecipe
-from graftwork_retrieval.recipe.files import config_of, is_e5, kind_of, pooling_modes, refusal
-from graftwork_retrieval.recipe.prompts import choose_prefixes
-from graftwork_retrieval.recipe.transformer import read_plain, read_transformer
+from graftwork_retrieval.pretrained.recipe import POOLING_FLAGS, SIDES, Recipe, Side, Stage, TowerRecipe
+from graftwork_retrieval.pretrained.recipe.files import config_of, is_e5, kind_of, pooling_modes, refusal
+from graftwork_retrieval.pretrained.recipe.prompts import choose_prefixes
+from graftwork_retrieval.pretrained.recipe.transformer import read_plain, read_transformer
 from graftwork_retrieval.settings import RetrievalSettings
 
 log = logging.getLogger("graftwork")

@@ -19,13 +19,13 @@ from torch import Tensor
 
 import graftwork
 from graftwork import Assets, Base, Inference, Run, UserError
-from graftwork_retrieval.encoders import find_adapted, hash_files
 from graftwork_retrieval.model import BiEncoder
-from graftwork_retrieval.named import as_base, is_run, naming
-from graftwork_retrieval.recipe import ASSET, Side
-from graftwork_retrieval.recipe.reading import read_recipe
+from graftwork_retrieval.pretrained.encoders import find_adapted, hash_files
+from graftwork_retrieval.pretrained.model_names import as_base, is_run, naming
+from graftwork_retrieval.pretrained.recipe import ASSET, Side
+from graftwork_retrieval.pretrained.recipe.reading import read_recipe
+from graftwork_retrieval.pretrained.tokens import Tokens
 from graftwork_retrieval.task import Retrieval, open_run
-from graftwork_retrieval.tokens import Tokens
 
 _MODEL_FILE = re.compile(
     r"(adapter_config|config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"

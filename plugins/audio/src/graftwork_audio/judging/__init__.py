@@ -15,9 +15,9 @@ import torch
 
 from graftwork import Context, Dataset, Evaluation, Example, Item, Monitor, Source, UserError, setting, track
 from graftwork_audio.corpus import CorpusSettings
+from graftwork_audio.judging.transcribing import Transcriber
 from graftwork_audio.languages import Language, iso_code
 from graftwork_audio.spoken import spoken_form
-from graftwork_audio.transcribing import Transcriber
 from graftwork_audio.vocoders import VocoderOptions
 from graftwork_audio.waves import load_audio, wav_bytes
 

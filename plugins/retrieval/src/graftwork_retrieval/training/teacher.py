@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from graftwork import Context, Dataset
+from graftwork_retrieval.cross_encoder.scoring import Reranker
 from graftwork_retrieval.data import prepared
-from graftwork_retrieval.rerank.scoring import Reranker
 
 
 class Teacher:

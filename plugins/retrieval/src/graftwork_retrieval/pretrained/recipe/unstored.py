@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from graftwork import Base
 from graftwork_hf import load_config, read_json
-from graftwork_retrieval.recipe import SIDES, Recipe, Stage, TowerRecipe
-from graftwork_retrieval.recipe.files import config_of, is_e5, kind_of, pooling_modes, positions_of
+from graftwork_retrieval.pretrained.recipe import SIDES, Recipe, Stage, TowerRecipe
+from graftwork_retrieval.pretrained.recipe.files import config_of, is_e5, kind_of, pooling_modes, positions_of
 
 _LONGEST = 512
 

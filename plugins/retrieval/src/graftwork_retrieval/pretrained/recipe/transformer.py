@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from graftwork import Base
 from graftwork_hf import load_tokenizer
-from graftwork_retrieval import encoders
-from graftwork_retrieval.recipe import Chat, Side, TowerRecipe
-from graftwork_retrieval.recipe.files import config_of, positions_of, refusal
+from graftwork_retrieval.pretrained import encoders
+from graftwork_retrieval.pretrained.recipe import Chat, Side, TowerRecipe
+from graftwork_retrieval.pretrained.recipe.files import config_of, positions_of, refusal
 from graftwork_retrieval.settings import RetrievalSettings
 
 log = logging.getLogger("graftwork")

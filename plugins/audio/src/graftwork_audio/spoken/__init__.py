@@ -13,8 +13,8 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from graftwork_audio.abbreviations import expand_abbreviations
 from graftwork_audio.languages import iso_code
+from graftwork_audio.spoken.abbreviations import expand_abbreviations
 
 __all__ = ["spoken_form"]
 

@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 from graftwork import Base, UserError
-from graftwork_hf import read_json
-from graftwork_retrieval.recipe import POOLING_FLAGS
+from graftwork_hf import read_json, stated_context
+from graftwork_retrieval.pretrained.recipe import POOLING_FLAGS
 
 NO_LIMIT = 2**20
 
@@ -39,10 +39,4 @@ def pooling_modes(config: dict[str, Any]) -> tuple[str, ...]:
 
 
 def positions_of(config: Any) -> int:
-    """The most tokens that a transformers model with this configuration can take."""
-    positions = getattr(config, "max_position_embeddings", None)
-    if not positions or positions < 0:
-        return NO_LIMIT
-    if re.search(r"roberta|camembert|mpnet", config.model_type):  # these count positions from their padding id
-        return int(positions - 2)
-    return int(positions)
+    return stated_context(config) or NO_LIMIT

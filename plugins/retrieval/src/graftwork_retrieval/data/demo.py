@@ -9,12 +9,9 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graftwork import Run, Sample, UserError, atomic
-
-if TYPE_CHECKING:
-    from graftwork_retrieval.task import Retrieval
 
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
 _PAIRS = {"train": 1280, "val": 160, "test": 400}
@@ -62,7 +59,7 @@ def _functions() -> Iterator[tuple[str, str, str, str]]:
                     yield module.removesuffix(".__init__"), node.name, summary, " ".join(" ".join(kept).split())
 
 
-def searches(task: Retrieval, run: Run, sample: Sample) -> Iterator[str]:
+def searches(task: Any, run: Run, sample: Sample) -> Iterator[str]:
     rows = [json.loads(line) for line in (sample.data / "test.jsonl").read_text(encoding="utf-8").splitlines()]
     model: Any = run.model
     with run.inferring():

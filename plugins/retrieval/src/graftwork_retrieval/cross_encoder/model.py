@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from graftwork import Base, Packing, UserError, pack, to_device, track
-from graftwork_hf import Packed, load_config, load_model, load_tokenizer
+from graftwork_hf import Packed, load_config, load_model, load_tokenizer, stated_context
 
 _TOKENS_AT_ONCE = 8192
 _CHARACTERS_PER_TOKEN = 64
@@ -25,7 +25,7 @@ class PairTokens:
 
     def __init__(self, base: Base, max_length: int | None = None) -> None:
         self.tokenizer = load_tokenizer(base)
-        positions = getattr(load_config(base), "max_position_embeddings", None) or 512
+        positions = stated_context(load_config(base)) or 512
         most = min(self.tokenizer.model_max_length, positions)
         if max_length and max_length > most:
             raise UserError(f"task.max_length: {base.name} takes {most} tokens at most, not {max_length}. Lower it.")

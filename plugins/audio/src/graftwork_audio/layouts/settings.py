@@ -1,0 +1,34 @@
+"""The settings that say how to read a corpus."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pydantic
+
+from graftwork import Settings, setting
+from graftwork_audio.layouts.columns import stated_columns
+
+
+class CorpusSettings(Settings):
+    """A base for a speech task's settings."""
+
+    layout: str = setting(
+        "auto",
+        "The columns of a list without a header, in order, such as path,text,speaker; skip for one that is not used. "
+        "plain: path,text. speakers: path,speaker,text. ljspeech: path,raw,text.",
+        reading=True,
+    )
+    columns: dict[str, str] = setting(
+        {}, "A record file's column for each role, such as task.columns.text=sentence.", reading=True
+    )
+    ignore_speakers: bool = setting(False, "Read the corpus as if it named no speakers.", reading=True)
+
+    @pydantic.field_validator("layout", mode="before")
+    @classmethod
+    def _names_columns(cls, layout: Any) -> Any:
+        if isinstance(layout, list):  # as a config file may have it
+            layout = ",".join(map(str, layout))
+        if isinstance(layout, str) and layout != "auto":
+            stated_columns(layout)
+        return layout

@@ -1,0 +1,1 @@
+"""A cross-encoder, for reranking and as a teacher."""

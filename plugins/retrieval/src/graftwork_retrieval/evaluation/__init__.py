@@ -1,0 +1,1 @@
+"""Ranking a corpus, and measuring the result."""

@@ -1,0 +1,1 @@
+"""Reading a pretrained model's files, and turning texts into its tokens."""

@@ -1,0 +1,1 @@
+"""The loss, and what supplies it with negatives, scores, queries and defaults."""
