@@ -29,7 +29,7 @@ def test_every_documented_path_and_import_exists():
     packages = "|".join(
         path.name for path in public_surface.ROOT.glob("**/src/graftwork*") if ".venv" not in path.parts
     )
-    paths = set(re.findall(rf"(?<![\w./-])(?:{packages})(?:\.[A-Za-z]\w*)+", DOCS))
+    paths = set(re.findall(rf"(?<![\w./@-])(?:{packages})(?:\.[A-Za-z]\w*)+", DOCS))
     for module, names in re.findall(rf"from ((?:{packages})[\w.]*) import ([\w, ]+)", DOCS):
         paths |= {f"{module}.{name.strip()}" for name in names.split(",")}
     assert len(paths) > 40

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,19 @@ _lock, _visits, _leaving = threading.Lock(), 0, ExitStack()
 def owns_process() -> bool:
     """Whether graftwork started this process, so that a plugin may change it in ways that cannot be undone."""
     return is_ours
+
+
+@contextmanager
+def importing_fabric() -> Iterator[None]:
+    """Fabric imports torchmetrics only to read its version, and that imports transformers, which takes seconds."""
+    is_hidden = is_ours and "torchmetrics" not in sys.modules
+    if is_hidden:
+        sys.modules["torchmetrics"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["torchmetrics"]
 
 
 @contextmanager

@@ -5,13 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from lightning_fabric import Fabric
-from lightning_fabric.accelerators import CPUAccelerator
-from lightning_fabric.plugins import MixedPrecision, Precision
-from lightning_fabric.plugins.environments import LightningEnvironment
-from lightning_fabric.strategies import SingleDeviceStrategy
 
 from graftwork.contracts.world import World
+from graftwork.host import importing_fabric
+
+with importing_fabric():
+    from lightning_fabric import Fabric
+    from lightning_fabric.accelerators import CPUAccelerator
+    from lightning_fabric.plugins import MixedPrecision, Precision
+    from lightning_fabric.plugins.environments import LightningEnvironment
+    from lightning_fabric.strategies import SingleDeviceStrategy
 
 
 def make_fabric(strategy: Any, world: World, precision: str) -> Fabric:

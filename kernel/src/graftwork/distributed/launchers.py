@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import torch.distributed as dist
-from lightning_fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
 from graftwork.contracts.device import Device
 from graftwork.contracts.world import World
 from graftwork.errors import UserError
+from graftwork.host import importing_fabric
+
+with importing_fabric():
+    from lightning_fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
 log = logging.getLogger("graftwork")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import pickle
@@ -131,9 +132,12 @@ def _run_as_child(path: Path) -> None:
             threading.Thread(target=_follow_parent, args=[graceful], daemon=True).start()
             show_messages()
             log.setLevel(level or logging.INFO)
+            gc.disable()  # collecting among the objects of torch's import takes a quarter of its time
             for plugin in plugins:
                 register(plugin if os.path.isfile(plugin) else pkgutil.resolve_name(plugin))
             call, _is_starting_up = pickle.load(file), False
+            gc.freeze()
+            gc.enable()
             result = call()
     except (UserError, WorkerError, Interrupted) as raised:
         error = UserError(str(raised)) if isinstance(raised, UserError) else raised
