@@ -31,5 +31,5 @@ class Ddp(Strategy):
                 dist.broadcast(parameter.detach(), src=0)
 
     def backward(self, last: bool, *arguments: Any) -> None:
-        with nullcontext() if last else self.fabric.no_backward_sync(self.module):
+        with nullcontext() if last else self.fabric.no_backward_sync(self.module):  # type: ignore[arg-type]
             super().backward(last, *arguments)

@@ -60,7 +60,9 @@ class Strategy:
 
     def wrap(self, fabric: Fabric, objective: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         """Get ready for `backward`. Calling `objective` gives a loss that is to be averaged over the processes."""
-        self.fabric, self.module = fabric, fabric.setup_module(objective, move_to_device=False)
+        self.fabric, self.module = fabric, objective
+        if self.world.size > 1 or self.settings.precision != "fp32":  # otherwise the wrapper would only cost time
+            self.module = fabric.setup_module(objective, move_to_device=False)
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
