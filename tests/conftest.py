@@ -84,11 +84,12 @@ def _no_whisper():
     from graftwork import UserError
     from graftwork_audio import judging
 
-    def absent(name, device):
+    def absent(name="the speaker encoder", device=None):
         raise UserError(f"the tests do not load {name}.")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(judging, "Transcriber", absent)
+        patch.setattr(judging, "VoiceEncoder", absent)
         yield
 
 

@@ -15,6 +15,7 @@ from .data.json_lines import JsonLines
 from .data.records import Record, Records
 from .data.source import Example, Source
 from .data.store import Dataset, Item
+from .data.unpacked import cache_root
 from .distributed.spawning import spawn
 from .errors import Interrupted, Problem, UserError, first_line, suggest
 from .events import Event
@@ -29,7 +30,7 @@ from .run.assets import Assets
 from .run.files import atomic, hash_path, writing
 from .run.folder import RunFolder
 from .run.outputs import OutputFolder, write_output
-from .settings.compose import resolve_settings
+from .settings.compose import read_options, resolve_settings
 from .settings.schema import Settings, setting
 from .trained import Run
 from .training.outline import Outline

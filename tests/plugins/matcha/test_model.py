@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from benchmarks.padded_matcha import Padded, pad, seeded, seeded_weights
 
 from graftwork import Packing, pack
+from graftwork_audio.mels import Mel
 from graftwork_matcha.alignment import search_durations, token_of_each_frame
 from graftwork_matcha.clips import Clips
 from graftwork_matcha.model import Batch, Draws, MatchaModel
@@ -58,7 +59,7 @@ def near(values):
 def test_the_parity_vectors(speakers):
     expected, weights, speaker = VECTORS[speakers], seeded_weights(speakers=speakers), torch.tensor([3])
     with torch.device("meta"):
-        model = MatchaModel(MatchaSettings(), 178, 80, speakers, speakers > 0).eval()
+        model = MatchaModel(MatchaSettings(), 178, Mel(), speakers, speakers > 0).eval()
     model.load_state_dict(convert_weights(weights), assign=True)
     noise, mel = seeded("noise", 1, 80, 24), seeded("mel", 1, 80, 24)
     z, y, time, frames = noise[0].T, mel[0].T, torch.tensor([0.3]), Clips([24])
@@ -91,7 +92,9 @@ def test_the_parity_vectors(speakers):
 def small_pair():
     weights = seeded_weights(speakers=3, width=16, inner=24, layers=2, duration=8, decoder=32, attended=16, bins=6)
     widths = {"encoder_width": 16, "duration_width": 8, "decoder_width": 32, "decoder_head_width": 8}
-    model = MatchaModel(MatchaSettings(**widths, encoder_feed_forward=24, encoder_layers=2), 178, 6, 3, True).eval()
+    model = MatchaModel(
+        MatchaSettings(**widths, encoder_feed_forward=24, encoder_layers=2), 178, Mel(bins=6), 3, True
+    ).eval()
     model.load_state_dict(convert_weights(weights))
     return model, weights
 
@@ -147,7 +150,7 @@ def test_a_window_crops_mel_and_alignment_after_the_search():
 def test_the_shortcut_alone_carries_noise_to_a_gaussian_around_the_means():
     torch.manual_seed(0)
     sizes = {"encoder_width": 8, "encoder_layers": 1, "decoder_width": 8, "decoder_middle": 0}
-    model = MatchaModel(MatchaSettings(**sizes, shortcut=True), 5, 6, 0, False).eval()
+    model = MatchaModel(MatchaSettings(**sizes, shortcut=True), 5, Mel(bins=6), 0, False).eval()
     noise, means = torch.randn(2, 9, 6)
     torch.testing.assert_close(model.flow(noise, means, Clips([9]), None, 100), means + noise / 4, atol=0.03, rtol=0)
 

@@ -24,6 +24,9 @@ def graftwork_vocoders() -> list[Component]:
         Component(
             "griffin-lim", "Estimates phases; needs no weights", "graftwork_audio.vocoders.griffin_lim:GriffinLim"
         ),
+        Component(
+            "harmonic", "Driven by the model's pitch; needs no weights", "graftwork_audio.vocoders.harmonic:Harmonic"
+        ),
         Component("hifigan", "A HiFi-GAN generator that you supply", "graftwork_audio.vocoders.hifigan:HifiGan"),
         Component("vocos", "Vocos, from the hub or a folder", "graftwork_audio.vocoders.vocos:Vocos"),
     ]

@@ -67,6 +67,7 @@ def read_corpus(
     retold: list[str] = []
     overlong: list[str] = []
     speakers: dict[str, str] = {}  # the first place of each
+    unwanted, left_out = _listed_ids(settings.leave_out), 0
     rows = _with_files(Reader(source, settings, wanted, Tree(source)))
     if descriptions:
         source.note(
@@ -76,6 +77,9 @@ def read_corpus(
     for example, channels in in_parallel(_Checker(source, descriptions).check, rows):
         if isinstance(example, Problem):
             source.reject(example.place, example.cause)
+            continue
+        if unwanted and clip_id(example) in unwanted:
+            left_out += 1
             continue
         if channels:
             rates[example.values["rate"]] += 1
@@ -88,6 +92,8 @@ def read_corpus(
             mixed_down += 1
         speakers.setdefault(example.values["speaker"], example.place)
         yield example
+    if left_out:
+        source.note(f"{source.path}: left out {left_out:,} of the {len(unwanted):,} clips in {settings.leave_out}")
     _warn_of_spellings(source, speakers)
     if retold:
         source.warn(
@@ -104,6 +110,22 @@ def read_corpus(
     if len(rates) > 1:
         counts = ", ".join(f"{count:,} at {rate} Hz" for rate, count in rates.most_common())
         source.note(f"{source.path}: clips differ in sample rate ({counts}); all are resampled to the model's")
+
+
+def clip_id(example: Example) -> str:
+    """From the sound and the text, so it survives a move of the corpus, and a corrected clip is another one."""
+    return _digest(example.group, example.values["text"].encode(errors="replace"))[:16]
+
+
+def _listed_ids(path: Path | None) -> set[str]:
+    ids = set()
+    for place, line in Source(path).lines() if path and (not path.is_file() or path.stat().st_size) else ():
+        try:
+            ids.add(str(json.loads(line)["id"]))
+        except (ValueError, KeyError, TypeError):
+            cause = "task.leave_out takes the lines that `graftwork audit` wrote. Delete this one, or run it again."
+            raise UserError(cause, place=place) from None
+    return ids
 
 
 def _warn_of_spellings(source: Source, speakers: dict[str, str]) -> None:

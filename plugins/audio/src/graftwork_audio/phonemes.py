@@ -42,6 +42,8 @@ def phonemes(text: str, language: str) -> str:
     """IPA with stress, a code point for each accent, and the mark that ends each clause."""
     espeak, clauses, start = _espeak(language), [], 0
     text = _without_commands(text)
+    if text.isupper() and " " in text:  # a transcript in capitals, in which IT and US are not abbreviations
+        text = text.lower()
     for end in [*_CLAUSE_END.finditer(text), None]:
         clause, start = (text[start : end.end()], end.end()) if end else (text[start:], start)
         with _ONE_AT_A_TIME:
@@ -65,7 +67,7 @@ def matcha_phonemes(text: str) -> str:
 
 def espeak_voice(language: str) -> str:
     """The name of the language's file in espeak-ng, by which other programs ask for it: `fr` for `fr-fr`."""
-    return str(_espeak(language).voice.identifier).replace("\\", "/").rpartition("/")[2].lower()
+    return _file_name(_espeak(language).voice)
 
 
 def espeak_data(language: str) -> Path:
@@ -77,6 +79,10 @@ def espeak_data(language: str) -> Path:
             "programs do not: for sherpa-onnx 1, replace the export's espeak-ng-data by that of 1.52 or newer."
         )
     return Path(espeak.data_path)
+
+
+def _file_name(voice: Any) -> str:
+    return str(voice.identifier).replace("\\", "/").rpartition("/")[2].lower()
 
 
 def _without_commands(text: str) -> str:
@@ -91,9 +97,11 @@ def _espeak(language: str) -> Any:
         raise UserError(f"Phonemes need an extra: pip install 'graftwork-audio[phonemes]'. {_WITHOUT}") from error
     try:
         espeak = EspeakWrapper()
-        known = {voice.language.lower(): voice.language for voice in espeak.available_voices()}
+        voices = espeak.available_voices()
     except (OSError, RuntimeError) as error:
         raise UserError(f"Phonemes need espeak-ng ({first_line(error)}). {INSTALL_ESPEAK} {_WITHOUT}") from error
+    known = {_file_name(voice): voice.language for voice in voices}  # Piper's voices say `en` for `en-gb`
+    known |= {voice.language.lower(): voice.language for voice in voices}
     if language not in known:
         raise UserError(
             f"task.language={language}: espeak-ng has no such language. {suggest(language, known)} "

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from graftwork import Record, UserError
 from graftwork_audio.languages import iso_code, name_of, other_language
+from graftwork_audio.lexicon import respell
 from graftwork_audio.speakers import Speakers
+from graftwork_audio.spoken.abbreviations import ends_with_title
 
 __all__ = [
     "PAUSE",
@@ -20,6 +24,7 @@ __all__ = [
     "located",
     "read_pause",
     "read_prompt",
+    "read_sentences",
     "sentence_rows",
     "split_sentences",
     "warn_of_other_language",
@@ -33,6 +38,9 @@ MAX_TEXT = 20_000
 PAUSE = 0.2
 """Seconds between sentences."""
 _LONGEST_PAUSE = 10.0
+_BREAK = re.compile(r"<break\b([^<>]*)>(?:</break>)?", re.IGNORECASE)
+_BREAK_TIME = re.compile(r"""\s*time\s*=\s*["'“”]?(\d*\.?\d+) ?(m?s)["'“”]?\s*/?""")
+_BREAK_STRENGTHS = {"none": 0.0, "x-weak": 0.1, "weak": 0.2, "medium": 0.5, "strong": 0.75, "x-strong": 1.25}
 _AT_ONCE = 1500
 """Characters for pysbd, whose time grows faster than the text."""
 
@@ -71,31 +79,92 @@ def require_speech(text: str) -> None:
 
 
 def read_pause(row: Record) -> float:
-    """The seconds of silence that the row's field `pause` asks for, before its speech."""
+    """The seconds of silence before the row's speech: its field `pause`, and any breaks that begin its text."""
     try:
-        if 0 <= (seconds := float(row.text("pause") or 0)) <= _LONGEST_PAUSE:
-            return seconds
+        seconds = float(row.text("pause") or 0)
     except ValueError:
-        pass
-    raise UserError(f'"pause" is the silence before the speech. Give 0 to {_LONGEST_PAUSE:g} seconds.', place=row.place)
+        seconds = -1
+    if not 0 <= seconds <= _LONGEST_PAUSE:
+        cause = f'"pause" is the silence before the speech. Give 0 to {_LONGEST_PAUSE:g} seconds.'
+        raise UserError(cause, place=row.place)
+    with located(row.place):
+        opening = itertools.takewhile(lambda part: not _has_words(part[0]), _parts(row.text("text")))
+        return min(seconds + sum(pause for _, pause in opening), _LONGEST_PAUSE)
 
 
-def sentence_rows(row: Record, sentences: Sequence[str], pause: float = PAUSE) -> list[dict[str, Any]]:
-    """For `Task.split_row`: a copy of `row` for each of its sentences."""
-    first, *others = sentences
-    return [{**row, "text": first}, *({**row, "text": sentence, "pause": pause} for sentence in others)]
+def read_sentences(
+    text: str, language: str | None = None, lexicon: Path | None = None, between: float = PAUSE
+) -> tuple[list[str], list[float]]:
+    """The sentences of `text`, respelled by the lexicon, and the seconds of silence after each.
+
+    That is `between`, unless a tag such as <break time="1s"/> stands there. Else a `UserError`, without a place.
+    """
+    sentences: list[str] = []
+    pauses: list[float] = []
+    for part, pause in _parts(respell(text, lexicon)):
+        if own := split_sentences(part, language=language):
+            sentences += own
+            pauses += [between] * (len(own) - 1) + [0.0]
+        if pauses:
+            pauses[-1] = min(pauses[-1] + pause, _LONGEST_PAUSE)
+    if not sentences:
+        raise UserError("the text has nothing that can be pronounced. Write words.")
+    return sentences, pauses
 
 
-def join_sentences(parts: Iterable[np.ndarray], rate: int, before: float = 0.0, between: float = PAUSE) -> np.ndarray:
-    """The sentences' samples, with so many seconds of silence."""
-    pieces: list[np.ndarray] = []
-    for part in parts:
-        pieces += [np.zeros(round(rate * (between if pieces else before)), np.float32), part]
+def _parts(text: str) -> Iterator[tuple[str, float]]:
+    """The stretches between break tags, each with the seconds of the tag that ends it."""
+    start = 0
+    for tag in _BREAK.finditer(text):
+        yield text[start : tag.start()], _seconds_of(tag)
+        start = tag.end()
+    yield text[start:], 0.0
+
+
+def _seconds_of(tag: re.Match[str]) -> float:
+    strength = re.sub(r"""strength|[\s="'/]""", "", tag[1]) or "medium"
+    if strength in _BREAK_STRENGTHS:
+        return _BREAK_STRENGTHS[strength]
+    if time := _BREAK_TIME.fullmatch(tag[1]):
+        seconds = float(time[1]) / (1000 if time[2] == "ms" else 1)
+        if seconds <= _LONGEST_PAUSE:
+            return seconds
+    raise UserError(
+        f'{tag[0][:60]} is not a pause of up to {_LONGEST_PAUSE:g} seconds. Write <break time="1.5s"/> or "300ms".'
+    )
+
+
+def sentence_rows(
+    row: Record, sentences: Sequence[str], pause: float | Sequence[float] = PAUSE
+) -> list[dict[str, Any]]:
+    """For `Task.split_row`: a copy of `row` for each of its sentences. `pause` is as `between` in `join_sentences`."""
+    *between, last = _after_each(len(sentences), pause)
+    rows = [{**row, "text": sentence} for sentence in sentences]
+    for each, before in zip(rows, [read_pause(row), *between], strict=True):
+        if before or each is not rows[0]:
+            each["pause"] = before
+    if last:
+        rows[-1]["text"] += f'<break time="{last:f}s"/>'
+    return rows
+
+
+def join_sentences(
+    parts: Iterable[np.ndarray], rate: int, before: float = 0.0, between: float | Sequence[float] = PAUSE
+) -> np.ndarray:
+    """The sentences' samples, with so many seconds of silence. `between` may list the pause after each one."""
+    spoken = list(parts)
+    pieces = [np.zeros(round(rate * before), np.float32)]
+    for part, pause in zip(spoken, _after_each(len(spoken), between), strict=True):
+        pieces += [part, np.zeros(round(rate * pause), np.float32)]
     return np.concatenate(pieces)
 
 
+def _after_each(count: int, pauses: float | Sequence[float]) -> Sequence[float]:
+    return pauses if isinstance(pauses, Sequence) else [pauses] * (count - 1) + [0.0]
+
+
 def warn_of_other_language(row: Record, language: str) -> None:
-    if other := other_language(row.text("text"), language):
+    if other := other_language(_BREAK.sub(" ", row.text("text")), language):
         log.warning(
             "%s: the text looks like %s, and the voice speaks %s.", row.place, name_of(other), name_of(language)
         )
@@ -126,8 +195,9 @@ def _sentences(paragraph: str, language: str | None) -> Iterator[str]:
     while paragraph:
         window, start = paragraph[:_AT_ONCE], 0
         for span in segmenter.segment(window)[:-1] if re.search(r"[^\w\s,'’-].", window) else ():
-            if _has_words(window[start : span.end]) and span.end < len(window):
-                yield window[start : span.end].strip()
+            sentence = window[start : span.end].strip()
+            if _has_words(sentence) and span.end < len(window) and not ends_with_title(sentence, code):
+                yield sentence
                 start = span.end
         if len(paragraph) <= _AT_ONCE or not start:
             end = len(paragraph) if len(paragraph) <= _AT_ONCE else window.rfind(" ") + 1 or _AT_ONCE

@@ -39,7 +39,8 @@ def with_known_symbols(spelling: str, known: Container[str]) -> tuple[str, str]:
         return changes[symbol] or (" " if parts_words else "")
 
     said = "".join(instead(symbol) if symbol in changes else symbol for symbol in spelling)
-    told = [f'saying "{other}" for "{symbol}"' for symbol, other in changes.items() if other and symbol.isalnum()]
+    audible = {symbol: other for symbol, other in changes.items() if symbol.isalnum() or (symbol in "?!" and other)}
+    told = [f'saying "{other}" for "{symbol}"' for symbol, other in audible.items() if other]
     if left_out := [symbol for symbol, other in changes.items() if not other]:
         told.append(f"leaving out {' '.join(left_out)}")
     return " ".join(said.split()), f"{', '.join(told)}, which the training data did not have" if told else ""

@@ -19,6 +19,7 @@ from graftwork_audio.languages import (
     primary,
     refuse_phonetic_spelling,
 )
+from graftwork_audio.lexicon import INLINE_PHONEMES
 from graftwork_audio.spoken import spoken_form
 from graftwork_audio.substitutes import named
 
@@ -36,6 +37,8 @@ MATCHA_SYMBOLS = (
     + "'\u0329'ᵻ"
 )
 """The table of Matcha-TTS's checkpoints. The apostrophe is there twice, and the second one is used."""
+_STAND_IN = "tom"
+_TYPED_FOR_IPA = str.maketrans("g':", "ɡˈː", "./")
 
 
 class FrontEnd:
@@ -73,15 +76,22 @@ class FrontEnd:
             language = fitting_language(examples, language, base.language if base else None)
         dotless_i = base._dotless_i if base else kind == "characters" and has_dotless_i(examples)
         speller = cls(kind, known, dotless_i=dotless_i, language=language)
-        found = {symbol for example in examples for symbol in speller.spell(example.values["text"])}
-        front_end = cls(kind, known + sorted(speller.unknown(found)), dotless_i=dotless_i, language=language)
+        front_end = speller.extended(example.values["text"] for example in examples)
         front_end.store(assets)
         return front_end
+
+    def extended(self, texts: Iterable[str]) -> FrontEnd:
+        """The same, with the symbols of these texts that it lacks at the end of its table."""
+        found = {symbol for text in texts for symbol in self.spell(text)}
+        symbols = self.symbols + sorted(self.unknown(found))
+        return FrontEnd(self.kind, symbols, dotless_i=self._dotless_i, language=self.language)
 
     def spell(self, text: str) -> str:
         """The symbols for `text`, one per code point."""
         if self.kind == "ipa":
-            return " ".join(unicodedata.normalize("NFD", text).split())
+            return " ".join(unicodedata.normalize("NFD", INLINE_PHONEMES.sub(r"\1", text)).split())
+        if self.kind == "phonemes" and INLINE_PHONEMES.search(text):
+            return self._with_inline_phonemes(text)
         if self.language:
             text = spoken_form(text, self.language, numbers=self.kind == "characters")
         if self.kind == "phonemes":
@@ -89,6 +99,24 @@ class FrontEnd:
         if self._dotless_i:
             text = unicodedata.normalize("NFC", text).replace("I", "ı").replace("İ", "i")
         return characters(text)
+
+    def _with_inline_phonemes(self, text: str) -> str:
+        """The words around [[phonemes]] are spelled beside a stand-in, or espeak-ng would stress them as if alone."""
+        parts, stand_in = INLINE_PHONEMES.split(text), self.spell(_STAND_IN)
+        spelling = ""
+        for number, words in enumerate(parts[::2]):
+            before = _STAND_IN if number else ""
+            inline = parts[2 * number + 1 : 2 * number + 2]
+            sounds = self.spell(f"{before}{words}{' ' + _STAND_IN if inline else ''}")
+            if before:
+                sounds = (
+                    sounds.removeprefix(stand_in) if sounds.startswith(stand_in) else " " + sounds.partition(" ")[2]
+                )
+            if inline:
+                typed = unicodedata.normalize("NFD", inline[0].strip()).translate(_TYPED_FOR_IPA)
+                sounds = f"{sounds.rpartition(' ')[0]} {typed}"
+            spelling += sounds
+        return " ".join(spelling.split())
 
     @property
     def silent(self) -> str:

@@ -120,6 +120,9 @@ class OneClip(Clips):
     def spread(self, values: Tensor) -> Tensor:
         return values.expand(self._length, *values.shape[1:])
 
+    def mean(self, rows: Tensor) -> Tensor:
+        return rows.mean(0, keepdim=True)
+
     def windows(self, rows: Tensor, size: int = 3) -> Tensor:
         padded = F.pad(rows, (0, 0, size // 2, size // 2))
         return torch.cat([padded.narrow(0, shift, self._length) for shift in range(size)], 1)

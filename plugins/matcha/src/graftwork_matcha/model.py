@@ -1,4 +1,4 @@
-"""Matcha-TTS: its three losses, and synthesis."""
+"""Matcha-TTS: its losses, and synthesis."""
 
 from __future__ import annotations
 
@@ -8,16 +8,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork import Packing, to_device
+from graftwork_audio.mels import Mel
 from graftwork_matcha.alignment import search_durations
 from graftwork_matcha.clips import Clips
+from graftwork_matcha.contrast import Contrast
 from graftwork_matcha.decoder import Decoder
 from graftwork_matcha.encoder import Encoder
+from graftwork_matcha.prosody import MIDDLE, Harmonics, to_pitch
 from graftwork_matcha.refiner import Refiner
 from graftwork_matcha.settings import MatchaSettings
 
+TEACHER = -1
+"""Stands for the teacher among the speakers' rows. Its vector is apart from their table, which may grow."""
 _LONGEST_TOKEN = 1000  # frames; an untrained model's guess may overflow
 
 
@@ -30,7 +36,9 @@ class Batch:
     """[M frames, bins], normalised"""
     frame_packing: Packing
     speakers: Tensor
-    """[B]"""
+    """[B]; `TEACHER` for the teacher's clips"""
+    pitch: Tensor | None = None
+    """[M frames, 2]: F0 in Hz, and voicing"""
 
 
 @dataclass
@@ -62,28 +70,74 @@ class MatchaModel(nn.Module):
     encoder's states, which starts at zero.
     """
 
-    def __init__(self, settings: MatchaSettings, symbols: int, bins: int, speakers: int, appends_voices: bool) -> None:
+    def __init__(
+        self,
+        settings: MatchaSettings,
+        symbols: int,
+        mel: Mel,
+        speakers: int,
+        appends_voices: bool,
+        has_teacher: bool = False,
+    ) -> None:
         super().__init__()
         voice_width = settings.speaker_width if appends_voices else 0
         self.sigma_min = settings.sigma_min
-        self.encoder = Encoder(settings, symbols, bins, voice_width)
-        self.decoder = Decoder(settings, bins, voice_width)
-        self.voices = nn.Embedding(speakers, voice_width) if appends_voices else None
-        self.shifts = nn.Embedding(speakers, settings.encoder_width) if speakers > 1 and not appends_voices else None
-        if self.shifts is not None:
+        self.encoder = Encoder(settings, symbols, mel.bins, voice_width)
+        self.decoder = Decoder(settings, mel.bins, voice_width)
+        self.voices = nn.Embedding(max(1, speakers), voice_width) if appends_voices else None
+        self.shifts = None
+        if not appends_voices and (speakers > 1 or has_teacher):
+            self.shifts = nn.Embedding(max(1, speakers), settings.encoder_width)
             nn.init.zeros_(self.shifts.weight)
-        self.refiner = Refiner(settings, bins, voice_width) if settings.refiner_layers else None
+        self.teacher = nn.Embedding(1, voice_width or settings.encoder_width) if has_teacher else None
+        if self.teacher is not None and not appends_voices:
+            nn.init.zeros_(self.teacher.weight)
+
+        states, width, layers = settings.encoder_width + voice_width, settings.refiner_width, settings.refiner_layers
+        self.refiner = self.prosody = self.harmonics = self.contrast = None
+        if settings.pitch:
+            # For each bin, the refiner gives the envelope and how deep the harmonics ripple.
+            self.refiner = Refiner(states, width, 2 * mel.bins, layers, settings.dropout, known=2)
+            self.prosody = Refiner(states, settings.duration_width, 2, 2, settings.dropout)
+            self.harmonics = Harmonics(mel)
+            self.contrast = Contrast(mel.bins)
+        elif layers:
+            self.refiner = Refiner(states, width, mel.bins, layers, settings.dropout)
         self.usual_steps = 10 if self.refiner is None else 2
 
     def encode(self, tokens: Tensor, clips: Clips, speakers: Tensor) -> Encoded:
-        voices, shifts = (None if table is None else table(speakers) for table in (self.voices, self.shifts))
+        voices, shifts = self.vectors(self.voices, speakers), self.vectors(self.shifts, speakers)
         means, log_durations, states = self.encoder(tokens, clips, voices, shifts)
         return Encoded(means, log_durations, states, voices)
 
-    def first_guess(self, encoded: Encoded, token_of_frame: Tensor, frames: Clips) -> Tensor:
+    def vectors(self, table: nn.Embedding | None, speakers: Tensor) -> Tensor | None:
+        """[B] -> [B, V]"""
+        if table is None:
+            return None
+        own: Tensor = table(speakers.clamp(min=0))
+        if self.teacher is None:
+            return own
+        return torch.where(speakers[:, None] == TEACHER, self.teacher(torch.zeros_like(speakers)), own)
+
+    def pitch(
+        self, encoded: Encoded, token_of_frame: Tensor, frames: Clips, semitones: float | Tensor = 0.0
+    ) -> Tensor | None:
+        """The predicted F0 in Hz and voicing [M, 2], if the model has explicit pitch."""
+        if self.prosody is None:
+            return None
+        return to_pitch(self.prosody(encoded.states, token_of_frame, frames), semitones)
+
+    def first_guess(self, encoded: Encoded, token_of_frame: Tensor, frames: Clips, pitch: Tensor | None) -> Tensor:
         """The frames [M, bins] that the flow is told to aim near."""
         means = encoded.means.index_select(0, token_of_frame)
-        return means if self.refiner is None else means + self.refiner(encoded.states, token_of_frame, frames)
+        if self.refiner is None:
+            return means
+        if self.harmonics is None or pitch is None:
+            return means + self.refiner(encoded.states, token_of_frame, frames)
+        hertz, voicing = pitch.unbind(1)
+        refined = self.refiner(encoded.states, token_of_frame, frames, hertz.log() - MIDDLE, voicing)
+        envelope, depth = refined.chunk(2, 1)
+        return means + envelope + (voicing[:, None] + depth) * self.harmonics(hertz)
 
     def align(self, batch: Batch) -> tuple[Encoded, Tensor]:
         """Also each token's frames [N] in the recordings."""
@@ -91,7 +145,7 @@ class MatchaModel(nn.Module):
         return encoded, search_durations(encoded.means, batch.token_packing, batch.mels, batch.frame_packing)
 
     def losses(self, batch: Batch, draws: Draws) -> dict[str, Tensor]:
-        """Sums: `duration` over tokens, `prior` and `flow` over the windows' frames and bins, `refined` over all."""
+        """Sums: `duration` over tokens, `prior` and `flow` over the windows' frames and bins, the rest over all."""
         device, mels = batch.mels.device, batch.mels
         encoded, durations = self.align(batch)
         token_of_frame = torch.repeat_interleave(durations, output_size=len(mels))
@@ -102,9 +156,16 @@ class MatchaModel(nn.Module):
         kept = frames.spread(starts) + frames.positions
         mels, guess = mels.index_select(0, kept), encoded.means.index_select(0, token_of_frame[kept])
         sums["prior"] = 0.5 * ((mels - guess).square().sum() + mels.numel() * math.log(2 * math.pi))
+        whole = Clips(batch.frame_packing.lengths, device)
+        if self.prosody is not None and batch.pitch is not None:
+            log_f0, logits = self.prosody(encoded.states, token_of_frame, whole).unbind(1)
+            sums["pitch"] = (log_f0 + MIDDLE - batch.pitch[:, 0].log()).abs().sum()
+            sums["voicing"] = F.binary_cross_entropy_with_logits(logits, batch.pitch[:, 1], reduction="sum")
         if self.refiner is not None:
-            refined = self.first_guess(encoded, token_of_frame, Clips(batch.frame_packing.lengths, device))
+            refined = self.first_guess(encoded, token_of_frame, whole, batch.pitch)
             sums["refined"] = (refined - batch.mels).abs().sum()
+            if self.contrast is not None:
+                sums["contrast"] = self.contrast.loss(refined, batch.mels, whole)
             guess = refined.detach().index_select(0, kept)  # the flow's gradient is mostly noise to it
 
         # A straight line from noise to speech; the decoder learns its direction.
@@ -119,7 +180,7 @@ class MatchaModel(nn.Module):
         for step in range(steps):
             time = torch.full_like(clips.lengths, step, dtype=torch.float32) / steps
             mels = mels + self.decoder(mels, means, clips, time, voices) / steps
-        return mels
+        return mels if self.contrast is None else self.contrast(mels, clips)
 
 
 def to_durations(log_durations: Tensor, length_scale: float | Tensor) -> Tensor:

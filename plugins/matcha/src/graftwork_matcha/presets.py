@@ -28,6 +28,7 @@ SMALL: dict[str, Any] = {
     "task.speaker_width": 32,
     # The refiner makes the words, so the flow adds only fine detail, for which little width and context do.
     "task.refiner_layers": 4,
+    "task.pitch": True,
     "task.decoder_width": 64,
     "task.decoder_middle": 0,
     "task.decoder_layers": 0,

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork_matcha.clips import Clips
-from graftwork_matcha.settings import MatchaSettings
 
 
 class RefinerLayer(nn.Module):
@@ -21,28 +20,28 @@ class RefinerLayer(nn.Module):
 
 
 class Refiner(nn.Module):
-    """Convolutions that turn the staircase of the tokens' means into moving formants. The original has none.
+    """Convolutions that turn the staircase of the tokens' states into values that move from frame to frame.
 
-    The flow decoder would learn the same, but only from its examples that are nearly all noise, and would repeat
-    the work in each of its steps. This learns it from every frame by regression, and runs once.
+    The original has none. Its flow decoder learns the same, but only from its examples that are nearly all noise, and
+    repeats the work in each of its steps. This learns from every frame by regression, and runs once.
     """
 
-    def __init__(self, settings: MatchaSettings, bins: int, voice_width: int) -> None:
+    def __init__(self, inputs: int, width: int, outputs: int, layers: int, dropout: float, known: int = 0) -> None:
+        """`known` counts the features that are given for each frame."""
         super().__init__()
-        width = settings.refiner_width
-        self.token, self.timing = nn.Linear(settings.encoder_width + voice_width, width), nn.Linear(2, width)
-        self.layers = nn.ModuleList(RefinerLayer(width, settings.dropout) for _ in range(settings.refiner_layers))
-        self.norm, self.out = nn.LayerNorm(width), nn.Linear(width, bins)
+        self.token, self.timing = nn.Linear(inputs, width), nn.Linear(2 + known, width)
+        self.layers = nn.ModuleList(RefinerLayer(width, dropout) for _ in range(layers))
+        self.norm, self.out = nn.LayerNorm(width), nn.Linear(width, outputs)
         nn.init.zeros_(self.out.weight)
         nn.init.zeros_(self.out.bias)
 
-    def forward(self, tokens: Tensor, token_of_frame: Tensor, clips: Clips) -> Tensor:
-        """The encoder's states [N, W] and each frame's row among them [M] -> what to add to its mean [M, bins]."""
+    def forward(self, tokens: Tensor, token_of_frame: Tensor, clips: Clips, *known: Tensor) -> Tensor:
+        """The encoder's states [N, W], each frame's row among them [M], and any features [M] -> [M, outputs]"""
         ones = torch.ones_like(token_of_frame)
         counts = ones.new_zeros(tokens.shape[0]).scatter_add(0, token_of_frame, ones)
         frames_left = counts.cumsum(0)[token_of_frame] - ones.cumsum(0)  # of the same token, after this one
         duration = counts[token_of_frame].float()
-        timing = torch.stack([0.5 - (frames_left + 0.5) / duration, duration.log()], 1)
+        timing = torch.stack([0.5 - (frames_left + 0.5) / duration, duration.log(), *known], 1)
         states = self.token(tokens).index_select(0, token_of_frame) + self.timing(timing)
         for layer in self.layers:
             states = layer(states, clips)

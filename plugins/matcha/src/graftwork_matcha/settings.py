@@ -9,7 +9,9 @@ import pydantic
 from graftwork import Settings, setting
 from graftwork_audio.judging import JudgeOptions, VoiceSettings
 from graftwork_audio.languages import Language
+from graftwork_audio.lexicon import LexiconOptions
 from graftwork_audio.mels import MelSettings
+from graftwork_audio.teacher import TeacherSettings
 from graftwork_audio.text import FrontEndKind
 from graftwork_audio.vocoders import VocoderOptions
 
@@ -20,7 +22,7 @@ def _size(default: int, description: str, **limits: int) -> Any:
     return setting(default, description, architecture=True, **{"ge": 1} | limits)
 
 
-class MatchaSettings(VoiceSettings):
+class MatchaSettings(TeacherSettings, VoiceSettings):
     front_end: FrontEndKind = setting(
         "phonemes", "characters: any script. phonemes: by espeak-ng. ipa: the texts are phonemes.", architecture=True
     )
@@ -34,6 +36,9 @@ class MatchaSettings(VoiceSettings):
     speaker_width: int = _size(64, "Width of a speaker's vector, where there are several speakers.", multiple_of=2)
     refiner_layers: int = _size(0, "Layers that smooth the tokens' means into frames; far faster in short runs.", ge=0)
     refiner_width: int = _size(128, "Their width.")
+    pitch: bool = setting(
+        False, "Predict pitch and voicing, and give them to the decoder. It needs refiner_layers.", architecture=True
+    )
     decoder_width: int = _size(256, "Width of the flow decoder.", multiple_of=NORM_GROUPS)
     decoder_middle: int = _size(2, "Its stages between the two down and the two up.", ge=0)
     decoder_layers: int = _size(1, "Transformer layers in each stage.", ge=0)
@@ -52,11 +57,13 @@ class MatchaSettings(VoiceSettings):
     samples: int = setting(3, "Validation clips that each evaluation draws and speaks into RUN/media.", ge=0, le=32)
 
     @pydantic.model_validator(mode="after")
-    def _heads_fit(self) -> Self:
+    def _parts_fit(self) -> Self:
         if self.encoder_width % self.encoder_heads or self.speaker_width % self.encoder_heads:
             raise ValueError("encoder_heads must divide both encoder_width and speaker_width")
         if self.encoder_width < 4 * self.encoder_heads:
             raise ValueError("encoder_width must be at least 4 for each of the encoder_heads")
+        if self.pitch and not self.refiner_layers:
+            raise ValueError("pitch needs at least 1 of refiner_layers. Add some, or set task.pitch=false")
         return self
 
 
@@ -68,6 +75,7 @@ class VoiceOptions(VocoderOptions):
     )
     temperature: float = setting(0.667, "Scale of the starting noise; lower is steadier and flatter.", ge=0, le=5)
     length_scale: float = setting(1.0, "Stretches the speech: 1.2 is slower, 0.8 faster.", ge=0.1, le=5)
+    pitch_shift: float = setting(0.0, "Semitones higher, or lower, for a model that predicts pitch.", ge=-12, le=12)
 
 
 class GraphOptions(Settings):
@@ -80,13 +88,13 @@ class VoiceExportOptions(GraphOptions, VoiceOptions):
     )
 
 
-class SherpaOptions(VoiceExportOptions):
+class SherpaOptions(LexiconOptions, VoiceExportOptions):
     words: list[Annotated[str, pydantic.Field(pattern=r"^[^.,;:!?|#\n]+$")]] = setting(
         [], "More words for lexicon.txt, such as names; without punctuation."
     )
 
 
-class SynthesisOptions(VoiceOptions):
+class SynthesisOptions(LexiconOptions, VoiceOptions):
     speaker: str | None = setting(None, "Who speaks, in rows that name nobody.")
     language: Language | None = setting(None, "Whose words numbers are read in. null: the run's.")
     seed: int = setting(0, "Seeds the noise.", ge=0, lt=2**32)

@@ -5,23 +5,24 @@ from __future__ import annotations
 import logging
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from graftwork import Record, UserError
+from graftwork_audio.lexicon import refuse_phonemes
 from graftwork_audio.mels import Mel
-from graftwork_audio.prompts import located, split_sentences
+from graftwork_audio.prompts import PAUSE, located, read_sentences
 from graftwork_audio.spoken import spoken_form
 from graftwork_audio.substitutes import with_known_symbols
 from graftwork_audio.text import FrontEnd
-from graftwork_audio.vocoders import load_vocoder
+from graftwork_audio.vocoders import Vocoder, load_vocoder
 from graftwork_matcha.alignment import token_of_each_frame
 from graftwork_matcha.clips import Clips
 from graftwork_matcha.model import MatchaModel, to_durations
-from graftwork_matcha.settings import SynthesisOptions
+from graftwork_matcha.settings import SynthesisOptions, VoiceOptions
 
 log = logging.getLogger("graftwork")
 
@@ -35,6 +36,10 @@ class Sentence:
     speaker: int
     text: str = ""
     """As it was written. Where its words are spoken apart, the first has it."""
+    pause: float = 0.0
+    """Seconds of silence after it."""
+    length_scale: float | None = None
+    """Its row's own, in place of the option."""
 
 
 @dataclass(frozen=True)
@@ -44,25 +49,42 @@ class Speech:
     means: Tensor
     mel: Tensor
     token_of_frame: Tensor
+    pitch: Tensor | None = None
+    """[frames, 2]: F0 in Hz and voicing, if the model predicts them"""
 
 
-def to_sentences(row: Record, speaker: int, front_end: FrontEnd, language: str | None = None) -> list[Sentence]:
+def to_sentences(row: Record, speaker: int, front_end: FrontEnd, options: SynthesisOptions) -> list[Sentence]:
     """A symbol that the training data lacked is replaced or left out, with a warning."""
     with located(row.place):
-        texts = split_sentences(row.text("text"), language=language or front_end.language)
+        length_scale = _length_scale(row, options)
+        language, gap = options.language or front_end.language, PAUSE * length_scale
+        texts, pauses = read_sentences(row.text("text"), language, options.lexicon, gap)
         sentences, warnings = [], []
-        for text in texts:
-            spelling, warning = with_known_symbols(_spell(text, front_end, language), front_end.symbols[1:])
+        for text, pause in zip(texts, pauses, strict=True):
+            if front_end.kind == "characters":
+                refuse_phonemes(text)
+            spelling, warning = with_known_symbols(_spell(text, front_end, options.language), front_end.symbols[1:])
             warnings.append(warning)
             # Without a space, it was trained on single words, or on a script without spaces.
             parts = spelling.split() if front_end.unknown(" ") else [spelling]
             for number, part in enumerate(part for part in parts if any(map(str.isalnum, part))):
-                sentences.append(Sentence(front_end.encode(part), speaker, "" if number else text))
+                sentences.append(Sentence(front_end.encode(part), speaker, "" if number else text, gap, length_scale))
+            if sentences:
+                sentences[-1] = replace(sentences[-1], pause=pause)
         if not sentences:
             raise UserError("the text has nothing that can be pronounced. Write words.")
     for warning in filter(None, dict.fromkeys(warnings)):
         log.warning("%s: %s.", row.place, warning)
     return sentences
+
+
+def _length_scale(row: Record, options: SynthesisOptions) -> float:
+    if not (typed := row.text("length_scale")):
+        return options.length_scale
+    try:
+        return VoiceOptions.model_validate({"length_scale": typed}).length_scale
+    except ValueError:
+        raise UserError('"length_scale" stretches the speech. Give a number from 0.1 to 5.') from None
 
 
 def _spell(text: str, front_end: FrontEnd, language: str | None) -> str:
@@ -85,23 +107,35 @@ def synthesise(model: MatchaModel, sentences: Sequence[Sentence], options: Synth
         if encoded.log_durations.isnan().any():
             raise UserError("The model gives no numbers: its training has diverged. Use an earlier --checkpoint.")
 
-        durations = clips.packing.split(to_durations(encoded.log_durations, options.length_scale))
+        scales = torch.tensor([sentence.length_scale or options.length_scale for sentence in batch], device=device)
+        durations = clips.packing.split(to_durations(encoded.log_durations, clips.spread(scales)))
         paths = [token_of_each_frame(_bounded(each)) for each in durations]
         frames = Clips([len(path) for path in paths], device)
-        guess = model.first_guess(encoded, torch.cat(paths) + frames.spread(clips.starts), frames)
+        token_of_frame = torch.cat(paths) + frames.spread(clips.starts)
+        pitch = model.pitch(encoded, token_of_frame, frames, options.pitch_shift)
+        guess = model.first_guess(encoded, token_of_frame, frames, pitch)
         guesses = frames.packing.split(guess)
         noise = [_noise(sentence, each.shape, options.seed) for sentence, each in zip(batch, guesses, strict=True)]
         start_at = torch.cat(noise).to(device) * options.temperature
         mels = model.flow(start_at, guess, frames, encoded.voices, options.steps or model.usual_steps)
-        yield from map(Speech, guesses, frames.packing.split(mels), paths)
+        pitches = [None] * len(batch) if pitch is None else frames.packing.split(pitch)
+        yield from map(Speech, guesses, frames.packing.split(mels), paths, pitches)
 
 
 def speak(
     model: MatchaModel, sentences: Sequence[Sentence], mel: Mel, options: SynthesisOptions
 ) -> Iterator[np.ndarray]:
-    vocoder = load_vocoder(mel, options)
+    vocoder = vocoder_for(model, mel, options)
     for speech in synthesise(model, sentences, options):
-        yield vocoder(mel.denormalise(speech.mel)).cpu().numpy()
+        yield vocoder.with_pitch(mel.denormalise(speech.mel), speech.pitch).cpu().numpy()
+
+
+def vocoder_for(model: MatchaModel, mel: Mel, options: VoiceOptions) -> Vocoder:
+    if options.pitch_shift and model.prosody is None:
+        raise UserError(
+            "pitch_shift: this model does not predict pitch. Leave it out, or train a voice with --preset small."
+        )
+    return load_vocoder(mel, options, has_pitch=model.prosody is not None)
 
 
 def _bounded(durations: Tensor) -> Tensor:

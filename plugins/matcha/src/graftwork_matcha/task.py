@@ -42,7 +42,6 @@ from graftwork_audio.judging import Judge, spread_over
 from graftwork_audio.mels import Mel
 from graftwork_audio.pictures import picture
 from graftwork_audio.prompts import (
-    PAUSE,
     join_sentences,
     read_pause,
     read_prompt,
@@ -51,16 +50,18 @@ from graftwork_audio.prompts import (
 )
 from graftwork_audio.speakers import Speakers
 from graftwork_audio.substitutes import with_known_symbols
+from graftwork_audio.teacher import Teacher, warn_of_little_speech
 from graftwork_audio.text import FrontEnd
-from graftwork_audio.vocoders import describe_fit, load_vocoder
+from graftwork_audio.vocoders import describe_fit
 from graftwork_audio.waves import in_parallel, load_audio, wav_bytes
 from graftwork_matcha import presets
 from graftwork_matcha.decoder import Stage
 from graftwork_matcha.encoder import EncoderLayer
+from graftwork_matcha.features import features_of, teacher_items
 from graftwork_matcha.model import Batch, Draws, MatchaModel
 from graftwork_matcha.refiner import RefinerLayer
 from graftwork_matcha.settings import EvaluateOptions, MatchaSettings, SynthesisOptions
-from graftwork_matcha.synthesis import Sentence, speak, synthesise, to_sentences
+from graftwork_matcha.synthesis import Sentence, speak, synthesise, to_sentences, vocoder_for
 from graftwork_matcha.upstream import import_checkpoint
 
 log = logging.getLogger("graftwork")
@@ -77,7 +78,7 @@ class Matcha(graftwork.Task):
     adapter_defaults = presets.ADAPTER
     presets = {"ljspeech": presets.LJSPEECH, "small": presets.SMALL}
     formats = FORMATS
-    prepared_by = ()  # the assets say it all
+    prepared_by = ("pitch",)  # the assets say the rest
     output = "audio"
     checks_monitor = True  # `Judge.check` does
 
@@ -97,9 +98,17 @@ class Matcha(graftwork.Task):
     def speakers(self) -> Speakers:
         return Speakers.load(self.assets)
 
+    @functools.cached_property
+    def _teacher(self) -> Teacher:
+        return Teacher(self.settings, self._language)
+
+    @functools.cached_property
+    def _teacher_items(self) -> list[dict[str, Any]]:
+        return teacher_items(self._teacher, self.front_end, self.mel, self.settings.pitch)
+
     @property
     def _language(self) -> str | None:
-        return self.front_end.language or ("en-us" if self.front_end.kind == "phonemes" else None)
+        return _language_of(self.front_end)
 
     # Data
 
@@ -107,15 +116,23 @@ class Matcha(graftwork.Task):
         return self._judge.noting_recordings(read_corpus(source, self.settings), source)
 
     def fit(self, examples: Iterable[Example]) -> None:
-        FrontEnd.fit(self.assets, self.settings.front_end, examples, self.settings.language)
+        front_end = FrontEnd.fit(self.assets, self.settings.front_end, examples, self.settings.language)
+        has_teacher = bool(self.settings.teacher)
+        if has_teacher:
+            front_end.extended(Teacher(self.settings, _language_of(front_end)).texts).store(self.assets)
         Mel.fit(self.assets, self.settings.mel, examples)
         speakers = Speakers.fit(self.assets, examples)
-        if "model" not in self.assets:
-            self.assets.save("model", {"appends_voices": len(speakers) > 1})
+        layout = self.assets.load("model") if "model" in self.assets else {}
+        layout.setdefault("appends_voices", len(speakers) > 1 or has_teacher)
+        if has_teacher:
+            layout["has_teacher"] = True
+        self.assets.save("model", layout)
 
     def prepare(self, examples: Sequence[Example]) -> Iterator[Mapping[str, Any] | Problem]:
-        mels = in_parallel(self.mel.of_file, [example.values["audio"] for example in examples])
-        for example, mel in zip(examples, mels, strict=True):
+        analyse = functools.partial(features_of, mel=self.mel, with_pitch=self.settings.pitch)
+        analysed = in_parallel(analyse, [example.values["audio"] for example in examples])
+        for example, features in zip(examples, analysed, strict=True):
+            mel = features["mel"]
             text, seconds = example.values["text"], example.values["seconds"]
             spelling = self.front_end.spell(text)
             try:
@@ -135,10 +152,15 @@ class Matcha(graftwork.Task):
                 )
             else:
                 about = {"speaker": speaker, "seconds": seconds, "text": text, "audio": example.values["audio"]}
-                yield {"tokens": np.array(tokens), "mel": mel, **about}
+                yield {"tokens": np.array(tokens), **features, **about}
 
     def validate(self, dataset: Dataset, batch_size: int) -> None:
         self._judge.check(self._language)
+        if self.settings.teacher:
+            log.info("%s", self._teacher.describe())
+            log.info("The teacher gives %s clips.", f"{len(self._teacher_items):,}")
+        elif self.base is None:
+            warn_of_little_speech(dataset)
 
     def describe(self, dataset: Dataset) -> Iterable[str]:
         mel = self.mel
@@ -156,15 +178,26 @@ class Matcha(graftwork.Task):
         spelling = self.front_end.decode(item["tokens"])
         return f"{speaker}{spelling} ({len(item['tokens'])} tokens, {len(item['mel'])} frames)"
 
+    def _or_teacher(self, item: Item) -> Mapping[str, Any]:
+        """In training, a share of the examples give their place to a clip of the teacher's."""
+        if not (self.settings.teacher and item.step):
+            return item
+        generator = np.random.default_rng(item.generator().initial_seed())
+        if generator.random() >= self.settings.teacher_share:
+            return item
+        return self._teacher_items[generator.integers(len(self._teacher_items))]
+
     def collate(self, items: Sequence[Item], dataset: Dataset) -> tuple[Batch, Draws]:
+        clips = [self._or_teacher(item) for item in items]
         batch = Batch(
-            *graftwork.pack([item["tokens"] for item in items]),
-            *graftwork.pack([item["mel"] for item in items]),
-            torch.tensor([int(item["speaker"]) for item in items]),
+            *graftwork.pack([clip["tokens"] for clip in clips]),
+            *graftwork.pack([clip["mel"] for clip in clips]),
+            torch.tensor([int(clip["speaker"]) for clip in clips]),
+            graftwork.pack([clip["pitch"] for clip in clips])[0] if self.settings.pitch else None,
         )
         windows, times, noises = [], [], []
-        for item in items:
-            frames, generator = len(item["mel"]), item.generator()
+        for item, clip in zip(items, clips, strict=True):
+            frames, generator = len(clip["mel"]), item.generator()
             size = min(frames, self.settings.out_size or frames)
             place, moment = torch.rand(2, generator=generator).tolist()
             start = int(place * (frames - size + 1))
@@ -180,10 +213,8 @@ class Matcha(graftwork.Task):
         return import_checkpoint(path, assets)
 
     def build(self) -> MatchaModel:
-        appends_voices = self.assets.load("model")["appends_voices"]
-        return MatchaModel(
-            self.settings, len(self.front_end.symbols), self.mel.bins, len(self.speakers), appends_voices
-        )
+        layout = self.assets.load("model")
+        return MatchaModel(self.settings, len(self.front_end.symbols), self.mel, len(self.speakers), **layout)
 
     @torch.no_grad()
     def load_base(self, model: Any, weights: Mapping[str, Tensor]) -> Mapping[str, int]:
@@ -200,7 +231,12 @@ class Matcha(graftwork.Task):
     def counts(self, batch: tuple[Batch, Draws]) -> Mapping[str, int]:
         clips, draws = batch
         counts = {"duration": len(clips.tokens), "prior": draws.noise.numel(), "flow": draws.noise.numel()}
-        return counts | {"refined": clips.mels.numel()} if self.settings.refiner_layers else counts
+        if self.settings.refiner_layers:
+            counts["refined"] = clips.mels.numel()
+        if self.settings.pitch:
+            counts["pitch"] = counts["voicing"] = len(clips.mels)
+            counts["contrast"] = len(clips.speakers) * self.mel.bins
+        return counts
 
     def loss(self, model: MatchaModel, batch: tuple[Batch, Draws], step: Step) -> Mapping[str, Sum]:
         sums = model.losses(*batch)
@@ -219,7 +255,7 @@ class Matcha(graftwork.Task):
         # In every process: the weights may be sharded.
         spoken = list(synthesise(model, [_as_sentence(item) for item in items], SynthesisOptions()))
         aligned = [model.align(to_device(self.collate([item], dataset)[0], context.device))[1] for item in items]
-        media, rate = {}, self.mel.sample_rate
+        media, rate, vocoder = {}, self.mel.sample_rate, vocoder_for(model, self.mel, SynthesisOptions())
         for number, (item, speech, durations) in enumerate(zip(items, spoken, aligned, strict=True)):
             if not context.is_main:
                 break
@@ -229,7 +265,9 @@ class Matcha(graftwork.Task):
             path = nn.functional.one_hot(torch.repeat_interleave(durations.cpu()))
             media[f"alignment-{number}.png"] = picture(path, "alignment with the recording", rows="token")
             media[f"text-{number}.txt"] = item["text"].encode(errors="replace")
-            media[f"said-{number}.wav"] = wav_bytes(load_vocoder(self.mel)(self.mel.denormalise(speech.mel)), rate)
+            media[f"said-{number}.wav"] = wav_bytes(
+                vocoder.with_pitch(self.mel.denormalise(speech.mel), speech.pitch), rate
+            )
             if os.path.isfile(item["audio"]):
                 media[f"original-{number}.wav"] = wav_bytes(load_audio(item["audio"], rate), rate)
         return media
@@ -237,13 +275,13 @@ class Matcha(graftwork.Task):
     # Use
 
     def predict(self, model: MatchaModel, rows: Sequence[Record], options: SynthesisOptions) -> list[Output]:
-        load_vocoder(self.mel, options)  # before any row is looked at, so that a server without it does not start
+        vocoder_for(model, self.mel, options)  # before any row is read, so that a server without it does not start
         texts, pauses = [self._sentences(row, options) for row in rows], [read_pause(row) for row in rows]
         started, outputs, rate = time.perf_counter(), [], self.mel.sample_rate
         spoken = speak(model, list(itertools.chain(*texts)), self.mel, options)
         for sentences, pause in zip(texts, pauses, strict=True):
             parts = itertools.islice(spoken, len(sentences))
-            samples = join_sentences(parts, rate, pause, PAUSE * options.length_scale)
+            samples = join_sentences(parts, rate, pause, [sentence.pause for sentence in sentences])
             outputs.append(Output({"seconds": len(samples) / rate}, {".wav": wav_bytes(samples, rate)}))
         if outputs:
             took, seconds = time.perf_counter() - started, sum(output.values["seconds"] for output in outputs)
@@ -251,12 +289,18 @@ class Matcha(graftwork.Task):
         return outputs
 
     def split_row(self, row: Record, options: SynthesisOptions) -> list[dict[str, Any]]:
-        texts = [sentence.text for sentence in self._sentences(row, options) if sentence.text]
-        return sentence_rows(row, texts, PAUSE * options.length_scale)
+        texts: list[str] = []
+        pauses: list[float] = []
+        for sentence in self._sentences(row, options):
+            if sentence.text:
+                texts.append(sentence.text)
+                pauses.append(0.0)
+            pauses[-1] = sentence.pause
+        return sentence_rows(row, texts, pauses)
 
     def _sentences(self, row: Record, options: SynthesisOptions) -> list[Sentence]:
         _, speaker = read_prompt(row, self.speakers, options.speaker)
-        sentences = to_sentences(row, speaker, self.front_end, options.language)
+        sentences = to_sentences(row, speaker, self.front_end, options)
         if self._language and self.front_end.kind != "ipa":
             warn_of_other_language(row, self._language)
         return sentences
@@ -270,6 +314,10 @@ class Matcha(graftwork.Task):
     def sample(cls, folder: Path) -> Sample:
         rows = [{"id": f"{word}-{voice}", "text": word, "speaker": voice} for word in WORDS[:2] for voice in VOICES]
         return Sample(demo_corpus(folder), preset="small", settings=presets.DEMO, rows=rows)
+
+
+def _language_of(front_end: FrontEnd) -> str | None:
+    return front_end.language or ("en-us" if front_end.kind == "phonemes" else None)
 
 
 def _as_sentence(item: Item) -> Sentence:

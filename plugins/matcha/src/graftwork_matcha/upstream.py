@@ -81,6 +81,10 @@ def convert_weights(original: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def import_checkpoint(path: Path, assets: Assets) -> Imported:
+    if path.suffix.lower() == ".onnx":
+        raise UserError(
+            f"--base {path}: an ONNX voice cannot be fine-tuned. A Piper voice can teach a new one: task.teacher={path}"
+        )
     content = {} if path.is_dir() else load_checkpoint(path)
     original = content.get("state_dict", content)
     if not isinstance(original, dict) or "encoder.emb.weight" not in original:
@@ -93,7 +97,7 @@ def import_checkpoint(path: Path, assets: Assets) -> Imported:
         values = _sizes(weights, content.get("hyper_parameters")) | _data_settings(data, bins)
         settings = MatchaSettings(**values)
         with torch.device("meta"):
-            expected = MatchaModel(settings, len(MATCHA_SYMBOLS), bins, speakers, speakers > 0).state_dict()
+            expected = MatchaModel(settings, len(MATCHA_SYMBOLS), Mel(bins=bins), speakers, speakers > 0).state_dict()
         for name in sorted(expected.keys() | weights.keys()):
             if name not in expected or name not in weights or expected[name].shape != weights[name].shape:
                 raise ValueError(f"{symbols} symbols" if symbols != len(MATCHA_SYMBOLS) else f"no fit for {name}")

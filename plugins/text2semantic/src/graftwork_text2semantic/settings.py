@@ -9,6 +9,7 @@ from graftwork import (
 )
 from graftwork_audio.judging import VoiceSettings
 from graftwork_audio.languages import Language
+from graftwork_audio.lexicon import LexiconOptions
 from graftwork_audio.mels import MelSettings
 from graftwork_audio.vocoders import VocoderOptions
 from graftwork_text2semantic.codes import MOST_CODEBOOKS
@@ -32,7 +33,7 @@ class SpeakingSettings(VoiceSettings):
     samples: int = setting(4, "Validation texts that each evaluation speaks into RUN/media.", ge=0)
 
 
-class SpeakingOptions(SamplingOptions, VocoderOptions):
+class SpeakingOptions(SamplingOptions, LexiconOptions, VocoderOptions):
     speaker: str | None = setting(None, "For rows that name none.")
     language: Language | None = setting(None, "Whose words numbers are read in. null: the run's.")
     reference: Path | None = setting(None, "A clip whose voice to go on in, or a .npy file of its codes.")

@@ -10,7 +10,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,13 +25,14 @@ from graftwork import (
 )
 from graftwork_audio.codecs.base import Codec, CodecRequest, make_codec, stored_codec
 from graftwork_audio.judging import JudgeOptions, spread_over
+from graftwork_audio.lexicon import refuse_phonemes
 from graftwork_audio.prompts import (
     join_sentences,
     located,
     read_pause,
     read_prompt,
+    read_sentences,
     sentence_rows,
-    split_sentences,
     warn_of_other_language,
 )
 from graftwork_audio.speakers import Speakers
@@ -60,6 +61,13 @@ class Speech:
     """[frames, codebooks], without the reference."""
     stopped: bool
     """Whether the model ended it, not the limit."""
+
+
+class _Sentence(NamedTuple):
+    text: str
+    request: Request
+    pause: float
+    """Seconds of silence after it."""
 
 
 class SpeakingTask(ReadingTask):
@@ -114,9 +122,9 @@ class SpeakingTask(ReadingTask):
             reference(str(options.reference))
         # Every row is checked before any is said.
         texts, pauses = [self._requests(row, options, reference) for row in rows], [read_pause(row) for row in rows]
-        spoken = self._in_batches(model, [request for text in texts for _, request in text], options)
+        spoken = self._in_batches(model, [sentence.request for text in texts for sentence in text], options)
         for row, text, pause in zip(rows, texts, pauses, strict=True):
-            requests, speeches = [request for _, request in text], list(itertools.islice(spoken, len(text)))
+            requests, speeches = [sentence.request for sentence in text], list(itertools.islice(spoken, len(text)))
             if cut := [request for request, speech in zip(requests, speeches, strict=True) if not speech.stopped]:
                 log.warning(
                     "%s: the model had not stopped after %d frames, so the speech is cut there. %s, or train on.",
@@ -124,15 +132,14 @@ class SpeakingTask(ReadingTask):
                     cut[0].limit,
                     "Raise max_frames" if cut[0].limit == options.max_frames else "Shorten the text",
                 )
-            yield self._output(requests, speeches, pause, codec, options)
+            yield self._output(text, speeches, pause, codec, options)
 
     def split_row(self, row: Record, options: Any) -> list[dict[str, Any]]:
         # Encoding the reference would run a model. Whatever it leaves no room for is refused when it is spoken.
         text = self._requests(row, options, lambda path: self._no_codes())
-        return sentence_rows(row, [sentence for sentence, _ in text])
+        return sentence_rows(row, [sentence.text for sentence in text], [sentence.pause for sentence in text])
 
-    def _requests(self, row: Record, options: Any, reference: Any) -> list[tuple[str, Request]]:
-        """Each sentence of the row, with its request."""
+    def _requests(self, row: Record, options: Any, reference: Any) -> list[_Sentence]:
         own = bool(row.text("reference") or row.text("reference_text"))
         path = _beside(row.place, row.text("reference")) if own else options.reference and str(options.reference)
         transcript = row.text("reference_text") if own else options.reference_text
@@ -144,7 +151,9 @@ class SpeakingTask(ReadingTask):
                 raise UserError("a reference needs both reference=CLIP and reference_text=WHAT_IT_SAYS. Give both.")
             codes = reference(path) if path else self._no_codes()
             voice = self._description(row, options) or self._name(speaker)
-            for sentence in split_sentences(text, language=options.language or self.language):
+            sentences, pauses = read_sentences(text, options.language or self.language, options.lexicon)
+            for sentence, pause in zip(sentences, pauses, strict=True):
+                refuse_phonemes(sentence)
                 written = f"{transcript} {sentence}" if path else sentence
                 said, warning = self.speakable(self.in_words(written, options.language))
                 prompt = self.prompt(said, voice)
@@ -154,7 +163,8 @@ class SpeakingTask(ReadingTask):
                         f"the prompt's {len(prompt):,} tokens{beside} leave no room for speech in the model's "
                         "context. Shorten the sentence."
                     )
-                requests.append((sentence, Request(prompt, speaker, codes, min(room, options.max_frames or room))))
+                request = Request(prompt, speaker, codes, min(room, options.max_frames or room))
+                requests.append(_Sentence(sentence, request, pause))
                 warnings.append(warning)
         for warning in filter(None, dict.fromkeys(warnings)):
             log.warning("%s: %s.", row.place, warning)
@@ -195,20 +205,21 @@ class SpeakingTask(ReadingTask):
         )
 
     def _output(
-        self, requests: list[Request], speeches: list[Speech], pause: float, codec: Codec | None, options: Any
+        self, sentences: list[_Sentence], speeches: list[Speech], pause: float, codec: Codec | None, options: Any
     ) -> Output:
         codes = np.concatenate([speech.codes for speech in speeches])
         values: dict[str, Any] = {"frames": len(codes), "stopped": all(speech.stopped for speech in speeches)}
         if codec is None:
             return Output(values | {"codes": codes.T.tolist()})
         # Decoded together and cut afterwards: a neural codec takes the voice from what came before.
+        requests = [sentence.request for sentence in sentences]
         parts = (
             codec.decode(np.concatenate([request.reference, speech.codes]), options)[
                 len(request.reference) * codec.hop :
             ]
             for request, speech in zip(requests, speeches, strict=True)
         )
-        samples = join_sentences(parts, codec.sample_rate, pause)
+        samples = join_sentences(parts, codec.sample_rate, pause, [sentence.pause for sentence in sentences])
         values["seconds"] = len(samples) / codec.sample_rate
         return Output(values, {".wav": wav_bytes(samples, codec.sample_rate)})
 

@@ -5,25 +5,41 @@ from __future__ import annotations
 import bisect
 import html
 import itertools
+import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from graftwork import Source, UserError
 from graftwork_audio.cutting.clips import Clip
+from graftwork_audio.cutting.labels import split_labels
 from graftwork_audio.cutting.pauses import group
 from graftwork_audio.cutting.recording import Span
 
+log = logging.getLogger("graftwork")
+
 _TIME = r"(?:(\d{1,3}):)?(\d\d?):(\d\d?)(?:[.,](\d{1,3}))?"
 _TIMES = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}(?:\s|$)")
-_MARKUP = re.compile(r"</?[a-zA-Z\d][^<>]*>|\{\\[^{}]*\}")
+_LIKE_TIMES = re.compile(r"[\s\d:.,;-]*\d:\d[^>]*-->")
+_MARKUP = re.compile(r"<r[tp]>[^<>]*|</?[a-zA-Z\d][^<>]*>|\{\\[^{}]*\}")
 _VOICE = re.compile(r"<v(?:\.[^\s<>]+)?\s++([^<>]+)>")
-_SOUND = re.compile(r"\[[^\[\]]*\]|^\s*\([^()]*\)\s*$|[♪♫]")
-"""What subtitles tell of and nobody says: [door slams]."""
+_SOUND = re.compile(r"\[[^\[\]]*\]|\([^()]*\)|（[^（）]*）|[♪♫]")
+"""What subtitles tell of and nobody says: [door slams], (laughs)."""
+_TURN = re.compile(r"^(?:[-–—](?!\d)|>>+)\s*")
+"""Marks a new speaker's line."""
+_SAME_TIME = 0.02
 _SLACK = 0.3
 """How far from a pause a cue may begin or end, in seconds."""
+
+
+class _Block(NamedTuple):
+    span: Span
+    place: str
+    lines: list[str]
+    voices: list[str]
 
 
 @dataclass(frozen=True)
@@ -36,19 +52,25 @@ class Cue:
 
 def read_cues(path: Path) -> list[Cue]:
     """Those that have words, in order of time."""
+    blocks = list(_without_repeats(_blocks(path)))
+    labelled = iter(split_labels([line for block in blocks for line in block.lines]))
     cues: list[Cue] = []
-    shown, until = "", -1.0
-    for span, lines in _blocks(path):
-        voices = [name.strip() for line in lines for name in _VOICE.findall(line)]
-        lines = [plain for line in lines if (plain := html.unescape(_MARKUP.sub("", line)).strip())]
-        # Automatic captions scroll: a cue repeats the last line of the one before.
-        repeats = lines[:1] == [shown] and span.start == until and (len(lines) > 1 or span.seconds < 0.05)
-        shown, until = lines[-1] if lines else "", span.end
-        lines = lines[1:] if repeats else lines
-        is_dialogue = len(set(voices)) > 1 or any(line.startswith(("- ", "– ")) for line in lines[1:])
-        text = " ".join(_SOUND.sub(" ", " ".join(lines)).split()).removeprefix("- ")
-        if any(map(str.isalnum, text)):
-            cues.append(Cue(span, text, html.unescape(voices[0]) if voices else "", is_dialogue))
+    speaker = ""
+    for block in blocks:
+        names, lines = zip(*itertools.islice(labelled, len(block.lines)), strict=True)
+        voices = [*block.voices, *filter(None, names)]
+        starts_turn = bool(_TURN.match(lines[0]))
+        # A name is written where the speaker changes, and holds until the next change.
+        speaker = voices[-1] if voices else "" if starts_turn else speaker
+        changes_inside = any(map(_TURN.match, lines[1:])) or (any(names[1:]) and not names[0])
+        is_dialogue = len(set(voices)) > 1 or changes_inside or ">>" in lines[0][2:]
+        text = " ".join(_SOUND.sub(" ", " ".join(_TURN.sub("", line) for line in lines)).split())
+        if not any(map(str.isalnum, text)):
+            continue
+        if block.span.seconds < 0:
+            log.warning("%s: this cue ends before it starts, so it is left out. Correct its times.", block.place)
+        else:
+            cues.append(Cue(block.span, text, speaker, is_dialogue))
     if not cues:
         raise UserError(
             "it has no subtitles, which are times such as 00:00:01,000 --> 00:00:03,500 with text below. "
@@ -58,30 +80,63 @@ def read_cues(path: Path) -> list[Cue]:
     return sorted(cues, key=lambda cue: cue.span)
 
 
-def _blocks(path: Path) -> Iterator[tuple[Span, list[str]]]:
-    """A cue's text ends at an empty line. What follows up to the next times is a number, a name or a note."""
-    span, lines, is_open = None, list[str](), False
+def _blocks(path: Path) -> Iterator[_Block]:
+    """A cue's text ends at an empty line. What follows up to the next times is a number, a name or a note.
+
+    pysubs2 is no help here: it takes WebVTT's names and notes for the text of the cue before them.
+    """
+    block, is_open = None, False
     is_subrip = path.suffix.lower() == ".srt"
     for number, line in enumerate(Source(path).text().split("\n"), start=1):
-        if "-->" in line:
-            if span:  # where the empty line is missing, the next cue's number is no text
-                yield span, lines[:-1] if is_open and lines[1:] and lines[-1].strip().isdigit() else lines
-            span, lines, is_open = _span(line, f"{path}:{number}"), [], True
-        elif not line.strip():
-            is_open = is_open and not lines and bool(line)  # automatic captions begin with a line of one space
-        elif is_open or (is_subrip and not line.strip().isdigit()):  # SubRip has no names or notes
-            lines.append(line)
-    if span:
-        yield span, lines
+        if _LIKE_TIMES.match(line):
+            if block:
+                if is_open and block.lines and block.lines[-1].strip().isdigit():
+                    block.lines.pop()  # the empty line is missing, and this is the next cue's number
+                yield _without_markup(block)
+            place = f"{path}:{number}"
+            block, is_open = _Block(_span(line, place), place, [], []), True
+        elif block and not line.strip():
+            is_open = is_open and not block.lines and bool(line)  # automatic captions begin with a line of one space
+        elif block and (is_open or (is_subrip and not line.strip().isdigit())):  # SubRip has no names or notes
+            block.lines.append(line)
+    if block:
+        yield _without_markup(block)
+
+
+def _without_markup(block: _Block) -> _Block:
+    voices = [html.unescape(name.strip()) for line in block.lines for name in _VOICE.findall(line)]
+    lines = [html.unescape(_MARKUP.sub("", line)).strip() for line in block.lines]
+    return block._replace(lines=list(filter(None, lines)), voices=voices)
+
+
+def _without_repeats(blocks: Iterable[_Block]) -> Iterator[_Block]:
+    """Each word once, however captions show it again: scrolling, growing word by word, or with a moving highlight."""
+    held, shown = None, [""]
+    for block in blocks:
+        if not block.lines:
+            continue
+        follows = held is not None and abs(block.span.start - held.span.end) < _SAME_TIME
+        before, shown = shown, block.lines
+        grows = len(shown) == len(before) and f"{' '.join(shown)} ".startswith(f"{' '.join(before)} ")
+        is_passing = block.span.seconds < 0.05  # automatic captions show a line alone while they scroll
+        if held and follows and grows and not is_passing:
+            kept = shown[len(before) - len(held.lines) :]
+            held = held._replace(span=Span(held.span.start, block.span.end), lines=kept)
+            continue
+        if follows and shown[0] == before[-1]:
+            block = block._replace(lines=shown[1:])
+        if held and held.lines:
+            yield held
+        held = block
+    if held and held.lines:
+        yield held
 
 
 def _span(line: str, place: str) -> Span:
-    if found := _TIMES.match(line):
-        times = found.groups("0")[:4], found.groups("0")[4:]
-        span = Span(*(3600 * int(h) + 60 * int(m) + float(f"{s}.{part}") for h, m, s, part in times))
-        if span.seconds >= 0:
-            return span
-    raise UserError("these are no start and end. Write them as 00:00:01,000 --> 00:00:03,500.", place=place)
+    if not (found := _TIMES.match(line)):
+        raise UserError("these are no start and end. Write them as 00:00:01,000 --> 00:00:03,500.", place=place)
+    times = found.groups("0")[:4], found.groups("0")[4:]
+    return Span(*(3600 * int(h) + 60 * int(m) + float(f"{s}.{part}") for h, m, s, part in times))
 
 
 def clips_of_cues(cues: Sequence[Cue], runs: Sequence[Span], longest: float) -> list[Clip]:

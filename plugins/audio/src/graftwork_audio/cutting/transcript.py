@@ -21,6 +21,7 @@ from rapidfuzz import fuzz
 from rapidfuzz.distance import Levenshtein
 
 from graftwork_audio.cutting.clips import Clip
+from graftwork_audio.cutting.labels import without_labels
 from graftwork_audio.languages import UNSPACED
 
 _WORD = re.compile(rf"[「『（《“]*[{UNSPACED}][^\w\s「『（《“]*|[^\s{UNSPACED}—]+—?|—")
@@ -49,6 +50,7 @@ class Match:
 
 class Transcript:
     def __init__(self, text: str, language: str) -> None:
+        text = without_labels(text)
         self._text, self._language = text, language
         self._offsets: dict[int, int] = {}
         """Where the text of the word that begins at a letter starts, with its opening quotes."""

@@ -1,20 +1,23 @@
-"""How well a voice is understood: word and character error rates by Whisper, beside those of the real recordings."""
+"""How well a voice is understood, how natural it sounds and how like its speaker, beside the real recordings."""
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import json
 import logging
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
+import pydantic
 import torch
 
 from graftwork import Context, Dataset, Evaluation, Example, Item, Monitor, Source, UserError, setting, track
 from graftwork_audio.corpus import CorpusSettings
+from graftwork_audio.judging.sound import OpinionModel, VoiceEncoder, likeness_to_others
 from graftwork_audio.judging.transcribing import Transcriber
 from graftwork_audio.languages import Language, iso_code
 from graftwork_audio.spoken import spoken_form
@@ -28,6 +31,10 @@ log = logging.getLogger("graftwork")
 _DEFAULT = "openai/whisper-base"
 _WITHOUT_SPACES = ("ja", "km", "lo", "my", "th", "yue", "zh")
 _AT_ONCE, _WORST = 8, 5
+_DOUBTFUL = 0.4
+"""A word error rate that Whisper seldom has on a recording of the right text."""
+
+Model = TypeVar("Model")
 
 
 class VoiceSettings(CorpusSettings):
@@ -37,19 +44,28 @@ class VoiceSettings(CorpusSettings):
         None, "The texts' language, as `espeak-ng --voices` names it: de, en-gb, pt-br. null: the base's, or English."
     )
     word_errors: int = setting(
-        0, "Validation sentences whose word errors are measured in training; these then choose the best step.", ge=0
+        0, "Validation sentences that are spoken and measured in training. They then choose the best checkpoint.", ge=0
     )
+    best_by: Literal["wer", "mos", "likeness"] = setting("wer", "The metric of those sentences that chooses it.")
     transcriber: str = setting(_DEFAULT, "The Whisper model that measures word errors: a hub name or a folder.")
+
+    @pydantic.model_validator(mode="after")
+    def _has_sentences(self) -> Self:
+        if self.best_by != "wer" and not self.word_errors:
+            raise ValueError(f"best_by={self.best_by} needs sentences to measure. Add task.word_errors=16")
+        return self
 
     @property
     def monitor(self) -> Monitor:
-        return Monitor("wer") if self.word_errors else Monitor()
+        if not self.word_errors:
+            return Monitor()
+        return Monitor(self.best_by, "min" if self.best_by == "wer" else "max")
 
 
 class JudgeOptions(VocoderOptions):
     """A base for such a task's `EvaluateOptions`."""
 
-    sentences: int = setting(64, "Sentences whose word errors are measured, spread over the data. 0: none.", ge=0)
+    sentences: int = setting(64, "Sentences that are spoken and measured, spread over the data. 0: none.", ge=0)
     transcriber: str | None = setting(None, "The Whisper model that listens. null: the run's task.transcriber.")
     language: Language | None = setting(None, "The language that it listens for. null: the run's.")
 
@@ -81,6 +97,10 @@ class Judge:
         if self._settings.word_errors:
             self._load(self._settings.transcriber, torch.device("cpu"), language)
             self._transcriber = None
+        if self._settings.best_by == "mos":
+            OpinionModel()
+        if self._settings.best_by == "likeness":
+            VoiceEncoder()
 
     def evaluate(
         self,
@@ -121,14 +141,28 @@ class Judge:
                 f"recordings/{name}": value for name, value in error_rates(texts, in_recordings, language).items()
             }
 
+        recordings = [load_audio(path, rate) for path in paths] if in_recordings else []
+        scores = self._rate_sound(said, recordings, [int(item.get("speaker", 0)) for item in items], rate)
+        for name, values in scores.items():
+            if known := [value for value in values if value is not None]:
+                metrics[name] = float(np.mean(known))
+        if not context.final and self._settings.best_by not in metrics:
+            raise UserError(
+                f"task.best_by={self._settings.best_by} needs two validation recordings of one speaker. "
+                "Raise task.word_errors or train.holdout."
+            )
+
         rows, media = [], {}
         for number, text in enumerate(texts):
             row: dict[str, Any] = {"wer": error_rates([text], [heard[number]], language)["wer"], "text": text}
+            row |= {name: scores[name][number] for name in ("mos", "likeness") if name in scores}
             row |= {"said": f"voice-{number}.wav", "heard": heard[number]}
             media[row["said"]] = wav_bytes(said[number], rate)
             if in_recordings:
                 row |= {"recording": f"recording-{number}.wav", "heard in the recording": in_recordings[number]}
-                media[row["recording"]] = wav_bytes(load_audio(paths[number], rate), rate)
+                row["recording's wer"] = error_rates([text], [in_recordings[number]], language)["wer"]
+                row["path"] = paths[number]
+                media[row["recording"]] = wav_bytes(recordings[number], rate)
             rows.append(row)
         rows.sort(key=lambda row: -row["wer"])
         media["sentences.jsonl"] = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
@@ -140,9 +174,39 @@ class Judge:
         assert self._transcriber is not None
         more = f" of {available:,}; sentences=N takes more" if available > len(rows) else ""
         log.info("Error rates as %s hears %s sentences%s.", self._transcriber.name, f"{len(rows):,}", more)
+        if "mos" in rows[0] or "likeness" in rows[0]:
+            log.info(
+                "Models predict mos (1 to 5, by DNSMOS) and likeness (0 to 1, by Resemblyzer); nobody has listened."
+            )
         if worst := [row for row in rows[:_WORST] if row["wer"]]:
-            lines = (f"{row['wer']:5.0%}  {row['text']}\n heard {row['heard'][:300]}" for row in worst)
+            lines = [f"{row['wer']:5.0%}  {row['text']}\n heard {row['heard'][:300]}" for row in worst]
             log.info("The worst:\n%s", "\n".join(lines))
+        by_recording = sorted(rows, key=lambda row: -row.get("recording's wer", 0))[:_WORST]
+        if doubtful := [row for row in by_recording if row.get("recording's wer", 0) >= _DOUBTFUL]:
+            lines = [_with_recording(row) for row in doubtful]
+            log.info("These recordings may not say their text; `graftwork audit` finds all such:\n%s", "\n".join(lines))
+
+    def _rate_sound(
+        self, said: list[np.ndarray], recordings: list[np.ndarray], speakers: list[int], rate: int
+    ) -> dict[str, list[Any]]:
+        """Each sentence's value of each metric. A metric whose model is missing is left out, with a warning."""
+        scores: dict[str, list[Any]] = {}
+        if opinion := self._opinion_model:
+            scores["mos"] = [opinion(samples, rate) for samples in said]
+            scores["recordings/mos"] = [opinion(samples, rate) for samples in recordings]
+        if recordings and (encoder := self._voice_encoder):
+            own, real = (torch.stack([encoder(samples, rate) for samples in side]) for side in (said, recordings))
+            scores["likeness"] = likeness_to_others(own, real, speakers)
+            scores["recordings/likeness"] = likeness_to_others(real, real, speakers)
+        return scores
+
+    @functools.cached_property
+    def _opinion_model(self) -> OpinionModel | None:
+        return _or_warning(OpinionModel, "mos")
+
+    @functools.cached_property
+    def _voice_encoder(self) -> VoiceEncoder | None:
+        return _or_warning(VoiceEncoder, "likeness")
 
     def _load(self, name: str, device: torch.device, language: str | None) -> None:
         if not importlib.util.find_spec("jiwer"):
@@ -176,15 +240,28 @@ class Judge:
         return [self._heard_in_recordings[path, language] for path in paths]
 
 
+def _or_warning(load: Callable[[], Model], metric: str) -> Model | None:
+    try:
+        return load()
+    except UserError as error:
+        log.warning("No %s is measured: %s", metric, error)
+        return None
+
+
+def _with_recording(row: dict[str, Any]) -> str:
+    wer = row["recording's wer"]
+    return f"{wer:5.0%}  {row['path']}\n  text {row['text']}\n heard {row['heard in the recording'][:300]}"
+
+
 def error_rates(texts: Sequence[str], heard: Sequence[str], language: str | None) -> dict[str, float]:
     """Edits over the length of all texts. Case, punctuation and the way to write a number do not count."""
     import jiwer
 
-    wanted, found = ([_plain(text, language) for text in side] for side in (texts, heard))
+    wanted, found = ([plain_words(text, language) for text in side] for side in (texts, heard))
     return {"wer": float(jiwer.wer(wanted, found)), "cer": float(jiwer.cer(wanted, found))}
 
 
-def _plain(text: str, language: str | None) -> str:
+def plain_words(text: str, language: str | None) -> str:
     text = unicodedata.normalize("NFKC", spoken_form(text, language) if language else text).casefold()
     kept = (c if unicodedata.category(c)[0] in "LMN" else "" if c in "'’" else " " for c in text)
     words = "".join(kept).split()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import pydantic
@@ -23,6 +24,14 @@ class CorpusSettings(Settings):
         {}, "A record file's column for each role, such as task.columns.text=sentence.", reading=True
     )
     ignore_speakers: bool = setting(False, "Read the corpus as if it named no speakers.", reading=True)
+    leave_out: Path | None = setting(
+        None, "A list from `graftwork audit`, such as audit/flagged.jsonl. Its clips are not read.", reading=True
+    )
+
+    @pydantic.field_validator("leave_out")
+    @classmethod
+    def _from_any_folder(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
 
     @pydantic.field_validator("layout", mode="before")
     @classmethod

@@ -15,10 +15,15 @@ from typing import Any
 
 from graftwork_audio.languages import iso_code
 from graftwork_audio.spoken.abbreviations import expand_abbreviations
+from graftwork_audio.spoken.markup import with_arabic_numerals, without_markdown
 
 __all__ = ["spoken_form"]
 
-_CURRENCIES = {"$": "USD", "€": "EUR", "£": "GBP", "¥": "JPY", "₹": "INR", "₽": "RUB", "zł": "PLN", "₺": "TRY"}
+_CURRENCIES = {
+    "R$": "BRL", "US$": "USD", "AU$": "AUD", "A$": "AUD", "CA$": "CAD", "C$": "CAD", "NZ$": "NZD", "HK$": "HKD",
+    "MX$": "MXN", "S$": "SGD", "$": "USD", "€": "EUR", "£": "GBP", "¥": "JPY", "₹": "INR", "₽": "RUB", "zł": "PLN",
+    "₺": "TRY",
+}  # fmt: skip
 _CURRENCY = "|".join([*map(re.escape, _CURRENCIES), r"(?<![A-Za-z])(?:USD|EUR|GBP|CHF)"])
 _UNITS = {
     "%": "concentr-percent", "°C": "temperature-celsius", "°F": "temperature-fahrenheit", "kg": "mass-kilogram",
@@ -26,9 +31,19 @@ _UNITS = {
     "cm": "length-centimeter", "mm": "length-millimeter",
 }  # fmt: skip
 _MILLIONS = r"(?i:thousand|[mb]illion(?:en|s)?|milliarden?|trillion)\b"
+_SCALE_LETTERS = {"k": "thousand", "m": "million", "mn": "million", "b": "billion", "bn": "billion", "tn": "trillion"}
+_FRACTIONS = {
+    "en": {"1/2": "one half", "1/4": "one quarter", "3/4": "three quarters"},
+    "de": {"1/2": "ein halb", "1/3": "ein Drittel", "2/3": "zwei Drittel", "1/4": "ein Viertel", "3/4": "drei Viertel"},
+    "es": {"1/2": "medio", "1/3": "un tercio", "2/3": "dos tercios", "1/4": "un cuarto", "3/4": "tres cuartos"},
+    "fr": {"1/2": "un demi", "1/3": "un tiers", "2/3": "deux tiers", "1/4": "un quart", "3/4": "trois quarts"},
+}
+_COUNTED = re.compile(r" (?!(?:was|has|is|as|his|its|this|thus)\b)(?:[a-z]+s|people|men|women|children|feet)\b")
+"""An English plural, which shows that 1105 before it is no year."""
 _GERMAN_ENDINGS = {"n": "am im vom zum zur beim dem den des seit ab bis", "": "der die das"}
 """An ordinal's ending, by the word before it."""
 _LONGEST_NUMBER = 15
+_YEAR = re.compile(r"1[1-9]\d\d")
 
 
 def spoken_form(text: str, language: str, *, numbers: bool = True) -> str:
@@ -36,7 +51,11 @@ def spoken_form(text: str, language: str, *, numbers: bool = True) -> str:
 
     Without `numbers`, plain numbers stay too: for espeak-ng, which reads them in more languages.
     """
-    text = expand_abbreviations(" ".join(unicodedata.normalize("NFC", text).split()), iso_code(language))
+    text = " ".join(without_markdown(unicodedata.normalize("NFC", text)).split())
+    text = re.sub(r"(?<=\d)(?=[¼-¾⅓-⅞])", " ", text)
+    text = re.sub("[¼-¾⅓-⅞]", lambda sign: unicodedata.normalize("NFKC", sign[0]).replace("⁄", "/"), text)
+    text = with_arabic_numerals(text, iso_code(language))
+    text = expand_abbreviations(text, iso_code(language))
     if re.search(r"\d|&", text) and (reader := _reader(language)):
         text = reader.read(text, numbers)
     return " ".join(text.split())
@@ -68,14 +87,16 @@ class _Reader:
 
         month = rf"(?P<month>{'|'.join(map(re.escape, sorted(self.months, key=len, reverse=True))) or '(?!)'})"
         abbreviated = "|".join(re.escape(name) for name, long in self.months.items() if name != long) or "(?!)"
-        group = "[.,]" if self.decimal not in ".," else re.escape("," if self.decimal == "." else ".")
-        if numbers.get_group_symbol(locale).isspace():
-            group = "[ .]"
+        group = {".": ",", ",": "[ .]"}.get(self.decimal, "[.,]")
         fraction = r"[.,]" if self.decimal == "," else r"\."  # 3.5 is no group of thousands in any language
         number = rf"(?P<whole>[1-9]\d{{0,2}}(?:{group}\d{{3}})+(?!\d)|\d+)(?:{fraction}(?P<fraction>\d+))?"
         start, day = r"(?<![\w.,:/])", r"(?P<day>[12]\d|3[01]|0?[1-9])"
         year = r"(?:,? (?P<year>[12]\d{3})\b)?"
-        amount, currency = rf"{number}(?: (?P<scale>{_MILLIONS}))?", f"(?P<currency>{_CURRENCY})"
+        letters = "|".join(_SCALE_LETTERS) if self.code == "en" else "(?!)"
+        amount = rf"{number}(?: (?P<scale>{_MILLIONS})|(?P<letter>(?i:{letters}))\b)?"
+        currency = f"(?P<currency>{_CURRENCY})"
+        hour, minute = r"(?P<hour>[01]?\d|2[0-4])", r"(?P<minute>[0-5]\d)"
+        clock = r"(?P<clock> ?(?:Uhr|uur|h|(?i:[ap]m))\b| ?(?i:[ap]\.m\.))"
         money = [rf"{currency} ?{amount}", rf"{start}{amount} ?{currency}(?!\w)"]
         if not locale.currency_formats["standard"].pattern.startswith("¤"):
             money.reverse()  # in 3 € 50, the sign belongs where the language usually has it
@@ -86,16 +107,24 @@ class _Reader:
             (rf"\b({abbreviated})\.(?= \d)|(?<=[\d.] )({abbreviated})\.(?!$)", lambda match: match[1] or match[2]),
             (rf"(?P<before>\w+ )?{start}{day}(?:\.|st|nd|rd|th|er)? (?:of )?{month}\b{year}", self._day_and_month),
             (rf"\b{month} {day}(?:st|nd|rd|th)?\b(?![.,:]\d){year}", self._month_and_day),
-            (rf"{start}(?P<hour>[01]?\d|2[0-4]):(?P<minute>[0-5]\d)\b(?!:\d)(?P<clock> Uhr\b)?", self._time),
+            (rf"{start}{hour}[:.]{minute}{clock}", self._time),
+            (rf"{start}{hour}:{minute}\b(?!:\d)(?P<clock>)", self._time),
+            (rf"{start}(?:(?P<whole>\d{{1,3}}) )?(?P<above>[1-9])/(?P<below>10|[2-9])(?![\w/])", self._fraction),
             (rf"(?<![\w)])[-−](?=\d|{_CURRENCY})", self._minus),
             *((pattern, self._money) for pattern in money),
             (rf"{start}{number} ?(?P<unit>{'|'.join(map(re.escape, _UNITS))})(?![\w/])", self._unit),
         ]
+        if self.has_dotted_days:
+            rules.insert(1, (rf"{start}{day}\.(?P<m>1[0-2]|0?[1-9])\.(?= [a-zäöü]|,)", self._short_date))
+        if self.code == "en":
+            rules.append((r"(?<![\w.,])['’]?(?P<decade>(?:1\d|20)?\d0)['’]?s\b", self._decade))
         if self.code == "de":
             articles = "|".join(" ".join(_GERMAN_ENDINGS.values()).split())
             rules.append((rf"\b(?P<before>(?i:{articles}) )(?P<day>\d{{1,3}})\.(?= \w)", self._german_ordinal))
         if suffix := {"en": "st|nd|rd|th", "fr": "er|ème|e", "nl": "ste|de|e"}.get(self.code, r"\.?º"):
-            rules.append((rf"\b(\d{{1,9}})(?:{suffix})\b", lambda match: self.words(int(match[1]), "ordinal")))
+            rules.append((rf"\b([1-9]\d{{0,2}}(?:{group}\d{{3}}){{1,2}}|\d{{1,9}})(?:{suffix})\b", self._ordinal))
+        if group == "[ .]":  # espeak-ng would read each group as a number of its own
+            rules.append((rf"{start}[1-9]\d{{0,2}}(?: \d{{3}})+(?!\d)", lambda match: match[0].replace(" ", "")))
         self.rules = [(re.compile(pattern), rule) for pattern, rule in rules]
         self.number = re.compile(number)
 
@@ -120,7 +149,7 @@ class _Reader:
         whole, fraction = re.sub(r"\D", "", match["whole"]), match["fraction"]
         if len(whole) > _LONGEST_NUMBER or (len(whole) > 1 and whole[0] == "0"):
             said = self._digits(whole)
-        elif re.fullmatch(r"1[1-9]\d\d", match[0]):
+        elif _YEAR.fullmatch(match[0]) and not self._counts_things(match):
             said = self._year(whole)
         else:
             said = self.words(int(whole))
@@ -128,6 +157,29 @@ class _Reader:
             said = self._with_fraction(said, whole, fraction)
         before, after = match.string[match.start() - 1 : match.start()], match.string[match.end() : match.end() + 1]
         return f"{' ' if before.isalpha() else ''}{said}{' ' if after.isalpha() else ''}"  # B12, 4K
+
+    def _counts_things(self, match: re.Match[str]) -> bool:
+        follows_preposition = match.string[: match.start()].lower().endswith(("in ", "since ", "the "))
+        return self.code == "en" and bool(_COUNTED.match(match.string, match.end())) and not follows_preposition
+
+    def _ordinal(self, match: re.Match[str]) -> str:
+        return self.words(int(re.sub(r"\D", "", match[1])), "ordinal")
+
+    def _decade(self, match: re.Match[str]) -> str:
+        return re.sub("y$", "ie", self._year(match["decade"])) + "s"
+
+    def _fraction(self, match: re.Match[str]) -> str:
+        above, below = int(match["above"]), int(match["below"])
+        said = _FRACTIONS[self.code].get(f"{above}/{below}")
+        if above >= below or not (said or self.code == "en"):
+            return match[0]
+        said = said or f"{self.words(above)} {self.words(below, 'ordinal')}{'s' if above > 1 else ''}"
+        return f"{match['whole']}{self._and(match)}{said}" if match["whole"] else said
+
+    def _short_date(self, match: re.Match[str]) -> str:
+        from babel.dates import get_month_names
+
+        return f"{match['day']}. {get_month_names('wide', locale=self.locale)[int(match['m'])]}"
 
     def _digits(self, digits: str) -> str:
         return " ".join(self.words(int(digit)) for digit in digits)
@@ -137,6 +189,9 @@ class _Reader:
         seven = re.escape(self.words(7))
         if point := re.fullmatch(rf"{seven} (.+) {seven}", self.words(7.7)):
             return f"{said} {point[1]} {self._digits(fraction)}"
+        # Some languages are given two decimals, as 7.70, and lose the zero of 7.07.
+        if point := re.fullmatch(rf"{seven}(.+){re.escape(self.words(70))}", self.words(7.7)):
+            return f"{said} {point[1].strip()} {self._digits(fraction)}"
         return self.words(float(f"{whole}.{fraction}"))
 
     def _year(self, digits: str) -> str:
@@ -184,31 +239,39 @@ class _Reader:
 
     def _time(self, match: re.Match[str]) -> str:
         hour, minute = self.words(int(match["hour"])), int(match["minute"])
-        if self.code == "de" and match["clock"]:
+        clock = match["clock"].strip().lower()
+        if self.code == "de" and clock:
             hour = f"{'ein' if hour == 'eins' else hour} Uhr"
+        elif clock == "uur":
+            hour = f"{hour} uur"
+        half_of_day = {"a": " A-M", "p": " P-M"}.get(clock[:1], "")  # apart, the A is read as the article
+        if clock.endswith(".") and match.end() == len(match.string):
+            half_of_day += "."
         if not minute:
-            return f"{hour} o'clock" if self.code == "en" else hour
-        return f"{hour} {'oh ' if self.code == 'en' and minute < 10 else ''}{self.words(minute)}"
+            return f"{hour} o'clock" if self.code == "en" and not half_of_day else hour + half_of_day
+        return f"{hour} {'oh ' if self.code == 'en' and minute < 10 else ''}{self.words(minute)}{half_of_day}"
 
     def _amount(self, match: re.Match[str]) -> tuple[Decimal, str]:
         """The number's value, and how it is written."""
         value = Decimal(f"{re.sub(r'[^0-9]', '', match['whole'])}.{match['fraction'] or ''}")
-        return value, match.string[match.start("whole") : max(match.end("whole"), match.end("fraction"))]
+        written = match.string[match.start("whole") : max(match.end("whole"), match.end("fraction"))]
+        return value, self.words(int(written)) if _YEAR.fullmatch(written) else written
 
     def _money(self, match: re.Match[str]) -> str:
         from babel.numbers import get_currency_name
 
         currency, (value, written) = _CURRENCIES.get(match["currency"], match["currency"]), self._amount(match)
+        scale = match["scale"] or _SCALE_LETTERS.get((match["letter"] or "").lower(), "")
         try:
-            if match["scale"] or len(match["fraction"] or "") > 2:
+            if scale or len(match["fraction"] or "") > 2:
                 name = self.words(Decimal("7.00"), "currency", currency=currency, separator="|").partition("|")[0]
-                return f"{written} {match['scale'] or ''} {name.removeprefix(self.words(7))}"
+                return f"{written} {scale} {name.removeprefix(self.words(7))}"
             exact = value.quantize(Decimal("0.01"))  # an integer would be taken for cents
             if value == int(value):
                 return self.words(exact, "currency", currency=currency, separator="|").partition("|")[0].strip()
             return self.words(exact, "currency", currency=currency, separator=self._and(match).rstrip())
         except LookupError:
-            return f"{written} {match['scale'] or ''} {get_currency_name(currency, value, self.locale)}"
+            return f"{written} {scale} {get_currency_name(currency, value, self.locale)}"
 
     def _unit(self, match: re.Match[str]) -> str:
         from babel.units import format_unit

@@ -32,8 +32,31 @@ _WORDS = {
     "nl": {"bijv.": "bijvoorbeeld", "enz.": "enzovoort", "dhr.": "de heer", "mevr.": "mevrouw", "o.a.": "onder andere"},
     "pt": {"Sr.": "senhor", "Sra.": "senhora", "Dr.": "doutor", "Dra.": "doutora", "etc.": "et cetera"},
 }  # fmt: skip
+_OPENING_WORDS = (
+    "Ask Call See Tell Meet Visit Thank Dear Then When But And If With To For Did Is Was Yesterday Today".split()
+)
 _AFTER_A_NAME = {"St.": "street", "Dr.": "drive"}
 """English: Main St., but St. Paul."""
+_SENTENCE_START = re.compile(
+    r"(?:The|A|An|It|He|She|We|They|I|You|This|That|There|Then|But|And|In|Our|My|His|Her)\b(?!\.)"
+)
+_TITLES = "Mr. Mrs. Ms. Dr. Prof. Sr. Sra. Srta. Dra. M. Sig. Dott. dhr. mevr. Dhr. Mevr. Nr. Capt. Lt. Sgt. Rev. Mt."
+"""No sentence ends with these, in the languages that list them."""
+
+
+def ends_with_title(text: str, language: str) -> bool:
+    last = "".join(text.split()[-1:]).lstrip("(\"'“‘«")
+    is_listed = last in _WORDS.get(language, ()) or last.lower() in _WORDS.get(language, ())
+    is_in_english = language == "en" and last in ("Dr.", "Sr.")  # also drive and senior, which pysbd tells apart
+    return is_listed and last in _TITLES.split() and not is_in_english
+
+
+def _follows_name(before: list[str]) -> bool:
+    """A sentence's first word has a capital without being a name: Ask Dr. van Dijk."""
+    if not before or not before[-1][-1].isalnum():
+        return False
+    is_first = len(before) == 1 or before[-2].endswith((".", "!", "?"))
+    return before[-1][0].isdigit() or (before[-1][0].isupper() and not (is_first and before[-1] in _OPENING_WORDS))
 
 
 def expand_abbreviations(text: str, language: str) -> str:
@@ -44,10 +67,11 @@ def expand_abbreviations(text: str, language: str) -> str:
     def expand(match: re.Match[str]) -> str:
         short, before, after = match[0].replace(" ", ""), text[: match.start()].split(), text[match.end() :].strip()
         said = words.get(short) or words[short[0].lower() + short[1:]]
-        follows_name = bool(before) and (before[-1][0].isupper() or before[-1][0].isdigit())
-        if language == "en" and follows_name and not after[:1].isupper():
-            said = _AFTER_A_NAME.get(short, said)
         ends_sentence = short.endswith(".") and not any(map(str.isalnum, after[:40]))
+        if language == "en" and short in _AFTER_A_NAME and _follows_name(before):
+            starts_sentence = bool(_SENTENCE_START.match(after))
+            if starts_sentence or not after[:1].isupper():
+                said, ends_sentence = _AFTER_A_NAME[short], ends_sentence or starts_sentence
         return said + ("." if ends_sentence else " " if text[match.end() : match.end() + 1].isalnum() else "")
 
     text = _pattern(language).sub(expand, text)

@@ -16,19 +16,24 @@ from torch import Tensor, nn
 from graftwork import Settings, UserError, component, model_loaded, setting
 from graftwork_audio.mels import Mel
 
-__all__ = ["Vocoder", "VocoderOptions", "describe_fit", "load_vocoder"]
+__all__ = ["Vocoder", "VocoderOptions", "describe_fit", "load_vocoder", "vocoder_name"]
 
 
 class VocoderOptions(Settings):
     """A base for a speech task's `PredictOptions`."""
 
-    vocoder: str = setting("griffin-lim", "What turns mels into sound; see `graftwork list vocoders`.")
+    vocoder: str = setting(
+        "auto",
+        "What turns mels into sound; see `graftwork list vocoders`. "
+        "auto: harmonic where the model predicts pitch, and otherwise griffin-lim.",
+    )
     vocoder_path: Path | None = setting(None, "The vocoder's weights: a file, a folder, or for vocos a hub name.")
 
     @pydantic.field_validator("vocoder")
     @classmethod
     def _is_offered(cls, name: str) -> str:
-        component("vocoder", name)
+        if name != "auto":
+            component("vocoder", name)
         return name
 
     @pydantic.field_validator("vocoder_path")
@@ -46,12 +51,20 @@ class Vocoder(ABC):
     takes_hub_names: ClassVar[bool] = False
     """Whether `path` may be a hub name. It is relative then, and otherwise absolute."""
 
+    needs_pitch: ClassVar[bool] = False
+    """Whether it, and its `exportable` module, take a second argument: `pitch`, as `track_pitch` gives it."""
+
     def __init__(self, mel: Mel, path: Path | None) -> None:
         self.mel, self.path = mel, path
 
     @abstractmethod
     def __call__(self, mel: Tensor) -> Tensor:
         """Log-mel [frames, bins], not normalised -> samples [frames × hop], on its device. Nothing is random."""
+
+    def with_pitch(self, mel: Tensor, pitch: Tensor | None) -> Tensor:
+        """For a model that may predict pitch: call the vocoder with what it takes."""
+        arguments = [mel, pitch] if self.needs_pitch else [mel]
+        return self(*arguments)  # type: ignore[arg-type]
 
     def exportable(self) -> nn.Module:
         """A module on the CPU that computes the same, for any number of frames, and that `torch.export` can take."""
@@ -67,15 +80,27 @@ class Vocoder(ABC):
         if differences:
             raise UserError(
                 f"vocoder_path={self.path}: the vocoder was trained on other mels than this run ({differences}). "
-                "Use one that matches, or vocoder=griffin-lim."
+                "Use one that matches, or leave out vocoder and vocoder_path."
             )
 
 
-def load_vocoder(mel: Mel, options: VocoderOptions | None = None) -> Vocoder:
-    """The vocoder that `options` name; by default Griffin-Lim. The last few stay loaded."""
+def load_vocoder(mel: Mel, options: VocoderOptions | None = None, *, has_pitch: bool = False) -> Vocoder:
+    """The vocoder that `options` name. `has_pitch`: the model predicts pitch. The last few stay loaded."""
     options = options or VocoderOptions()
-    path = options.vocoder_path
-    return _load(options.vocoder, mel, path, _modified(path) if path and path.is_absolute() else 0)
+    name, path = vocoder_name(options, has_pitch), options.vocoder_path
+    if component("vocoder", name).needs_pitch and not has_pitch:
+        raise UserError(f"vocoder={name}: it needs the pitch, which this model does not predict. Leave it out.")
+    return _load(name, mel, path, _modified(path) if path and path.is_absolute() else 0)
+
+
+def vocoder_name(options: VocoderOptions, has_pitch: bool) -> str:
+    usual = "harmonic" if has_pitch else "griffin-lim"
+    return usual if options.vocoder == "auto" else options.vocoder
+
+
+def bounded(mel: Tensor) -> Tensor:
+    """An untrained model's log-mels may overflow. Those of sound in [-1, 1] stay within these limits."""
+    return mel.float().nan_to_num(-20.0).clamp(-20.0, 6.0)
 
 
 def describe_fit(mel: Mel) -> list[str]:
@@ -85,14 +110,12 @@ def describe_fit(mel: Mel) -> list[str]:
         return []
     differing = [name for name, value in asdict(usual).items() if value != getattr(mel, name)]
     settings = " ".join(f"task.mel.{name}={getattr(usual, name):g}" for name in differing)
-    return [
-        f"Released HiFi-GAN and Vocos weights do not take these mels, so Griffin-Lim will speak. They take {settings}"
-    ]
+    return [f"Released HiFi-GAN and Vocos weights do not take these mels. They take {settings}"]
 
 
 def _is_hub_name(vocoder: str, path: Path) -> bool:
     is_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix()) and not os.path.exists(path.parent)
-    return bool(vocoder and is_like_one and component("vocoder", vocoder).takes_hub_names)
+    return bool(vocoder not in ("", "auto") and is_like_one and component("vocoder", vocoder).takes_hub_names)
 
 
 def _modified(path: Path) -> int:

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from graftwork import UserError
 from graftwork_audio.mels import Mel
-from graftwork_audio.vocoders import Vocoder
+from graftwork_audio.vocoders import Vocoder, bounded
 from graftwork_audio.vocoders.fourier import Fourier, overlap_add
 
 _UNMIXING_ROUNDS, _PHASE_ROUNDS, _MOMENTUM = 30, 48, 0.95
-_LOUDEST = 6.0  # above any log-mel of sound in [-1, 1]; an untrained model's may overflow
 _FIRST_PHASES = 127
 """Frames of random phases, which repeat: a graph can hold those, and cannot draw as torch does."""
 
@@ -55,13 +54,13 @@ class _Search(nn.Module):
         self.register_buffer("first_phases", 2 * torch.pi * phases)
 
     def forward(self, mel: Tensor) -> Tensor:
-        bounded = mel.float().nan_to_num(-20.0).clamp(-20.0, _LOUDEST)
+        log_mel = bounded(mel)
         if self.finer > 1:
-            bounded = F.interpolate(bounded.T[None], scale_factor=self.finer, mode="linear")[0].T
-        frames, window = bounded.shape[0], self.fast.window
+            log_mel = F.interpolate(log_mel.T[None], scale_factor=self.finer, mode="linear")[0].T
+        frames, window = log_mel.shape[0], self.fast.window
         coverage = overlap_add(window.square().expand(frames, -1), self.hop).clamp(min=1e-2)
         phases = self.first_phases[torch.arange(frames, device=mel.device) % _FIRST_PHASES]
-        samples = self.search(self.magnitudes(bounded.exp()), phases, coverage).flatten()
+        samples = self.search(self.magnitudes(log_mel.exp()), phases, coverage).flatten()
         start = (len(window) - self.hop) // 2
         return samples[start : start + frames * self.hop]
 

@@ -69,8 +69,9 @@ class HifiGan(Vocoder):
     def __call__(self, mel: Tensor) -> Tensor:
         if not len(mel):
             return mel.new_zeros(0, dtype=torch.float32)
-        samples: Tensor = self.generator.to(mel.device)(mel.float()[None])[0]
-        return samples.float()
+        with torch.autocast(mel.device.type, enabled=False):  # 16 bits add audible noise
+            samples: Tensor = self.generator.to(mel.device)(mel.float()[None])[0]
+        return samples
 
     def exportable(self) -> nn.Module:
         return copy.deepcopy(self.generator).cpu()  # it takes a mel without a batch axis too

@@ -20,8 +20,8 @@ from graftwork_matcha.alignment import token_of_each_frame
 from graftwork_matcha.clips import OneClip
 from graftwork_matcha.model import MatchaModel, to_durations
 
-_OPSET, _IR_VERSION = 18, 9
-"""Low enough for the runtimes in phones and home servers."""
+_OPSET, _IR_VERSION = 18, 8
+"""Low enough for the runtimes in phones and home servers. The standalone Piper's onnxruntime 1.14 ends at these."""
 
 
 def require_onnx(format: str) -> None:
@@ -116,9 +116,10 @@ def declared(name: str, dtype: type, shape: Sequence[int | str]) -> Any:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
 
-def add_synthesis(graph: Graph, model: MatchaModel, mel: Mel, int8: bool) -> None:
+def add_synthesis(graph: Graph, model: MatchaModel, mel: Mel, int8: bool, pitch_shift: float = 0.0) -> None:
     """From `tokens` [T], and `speaker`, `steps`, `temperature` and `length_scale` [1], to `mel` [frames, bins].
 
+    A model with explicit pitch also gives `pitch` [frames, 2].
     `int8` is for the decoder, which does most of the work. In the encoder it would change the durations.
     """
     from onnx import TensorProto, helper
@@ -126,10 +127,13 @@ def add_synthesis(graph: Graph, model: MatchaModel, mel: Mel, int8: bool) -> Non
     def first_guess(tokens: Tensor, speaker: Tensor, length_scale: Tensor) -> Tensor:
         encoded = model.encode(tokens, OneClip(tokens.shape[0]), speaker)
         path = token_of_each_frame(to_durations(encoded.log_durations, length_scale))
-        return model.first_guess(encoded, path, OneClip(path.shape[0]))
+        frames = OneClip(path.shape[0])
+        pitch = model.pitch(encoded, path, frames, pitch_shift)
+        guess = model.first_guess(encoded, path, frames, pitch)
+        return guess if pitch is None else torch.cat([guess, pitch], 1)
 
     def advance(noisy: Tensor, guess: Tensor, speaker: Tensor, step: Tensor, steps: Tensor) -> Tensor:
-        voices = None if model.voices is None else model.voices(speaker)
+        voices = model.vectors(model.voices, speaker)
         velocity: Tensor = model.decoder(noisy, guess, OneClip(noisy.shape[0]), step / steps, voices)
         return noisy + velocity / steps
 
@@ -137,7 +141,12 @@ def add_synthesis(graph: Graph, model: MatchaModel, mel: Mel, int8: bool) -> Non
         return torch.zeros(1, dtype=dtype)
 
     examples = {"tokens": torch.zeros(9, dtype=torch.int64), "speaker": one(), "length_scale": one(torch.float32) + 1}
-    graph.call(first_guess, examples, "guess", model)
+    if model.prosody is None:
+        graph.call(first_guess, examples, "guess", model)
+    else:
+        graph.call(first_guess, examples, "guess_and_pitch", model)
+        widths = graph.constant("widths", [mel.bins, 2], np.int64)
+        graph.nodes.append(helper.make_node("Split", ["guess_and_pitch", widths], ["guess", "pitch"], axis=1))
     graph.add("Mul", [graph.add("RandomNormalLike", ["guess"], "noise"), "temperature"], "start")
 
     body = Graph()
@@ -154,7 +163,12 @@ def add_synthesis(graph: Graph, model: MatchaModel, mel: Mel, int8: bool) -> Non
     results = [declared("still_goes_on", np.bool_, []), declared("advanced", np.float32, shape)]
     loop = helper.make_graph(body.nodes, "flow", carried, results, body.constants)
     count = graph.add("Cast", [graph.add("Squeeze", ["steps"], "count")], "trips", to=TensorProto.INT64)
-    graph.add("Loop", [count, graph.constant("always", True, np.bool_), "start"], "normalised", body=loop)
+    graph.add("Loop", [count, graph.constant("always", True, np.bool_), "start"], "flowed", body=loop)
+    if (contrast := model.contrast) is None:
+        graph.add("Identity", ["flowed"], "normalised")
+    else:
+        flowed = {"flowed": torch.zeros(11, mel.bins)}
+        graph.call(lambda mels: contrast(mels, OneClip(mels.shape[0])), flowed, "normalised", contrast)
     scaled = graph.add("Mul", ["normalised", graph.constant("std", mel.std)], "scaled")
     graph.add("Add", [scaled, graph.constant("mean", mel.mean)], "mel")
 

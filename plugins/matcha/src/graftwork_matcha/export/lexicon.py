@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from graftwork import UserError
 from graftwork_audio.text import FrontEnd
@@ -18,15 +18,17 @@ _FOLLOWING = "tom"
 """Alone, a word is stressed as a whole sentence, and "a" is the letter. So each is spoken before this one."""
 
 
-def lexicon(front_end: FrontEnd, own_words: Sequence[str]) -> str:
-    """Lines of `word || p h o n e m e s`."""
+def lexicon(front_end: FrontEnd, own_words: Sequence[str], entries: Mapping[str, str]) -> str:
+    """Lines of `word || p h o n e m e s`. `entries` are those of the user's lexicon."""
+    respelled = {word.lower(): said for word, said in entries.items() if " " not in word}
     common = _common_words((front_end.language or "en").partition("-")[0])
-    words = dict.fromkeys([*map(str.lower, own_words), *common, *map(str, range(_NUMBERS))])
+    words = dict.fromkeys([*respelled, *map(str.lower, own_words), *common, *map(str, range(_NUMBERS))])
     log.info("Writing the phonemes of %s words.", f"{len(words):,}")
     ending, lines = " " + front_end.spell(_FOLLOWING), []
     for word in words:
-        spelling = front_end.spell(f"{word} {_FOLLOWING}")
-        spelling = spelling.removesuffix(ending) if spelling.endswith(ending) else front_end.spell(word)
+        said = respelled.get(word, word)
+        spelling = front_end.spell(f"{said} {_FOLLOWING}")
+        spelling = spelling.removesuffix(ending) if spelling.endswith(ending) else front_end.spell(said)
         if sounds := " ".join(spelling.replace(" ", "")):
             lines.append(f"{word} || {sounds}\n")
     return "".join(lines)

@@ -31,14 +31,13 @@ def sample_sentences(task: Any) -> Iterator[Sentence]:
         yield Sentence(tokens, speaker)
 
 
-def mel_difference(run: Run, sentence: Sentence, steps: int, found: np.ndarray) -> float:
+def mel_difference(run: Run, sentence: Sentence, steps: int, found: np.ndarray, pitch_shift: float = 0.0) -> float:
     """From the trained model's mel, without noise."""
     task: Any = run.task
     model: Any = run.model
+    options = SynthesisOptions(steps=steps, temperature=0, length_scale=SAMPLE_SCALE, pitch_shift=pitch_shift)
     with run.inferring():
-        (speech,) = synthesise(
-            model, [sentence], SynthesisOptions(steps=steps, temperature=0, length_scale=SAMPLE_SCALE)
-        )
+        (speech,) = synthesise(model, [sentence], options)
     expected = task.mel.denormalise(speech.mel).cpu().numpy()
     return float(np.abs(found - expected).max()) if found.shape == expected.shape else np.inf
 

@@ -15,15 +15,17 @@ import numpy as np
 import torch
 
 from graftwork import Exporter, Run, UserError
+from graftwork_audio.lexicon import read_lexicon
 from graftwork_audio.mels import Mel
 from graftwork_audio.phonemes import espeak_data, espeak_voice
 from graftwork_audio.text import FrontEnd
-from graftwork_audio.vocoders import load_vocoder
+from graftwork_audio.vocoders import vocoder_name
 from graftwork_matcha.export.graph import Graph, add_synthesis, declared, require_onnx, session_of
 from graftwork_matcha.export.lexicon import lexicon
 from graftwork_matcha.export.mel_graph import SAMPLE_SCALE, TOLERANCES, mel_difference, sample_sentences
 from graftwork_matcha.export.symbol_ids import RESERVED, SymbolIds
 from graftwork_matcha.settings import SherpaOptions, VoiceExportOptions
+from graftwork_matcha.synthesis import vocoder_for
 
 log = logging.getLogger("graftwork")
 
@@ -48,12 +50,13 @@ class _Voice(Exporter):
         require_onnx(self.format)
         task: Any = run.task
         model: Any = run.merged()
-        vocoder = load_vocoder(task.mel, self.options).exportable()
+        vocoder = vocoder_for(model, task.mel, self.options)
+        self.vocoder = vocoder_name(self.options, has_pitch=model.prosody is not None)
         ids = SymbolIds(task.front_end, self.options.language)
         self.steps = self._steps(run)
         path.mkdir()
         self.write_companions(task, ids, self._graph_file(path))
-        log.info("Exporting the voice, with the vocoder %s and %d steps.", self.options.vocoder, self.steps)
+        log.info("Exporting the voice, with the vocoder %s and %d steps.", self.vocoder, self.steps)
 
         graph = Graph()
         inputs = [declared("input", np.int64, [1, "ids"]), declared("input_lengths", np.int64, [1])]
@@ -68,8 +71,12 @@ class _Voice(Exporter):
             graph.add("Gather", ["scales", graph.constant(f"place_of_{name}", [place], np.int64)], name)
         graph.add("Reshape", ["input", graph.constant("flat", [-1], np.int64)], "ids")
         graph.call(ids, {"ids": torch.full([9], len(RESERVED))}, "tokens", ids)
-        add_synthesis(graph, model, task.mel, self.options.precision == "int8")
-        graph.call(vocoder, {"mel": torch.zeros(11, task.mel.bins)}, "samples", vocoder)
+        add_synthesis(graph, model, task.mel, self.options.precision == "int8", self.options.pitch_shift)
+        features = {"mel": torch.zeros(11, task.mel.bins)}
+        if vocoder.needs_pitch:
+            features["pitch"] = torch.ones(11, 2)
+        module = vocoder.exportable()
+        graph.call(module, features, "samples", module)
         graph.add("Clip", ["samples", graph.constant("lowest", -1), graph.constant("highest", 1)], "bounded")
         graph.add("Reshape", ["bounded", graph.constant("one_channel", [1, 1, -1], np.int64)], "output")
         whole = graph.model(inputs, declared("output", np.float32, [1, 1, "samples_count"]), _metadata(task))
@@ -83,7 +90,11 @@ class _Voice(Exporter):
         task: Any = run.task
         whole, table = onnx.load(self._graph_file(path), format="protobuf"), self.read_ids(self._graph_file(path))
         whole.graph.output.append(declared("mel", np.float32, ["frames", task.mel.bins]))
-        session, vocoder = session_of(whole), load_vocoder(task.mel, self.options)
+        model: Any = run.model
+        vocoder = vocoder_for(model, task.mel, self.options)
+        if vocoder.needs_pitch:
+            whole.graph.output.append(declared("pitch", np.float32, ["frames", 2]))
+        session = session_of(whole)
         differences = []
         for sentence in sample_sentences(task):
             rows = [row for row in sentence.tokens[1::2] if _can_be_sent(task.front_end, row)]
@@ -94,10 +105,11 @@ class _Voice(Exporter):
                 "scales": np.array([0, SAMPLE_SCALE, 0], np.float32),
                 "sid": np.array([sentence.speaker], np.int64),
             }
-            sound, mel = session.run(None, {entry.name: feed[entry.name] for entry in session.get_inputs()})
+            sound, mel, *pitch = session.run(None, {entry.name: feed[entry.name] for entry in session.get_inputs()})
             tokens = [0, *(token for row in rows for token in (row, 0))]
-            differences.append(mel_difference(run, replace(sentence, tokens=tokens), self._steps(run), mel))
-            expected = vocoder(torch.from_numpy(mel)).clamp(-1, 1).numpy()
+            as_sent = replace(sentence, tokens=tokens)
+            differences.append(mel_difference(run, as_sent, self._steps(run), mel, self.options.pitch_shift))
+            expected = vocoder(*map(torch.from_numpy, [mel, *pitch])).clamp(-1, 1).numpy()
             error = _sound_error(task.mel, sound.ravel(), expected)
             if not error <= _SOUND_TOLERANCE:
                 log.warning("The sound differs from the vocoder's by %.2g. The limit is %g.", error, _SOUND_TOLERANCE)
@@ -119,7 +131,7 @@ class Piper(_Voice):
         code, options = task.front_end.language or "en-us", self.options
         family, _, region = code.partition("-")
         config = {
-            "graftwork": {"version": FORMAT_VERSION, "vocoder": options.vocoder, "steps": self.steps},
+            "graftwork": {"version": FORMAT_VERSION, "vocoder": self.vocoder, "steps": self.steps},
             "dataset": graph_file.stem,
             "audio": {"sample_rate": task.mel.sample_rate, "quality": "medium"},
             "language": {"code": f"{family}_{region.upper()}" if len(region) == 2 else family, "family": family},
@@ -149,12 +161,15 @@ class Sherpa(_Voice):
     def write_companions(self, task: Any, ids: SymbolIds, graph_file: Path) -> None:
         if self.options.model_fields_set & {"temperature", "length_scale"}:
             raise UserError("sherpa-onnx takes temperature and length_scale when it speaks. Leave them out here.")
+        if self.options.lexicon and task.front_end.kind != "phonemes":
+            raise UserError("lexicon: sherpa-onnx looks words up only for a voice that reads phonemes. Leave it out.")
         # It has one id for a symbol. Padding, which the graph drops, stands for none.
         single = {symbol: each[0] if each else 0 for symbol, each in ids.table.items()}
         lines = [f"{symbol} {each}\n" for symbol, each in single.items() if symbol == " " or not symbol.isspace()]
         (graph_file.parent / "tokens.txt").write_text("".join(lines), encoding="utf-8", newline="\n")
         if task.front_end.kind == "phonemes":
-            words = lexicon(task.front_end, self.options.words)
+            entries = read_lexicon(self.options.lexicon) if self.options.lexicon else {}
+            words = lexicon(task.front_end, self.options.words, entries)
             (graph_file.parent / "lexicon.txt").write_text(words, encoding="utf-8", newline="\n")
             data = espeak_data(task.front_end.language or "en-us")  # for sherpa-onnx 1
             shutil.copytree(data, graph_file.parent / "espeak-ng-data", ignore_dangling_symlinks=True)

@@ -1,0 +1,129 @@
+"""A teacher: a Piper voice whose synthetic speech teaches pronunciation to a model that has few recordings."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import pydantic
+
+from graftwork import Dataset, Settings, Source, UserError, atomic, cache_root, hash_path, setting, track
+from graftwork_audio.languages import ENGLISH, name_of, primary
+from graftwork_audio.prompts import split_sentences
+from graftwork_audio.spoken import spoken_form
+from graftwork_audio.teacher.piper import PiperVoice
+from graftwork_audio.teacher.sentences import english_sentences
+from graftwork_audio.waves import wav_bytes
+
+__all__ = ["Teacher", "TeacherSettings", "warn_of_little_speech"]
+
+log = logging.getLogger("graftwork")
+
+ENOUGH_MINUTES = 20
+"""With less speech than this, a new model does not learn to say sentences that it has not heard."""
+_FEWEST_SENTENCES, _MOST_SENTENCES = 10, 20_000
+_LONGEST_SENTENCE = 200
+_PEAK = 0.7
+
+
+class TeacherSettings(Settings):
+    """A base for the settings of a task that can learn from a teacher."""
+
+    teacher: str | None = setting(
+        None, "A Piper voice that teaches pronunciation to a small corpus: a name such as en_US-john-medium, or a file."
+    )
+    teacher_text: Path | None = setting(None, "A text file for the teacher to read. null: 1,000 English sentences.")
+    teacher_share: float = setting(0.6, "The share of training examples that come from the teacher.", gt=0, lt=1)
+
+    # A run may be resumed from another folder.
+
+    @pydantic.field_validator("teacher")
+    @classmethod
+    def _absolute_file(cls, name: str | None) -> str | None:
+        is_file = name and name.lower().endswith(".onnx")
+        return str(Path(name).expanduser().absolute()) if name and is_file else name
+
+    @pydantic.field_validator("teacher_text")
+    @classmethod
+    def _absolute_text(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
+
+
+class Teacher:
+    """Checks the voice and the text when it is made. `language` is the corpus's."""
+
+    def __init__(self, settings: TeacherSettings, language: str | None) -> None:
+        assert settings.teacher
+        self._name, self._language = settings.teacher, language or ENGLISH
+        if settings.teacher_text:
+            self.texts = _read_sentences(settings.teacher_text, self._language)
+        elif primary(self._language) == "en":
+            self.texts = english_sentences()
+        else:
+            raise UserError(
+                f"graftwork has sentences for a teacher only in English, and the corpus is in {name_of(self._language)}. "
+                "Give a text file of about 1,000 varied sentences: task.teacher_text=FILE.",
+                place="task.teacher",
+            )
+        self._voice = PiperVoice(settings.teacher)
+        if primary(self._voice.language) != primary(self._language):
+            raise UserError(
+                f"this voice speaks {name_of(self._voice.language)}, and the corpus is in {name_of(self._language)}. "
+                "Choose a voice of the corpus's language, or correct task.language.",
+                place=f"task.teacher={self._name}",
+            )
+
+    def describe(self) -> str:
+        """For `Task.describe`."""
+        return (
+            f"Teacher: {self._name}, with {len(self.texts):,} sentences. "
+            f"Its licence may apply to your voice too. It is stated in {self._voice.licence}"
+        )
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """Its place in the cache. A task may keep what it computes from the clips here too."""
+        key = json.dumps([hash_path(self._voice.path), self._voice.config, self._language, self.texts])
+        return cache_root() / "teachers" / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+    def clips(self) -> list[Path]:
+        """A WAV file for each of `texts`. The teacher speaks those that the cache lacks."""
+        paths = [self.folder / f"{number}.wav" for number in range(len(self.texts))]
+        missing = {path: text for path, text in zip(paths, self.texts, strict=True) if not path.is_file()}
+        if not missing:
+            return paths
+        spoken = self._voice.speak(spoken_form(text, self._language, numbers=False) for text in missing.values())
+        for path, samples in zip(missing, track(spoken, "The teacher speaks", len(missing)), strict=True):
+            levelled = samples * _PEAK / np.abs(samples).max(initial=1e-6)
+            with atomic(path) as partial:
+                partial.write_bytes(wav_bytes(levelled, self._voice.rate))
+        return paths
+
+
+def warn_of_little_speech(dataset: Dataset) -> None:
+    """For `Task.validate` of a model with neither base nor teacher. The items need the number `seconds`."""
+    minutes = float(dataset.column("seconds").sum()) / 60
+    if minutes < ENOUGH_MINUTES:
+        log.warning(
+            "The corpus has %.1f minutes of speech. With less than about %d, the voice learns only the words that it "
+            "has heard. To say any text, add a teacher, such as task.teacher=en_US-john-medium, or start from a --base.",
+            minutes,
+            ENOUGH_MINUTES,
+        )
+
+
+def _read_sentences(path: Path, language: str) -> list[str]:
+    place = f"task.teacher_text={path}"
+    text = Source(path).text()
+    sentences = list(dict.fromkeys(split_sentences(text, _LONGEST_SENTENCE, language)))
+    if not _FEWEST_SENTENCES <= len(sentences) <= _MOST_SENTENCES:
+        raise UserError(
+            f"it has {len(sentences):,} different sentences. "
+            f"Give {_FEWEST_SENTENCES} to {_MOST_SENTENCES:,}, each with its full stop; about 1,000 is a good number.",
+            place=place,
+        )
+    return sentences
