@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import jobs
 import public_surface
@@ -122,6 +123,20 @@ def writers(tmp_path_factory):
         assert len(list(read_corpus(source, CorpusSettings()))) >= 3 and not source.problems
         assert all(soundfile.info(clip).frames for clip in out.glob("wavs/*.wav"))
 
+    def has_page(out):
+        has_lines(out / "index.html")
+
+    def audit(heard):
+        def run(out):
+            # A Whisper that hears other words, so that every clip is flagged.
+            deaf = SimpleNamespace(code=str, transcribe=lambda waves, *_: [heard] * len(waves))
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("graftwork_audio.audit.listening.Transcriber", lambda *_: deaf)
+                patch.setattr("graftwork_audio.audit.listening.VoiceEncoder", lambda: None)
+                return cli("audit", "--data", recordings.parent / "corpus", "--out", out)
+
+        return run
+
     def has_hits(out):
         assert len(Index(out, run=run).search("jam")) in (3, 5)
 
@@ -159,6 +174,7 @@ def writers(tmp_path_factory):
         ),
         "report": Writer(command("report", run), command("report", other), has_lines, "page.html"),
         "cut": Writer(command("cut", recordings), command("cut", recordings, "--max-seconds", 2), has_clips),
+        "audit": Writer(audit("one"), audit("two"), has_page),
         "index": Writer(
             command("index", run, "--data", home / "few"),
             command("index", run, "--data", home / "more", "--update"),
@@ -167,7 +183,7 @@ def writers(tmp_path_factory):
     }
 
 
-COMMANDS = ["train", "fit", "sweep", "predict", "evaluate", "export", "mine", "report", "cut", "index"]
+COMMANDS = ["train", "fit", "sweep", "predict", "evaluate", "export", "mine", "report", "cut", "audit", "index"]
 
 
 def test_no_command_with_an_output_path_is_left_out():

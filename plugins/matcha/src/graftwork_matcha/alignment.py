@@ -13,14 +13,25 @@ from graftwork import Packing, to_device
 
 
 @torch.no_grad()
-def search_durations(means: Tensor, tokens: Packing, mels: Tensor, frames: Packing) -> Tensor:
-    """Monotonic alignment search: each token's frames [N], at least 1, on the likeliest path through its clip."""
+def search_durations(means: Tensor, tokens: Packing, mels: Tensor, frames: Packing, pull: float = 0.0) -> Tensor:
+    """Monotonic alignment search: each token's frames [N], at least 1, on the likeliest path through its clip.
+
+    `pull` draws the path towards an even pace. It decides while the means do not yet differ.
+    """
     with torch.autocast(means.device.type, enabled=False):
         # The log-density of a frame around a mean, less the frame's own term, which every path has once.
         clips = zip(frames.split(mels), tokens.split(means), tokens.split(-0.5 * means.square().sum(1)), strict=True)
-        scores = torch.cat([torch.addmm(offset, mel, mean.T).flatten() for mel, mean, offset in clips])
+        grids = [torch.addmm(offset, mel, mean.T) for mel, mean, offset in clips]  # each [frames, tokens]
+        if pull:
+            grids = [grid - pull * _off_diagonal(grid).square() for grid in grids]
+        scores = torch.cat([grid.flatten() for grid in grids])
     durations = _compiled()(scores.cpu().numpy(), np.array(tokens.lengths), np.array(frames.lengths))
     return to_device(torch.from_numpy(durations), means.device)
+
+
+def _off_diagonal(grid: Tensor) -> Tensor:
+    frame, token = (torch.linspace(0, 1, count, device=grid.device) for count in grid.shape)
+    return frame[:, None] - token
 
 
 def _search(scores: np.ndarray, token_counts: np.ndarray, frame_counts: np.ndarray) -> np.ndarray:

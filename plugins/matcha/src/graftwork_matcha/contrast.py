@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from graftwork_matcha.clips import Clips
 
+_FORMANT_COEFFICIENTS = 20
 _MOST_GAIN = 3.0
 _LEAST_VARIANCE = 1e-4
 
@@ -41,6 +42,14 @@ class Contrast(nn.Module):
             found, wanted = (clips.mean(self._deviations(mels, clips).square()) for mels in (predicted, real))
             log_ratio = 0.5 * ((wanted + _LEAST_VARIANCE) / (found + _LEAST_VARIANCE)).log()
         return (self.log_gain - log_ratio.clamp(max=math.log(_MOST_GAIN))).square().sum()
+
+    @torch.no_grad()
+    def formants(self, mels: Tensor) -> Tensor:
+        """[M, bins] -> the low cepstrum, with less weight on the first coefficients, which vary most."""
+        cosines = self.cosines[:, :_FORMANT_COEFFICIENTS]
+        weights = ((torch.arange(cosines.shape[1], device=mels.device) + 1) / 4).clamp(max=1)
+        with torch.autocast(mels.device.type, enabled=False):
+            return mels @ (cosines * weights)
 
     def _deviations(self, mels: Tensor, clips: Clips) -> Tensor:
         return (mels - clips.spread(clips.mean(mels))) @ self.cosines

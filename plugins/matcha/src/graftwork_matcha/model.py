@@ -24,6 +24,7 @@ from graftwork_matcha.settings import MatchaSettings
 
 TEACHER = -1
 """Stands for the teacher among the speakers' rows. Its vector is apart from their table, which may grow."""
+_PULL = 10.0
 _LONGEST_TOKEN = 1000  # frames; an untrained model's guess may overflow
 
 
@@ -101,6 +102,8 @@ class MatchaModel(nn.Module):
             self.prosody = Refiner(states, settings.duration_width, 2, 2, settings.dropout)
             self.harmonics = Harmonics(mel)
             self.contrast = Contrast(mel.bins)
+            # With equal means, the first alignments are even. Random ones can settle on a wrong path for good.
+            nn.init.zeros_(self.encoder.mean.weight)
         elif layers:
             self.refiner = Refiner(states, width, mel.bins, layers, settings.dropout)
         self.usual_steps = 10 if self.refiner is None else 2
@@ -142,7 +145,11 @@ class MatchaModel(nn.Module):
     def align(self, batch: Batch) -> tuple[Encoded, Tensor]:
         """Also each token's frames [N] in the recordings."""
         encoded = self.encode(batch.tokens, Clips(batch.token_packing.lengths, batch.mels.device), batch.speakers)
-        return encoded, search_durations(encoded.means, batch.token_packing, batch.mels, batch.frame_packing)
+        means, mels, pull = encoded.means, batch.mels, 0.0
+        if self.contrast is not None:
+            # A mel's distances are mostly loudness and harmonics. Its formants tell phonemes apart better.
+            means, mels, pull = self.contrast.formants(means), self.contrast.formants(mels), _PULL
+        return encoded, search_durations(means, batch.token_packing, mels, batch.frame_packing, pull)
 
     def losses(self, batch: Batch, draws: Draws) -> dict[str, Tensor]:
         """Sums: `duration` over tokens, `prior` and `flow` over the windows' frames and bins, the rest over all."""
@@ -155,7 +162,8 @@ class MatchaModel(nn.Module):
         starts = batch.frame_packing.offsets[:-1] + to_device(torch.tensor([w.start for w in draws.windows]), device)
         kept = frames.spread(starts) + frames.positions
         mels, guess = mels.index_select(0, kept), encoded.means.index_select(0, token_of_frame[kept])
-        sums["prior"] = 0.5 * ((mels - guess).square().sum() + mels.numel() * math.log(2 * math.pi))
+        errors = mels - guess if self.prosody is None else batch.mels - encoded.means.index_select(0, token_of_frame)
+        sums["prior"] = 0.5 * (errors.square().sum() + errors.numel() * math.log(2 * math.pi))
         whole = Clips(batch.frame_packing.lengths, device)
         if self.prosody is not None and batch.pitch is not None:
             log_f0, logits = self.prosody(encoded.states, token_of_frame, whole).unbind(1)

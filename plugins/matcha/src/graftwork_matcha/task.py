@@ -235,6 +235,7 @@ class Matcha(graftwork.Task):
             counts["refined"] = clips.mels.numel()
         if self.settings.pitch:
             counts["pitch"] = counts["voicing"] = len(clips.mels)
+            counts["prior"] = clips.mels.numel()
             counts["contrast"] = len(clips.speakers) * self.mel.bins
         return counts
 

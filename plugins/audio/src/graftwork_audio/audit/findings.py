@@ -18,14 +18,14 @@ _WRONG_SHARE = 0.35
 """Of the letters. Whisper's own errors stay below this, and unrelated sentences are above 0.55."""
 _EXTRA_AT_EDGE, _MISSING_AT_EDGE, _INSIDE = 5, 4, 9
 """Letters that one side has and the other lacks. A misheard word changes letters, but seldom adds so many."""
-_CLIPPED = 0.88
+_CLIPPED = 0.9
 _SILENCE_SECONDS = 1.5
 _NOISY, _NOISIER = 25.0, 8.0
 """dB: the noise is this near the speech, and so much nearer than in the speaker's usual clip."""
 _ABRUPT, _MORE_ABRUPT = 18.0, 15.0
 """dB: the same for the level at a clip's edge."""
-_UNLIKE, _DEVIATIONS = 0.1, 4
-"""Another voice's cosine is so far under the usual one, and by so many standard deviations."""
+_DEVIATIONS, _UNLIKE = 4, (0.1, 0.15)
+"""Another voice's cosine is so many standard deviations under the usual one, within these bounds."""
 _FEWEST_CLIPS = 5
 """Of one speaker, to tell what is usual."""
 
@@ -132,7 +132,7 @@ def _other_voices(clips: Sequence[Clip]) -> list[list[Fault]]:
     cosines = F.cosine_similarity(stacked, stacked.median(0).values[None]).numpy()
     usual = np.median(cosines)
     deviation = 1.48 * np.median(np.abs(cosines - usual))  # a standard deviation that outliers do not move
-    limit = max(_UNLIKE, _DEVIATIONS * deviation)
+    limit = np.clip(_DEVIATIONS * deviation, *_UNLIKE)
     return [
         [Fault("another speaker", f"likeness {cosine:.2f}, and usually {usual:.2f}", float((usual - cosine) / limit))]
         for cosine in cosines
