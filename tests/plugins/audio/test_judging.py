@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+import torch
 
 import graftwork
 from graftwork import UserError
@@ -60,6 +61,8 @@ def test_evaluate_gives_the_rates_beside_the_recordings_and_the_worst(task, cli,
     assert f"100%  {Listener.texts[0]}\n heard wrong" in result.err
     worst = json.loads((out / "sentences.jsonl").read_text().splitlines()[0])
     assert (worst["text"], worst["heard"]) == (Listener.texts[0], "wrong") and (out / worst["recording"]).is_file()
+    assert worst["recording's wer"] == 0 and worst["path"].startswith(str(tmp_path / "moved"))
+    assert 1 <= figures["mos"] <= 5 and figures["mos"] != figures["recordings/mos"]
     assert cli("report", run.path).code == 0
     page = (run.path / "report.html").read_text().partition("Evaluation: mine")[2]
     assert page.count("<audio") == 6 and "<td>wrong" in page
@@ -67,7 +70,7 @@ def test_evaluate_gives_the_rates_beside_the_recordings_and_the_worst(task, cli,
 
 def test_on_request_they_choose_the_best_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(judging, "Transcriber", Listener)
-    rates = iter([0.5] * 3 + [0.25] * 3 + [0.75] * 3)  # of the voice, of the recordings, and of the one sentence
+    rates = iter([0.5] * 4 + [0.25] * 4 + [0.75] * 4)  # of the voice and of the recordings, in all and by sentence
     monkeypatch.setattr(judging, "error_rates", lambda *_: {"wer": next(rates)})
     Listener.texts = ["ab"]
     _, run = train("matcha", tmp_path, **{"task.word_errors": 1, "train.steps": 3, "train.evaluate_every": 1})
@@ -76,3 +79,19 @@ def test_on_request_they_choose_the_best_checkpoint(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="no such language"):
         train("matcha", tmp_path / "other", **{"task.word_errors": 1, "task.language": "haw"})
     assert not (tmp_path / "other" / "run").exists()
+
+
+def test_the_highest_likeness_can_choose_the_best_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(judging, "Transcriber", Listener)
+    Listener.texts = ["ab"] * 4
+    # At each step, the voice's four embeddings come first, and then the recordings'.
+    cosines = iter([cosine for said in (0.6, 0.8, 0.0) for cosine in [said] * 4 + [1.0] * 4])
+
+    def embed(samples, rate):
+        cosine = next(cosines)
+        return torch.tensor([cosine, (1 - cosine**2) ** 0.5])
+
+    monkeypatch.setattr(judging, "VoiceEncoder", lambda: embed)
+    chosen = {"task.word_errors": 4, "task.best_by": "likeness", "train.holdout": 0.25}
+    _, run = train("matcha", tmp_path, **chosen, **{"train.steps": 3, "train.evaluate_every": 1})
+    assert run.best() == (2, pytest.approx(0.8))

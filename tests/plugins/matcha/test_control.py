@@ -1,8 +1,11 @@
 """What users can change at synthesis."""
 
 import io
+from pathlib import Path
 
+import numpy as np
 import pytest
+import scipy.fft
 import soundfile
 import torch
 from jobs.matcha import TINY
@@ -10,6 +13,8 @@ from jobs.speech import write_corpus
 
 import graftwork
 from graftwork import UserError
+from graftwork_matcha.clips import Clips
+from graftwork_matcha.contrast import Contrast
 from graftwork_matcha.settings import SynthesisOptions
 from graftwork_matcha.synthesis import Sentence, synthesise
 
@@ -62,3 +67,24 @@ def test_a_lexicon_and_a_break(run, tmp_path):
     assert len(both) == len(first) + 12000 + len(second) and not both[len(first) : -len(second)].any()
     with pytest.raises(UserError, match="this voice reads letters"):
         sound(run, "abc [[wˈɪn]]")
+
+
+def test_a_released_run_stays_without_pitch_as_a_base(tmp_path):
+    base = Path(__file__).parents[2] / "formats/tasks-1/matcha/run"
+    settings = {"train.steps": 1, "task.samples": 0}
+    run = graftwork.train(
+        "matcha", write_corpus(tmp_path), base=base, out=tmp_path / "run", preset="small", settings=settings
+    )
+    assert run.model.prosody is None
+
+
+def test_contrast_learns_the_gains_that_restore_the_variance():
+    basis = torch.from_numpy(scipy.fft.dct(np.eye(6), norm="ortho")).float()
+    gains, clips, contrast = torch.tensor([1, 1.2, 1.5, 2, 1, 0.8]), Clips([30, 50]), Contrast(6)
+    real = torch.randn(80, 6, generator=torch.Generator().manual_seed(0))
+    real = real - clips.spread(clips.mean(real))
+    flattened = (real @ basis / gains) @ basis.T
+    optimizer = torch.optim.SGD(contrast.parameters(), 0.25)
+    contrast.loss(flattened, real, clips).backward()
+    optimizer.step()
+    torch.testing.assert_close(contrast(flattened + 3, clips), real + 3, atol=2e-3, rtol=0)

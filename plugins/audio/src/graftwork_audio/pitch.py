@@ -22,7 +22,7 @@ _VALLEY = 0.05  # real voices have noise between their harmonics
 
 
 def track_pitch(samples: np.ndarray, mel: Mel) -> np.ndarray:
-    """Samples at the mel's rate -> [frames, 2]: F0 in Hz, interpolated over unvoiced frames, and voicing from 0 to 1."""
+    """Samples at the mel's rate -> [frames, 2]: F0 in Hz, interpolated where unvoiced, and voicing from 0 to 1."""
     found = _detector().detect(samples, mel.sample_rate, LOWEST, HIGHEST)
     is_voiced = found.confidence >= 0.5
     times = (np.arange(len(samples) // mel.hop) + 0.5) * mel.hop / mel.sample_rate
@@ -35,7 +35,7 @@ def track_pitch(samples: np.ndarray, mel: Mel) -> np.ndarray:
 
 
 def harmonic_table(mel: Mel) -> Tensor:
-    """[rows, bins]: the ripple that harmonics leave in a log-mel, for pitches evenly spaced in log from LOWEST to HIGHEST."""
+    """[rows, bins]: the ripple that harmonics leave in a log-mel, for log-spaced pitches from LOWEST to HIGHEST."""
     hertz = torch.logspace(math.log10(LOWEST), math.log10(HIGHEST), _TABLE_ROWS)[:, None, None]
     offsets = torch.arange(4)[:, None] / 4  # the window sees a pulse at any of its places
     cycles = offsets + hertz * torch.arange(mel.fft) / mel.sample_rate  # [rows, offsets, fft]

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from graftwork import Packing, to_device
+from graftwork_matcha.contrast import cosine_basis
+
+_FORMANT_COEFFICIENTS = 20
 
 
 @torch.no_grad()
@@ -27,6 +30,16 @@ def search_durations(means: Tensor, tokens: Packing, mels: Tensor, frames: Packi
         scores = torch.cat([grid.flatten() for grid in grids])
     durations = _compiled()(scores.cpu().numpy(), np.array(tokens.lengths), np.array(frames.lengths))
     return to_device(torch.from_numpy(durations), means.device)
+
+
+@torch.no_grad()
+def formants(mels: Tensor) -> Tensor:
+    """[M, bins] -> the low cepstrum. It tells phonemes apart better than a mel, which is mostly loudness and pitch."""
+    cosines = cosine_basis(mels.shape[1], mels.device)[:, :_FORMANT_COEFFICIENTS]
+    order = torch.arange(cosines.shape[1], device=mels.device)
+    weights = ((order + 1) / 4).clamp(max=1)  # the first coefficients vary most
+    with torch.autocast(mels.device.type, enabled=False):
+        return mels @ (cosines * weights)
 
 
 def _off_diagonal(grid: Tensor) -> Tensor:

@@ -9,9 +9,15 @@ from torch import Tensor, nn
 
 from graftwork_matcha.clips import Clips
 
-_FORMANT_COEFFICIENTS = 20
 _MOST_GAIN = 3.0
 _LEAST_VARIANCE = 1e-4
+
+
+def cosine_basis(bins: int, device: torch.device | str) -> Tensor:
+    """[bins, bins]: the orthonormal DCT, which takes a log-mel to its cepstrum."""
+    order = torch.arange(bins, device=device)
+    cosines = torch.cos(math.pi * (order[:, None] + 0.5) * order / bins)
+    return cosines / cosines.square().sum(0).sqrt()
 
 
 class Contrast(nn.Module):
@@ -26,9 +32,7 @@ class Contrast(nn.Module):
     def __init__(self, bins: int) -> None:
         super().__init__()
         self.log_gain = nn.Parameter(torch.zeros(bins))
-        order = torch.arange(bins, device="cpu")
-        cosines = torch.cos(math.pi * (order[:, None] + 0.5) * order / bins)
-        self.register_buffer("cosines", cosines / cosines.norm(dim=0), persistent=False)  # the orthonormal DCT
+        self.register_buffer("cosines", cosine_basis(bins, "cpu"), persistent=False)
 
     def forward(self, mels: Tensor, clips: Clips) -> Tensor:
         """[M, bins] -> [M, bins], with each clip's mean unchanged"""
@@ -42,14 +46,6 @@ class Contrast(nn.Module):
             found, wanted = (clips.mean(self._deviations(mels, clips).square()) for mels in (predicted, real))
             log_ratio = 0.5 * ((wanted + _LEAST_VARIANCE) / (found + _LEAST_VARIANCE)).log()
         return (self.log_gain - log_ratio.clamp(max=math.log(_MOST_GAIN))).square().sum()
-
-    @torch.no_grad()
-    def formants(self, mels: Tensor) -> Tensor:
-        """[M, bins] -> the low cepstrum, with less weight on the first coefficients, which vary most."""
-        cosines = self.cosines[:, :_FORMANT_COEFFICIENTS]
-        weights = ((torch.arange(cosines.shape[1], device=mels.device) + 1) / 4).clamp(max=1)
-        with torch.autocast(mels.device.type, enabled=False):
-            return mels @ (cosines * weights)
 
     def _deviations(self, mels: Tensor, clips: Clips) -> Tensor:
         return (mels - clips.spread(clips.mean(mels))) @ self.cosines

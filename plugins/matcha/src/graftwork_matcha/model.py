@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from graftwork import Packing, to_device
 from graftwork_audio.mels import Mel
-from graftwork_matcha.alignment import search_durations
+from graftwork_matcha.alignment import formants, search_durations
 from graftwork_matcha.clips import Clips
 from graftwork_matcha.contrast import Contrast
 from graftwork_matcha.decoder import Decoder
@@ -24,7 +24,7 @@ from graftwork_matcha.settings import MatchaSettings
 
 TEACHER = -1
 """Stands for the teacher among the speakers' rows. Its vector is apart from their table, which may grow."""
-_PULL = 10.0
+_EVEN_PACE_PULL = 10.0
 _LONGEST_TOKEN = 1000  # frames; an untrained model's guess may overflow
 
 
@@ -146,13 +146,15 @@ class MatchaModel(nn.Module):
         """Also each token's frames [N] in the recordings."""
         encoded = self.encode(batch.tokens, Clips(batch.token_packing.lengths, batch.mels.device), batch.speakers)
         means, mels, pull = encoded.means, batch.mels, 0.0
-        if self.contrast is not None:
-            # A mel's distances are mostly loudness and harmonics. Its formants tell phonemes apart better.
-            means, mels, pull = self.contrast.formants(means), self.contrast.formants(mels), _PULL
+        if self.prosody is not None:
+            means, mels, pull = formants(means), formants(mels), _EVEN_PACE_PULL
         return encoded, search_durations(means, batch.token_packing, mels, batch.frame_packing, pull)
 
     def losses(self, batch: Batch, draws: Draws) -> dict[str, Tensor]:
-        """Sums: `duration` over tokens, `prior` and `flow` over the windows' frames and bins, the rest over all."""
+        """Sums: `duration` over tokens, `flow` over the windows' frames and bins, and the rest over whole clips.
+
+        Without explicit pitch, `prior` is over the windows too, as in the original.
+        """
         device, mels = batch.mels.device, batch.mels
         encoded, durations = self.align(batch)
         token_of_frame = torch.repeat_interleave(durations, output_size=len(mels))

@@ -36,9 +36,7 @@ class MatchaSettings(TeacherSettings, VoiceSettings):
     speaker_width: int = _size(64, "Width of a speaker's vector, where there are several speakers.", multiple_of=2)
     refiner_layers: int = _size(0, "Layers that smooth the tokens' means into frames; far faster in short runs.", ge=0)
     refiner_width: int = _size(128, "Their width.")
-    pitch: bool = setting(
-        False, "Predict pitch and voicing, and give them to the decoder. It needs refiner_layers.", architecture=True
-    )
+    pitch: bool = setting(False, "Predict pitch and voicing, and give them to the decoder.", architecture=True)
     decoder_width: int = _size(256, "Width of the flow decoder.", multiple_of=NORM_GROUPS)
     decoder_middle: int = _size(2, "Its stages between the two down and the two up.", ge=0)
     decoder_layers: int = _size(1, "Transformer layers in each stage.", ge=0)
@@ -57,13 +55,11 @@ class MatchaSettings(TeacherSettings, VoiceSettings):
     samples: int = setting(3, "Validation clips that each evaluation draws and speaks into RUN/media.", ge=0, le=32)
 
     @pydantic.model_validator(mode="after")
-    def _parts_fit(self) -> Self:
+    def _heads_fit(self) -> Self:
         if self.encoder_width % self.encoder_heads or self.speaker_width % self.encoder_heads:
             raise ValueError("encoder_heads must divide both encoder_width and speaker_width")
         if self.encoder_width < 4 * self.encoder_heads:
             raise ValueError("encoder_width must be at least 4 for each of the encoder_heads")
-        if self.pitch and not self.refiner_layers:
-            raise ValueError("pitch needs at least 1 of refiner_layers. Add some, or set task.pitch=false")
         return self
 
 

@@ -123,6 +123,8 @@ class Matcha(graftwork.Task):
         Mel.fit(self.assets, self.settings.mel, examples)
         speakers = Speakers.fit(self.assets, examples)
         layout = self.assets.load("model") if "model" in self.assets else {}
+        if not (layout or has_teacher):
+            warn_of_little_speech(examples)
         layout.setdefault("appends_voices", len(speakers) > 1 or has_teacher)
         if has_teacher:
             layout["has_teacher"] = True
@@ -159,8 +161,6 @@ class Matcha(graftwork.Task):
         if self.settings.teacher:
             log.info("%s", self._teacher.describe())
             log.info("The teacher gives %s clips.", f"{len(self._teacher_items):,}")
-        elif self.base is None:
-            warn_of_little_speech(dataset)
 
     def describe(self, dataset: Dataset) -> Iterable[str]:
         mel = self.mel
@@ -231,7 +231,7 @@ class Matcha(graftwork.Task):
     def counts(self, batch: tuple[Batch, Draws]) -> Mapping[str, int]:
         clips, draws = batch
         counts = {"duration": len(clips.tokens), "prior": draws.noise.numel(), "flow": draws.noise.numel()}
-        if self.settings.refiner_layers:
+        if self.settings.refiner_layers or self.settings.pitch:
             counts["refined"] = clips.mels.numel()
         if self.settings.pitch:
             counts["pitch"] = counts["voicing"] = len(clips.mels)

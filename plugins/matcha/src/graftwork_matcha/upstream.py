@@ -157,6 +157,7 @@ def _sizes(weights: Mapping[str, Tensor], hyper_parameters: Any) -> dict[str, An
         "decoder_layers": count("decoder.down.0.layers."),
         "decoder_heads": decoder_heads,
         "shortcut": False,
+        "pitch": False,
         "decoder_head_width": len(weights["decoder.down.0.layers.0.query.weight"]) // decoder_heads,
     }
 

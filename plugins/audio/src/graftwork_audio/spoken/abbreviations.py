@@ -32,9 +32,7 @@ _WORDS = {
     "nl": {"bijv.": "bijvoorbeeld", "enz.": "enzovoort", "dhr.": "de heer", "mevr.": "mevrouw", "o.a.": "onder andere"},
     "pt": {"Sr.": "senhor", "Sra.": "senhora", "Dr.": "doutor", "Dra.": "doutora", "etc.": "et cetera"},
 }  # fmt: skip
-_OPENING_WORDS = (
-    "Ask Call See Tell Meet Visit Thank Dear Then When But And If With To For Did Is Was Yesterday Today".split()
-)
+_OPENING_WORDS = "Ask Call See Tell Meet Visit Thank Dear Then When But And If With To For Did Is Was Yesterday Today"
 _AFTER_A_NAME = {"St.": "street", "Dr.": "drive"}
 """English: Main St., but St. Paul."""
 _SENTENCE_START = re.compile(
@@ -56,7 +54,9 @@ def _follows_name(before: list[str]) -> bool:
     if not before or not before[-1][-1].isalnum():
         return False
     is_first = len(before) == 1 or before[-2].endswith((".", "!", "?"))
-    return before[-1][0].isdigit() or (before[-1][0].isupper() and not (is_first and before[-1] in _OPENING_WORDS))
+    return before[-1][0].isdigit() or (
+        before[-1][0].isupper() and not (is_first and before[-1] in _OPENING_WORDS.split())
+    )
 
 
 def expand_abbreviations(text: str, language: str) -> str:

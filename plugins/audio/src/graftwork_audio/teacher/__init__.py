@@ -6,12 +6,13 @@ import functools
 import hashlib
 import json
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import pydantic
 
-from graftwork import Dataset, Settings, Source, UserError, atomic, cache_root, hash_path, setting, track
+from graftwork import Example, Settings, Source, UserError, atomic, cache_root, hash_path, setting, track
 from graftwork_audio.languages import ENGLISH, name_of, primary
 from graftwork_audio.prompts import split_sentences
 from graftwork_audio.spoken import spoken_form
@@ -65,7 +66,7 @@ class Teacher:
             self.texts = english_sentences()
         else:
             raise UserError(
-                f"graftwork has sentences for a teacher only in English, and the corpus is in {name_of(self._language)}. "
+                f"the built-in sentences are only in English, and the corpus is in {name_of(self._language)}. "
                 "Give a text file of about 1,000 varied sentences: task.teacher_text=FILE.",
                 place="task.teacher",
             )
@@ -104,13 +105,13 @@ class Teacher:
         return paths
 
 
-def warn_of_little_speech(dataset: Dataset) -> None:
-    """For `Task.validate` of a model with neither base nor teacher. The items need the number `seconds`."""
-    minutes = float(dataset.column("seconds").sum()) / 60
+def warn_of_little_speech(examples: Iterable[Example]) -> None:
+    """For `Task.fit` of a model with neither base nor teacher."""
+    minutes = sum(example.values.get("seconds", 0) for example in examples) / 60
     if minutes < ENOUGH_MINUTES:
         log.warning(
             "The corpus has %.1f minutes of speech. With less than about %d, the voice learns only the words that it "
-            "has heard. To say any text, add a teacher, such as task.teacher=en_US-john-medium, or start from a --base.",
+            "has heard. To say any text, add a teacher, such as task.teacher=en_US-john-medium, or use a --base.",
             minutes,
             ENOUGH_MINUTES,
         )
