@@ -1,6 +1,6 @@
 """Text to sound on one core, a sentence at a time, beside Piper's en_US-ljspeech-medium. Both give 22,050 Hz.
 
-The weights are untrained, which changes no operation; each sentence is stretched to its recording.
+Our voice speaks through `predict`, and in Piper after an export.
 """
 
 import harness
@@ -25,12 +25,10 @@ def rows():
     return [line.split("|") for line in (DATA / "metadata.csv").read_text("utf-8").splitlines()[TEXTS]]
 
 
-def piper(args):
+def in_piper(graph, config=None):
     import onnxruntime
-    from huggingface_hub import hf_hub_download
     from piper import PiperVoice
 
-    graph, config = (hf_hub_download(PIPER[0], PIPER[1] + end) for end in ("", ".json"))
     voice, options = PiperVoice.load(graph, config), onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     voice.session = onnxruntime.InferenceSession(graph, options)
@@ -41,25 +39,34 @@ def piper(args):
     return speed(speak, [row[2] for row in rows()])
 
 
-def ours(args):
-    import soundfile
+def piper(args):
+    from huggingface_hub import hf_hub_download
 
+    return in_piper(*(hf_hub_download(PIPER[0], PIPER[1] + end) for end in ("", ".json")))
+
+
+def our_voice(args):
+    if args.run:
+        return graftwork.load(args.run, device=args.device)
+    # Long enough to learn the pace of speech, which is all that the speed depends on.
+    settings = {"train.steps": 100, "train.holdout": 0, "task.front_end": "phonemes", "device": args.device}
+    return graftwork.train("matcha", DATA, preset="small", out=args.folder / "run", settings=settings)
+
+
+def exported(args):
+    our_voice(args).export("piper", args.folder / "voice")
+    return in_piper(args.folder / "voice/voice.onnx")
+
+
+def predicted(args):
+    run = our_voice(args)
     torch.set_num_threads(1)
-    settings = {"train.steps": 0, "train.holdout": 0, "task.front_end": "phonemes", "device": args.device}
-    run = graftwork.train("matcha", DATA, preset=args.preset, out=args.folder / "run", settings=settings)
-
-    def speak(text):
-        return run.predict(text, {"length_scale": scales.get(text, 1)})[0].values["seconds"]
-
-    scales = {}
-    for name, _, text in rows():
-        scales[text] = min(5, soundfile.info(DATA / "wavs" / f"{name}.wav").duration / speak(text))
-    return speed(speak, list(scales))
+    return speed(lambda text: run.predict(text)[0].values["seconds"], [row[2] for row in rows()])
 
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
-    parser.add_argument("--preset", default="small")
+    parser.add_argument("--run", help="a trained voice; by default, a small one is trained briefly")
     args = parser.parse_args()
-    sides = {"Piper": piper} if args.device == "cpu" else {}
-    harness.compare(f"Matcha's {args.preset}, text to sound", "s of speech/s", sides | {"graftwork": ours}, args)
+    sides = {"Piper's voice": piper, "ours in Piper": exported} if args.device == "cpu" else {}
+    harness.compare("Matcha, text to sound", "s of speech/s", sides | {"graftwork predict": predicted}, args)

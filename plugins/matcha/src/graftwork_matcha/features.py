@@ -51,7 +51,7 @@ def _cached_features(teacher: Teacher, mel: Mel, with_pitch: bool) -> Iterator[d
     if not path.is_file():
         clips = teacher.clips()
         found = in_parallel(lambda clip: features_of(clip, plain, with_pitch), clips)
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for number, features in enumerate(track(found, "Preparing the teacher's clips", len(clips))):
             arrays |= {f"{name}/{number}": array for name, array in features.items()}
         with atomic(path) as partial:

@@ -64,7 +64,7 @@ class Vocoder(ABC):
     def with_pitch(self, mel: Tensor, pitch: Tensor | None) -> Tensor:
         """For a model that may predict pitch: call the vocoder with what it takes."""
         arguments = [mel, pitch] if self.needs_pitch else [mel]
-        return self(*arguments)  # type: ignore[arg-type]
+        return self(*arguments)
 
     def exportable(self) -> nn.Module:
         """A module on the CPU that computes the same, for any number of frames, and that `torch.export` can take."""
