@@ -1,7 +1,9 @@
 """Real processes and real signals. 41 training examples in batches of 8 leave a last batch of one."""
 
+import functools
 import os
 import socket
+import time
 from contextlib import ExitStack
 
 import psutil
@@ -68,6 +70,11 @@ def test_a_worker_that_dies_ends_the_job_with_its_cause(fault, cause, words, cli
     assert (result.code, cause in result.err) == (1, True)
     assert set(psutil.Process().children()) <= before
     assert RunFolder(tmp_path / "run").manifest()["status"] == "failed"
+
+
+def test_a_worker_that_crashes_after_delivering_its_result_costs_the_others_nothing():
+    crashes = functools.partial(eval, "__import__('atexit').register(__import__('os')._exit, 134) and 'done'")
+    assert graftwork.spawn(crashes, functools.partial(time.sleep, 2)) == ["done", None]
 
 
 def free_port():

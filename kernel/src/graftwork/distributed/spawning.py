@@ -64,7 +64,7 @@ def spawn(*calls: Callable[[], T], on_line: Callable[[str], None] | None = None,
                 if on_line:
                     readers.append(threading.Thread(target=_read_lines, args=(child, on_line), daemon=True))
                     readers[-1].start()
-            codes = _watch(children, stopper)
+            codes = _watch(children, folder, stopper)
         finally:
             for child in children:
                 child.kill()
@@ -89,10 +89,10 @@ def _read_lines(child: subprocess.Popen[str], on_line: Callable[[str], None]) ->
         on_line(line.rstrip("\n"))
 
 
-def _watch(children: list[subprocess.Popen[str]], stopper: Stopper) -> list[int | None]:
+def _watch(children: list[subprocess.Popen[str]], folder: Path, stopper: Stopper) -> list[int | None]:
     told = False
     while True:
-        codes = [child.poll() for child in children]
+        codes = [_exit_code(child, folder / f"{number}.ending") for number, child in enumerate(children)]
         if any(codes) or None not in codes:
             return codes
         if stopper.signal and not told:
@@ -101,6 +101,15 @@ def _watch(children: list[subprocess.Popen[str]], stopper: Stopper) -> list[int 
                 with suppress(OSError):
                     os.write(child.stdin.fileno(), bytes([stopper.signal]))  # type: ignore[union-attr]
         time.sleep(0.05)
+
+
+def _exit_code(child: subprocess.Popen[str], ending: Path) -> int | None:
+    """A child that has delivered its result has succeeded, even if a native library aborts while Python shuts down."""
+    code = child.poll()
+    if code and ending.exists():
+        _, error, _ = pickle.loads(ending.read_bytes())
+        return code if error else 0
+    return code
 
 
 def _death(number: int, code: int) -> str:

@@ -55,13 +55,14 @@ def read_cues(path: Path) -> list[Cue]:
     blocks = list(_without_repeats(_blocks(path)))
     labelled = iter(split_labels([line for block in blocks for line in block.lines]))
     cues: list[Cue] = []
-    speaker = ""
+    label = ""
     for block in blocks:
         names, lines = zip(*itertools.islice(labelled, len(block.lines)), strict=True)
         voices = [*block.voices, *filter(None, names)]
         starts_turn = bool(_TURN.match(lines[0]))
-        # A name is written where the speaker changes, and holds until the next change.
-        speaker = voices[-1] if voices else "" if starts_turn else speaker
+        # A label is written where the speaker changes, and holds until the next change. A voice tag has one cue.
+        label = next(filter(None, reversed(names)), "" if starts_turn else label)
+        speaker = block.voices[0] if block.voices else label
         changes_inside = any(map(_TURN.match, lines[1:])) or (any(names[1:]) and not names[0])
         is_dialogue = len(set(voices)) > 1 or changes_inside or ">>" in lines[0][2:]
         text = " ".join(_SOUND.sub(" ", " ".join(_TURN.sub("", line) for line in lines)).split())
