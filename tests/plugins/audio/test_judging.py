@@ -56,13 +56,13 @@ def test_evaluate_gives_the_rates_beside_the_recordings_and_the_worst(task, cli,
     shutil.rmtree(data.parent / "wavs")
     out = run.path / "evaluations" / "mine"
     result = cli("evaluate", run.path, "--data", moved, "--split", "train", "sentences=3", "--json", "--out", out)
-    figures, words = json.loads(result.out), [len(text.split()) for text in Listener.texts]
-    assert figures["wer"] == pytest.approx(words[0] / sum(words)) and figures["recordings/wer"] == 0
+    metrics, words = json.loads(result.out), [len(text.split()) for text in Listener.texts]
+    assert metrics["wer"] == pytest.approx(words[0] / sum(words)) and metrics["recordings/wer"] == 0
     assert f"100%  {Listener.texts[0]}\n heard wrong" in result.err
     worst = json.loads((out / "sentences.jsonl").read_text().splitlines()[0])
     assert (worst["text"], worst["heard"]) == (Listener.texts[0], "wrong") and (out / worst["recording"]).is_file()
     assert worst["recording's wer"] == 0 and worst["path"].startswith(str(tmp_path / "moved"))
-    assert 1 <= figures["mos"] <= 5 and figures["mos"] != figures["recordings/mos"]
+    assert 1 <= metrics["mos"] <= 5 and metrics["mos"] != metrics["recordings/mos"]
     assert cli("report", run.path).code == 0
     page = (run.path / "report.html").read_text().partition("Evaluation: mine")[2]
     assert page.count("<audio") == 6 and "<td>wrong" in page

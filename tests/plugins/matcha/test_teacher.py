@@ -1,4 +1,4 @@
-"""`task.teacher`, with a made-up Piper voice that hums a tone for each symbol."""
+"""`task.teacher`, with a tiny Piper voice that hums a tone for each symbol."""
 
 import json
 import shutil

@@ -35,20 +35,20 @@ def validate(session: Session) -> dict[str, float]:
     tensors = {buffer: buffer.clone() for buffer in session.module.buffers()}
     groups = session.optimization.optimizer.param_groups
     rates = [{"lr": copied(group["lr"])} if "lr" in group else {} for group in groups]
-    figures = _validate(session, len(session.val_batches))
+    metrics = _validate(session, len(session.val_batches))
     for group, rate in zip(groups, rates, strict=False):  # a hook may have stepped a scheduler
         group.update(rate)
     for buffer, before in tensors.items():
         buffer.copy_(before)
     session.attributes.restore(changed, session.device)
     session.figures.latest = latest
-    return figures
+    return metrics
 
 
 def _validate(session: Session, count: int) -> dict[str, float]:
     assert session.val_batches is not None
-    trainer, figures, returned = session.trainer, session.figures, Figures(session.module, package_of(session.module))
-    trainer.training, trainer.validating, figures.stage = False, not trainer.sanity_checking, "val"
+    trainer, metrics, returned = session.trainer, session.figures, Figures(session.module, package_of(session.module))
+    trainer.training, trainer.validating, metrics.stage = False, not trainer.sanity_checking, "val"
     session.call("on_validation_start")
     session.call("on_validation_epoch_start")
     for index, loaded in enumerate(track(session.val_batches.first(count), "Validating", count)):
@@ -59,14 +59,14 @@ def _validate(session: Session, count: int) -> dict[str, float]:
         loss = outputs.get("loss", outputs.get("val_loss")) if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor) and loss.ndim == 0:
             returned.add_to_mean("loss", loss)
-    figures.batch = None
-    figures.reduce()
+    metrics.batch = None
+    metrics.reduce()
     session.call("on_validation_epoch_end")
-    figures.end_epoch()
+    metrics.end_epoch()
     session.call("on_validation_end")
-    trainer.training, trainer.validating, figures.stage = True, False, "train"
+    trainer.training, trainer.validating, metrics.stage = True, False, "train"
 
-    logged = figures.take("val")
+    logged = metrics.take("val")
     returned.reduce()
     name = _name_of_the_loss(logged, "loss" in returned.latest, session.takes_shortest_loss)
     if name is None:
@@ -102,19 +102,19 @@ def check(session: Session) -> None:
     session.module.eval()
     session.trainer.sanity_checking = True
     with torch.no_grad(), torch.autocast(session.device.type, dtype, enabled=dtype is not None):
-        figures = _validate(session, _SANITY_BATCHES)
+        metrics = _validate(session, _SANITY_BATCHES)
     session.trainer.sanity_checking, session.figures.latest = False, latest
     experiment._take()
     experiment._files = drawn_before
     attributes.set_modes(session.module, modes)
     monitor = session.settings["task"]["monitor"]
-    if monitor == "loss" and monitor not in figures and any(map(_is_a_loss, figures)):
+    if monitor == "loss" and monitor not in metrics and any(map(_is_a_loss, metrics)):
         raise UserError(
-            f"validation logs {', '.join(figures)}, and it is not clear which of them picks the best checkpoint. "
+            f"validation logs {', '.join(metrics)}, and it is not clear which of them picks the best checkpoint. "
             'Name it in task.monitor, log the whole loss as "val_loss", or return it from validation_step.',
             place="task.monitor",
         )
-    if monitor not in figures and (monitor != "loss" or session.settings["train"]["patience"]):
-        raise UserError(f'validation logs no "{monitor}". {suggest(monitor, figures)}', place="task.monitor")
-    if monitor not in figures:
+    if monitor not in metrics and (monitor != "loss" or session.settings["train"]["patience"]):
+        raise UserError(f'validation logs no "{monitor}". {suggest(monitor, metrics)}', place="task.monitor")
+    if monitor not in metrics:
         log.warning("Validation gives no loss, so the last checkpoint counts as the best. See task.monitor.")

@@ -59,7 +59,7 @@ def queries_of(dataset: Dataset) -> list[Query]:
 
 
 class Trial:
-    """A corpus to search, and the figures of rankings over it."""
+    """A corpus to search, and the metrics of rankings over it."""
 
     def __init__(self, dataset: Dataset, context: Context, others: int | None = None, width: int | None = None) -> None:
         """With `others`, only so many documents are searched besides the relevant ones."""
@@ -130,15 +130,15 @@ def correlations(model: BiEncoder, dataset: Dataset, context: Context) -> dict[s
     models: dict[str, Any] = {"": model}
     if context.untrained and context.options.baselines:
         models["base/"] = context.untrained()
-    figures = {}
+    metrics = {}
     for column, each in models.items():
         queries = each.encode([dataset.get("tokens", index) for index in own], "query", width)
         products = queries * each.encode(links.tokens(links.positives[own]), "document", width)
         found = np.concatenate(context.gather(products.sum(1).cpu().numpy()))
         varies = np.ptp(found) and np.ptp(wanted)  # else no order can be told
-        figures[f"{column}spearman"] = stats.spearmanr(found, wanted).statistic if varies else 0.0
-        figures[f"{column}pearson"] = stats.pearsonr(found, wanted).statistic if varies else 0.0
-    return figures
+        metrics[f"{column}spearman"] = stats.spearmanr(found, wanted).statistic if varies else 0.0
+        metrics[f"{column}pearson"] = stats.pearsonr(found, wanted).statistic if varies else 0.0
+    return metrics
 
 
 def during_training(
@@ -165,12 +165,12 @@ def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> Evaluation:
         if trec_run:
             _write_trec_run(trec_run, queries, [trial.named(each) for each in found], depth - _FOR_TIES)
     own = trial.measure(queries, found, names)
-    figures = {name: values.mean() for name, values in own.items()}
+    metrics = {name: values.mean() for name, values in own.items()}
     if mark:
         log.warning("These queries are made up, and say little about real ones. Label a few dozen, and evaluate those.")
     rows = query_details.describe(trial, queries, found, own[HEADLINE])
     if not options.baselines or context.untrained is None:
-        return Evaluation(_marked(figures, mark), query_details.as_files(rows, None, mark))
+        return Evaluation(_marked(metrics, mark), query_details.as_files(rows, None, mark))
 
     base = context.untrained()
     assert isinstance(base, BiEncoder)
@@ -180,26 +180,26 @@ def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> Evaluation:
         others["hybrid"] = [_hybrid(*pair, weight) for pair in zip(found, others["bm25"], strict=True)]
     for system, rankings in others.items():
         theirs = trial.measure(queries, rankings, names)
-        figures |= {f"{system}/{name}": values.mean() for name, values in theirs.items()}
+        metrics |= {f"{system}/{name}": values.mean() for name, values in theirs.items()}
         if system == "hybrid":
-            figures["hybrid/model_weight"] = weight
+            metrics["hybrid/model_weight"] = weight
             continue
         if system == "base":
             base_rows = query_details.describe(trial, queries, rankings, theirs[HEADLINE])
         gain = own[HEADLINE] - theirs[HEADLINE]
         low, high = paired_interval(gain)
-        figures |= {f"{system}/gain": gain.mean(), f"{system}/gain_low": low, f"{system}/gain_high": high}
+        metrics |= {f"{system}/gain": gain.mean(), f"{system}/gain_low": low, f"{system}/gain_high": high}
         if not context.seen_in_training and not mark:
             log.info("%s", _verdict(system, gain.mean(), low, high, context.chose_checkpoint))
     if context.seen_in_training and not mark:
         log.info("There is no verdict against the baselines. For one, evaluate on queries that training never saw.")
-    return Evaluation(_marked(figures, mark), query_details.as_files(rows, base_rows, mark))
+    return Evaluation(_marked(metrics, mark), query_details.as_files(rows, base_rows, mark))
 
 
-def _marked(figures: dict[str, float], mark: str) -> dict[str, float]:
+def _marked(metrics: dict[str, float], mark: str) -> dict[str, float]:
     """`base/ndcg@10` becomes `base/made_up_ndcg@10`."""
-    parts = (name.rpartition("/") for name in figures)
-    return {column + slash + mark + name: figures[column + slash + name] for column, slash, name in parts}
+    parts = (name.rpartition("/") for name in metrics)
+    return {column + slash + mark + name: metrics[column + slash + name] for column, slash, name in parts}
 
 
 def _verdict(system: str, gain: float, low: float, high: float, chose_checkpoint: bool) -> str:

@@ -58,20 +58,20 @@ def evaluate(
     names = list(dict.fromkeys([*_MEASURES, f"recall@{depth}"])) if context.final else list(_MEASURES)
     reranked = rerank(model, tokens, trial, queries, found, depth)
     own = trial.measure(queries, reranked, names)
-    figures = {mark + name: values.mean() for name, values in own.items()}
+    metrics = {mark + name: values.mean() for name, values in own.items()}
     others = {"retriever": found}
     if context.untrained and context.options.baselines:
         untrained: Any = context.untrained()
         others["base"] = rerank(untrained, tokens, trial, queries, found, depth)
     measured = {system: trial.measure(queries, rankings, names) for system, rankings in others.items()}
     if not context.final:
-        return Evaluation(figures | {f"retriever/{mark}{HEADLINE}": measured["retriever"][HEADLINE].mean()})
+        return Evaluation(metrics | {f"retriever/{mark}{HEADLINE}": measured["retriever"][HEADLINE].mean()})
 
     for system, theirs in measured.items():
         gain = own[HEADLINE] - theirs[HEADLINE]
         low, high = paired_interval(gain)
-        figures |= {f"{system}/{mark}{name}": values.mean() for name, values in theirs.items()}
-        figures |= {f"{system}/{mark}gain{end}": x for end, x in (("", gain.mean()), ("_low", low), ("_high", high))}
+        metrics |= {f"{system}/{mark}{name}": values.mean() for name, values in theirs.items()}
+        metrics |= {f"{system}/{mark}gain{end}": x for end, x in (("", gain.mean()), ("_low", low), ("_high", high))}
         if not context.seen_in_training and not mark:
             beside = "the retriever alone" if system == "retriever" else "the untrained reranker"
             log.info("Beside %s: %s %+.3f (95%% interval %+.3f to %+.3f).", beside, HEADLINE, gain.mean(), low, high)
@@ -79,4 +79,4 @@ def evaluate(
         log.warning("These queries are made up, and say little about real ones. Label a few dozen, and evaluate those.")
     after = query_details.describe(trial, queries, reranked, own[HEADLINE])
     before = query_details.describe(trial, queries, found, measured["retriever"][HEADLINE])
-    return Evaluation(figures, query_details.as_files(after, before, mark))
+    return Evaluation(metrics, query_details.as_files(after, before, mark))
