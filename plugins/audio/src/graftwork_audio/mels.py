@@ -61,7 +61,11 @@ class Mel:
 
     def of_file(self, path: str) -> np.ndarray:
         """The normalised mel of an audio file, [frames, bins]."""
-        return (self(load_audio(path, self.sample_rate)) - self.mean) / self.std
+        return self.normalise(self(load_audio(path, self.sample_rate)))
+
+    def normalise(self, mel: np.ndarray) -> np.ndarray:
+        """From a log-mel to a model's scale."""
+        return (mel - self.mean) / self.std
 
     def denormalise(self, mel: torch.Tensor) -> torch.Tensor:
         """From a model's scale back to what a vocoder takes."""

@@ -22,7 +22,7 @@ from graftwork_matcha.model import TEACHER
 
 def features_of(path: str | Path, mel: Mel, with_pitch: bool) -> dict[str, np.ndarray]:
     samples = load_audio(path, mel.sample_rate)
-    features = {"mel": (mel(samples) - mel.mean) / mel.std}
+    features = {"mel": mel.normalise(mel(samples))}
     if with_pitch:
         features["pitch"] = track_pitch(samples, mel)
     return features
@@ -58,7 +58,7 @@ def _cached_features(teacher: Teacher, mel: Mel, with_pitch: bool) -> Iterator[d
             safetensors.numpy.save_file(arrays, partial)
     arrays = safetensors.numpy.load_file(path)
     for number in range(len(teacher.texts)):
-        features = {"mel": (arrays.pop(f"mel/{number}") - mel.mean) / mel.std}
+        features = {"mel": mel.normalise(arrays.pop(f"mel/{number}"))}
         if with_pitch:
             features["pitch"] = arrays[f"pitch/{number}"]
         yield features

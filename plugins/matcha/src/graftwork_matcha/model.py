@@ -122,9 +122,7 @@ class MatchaModel(nn.Module):
             return own
         return torch.where(speakers[:, None] == TEACHER, self.teacher(torch.zeros_like(speakers)), own)
 
-    def pitch(
-        self, encoded: Encoded, token_of_frame: Tensor, frames: Clips, semitones: float | Tensor = 0.0
-    ) -> Tensor | None:
+    def pitch(self, encoded: Encoded, token_of_frame: Tensor, frames: Clips, semitones: float = 0.0) -> Tensor | None:
         """The predicted F0 in Hz and voicing [M, 2], if the model has explicit pitch."""
         if self.prosody is None:
             return None

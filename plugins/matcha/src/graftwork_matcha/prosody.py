@@ -14,7 +14,7 @@ MIDDLE = math.log(LOWEST * HIGHEST) / 2
 """The log-F0 that a model's 0 stands for."""
 
 
-def to_pitch(predicted: Tensor, semitones: float | Tensor = 0.0) -> Tensor:
+def to_pitch(predicted: Tensor, semitones: float = 0.0) -> Tensor:
     """The predictor's log-F0 and voicing logit [M, 2] -> F0 in Hz and voicing from 0 to 1 [M, 2]"""
     hertz = (predicted[:, 0] + MIDDLE + semitones * math.log(2) / 12).exp().clamp(LOWEST, HIGHEST)
     voicing = torch.sigmoid(3 * predicted[:, 1])  # in training, nearly every frame is fully voiced or not at all

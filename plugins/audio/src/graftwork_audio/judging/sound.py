@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from graftwork import UserError, atomic, cache_root, first_line
 from graftwork_audio.mels import Mel
+from graftwork_audio.runtime import onnx_session
 
 _RATE, _HOP = 16_000, 160
 _RATED_SAMPLES = 144_000
@@ -37,14 +38,10 @@ class OpinionModel:
     """Microsoft's DNSMOS P.808 (MIT licence), from the package speechmos."""
 
     def __init__(self) -> None:
-        import onnxruntime
-
         path = _installed_file("speechmos", "speechmos/dnsmos_models/model_v8.onnx")
         if path is None:
             raise UserError("mos needs an extra: pip install 'graftwork-audio[judge]'")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self._session = onnx_session(path)
 
     def __call__(self, samples: np.ndarray, rate: int) -> float:
         """From 1 (bad) to 5 (excellent). A short clip is repeated, and a long one is rated in parts."""

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from graftwork import UserError, first_line
 from graftwork_audio.phonemes import phonemes
+from graftwork_audio.runtime import onnx_session
 
 REPOSITORY = "rhasspy/piper-voices"
 _HUB_NAME = re.compile(r"(?P<locale>(?P<family>[a-z]+)_[A-Z]+)-(?P<speaker>\w+)-(?P<quality>x_low|low|medium|high)")
@@ -55,11 +55,8 @@ class PiperVoice:
         import onnxruntime
 
         onnxruntime.set_seed(0)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        options.intra_op_num_threads = torch.get_num_threads()
         try:
-            session = onnxruntime.InferenceSession(self.path, options, providers=["CPUExecutionProvider"])
+            session = onnx_session(self.path)
         except Exception as error:  # onnxruntime's errors have no common base
             cause = f"onnxruntime cannot load it ({first_line(error)}). Copy the voice again."
             raise UserError(cause, place=self._place) from error

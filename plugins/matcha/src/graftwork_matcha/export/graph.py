@@ -173,14 +173,6 @@ def add_synthesis(graph: Graph, model: MatchaModel, mel: Mel, int8: bool, pitch_
     graph.add("Add", [scaled, graph.constant("mean", mel.mean)], "mel")
 
 
-def session_of(model: Any) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-
-
 def _inputs_of(nodes: Sequence[Any]) -> Iterator[str]:
     for node in nodes:
         yield from node.input

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from graftwork import Exporter, Run
-from graftwork_matcha.export.graph import Graph, add_synthesis, declared, require_onnx, session_of
+from graftwork_audio.runtime import onnx_session
+from graftwork_matcha.export.graph import Graph, add_synthesis, declared, require_onnx
 from graftwork_matcha.settings import GraphOptions, SynthesisOptions
 from graftwork_matcha.synthesis import Sentence, synthesise
 
@@ -72,7 +73,7 @@ class Onnx(Exporter):
         import onnx
 
         self.tolerance = TOLERANCES[self.options.precision]
-        session, differences = session_of(onnx.load(path, format="protobuf")), []
+        session, differences = onnx_session(onnx.load(path, format="protobuf").SerializeToString()), []
         for sentence, steps in zip(sample_sentences(run.task), (1, 3, 10), strict=True):
             feed = {"tokens": np.array(sentence.tokens, np.int64), "speaker": np.array([sentence.speaker], np.int64)}
             feed |= {

@@ -18,9 +18,10 @@ from graftwork import Exporter, Run, UserError
 from graftwork_audio.lexicon import read_lexicon
 from graftwork_audio.mels import Mel
 from graftwork_audio.phonemes import espeak_data, espeak_voice
+from graftwork_audio.runtime import onnx_session
 from graftwork_audio.text import FrontEnd
 from graftwork_audio.vocoders import vocoder_name
-from graftwork_matcha.export.graph import Graph, add_synthesis, declared, require_onnx, session_of
+from graftwork_matcha.export.graph import Graph, add_synthesis, declared, require_onnx
 from graftwork_matcha.export.lexicon import lexicon
 from graftwork_matcha.export.mel_graph import SAMPLE_SCALE, TOLERANCES, mel_difference, sample_sentences
 from graftwork_matcha.export.symbol_ids import RESERVED, SymbolIds
@@ -94,7 +95,7 @@ class _Voice(Exporter):
         vocoder = vocoder_for(model, task.mel, self.options)
         if vocoder.needs_pitch:
             whole.graph.output.append(declared("pitch", np.float32, ["frames", 2]))
-        session = session_of(whole)
+        session = onnx_session(whole.SerializeToString())
         differences = []
         for sentence in sample_sentences(task):
             rows = [row for row in sentence.tokens[1::2] if _can_be_sent(task.front_end, row)]
