@@ -1,5 +1,7 @@
 """Tiny random neural codecs, saved as a user's model folder would be."""
 
+import json
+
 import numpy as np
 import torch
 import transformers
@@ -16,6 +18,24 @@ TINY = {
     | {"hidden_size": 32, "head_dim": 16, "encoder_hidden_size": 2, "quantization_dim": 48}
     | {"semantic_model_config": SEMANTIC | {"num_hidden_layers": 1}},
 }
+TINY["neucodec"] = TINY["xcodec2"]
+
+
+def write_snac(folder, **changes):
+    """The 24 kHz model's rates and codebooks, with few channels."""
+    import snac
+
+    config = {"sampling_rate": 24000, "encoder_rates": [2, 4, 8, 8], "decoder_rates": [8, 8, 4, 2]}
+    config |= {"vq_strides": [4, 2, 1], "attn_window_size": None, "encoder_dim": 2, "decoder_dim": 32} | changes
+    torch.manual_seed(0)
+    model = snac.SNAC(**config).eval()
+    for name, tensor in model.state_dict().items():
+        if name.endswith("bias"):
+            tensor.zero_()
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    return model
 
 
 def write_codec(folder, kind, **changes):

@@ -6,12 +6,12 @@ from jobs.speech import write_corpus
 from graftwork import Sample
 
 
-def byte_tokenizer():
-    """259 tokens; it begins each text with <s>."""
+def byte_tokenizer(more=()):
+    """259 tokens, and `more`; it begins each text with <s>."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
-    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *more]
     inner = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])

@@ -3,10 +3,12 @@ import shutil
 
 import numpy as np
 import pytest
+import soundfile
+import soxr
 import torch
 import transformers
 from jobs.speech import RATE, say, write_corpus
-from tiny_codecs import noise, write_codec
+from tiny_codecs import noise, write_codec, write_snac
 
 from graftwork import Assets, Source, UserError
 from graftwork_audio.codecs.base import CodecRequest, load_codec, make_codec, store_codec
@@ -79,6 +81,60 @@ def test_xcodec2(tmp_path, assets, monkeypatch):
     assert codes.shape == (10, 1) and len(np.unique(codes)) > 2
     sound = model.decode(audio_codes=torch.from_numpy(codes.T)[None]).audio_values.detach().flatten()
     np.testing.assert_allclose(codec.decode(codes), sound, atol=1e-4, rtol=1e-4)
+
+
+def test_neucodec_listens_at_16_khz_and_speaks_at_24(tmp_path, assets):
+    model = write_codec(tmp_path / "neu", "neucodec")
+    codec, clip = make_codec(CodecRequest(str(tmp_path / "neu")), (), assets), noise(4800)
+    assert (codec.sample_rate, codec.hop, codec.codebooks, codec.size) == (24000, 480, 1, 65536)
+    heard = np.pad(soxr.resample(clip, 24000, 16000), (0, 320))  # its makers always pad, up to a whole frame
+    features = transformers.SeamlessM4TFeatureExtractor()(heard, sampling_rate=16000, return_tensors="pt")
+    with torch.no_grad():
+        theirs = model.encode(torch.from_numpy(heard)[None, None], features["input_features"]).audio_codes
+        sound = model.decode(audio_codes=theirs).audio_values.flatten()
+    codes = codec.encode(clip)
+    assert np.array_equal(codes, theirs.view(10, 1)) and len(np.unique(codes)) > 2
+    np.testing.assert_allclose(codec.decode(codes), sound, atol=1e-4, rtol=1e-4)
+    assert [len(codec.encode(clip[:count])) for count in (100, 961)] == [1, 3]
+
+
+def test_snac_gives_frames_in_the_order_of_orpheus(tmp_path, assets):
+    model = write_snac(folder := tmp_path / "snac")
+    store_codec(make_codec(CodecRequest(str(folder)), (), assets), str(folder), assets)
+    shutil.rmtree(folder)
+    codec, clip = load_codec(assets), noise(3 * 2048)
+    assert (codec.kind, codec.hop, codec.codebooks, codec.size) == ("snac", 2048, 7, 4096)
+    with torch.no_grad():
+        levels = model.encode(torch.from_numpy(clip)[None, None])
+        torch.manual_seed(0)
+        sound = model.decode(levels).flatten()
+    a, b, c = (level[0].tolist() for level in levels)
+    frames = [[a[i], b[2 * i], c[4 * i], c[4 * i + 1], b[2 * i + 1], c[4 * i + 2], c[4 * i + 3]] for i in range(3)]
+    assert codec.encode(clip).tolist() == frames and len(set(c)) > 4
+    before = torch.get_rng_state()
+    np.testing.assert_allclose(codec.decode(np.array(frames)), sound, atol=1e-6)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_kmeans_pitch_keeps_the_pitch_and_the_formant(tmp_path, assets):
+    def vowel(hertz, formant):
+        harmonics = hertz * np.arange(1, 7000 // hertz)[:, None]
+        levels = 1 / (1 + ((harmonics - formant) / 200) ** 2) + 30 / harmonics
+        return (0.1 * (levels * np.sin(2 * np.pi * harmonics * np.arange(8000) / 16000)).sum(0)).astype(np.float32)
+
+    kinds = [(hertz, formant) for hertz in (110, 150, 200) for formant in (600, 1800)]
+    for number, kind in enumerate(kinds):
+        soundfile.write(tmp_path / f"{number}.wav", vowel(*kind), 16000)
+        (tmp_path / f"{number}.txt").write_text("ah")
+    examples = list(read_corpus(Source(tmp_path), CorpusSettings()))
+    store_codec(make_codec(CodecRequest("kmeans-pitch", 2, 16), examples, assets), "kmeans-pitch", assets)
+    codec = load_codec(assets)
+    for hertz, formant in kinds:
+        sound = codec.decode(codec.encode(vowel(hertz, formant)))[2000:6000]
+        period = 60 + np.correlate(sound, sound[:-160])[60:].argmax()
+        assert 16000 / period == pytest.approx(hertz, rel=0.03)
+        assert np.abs(np.fft.rfft(sound)).argmax() * 4 == pytest.approx(formant, abs=hertz)
+    assert len(codec.encode(np.zeros(5, np.float32))) == len(codec.decode(np.zeros((0, 2), np.int64))) == 0
 
 
 def test_what_is_no_fitting_codec_is_refused(tmp_path, assets):

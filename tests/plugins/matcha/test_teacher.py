@@ -1,15 +1,13 @@
 """`task.teacher`, with a tiny Piper voice that hums a tone for each symbol."""
 
-import json
 import shutil
 
 import numpy as np
-import onnx
-import onnx.parser
 import pytest
 import torch
 from jobs.matcha import TINY
 from jobs.speech import write_corpus
+from tiny_teacher import write_teacher
 
 import graftwork
 from graftwork import UserError
@@ -17,27 +15,10 @@ from graftwork_audio.teacher.piper import PiperVoice
 from graftwork_audio.teacher.sentences import english_sentences
 from graftwork_matcha.model import TEACHER
 
-HUM = """
-<ir_version: 8, opset_import: ["" : 15]>
-hum (int64[1, T] input, int64[1] input_lengths, float[3] scales) => (float[1, N] output)
-<float first = {0.0}, float last = {8.0}, float step = {0.02}, int64[1] axis = {2}, int64[2] flat = {1, -1}> {
-    ids = Cast<to = 1>(input)
-    columns = Unsqueeze(ids, axis)
-    times = Range(first, last, step)
-    angles = Mul(columns, times)
-    tones = Sin(angles)
-    output = Reshape(tones, flat)
-}"""
-
 
 @pytest.fixture
 def job(tmp_path):
-    onnx.save(onnx.parser.parse_model(HUM), tmp_path / "hum.onnx")
-    ids = {symbol: [row] for row, symbol in enumerate("_^$ .Babcdez")}
-    config = {"audio": {"sample_rate": 8000}, "espeak": {"voice": "en"}, "phoneme_type": "text", "phoneme_id_map": ids}
-    (tmp_path / "hum.onnx.json").write_text(json.dumps(config))
-    (tmp_path / "text.txt").write_text(" ".join(f"Bad {'z' * count}." for count in range(1, 13)))
-    settings = {"task.teacher": str(tmp_path / "hum.onnx"), "task.teacher_text": str(tmp_path / "text.txt")}
+    settings = write_teacher(tmp_path)
     data = write_corpus(tmp_path / "corpus", speakers={})
     return {"task": "matcha", "data": data, "preset": "small", "settings": TINY | settings | {"train.steps": 4}}
 

@@ -37,10 +37,17 @@ def graftwork_codecs() -> list[Component]:
     neural = "graftwork_audio.codecs.neural"
     return [
         Component("kmeans", "Residual k-means over mels, fitted on the corpus", "graftwork_audio.codecs.kmeans:KMeans"),
+        Component(
+            "kmeans-pitch",
+            "Residual k-means over spectral envelopes and pitch, fitted on the corpus",
+            "graftwork_audio.codecs.kmeans_pitch:PitchKMeans",
+        ),
         Component("encodec", "Encodec from transformers: 24 kHz, 75 frames a second", f"{neural}:Encodec"),
         Component("mimi", "Mimi from transformers: 24 kHz, 12.5 frames a second", f"{neural}:Mimi"),
         Component("dac", "The Descript audio codec from transformers", f"{neural}:Dac"),
         Component("xcodec2", "Xcodec2 from transformers: one codebook; needs torchaudio", f"{neural}:Xcodec2"),
+        Component("neucodec", "NeuCodec from transformers: one codebook, for NeuTTS", f"{neural}:NeuCodec"),
+        Component("snac", "SNAC: seven codes a frame, for Orpheus", "graftwork_audio.codecs.snac:Snac"),
     ]
 
 

@@ -15,7 +15,7 @@ import torch
 from graftwork import Assets, Example, Settings, UserError, setting, track
 from graftwork_audio.waves import MAX_RATE, MIN_RATE, in_parallel, load_audio
 
-__all__ = ["Mel", "MelSettings"]
+__all__ = ["Mel", "MelSettings", "cosine_basis"]
 
 _FLOOR = 1e-5
 _CLIPS_FOR_STATISTICS = 4096
@@ -138,6 +138,13 @@ class Mel:
         mel = replace(mel, mean=round(mean, 5), std=round(max(squares / max(count, 1) - mean**2, 1e-4) ** 0.5, 5))
         mel.store(assets)
         return mel
+
+
+def cosine_basis(bins: int, device: torch.device | str = "cpu") -> torch.Tensor:
+    """[bins, bins]: the orthonormal DCT, which takes a log-mel to its cepstrum."""
+    order = torch.arange(bins, device=device)
+    cosines = torch.cos(math.pi * (order[:, None] + 0.5) * order / bins)
+    return cosines / cosines.square().sum(0).sqrt()
 
 
 # Slaney's scale is linear up to 1 kHz (15 mels); above, each 27 mels multiply the frequency by 6.4.

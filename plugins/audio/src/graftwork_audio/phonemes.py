@@ -14,7 +14,7 @@ from graftwork import UserError, first_line, suggest
 from graftwork_audio.demo import INSTALL_ESPEAK
 from graftwork_audio.languages import ENGLISH, primary
 
-__all__ = ["espeak_data", "espeak_voice"]
+__all__ = ["espeak_data", "espeak_voice", "punctuated_phonemes"]
 
 log = logging.getLogger("graftwork")
 
@@ -57,12 +57,20 @@ def phonemes(text: str, language: str) -> str:
 
 def matcha_phonemes(text: str) -> str:
     """Matcha-TTS's english_cleaners2: for its checkpoints, and for runs that store no language."""
-    backend, unidecode = _matcha_backend()
+    _espeak(ENGLISH)  # says what to install
+    from unidecode import unidecode
+
     pattern = rf"\b({'|'.join(_MATCHA_ABBREVIATIONS)})\."
-    plain = _without_commands(re.sub(pattern, lambda match: _MATCHA_ABBREVIATIONS[match[1]], unidecode(text).lower()))
+    plain = re.sub(pattern, lambda match: _MATCHA_ABBREVIATIONS[match[1]], unidecode(text).lower())
+    return " ".join(re.sub(r"[()\[\]{}]", "", punctuated_phonemes(plain, ENGLISH)).split())
+
+
+def punctuated_phonemes(text: str, language: str) -> str:
+    """IPA with stress and all punctuation, exactly as phonemizer writes it, for models that learned that."""
+    backend, plain = _backend(language), _without_commands(text)
     with _ONE_AT_A_TIME:
         sounds = " ".join(backend.phonemize([plain], strip=True)) if plain else ""
-    return " ".join(re.sub(r"[()\[\]{}]", "", sounds).split())
+    return " ".join(sounds.split())
 
 
 def espeak_voice(language: str) -> str:
@@ -112,11 +120,10 @@ def _espeak(language: str) -> Any:
 
 
 @functools.cache
-def _matcha_backend() -> tuple[Any, Any]:
-    _espeak(ENGLISH)
+def _backend(language: str) -> Any:
+    voice = _espeak(language).voice.language
     from phonemizer.backend import EspeakBackend
-    from unidecode import unidecode
 
     quiet = logging.Logger("phonemizer", logging.CRITICAL)  # it warns whenever espeak joins two words
     options = {"preserve_punctuation": True, "with_stress": True, "language_switch": "remove-flags"}
-    return EspeakBackend(ENGLISH, logger=quiet, **options), unidecode
+    return EspeakBackend(voice, logger=quiet, **options)

@@ -4,7 +4,7 @@ from graftwork_hf.causal import TokenBatch
 from graftwork_hf.chat import ChatTemplate
 from graftwork_hf.decoding import Cache, joined
 from graftwork_hf.export import TransformersExporter, relative_error, save_for_export
-from graftwork_hf.generation import generate
+from graftwork_hf.generation import end_tokens, generate
 from graftwork_hf.loading import (
     find_file,
     load_config,
@@ -30,6 +30,7 @@ __all__ = [
     "TokenBatch",
     "TransformersExporter",
     "cross_entropy",
+    "end_tokens",
     "find_file",
     "generate",
     "joined",

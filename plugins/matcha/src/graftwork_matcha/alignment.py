@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from graftwork import Packing, to_device
-from graftwork_matcha.contrast import cosine_basis
+from graftwork_audio.alignment import best_durations
+from graftwork_audio.mels import cosine_basis
 
 _FORMANT_COEFFICIENTS = 20
 
@@ -28,7 +25,7 @@ def search_durations(means: Tensor, tokens: Packing, mels: Tensor, frames: Packi
         if pull:
             grids = [grid - pull * _off_diagonal(grid).square() for grid in grids]
         scores = torch.cat([grid.flatten() for grid in grids])
-    durations = _compiled()(scores.cpu().numpy(), np.array(tokens.lengths), np.array(frames.lengths))
+    durations = best_durations(scores.cpu().numpy(), tokens.lengths, frames.lengths)
     return to_device(torch.from_numpy(durations), means.device)
 
 
@@ -45,41 +42,6 @@ def formants(mels: Tensor) -> Tensor:
 def _off_diagonal(grid: Tensor) -> Tensor:
     frame, token = (torch.linspace(0, 1, count, device=grid.device) for count in grid.shape)
     return frame[:, None] - token
-
-
-def _search(scores: np.ndarray, token_counts: np.ndarray, frame_counts: np.ndarray) -> np.ndarray:
-    durations = np.zeros(token_counts.sum(), np.int64)
-    first_score = first_token = 0
-    for clip in range(len(token_counts)):
-        tokens, frames = token_counts[clip], frame_counts[clip]
-        best = np.full(tokens, -np.inf)  # of the paths that end on each token, at the current frame
-        advanced = np.zeros((frames, tokens), np.bool_)
-        best[0] = 0.0
-        for frame in range(frames):
-            row = first_score + frame * tokens
-            # Downwards, so that best[token - 1] is still the previous frame's. A tie stays on the token.
-            for token in range(min(frame, tokens - 1), max(0, tokens - frames + frame) - 1, -1):
-                if token > 0 and (token == frame or best[token - 1] > best[token]):
-                    advanced[frame, token] = True
-                    best[token] = best[token - 1]
-                best[token] += scores[row + token]
-        token = tokens - 1
-        for frame in range(frames - 1, -1, -1):
-            durations[first_token + token] += 1
-            token -= int(advanced[frame, token])
-        first_score += frames * tokens
-        first_token += tokens
-    return durations
-
-
-@functools.cache
-def _compiled() -> Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]:
-    import numba
-
-    try:
-        return numba.njit(_search, cache=True)
-    except RuntimeError:  # there is no folder to cache it in
-        return numba.njit(_search)
 
 
 def token_of_each_frame(durations: Tensor) -> Tensor:

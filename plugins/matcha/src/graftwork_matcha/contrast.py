@@ -7,17 +7,11 @@ import math
 import torch
 from torch import Tensor, nn
 
+from graftwork_audio.mels import cosine_basis
 from graftwork_matcha.clips import Clips
 
 _MOST_GAIN = 3.0
 _LEAST_VARIANCE = 1e-4
-
-
-def cosine_basis(bins: int, device: torch.device | str) -> Tensor:
-    """[bins, bins]: the orthonormal DCT, which takes a log-mel to its cepstrum."""
-    order = torch.arange(bins, device=device)
-    cosines = torch.cos(math.pi * (order[:, None] + 0.5) * order / bins)
-    return cosines / cosines.square().sum(0).sqrt()
 
 
 class Contrast(nn.Module):

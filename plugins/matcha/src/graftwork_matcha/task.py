@@ -50,7 +50,7 @@ from graftwork_audio.prompts import (
 )
 from graftwork_audio.speakers import Speakers
 from graftwork_audio.substitutes import with_known_symbols
-from graftwork_audio.teacher import Teacher, warn_of_little_speech
+from graftwork_audio.teacher import Teacher, or_teacher, warn_of_little_speech
 from graftwork_audio.text import FrontEnd
 from graftwork_audio.vocoders import describe_fit
 from graftwork_audio.waves import in_parallel, load_audio, wav_bytes
@@ -178,17 +178,9 @@ class Matcha(graftwork.Task):
         spelling = self.front_end.decode(item["tokens"])
         return f"{speaker}{spelling} ({len(item['tokens'])} tokens, {len(item['mel'])} frames)"
 
-    def _or_teacher(self, item: Item) -> Mapping[str, Any]:
-        """In training, a share of the examples give their place to a clip of the teacher's."""
-        if not (self.settings.teacher and item.step):
-            return item
-        generator = np.random.default_rng(item.generator().initial_seed())
-        if generator.random() >= self.settings.teacher_share:
-            return item
-        return self._teacher_items[generator.integers(len(self._teacher_items))]
-
     def collate(self, items: Sequence[Item], dataset: Dataset) -> tuple[Batch, Draws]:
-        clips = [self._or_teacher(item) for item in items]
+        taught = self._teacher_items if self.settings.teacher and items[0].step else []
+        clips = [or_teacher(item, taught, self.settings) for item in items]
         batch = Batch(
             *graftwork.pack([clip["tokens"] for clip in clips]),
             *graftwork.pack([clip["mel"] for clip in clips]),

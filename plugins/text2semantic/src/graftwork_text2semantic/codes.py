@@ -77,6 +77,7 @@ def fit_codes(
     examples: Iterable[Example],
     known_base: bool = False,
     kmeans_codebooks: int | None = None,
+    usual_codec: str | None = None,
 ) -> Codebooks:
     """Settle the run's codebooks and codec, keeping a base's. `known_base`: it has learned some codec's codes."""
     inherited = Codebooks.load(assets) if "codebooks" in assets else None
@@ -105,8 +106,8 @@ def fit_codes(
             )
         codebooks = Codebooks(count, size)
     else:
-        name = settings.codec or "kmeans"
-        if name == "kmeans":
+        name = settings.codec or usual_codec or ("kmeans-pitch" if settings.is_aligned else "kmeans")
+        if name in ("kmeans", "kmeans-pitch"):
             count = count or kmeans_codebooks
         codec = make_codec(CodecRequest(name, count, size, settings.mel), examples, assets)
         if codec.fitted and (inherited or known_base or "codes" in places):
@@ -126,6 +127,14 @@ def encode_takes(codec: Codec, samples: np.ndarray, takes: int) -> np.ndarray:
     shifts = (codec.hop * take // takes for take in range(takes))
     padded = np.pad(samples, (0, codec.hop), "reflect")
     return np.stack([codec.encode(padded[shift : shift + len(samples)]) for shift in shifts], 1)
+
+
+def frame_places(ends: np.ndarray, frames: int, takes: int) -> np.ndarray:
+    """Where each unit ends, counted in frames [units] -> the unit in the middle of each frame [frames, takes]"""
+    middles = np.arange(frames)[:, None] + 0.5 + np.arange(takes) / takes
+    places = np.searchsorted(ends[:-1], middles, "right")
+    places[0] = 0  # speaking always starts on the opening pause
+    return places
 
 
 def unigram_entropy(codes: np.ndarray) -> float:

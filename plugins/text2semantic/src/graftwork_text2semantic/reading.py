@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import logging
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,44 +23,60 @@ from graftwork import (
     Item,
     Problem,
     UserError,
+    track,
 )
+from graftwork_audio.alignment import Aligner
 from graftwork_audio.codecs.base import Codec, load_codec, stored_codec
 from graftwork_audio.corpus import FORMATS, read_corpus
 from graftwork_audio.judging import Judge
 from graftwork_audio.languages import fitting_language
 from graftwork_audio.mels import Mel
 from graftwork_audio.speakers import Speakers
-from graftwork_audio.spoken import spoken_form
+from graftwork_audio.teacher import Teacher, or_teacher, warn_of_little_speech
+from graftwork_audio.text import FrontEnd
 from graftwork_audio.vocoders import describe_fit
 from graftwork_audio.waves import load_audio
-from graftwork_hf import load_tokenizer
-from graftwork_text2semantic.codes import Codebooks, encode_takes, ready_codes, unigram_entropy
+from graftwork_text2semantic.codes import Codebooks, encode_takes, frame_places, ready_codes, unigram_entropy
+from graftwork_text2semantic.teaching import TEACHER, load_taught, store_taught, teacher_examples
+from graftwork_text2semantic.texts import NO_UNITS, TextTask
 
 log = logging.getLogger("graftwork")
 
-TOKENIZER = "tokenizer"
-"""The asset folder of a run's tokenizer."""
 NO_SPEAKER = -1
 
 _FASTEST_SPEECH = 80
 """Characters a second, several times what anyone can say."""
 _FRAMES_FOR_ENTROPY = 2_000_000
+_MOST_TAKES, _SECONDS_OF_TAKES = 8, 3600
+_SECONDS_WITHOUT_ALIGNMENT = 50 * 3600
+_TEACHER_NAME = "the teacher"
 
 
-def text_ids(tokenizer: Any, text: str, reserved: Sequence[int] | np.ndarray = ()) -> list[int]:
-    """A text's tokens. One that the tokenizer cannot spell, or would take for a command, is a `UserError`."""
-    if text.encode(errors="replace").decode() != text:
-        raise UserError("the text holds bytes that are no characters. Save it as UTF-8.")
-    ids: list[int] = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    for token in np.array(ids, np.int64)[np.isin(ids, reserved) | np.isin(ids, tokenizer.all_special_ids)].tolist():
-        if (name := tokenizer.convert_ids_to_tokens(token)) in text:
-            raise UserError(f'the text holds "{name}", which is one of the model\'s own tokens. Remove it.')
-        unknown = (c for c in text if token in tokenizer.encode(c, add_special_tokens=False))
-        raise UserError(f'the tokenizer does not know "{next(unknown, text[:40])}". Spell it another way.')
-    return ids
+class Take(NamedTuple):
+    """One training example."""
+
+    prompt: np.ndarray
+    speaker: int
+    codes: np.ndarray
+    """[frames, codebooks]"""
+    units: np.ndarray
+    places: np.ndarray
+    """[frames]: each one's unit, if the run is aligned."""
 
 
-class ReadingTask(graftwork.Task):
+@dataclass
+class _Joined:
+    """Can be iterated repeatedly, without holding the corpus in memory."""
+
+    corpus: Iterable[Example]
+    taught: list[Example]
+
+    def __iter__(self) -> Iterator[Example]:
+        yield from self.corpus
+        yield from self.taught
+
+
+class ReadingTask(TextTask):
     formats = f"{FORMATS}\nA record may have codes instead of audio: a list, a list per codebook, or a .npy path."
 
     def __init__(self, settings: Any, assets: Assets, base: Base | None) -> None:
@@ -66,30 +84,20 @@ class ReadingTask(graftwork.Task):
         self.monitor, self._judge = settings.monitor, Judge(settings)
 
     @abstractmethod
-    def prompt(self, text: str, speaker: str) -> np.ndarray:
-        """The tokens before the speech, or a `UserError` without a place. `speaker` is a name or a description."""
+    def room(self, prompt: np.ndarray, units: np.ndarray) -> int:
+        """The frames that fit in the context beside the text and the end token."""
 
     @abstractmethod
-    def room(self, prompt: np.ndarray) -> int:
-        """The frames that fit in the context between `prompt` and the end token."""
-
-    def speakable(self, text: str) -> tuple[str, str]:
-        """A text to predict as the model should read it, and a warning or "". Else a `UserError` without a place."""
-        return text, ""
-
-    def fit_language(self, examples: Iterable[Example]) -> None:
-        """For the start of `fit`."""
-        inherited = self.language
-        vars(self)["language"] = fitting_language(examples, self.settings.language, inherited)
-        self.assets.save("language", {"code": self.language})
+    def fit_model(self, examples: Iterable[Example]) -> None:
+        """The task's own part of `fit`, which settles the codec. The teacher's examples are among these."""
 
     @functools.cached_property
-    def language(self) -> str | None:
-        return self.assets.load("language")["code"] if "language" in self.assets else None
+    def aligner(self) -> Aligner:
+        return Aligner.load(self.assets, self.units)
 
-    def in_words(self, text: str, language: str | None = None) -> str:
-        language = language or self.language
-        return spoken_form(text, language) if language else text
+    @property
+    def frame_seconds(self) -> float:
+        return self.codec.hop / self.codec.sample_rate if self.codec else 0.0
 
     @property
     def describes_voices(self) -> bool:
@@ -108,23 +116,20 @@ class ReadingTask(graftwork.Task):
     def codec(self) -> Codec | None:
         return load_codec(self.assets).to(self.device) if stored_codec(self.assets) else None
 
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        folder = self.assets.folder / TOKENIZER
-        return load_tokenizer(Base(str(folder))) if folder.is_dir() else None
-
     # Data
 
     def read(self, source: graftwork.Source) -> Iterator[Example]:
         count = None if self.settings.codebooks is None else max(1, self.settings.codebooks)
         # Nothing says which codec made the codes beside a clip. A run that has a codec encodes the clip itself.
-        prefer_codes = self.settings.codec is None and stored_codec(self.assets) is None
+        has_codec = self.settings.codec or self.settings.is_aligned or stored_codec(self.assets)
         examples = read_corpus(
-            source, self.settings, codes=True, prefer_codes=prefer_codes, descriptions=self.describes_voices
+            source, self.settings, codes=True, prefer_codes=not has_codec, descriptions=self.describes_voices
         )
         for example in self._judge.noting_recordings(examples, source):
             values = dict(example.values)
             try:
+                if "codes" in values and self.settings.is_aligned:
+                    raise UserError("aligning needs the recording. Give it in place of codes, or set task.align=false.")
                 if "codes" in values:
                     values["codebooks"] = ready_codes(values["codes"], count, self.settings.codebook_size).shape[1]
                 elif len(values["text"]) > _FASTEST_SPEECH * values["seconds"]:
@@ -137,41 +142,111 @@ class ReadingTask(graftwork.Task):
             else:
                 yield replace(example, values=values)
 
+    def fit(self, examples: Iterable[Example]) -> None:
+        settings, is_from_scratch = self.settings, self.base is None and "codebooks" not in self.assets
+        if settings.front_end:
+            language = FrontEnd.fit(self.assets, settings.front_end, examples, settings.language).language
+        else:
+            language = fitting_language(examples, settings.language, self.language)
+        vars(self)["language"] = language
+        self.assets.save("language", {"code": language})
+        Speakers.fit(self.assets, examples)
+        seconds = sum(example.values.get("seconds", 0) for example in examples)
+        takes = min(round(_SECONDS_OF_TAKES / seconds), _MOST_TAKES) if seconds else 1
+        self.assets.save("takes", {"count": settings.takes or max(1, takes)})
+
+        taught = self._teacher_examples(examples) if settings.teacher else []
+        everything = _Joined(examples, taught)
+        if settings.front_end:
+            is_phonetic = settings.front_end == "ipa"
+            texts = (example.values["text"] for example in everything)
+            FrontEnd.load(self.assets).extended(t if is_phonetic else self.in_words(t) for t in texts).store(
+                self.assets
+            )
+        self.fit_model(everything)
+        if settings.is_aligned:
+            self._fit_aligner(everything)
+        if taught:
+            self._encode_taught(taught)
+        elif is_from_scratch and settings.is_aligned:
+            warn_of_little_speech(examples)
+        if is_from_scratch and not settings.is_aligned and 0 < seconds < _SECONDS_WITHOUT_ALIGNMENT:
+            log.warning(
+                "Without an alignment, a new model needs about 100 hours of speech to say sentences that it has not "
+                "heard. With less, use --preset small task.front_end=phonemes."
+            )
+
+    def _teacher_examples(self, examples: Iterable[Example]) -> list[Example]:
+        rates = Counter(example.values["rate"] for example in examples if "audio" in example.values)
+        if not rates:
+            raise UserError(
+                "task.teacher: it needs a corpus of recordings, and this one has ready codes. Leave it out."
+            )
+        teacher = Teacher(self.settings, self.language)
+        log.info("%s", teacher.describe())
+        return teacher_examples(teacher, rates.most_common(1)[0][0])
+
+    def _fit_aligner(self, examples: Iterable[Example]) -> None:
+        clips = []
+        for example in examples:
+            with suppress(UserError):  # `prepare` names the row
+                clips.append((example.values["audio"], self.read_text(example.values["text"], "").units))
+        Aligner.fit(self.units, clips).store(self.assets)
+
+    def _encode_taught(self, examples: list[Example]) -> None:
+        items = []
+        for example in track(examples, "Encoding the teacher's clips", len(examples)):
+            codes = self._encode(example.values["audio"], takes=1)
+            with suppress(UserError):  # one that is too long is not missed
+                items.append(self._item(example, codes, TEACHER))
+        if 2 * len(items) < len(examples):
+            raise UserError("task.teacher: most of its sentences are too long for the context. Raise task.max_length.")
+        store_taught(self.assets, items)
+
+    @functools.cached_property
+    def _taught(self) -> list[dict[str, Any]]:
+        return load_taught(self.assets) if self.settings.teacher else []
+
+    @functools.cached_property
+    def _takes(self) -> int:
+        return int(self.settings.takes or self.assets.load("takes")["count"])
+
     def prepare(self, examples: Sequence[Example]) -> Iterator[Mapping[str, Any] | Problem]:
         for example in examples:
             values = example.values
             # A fault of the codec is no fault of the row.
-            codes = self._encode(values["audio"]) if "audio" in values and self.codec else None
+            codes = self._encode(values["audio"], self._takes) if "audio" in values and self.codec else None
             try:
-                yield self._item(example, codes)
+                yield self._item(example, codes, self.speakers.of_example(example))
             except UserError as error:
                 yield Problem(example.place, str(error))
 
-    def _encode(self, path: str) -> np.ndarray:
+    def _encode(self, path: str, takes: int) -> np.ndarray:
         assert self.codec is not None
-        return encode_takes(self.codec, load_audio(path, self.codec.sample_rate), self.settings.takes)
+        return encode_takes(self.codec, load_audio(path, self.codec.sample_rate), takes)
 
-    def _item(self, example: Example, codes: np.ndarray | None) -> dict[str, Any]:
+    def _item(self, example: Example, codes: np.ndarray | None, speaker: int) -> dict[str, Any]:
         values = example.values
         if "codes" in values:
             codes = ready_codes(values["codes"], self.codebooks.count, self.codebooks.size)
-            codes = codes[:, None].repeat(self.settings.takes, 1)
+            codes = codes[:, None].repeat(self._takes, 1)
         if codes is None:
             raise UserError("the row has audio, but the run has no codec. Give its codes, or train with task.codec.")
         if not len(codes):
             raise UserError("the clip is shorter than one of the codec's frames. Remove it.")
-        speaker = self.speakers.of_example(example)
-        prompt = self.prompt(self.in_words(values["text"]), values.get("voice_description") or self._name(speaker))
-        if len(codes) > self.room(prompt):
+        text = self.read_text(values["text"], values.get("voice_description") or self._name(speaker))
+        if len(codes) > (room := self.room(text.prompt, text.units)):
             raise UserError(
-                f"too long for the context: its {len(prompt):,} prompt tokens leave room for "
-                f"{max(0, self.room(prompt)):,} frames, and it has {len(codes):,}. "
+                f"too long for the context: its {len(text.prompt):,} prompt tokens leave room for "
+                f"{max(0, room):,} frames, and it has {len(codes):,}. "
                 "Cut the clip into sentences, or raise task.max_length."
             )
-        seconds = len(codes) * self.codec.hop / self.codec.sample_rate if self.codec else 0.0
-        small = codes.astype(np.min_scalar_type(self.codebooks.size - 1))
-        about = {"text": values["text"], "speaker": speaker, "seconds": seconds, "audio": values.get("audio", "")}
-        return {"prompt": prompt, "codes": small, **about}
+        item = {"prompt": text.prompt, "codes": codes.astype(np.min_scalar_type(self.codebooks.size - 1))}
+        if self.settings.is_aligned:
+            ends = self.aligner.ends(values["audio"], text.units)
+            item |= {"units": text.units, "places": frame_places(ends / self.frame_seconds, *codes.shape[:2])}
+        seconds = len(codes) * self.frame_seconds
+        return item | {"text": values["text"], "speaker": speaker, "seconds": seconds, "audio": values.get("audio", "")}
 
     def validate(self, dataset: Dataset, batch_size: int) -> None:
         if self.settings.word_errors and not self.codec:
@@ -179,6 +254,8 @@ class ReadingTask(graftwork.Task):
         self._judge.check(self.language)
 
     def _name(self, speaker: int) -> str:
+        if speaker == TEACHER:
+            return _TEACHER_NAME
         return self.speakers.names[speaker] if self.speakers and speaker != NO_SPEAKER else ""
 
     def describe(self, dataset: Dataset) -> Iterator[str]:
@@ -196,12 +273,18 @@ class ReadingTask(graftwork.Task):
     def render(self, item: Item, dataset: Dataset) -> str:
         prompt = item["prompt"].tolist()
         shown = self.tokenizer.decode(prompt) if self.tokenizer else item["text"]
+        if self.settings.is_aligned:
+            lengths = np.bincount(item["places"][:, 0], minlength=len(item["units"]))
+            timed = zip(item["units"], lengths, strict=True)
+            shown = " ".join(f"{self.units.spelling(unit[None]) or '_'}×{length}" for unit, length in timed)
         speaker = f" by {name}" if (name := self._name(item["speaker"])) else ""
         first = ", ".join(str(frame) for frame in item["codes"][:4, 0].tolist())
         return f"{shown!r} ({len(prompt)} tokens){speaker}, then {len(item['codes'])} frames: {first}, …"
 
-    @staticmethod
-    def take(item: Item, generator: torch.Generator) -> np.ndarray:
-        """One of the item's encodings, [frames, codebooks]."""
-        number = int(torch.randint(item["codes"].shape[1], (), generator=generator)) if item.step else 0
-        return np.asarray(item["codes"][:, number], np.int64)
+    def take(self, item: Item, generator: torch.Generator) -> Take:
+        """One of the item's encodings. In training, it may be a clip of the teacher's instead."""
+        clip = or_teacher(item, self._taught, self.settings)
+        number = int(torch.randint(clip["codes"].shape[1], (), generator=generator)) if item.step else 0
+        codes = np.asarray(clip["codes"][:, number], np.int64)
+        places = clip["places"][:, number] if "places" in clip else np.zeros(0, np.int64)
+        return Take(clip["prompt"], int(clip["speaker"]), codes, clip.get("units", NO_UNITS), places)

@@ -20,7 +20,18 @@ class SamplingOptions(graftwork_hf.SamplingOptions):
     top_k: int = setting(0, "Draw among so many of the likeliest codes; 0: among all.", ge=0)
     top_p: float = setting(0.9, "Draw among the fewest codes that hold this much probability.", gt=0, le=1)
     repetition_penalty: float = setting(1.2, "Above 1, a codebook's last 16 codes become less likely.", ge=0.1, le=10)
+    history: float = setting(
+        0.0, "In an aligned run, the share of its own earlier frames that the model sees.", ge=0, le=1
+    )
     seed: int = setting(0, "The same seed and row give the same speech.", ge=0, lt=2**63)
+
+
+def guided(logits: Tensor, guidance: float) -> Tensor:
+    """Classifier-free guidance. Unless it is 1, `logits` has the B rows with their text, and then those without."""
+    if guidance == 1:
+        return logits
+    given, without = logits.float().chunk(2)
+    return without + guidance * (given - without)
 
 
 class CodeSampler(graftwork_hf.Sampler):

@@ -8,8 +8,8 @@ import json
 import logging
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,10 +38,15 @@ from graftwork_audio.prompts import (
 from graftwork_audio.speakers import Speakers
 from graftwork_audio.waves import load_audio, wav_bytes
 from graftwork_text2semantic.codes import ready_codes
+from graftwork_text2semantic.pace import Pace
 from graftwork_text2semantic.reading import NO_SPEAKER, ReadingTask
 from graftwork_text2semantic.settings import SpeakingOptions
+from graftwork_text2semantic.texts import NO_UNITS
 
 log = logging.getLogger("graftwork")
+
+_RETRIES = 2
+_ALIGNED_SAMPLING = {"temperature": 0.3}
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class Request:
     """[frames, codebooks] to go on from; usually none."""
     limit: int
     """The most frames to add."""
+    units: np.ndarray = field(default_factory=lambda: NO_UNITS)
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ class Speech:
     """[frames, codebooks], without the reference."""
     stopped: bool
     """Whether the model ended it, not the limit."""
+    fault: str = ""
+    """What its alignment shows to be wrong."""
 
 
 class _Sentence(NamedTuple):
@@ -81,6 +89,19 @@ class SpeakingTask(ReadingTask):
     def generate(self, model: Any, requests: list[Request], options: Any) -> list[Speech]:
         """One batch."""
 
+    @property
+    def usual_sampling(self) -> Mapping[str, Any]:
+        """Overrides the defaults of the sampling options."""
+        return _ALIGNED_SAMPLING if self.settings.is_aligned else {}
+
+    @property
+    def names_speakers(self) -> bool:
+        """Whether the model is told who speaks."""
+        return True
+
+    def paces(self, requests: list[Request], options: Any) -> list[Pace]:
+        return [Pace(self.units, request.units, self.frame_seconds, options) for request in requests]
+
     def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
         if not context.is_main:
             return Evaluation()
@@ -90,7 +111,8 @@ class SpeakingTask(ReadingTask):
             def say(items: list[Item]) -> Iterator[np.ndarray]:
                 return (codec.decode(speech.codes, context.options) for speech in self._retell(model, items))
 
-            judged = self._judge.evaluate(dataset, context, say, codec.sample_rate, self.language)
+            is_phonetic = self.settings.front_end == "ipa"
+            judged = self._judge.evaluate(dataset, context, say, codec.sample_rate, self.language, is_phonetic)
         media, items = dict(judged.media), spread_over(dataset, 0 if context.final else self.settings.samples)
         for number, (item, speech) in enumerate(zip(items, self._retell(model, items), strict=True)):
             media[f"text-{number}.txt"] = item["text"].encode(errors="replace")
@@ -102,15 +124,29 @@ class SpeakingTask(ReadingTask):
         return Evaluation(judged.metrics, media)
 
     def _retell(self, model: Any, items: list[Item]) -> Iterator[Speech]:
-        requests = [
-            Request(i["prompt"], int(i["speaker"]), self._no_codes(), min(self.room(i["prompt"]), 2 * len(i["codes"])))
-            for i in items
-        ]
+        requests = []
+        for item in items:
+            units = np.array(item.get("units", NO_UNITS))
+            limit = min(self.room(item["prompt"], units), 2 * len(item["codes"]))
+            requests.append(Request(item["prompt"], int(item["speaker"]), self._no_codes(), limit, units))
         return self._in_batches(model, requests, self.PredictOptions())
 
     def _in_batches(self, model: Any, requests: list[Request], options: Any) -> Iterator[Speech]:
+        usual = {name: value for name, value in self.usual_sampling.items() if name not in options.model_fields_set}
+        options = options.model_copy(update=usual)
         for start in range(0, len(requests), options.batch_size):
-            yield from self.generate(model, requests[start : start + options.batch_size], options)
+            yield from self._with_retries(model, requests[start : start + options.batch_size], options)
+
+    def _with_retries(self, model: Any, requests: list[Request], options: Any) -> list[Speech]:
+        speeches = self.generate(model, requests, options)
+        for attempt in range(1, 1 + _RETRIES):
+            faulty = [row for row, speech in enumerate(speeches) if speech.fault]
+            if not faulty or not options.temperature:
+                break
+            reseeded = options.model_copy(update={"seed": options.seed + attempt})
+            for row, speech in zip(faulty, self.generate(model, [requests[r] for r in faulty], reseeded), strict=True):
+                speeches[row] = speech
+        return speeches
 
     def predict(self, model: Any, rows: Sequence[Record], options: Any) -> Iterator[Output]:
         codec = self._codec_for(options.codec)
@@ -132,6 +168,8 @@ class SpeakingTask(ReadingTask):
                     cut[0].limit,
                     "Raise max_frames" if cut[0].limit == options.max_frames else "Shorten the text",
                 )
+            for fault in (speech.fault for speech in speeches if speech.fault):
+                log.warning("%s: the model %s. Listen to it, and try another seed or train on.", row.place, fault)
             yield self._output(text, speeches, pause, codec, options)
 
     def split_row(self, row: Record, options: Any) -> list[dict[str, Any]]:
@@ -143,32 +181,37 @@ class SpeakingTask(ReadingTask):
         own = bool(row.text("reference") or row.text("reference_text"))
         path = _beside(row.place, row.text("reference")) if own else options.reference and str(options.reference)
         transcript = row.text("reference_text") if own else options.reference_text
-        unnamed = bool(path) and not (row.text("speaker") or options.speaker) and len(self.speakers) > 1
+        is_named = bool(row.text("speaker") or options.speaker)
+        unnamed = len(self.speakers) > 1 and not is_named and (bool(path) or not self.names_speakers)
         text, speaker = read_prompt(row, Speakers([]) if unnamed else self.speakers, options.speaker)
         speaker, requests, warnings = NO_SPEAKER if unnamed else speaker, [], []
         with located(row.place):
             if bool(path) != bool(transcript):
                 raise UserError("a reference needs both reference=CLIP and reference_text=WHAT_IT_SAYS. Give both.")
+            if path and self.settings.is_aligned:
+                raise UserError("an aligned run takes no reference. To get that voice, train on it with --base RUN.")
+            if is_named and len(self.speakers) > 1 and not self.names_speakers:
+                warnings.append("this model's prompt has no speaker. To choose a voice, give reference=CLIP")
             codes = reference(path) if path else self._no_codes()
             voice = self._description(row, options) or self._name(speaker)
             sentences, pauses = read_sentences(text, options.language or self.language, options.lexicon)
             for sentence, pause in zip(sentences, pauses, strict=True):
-                refuse_phonemes(sentence)
+                if self.settings.front_end in (None, "characters"):
+                    refuse_phonemes(sentence)
                 written = f"{transcript} {sentence}" if path else sentence
-                said, warning = self.speakable(self.in_words(written, options.language))
-                prompt = self.prompt(said, voice)
-                if (room := self.room(prompt) - len(codes)) < 1:
+                prompt, units, warning = self.read_text(written, voice, options.language, is_new=True)
+                if (room := self.room(prompt, units) - len(codes)) < 1:
                     beside = f" and the reference's {len(codes):,} frames" if path else ""
                     raise UserError(
                         f"the prompt's {len(prompt):,} tokens{beside} leave no room for speech in the model's "
                         "context. Shorten the sentence."
                     )
-                request = Request(prompt, speaker, codes, min(room, options.max_frames or room))
+                request = Request(prompt, speaker, codes, min(room, options.max_frames or room), units)
                 requests.append(_Sentence(sentence, request, pause))
                 warnings.append(warning)
         for warning in filter(None, dict.fromkeys(warnings)):
             log.warning("%s: %s.", row.place, warning)
-        if self.language:
+        if self.language and self.settings.front_end != "ipa":
             warn_of_other_language(row, self.language)
         return requests
 

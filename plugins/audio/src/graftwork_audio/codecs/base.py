@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -18,7 +19,7 @@ from graftwork import Assets, Example, UserError, component, first_line
 from graftwork_audio.mels import MelSettings
 from graftwork_audio.vocoders import VocoderOptions
 
-__all__ = ["Codec", "CodecRequest", "load_codec", "make_codec", "store_codec", "stored_codec"]
+__all__ = ["Codec", "CodecRequest", "codec_kind", "load_codec", "make_codec", "store_codec", "stored_codec"]
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ def make_codec(wanted: CodecRequest, examples: Iterable[Example], assets: Assets
     """A new codec of the shape that is wanted, or a `UserError` that begins with `setting`."""
     name = wanted.name
     try:
-        source = name if "/" in name or os.path.isfile(os.path.join(name, "config.json")) else None
-        kind = _model_type(source) if source else name
+        kind = codec_kind(name)
+        source = name if _is_source(name) else None
         codec: Codec = component("codec", kind).create(wanted, source, examples, assets)
         if (wanted.codebooks or codec.codebooks, wanted.size or codec.size) != (codec.codebooks, codec.size):
             raise UserError(
@@ -111,6 +112,28 @@ def load_codec(assets: Assets) -> Codec:
     return codec
 
 
+@contextmanager
+def in_fp32(device: torch.device) -> Iterator[None]:
+    """For a pretrained codec, so that its codes do not depend on the run's precision."""
+    no_tf32 = torch.backends.cudnn.flags(torch.backends.cudnn.enabled, deterministic=True, allow_tf32=False)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), no_tf32:
+        yield
+
+
+def refuse_vocoder(options: VocoderOptions | None) -> None:
+    if options and (options.vocoder_path or options.vocoder != VocoderOptions().vocoder):
+        raise UserError("vocoder: this run's codec makes the sound itself. Leave vocoder and vocoder_path out.")
+
+
+def codec_kind(name: str) -> str:
+    """The name under which the codec is offered, also for a hub name or a folder."""
+    return _model_type(name) if _is_source(name) else name
+
+
+def _is_source(name: str) -> bool:
+    return "/" in name or os.path.isfile(os.path.join(name, "config.json"))
+
+
 def _model_type(source: str) -> str:
     try:
         if os.path.isdir(source):
@@ -119,9 +142,8 @@ def _model_type(source: str) -> str:
             from huggingface_hub import hf_hub_download
 
             file = Path(hf_hub_download(source, "config.json"))
-        return str(json.loads(file.read_text(encoding="utf-8-sig"))["model_type"])
-    except ImportError as error:
-        raise UserError("this needs transformers: pip install 'graftwork-audio[transformers]'") from error
+        config = json.loads(file.read_text(encoding="utf-8-sig"))
+        return "snac" if "vq_strides" in config else str(config["model_type"])  # SNAC's names no type
     except Exception as error:  # the hub's client has many kinds of its own
         raise UserError(
             f"no config.json with a model_type was found in such a folder, on the hub or in its cache "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from graftwork import Assets, Example, UserError, track
 from graftwork_audio.codecs.base import Codec, CodecRequest
 from graftwork_audio.mels import Mel
 from graftwork_audio.vocoders import VocoderOptions, load_vocoder
-from graftwork_audio.waves import in_parallel
+from graftwork_audio.waves import in_parallel, load_audio
 
 _CODEBOOKS, _SIZE = 4, 256
 _FRAMES_PER_CODE, _MOST_FRAMES = 256, 1_000_000
@@ -28,8 +29,9 @@ class KMeans(Codec):
 
     fitted = True
 
-    def __init__(self, mel: Mel, centres: Tensor) -> None:
-        self.mel, self.centres = mel, centres  # [K, size, bins], on the normalised mel's scale
+    def __init__(self, mel: Mel, centres: Tensor, spread: Tensor | None = None) -> None:
+        self.mel, self.centres = mel, centres  # [K, size, any]
+        self.spread = spread  # [any]: how much a frame usually varies within a clip
         self.sample_rate, self.hop = mel.sample_rate, mel.hop
         self.codebooks, self.size, _ = centres.shape
 
@@ -44,26 +46,30 @@ class KMeans(Codec):
         order = [clips[index] for index in torch.randperm(len(clips), generator=generator).tolist()]
         needed = min(_FRAMES_PER_CODE * max(size, _SIZE), _MOST_FRAMES) * mel.hop / mel.sample_rate
         count = 1 + sum(total < needed for total in itertools.accumulate(seconds for _, seconds in order))
-        rest = torch.from_numpy(np.concatenate(list(in_parallel(mel.of_file, (path for path, _ in order[:count])))))
+        recordings = (load_audio(path, mel.sample_rate) for path, _ in order[:count])
+        analysed = list(in_parallel(functools.partial(cls.analyse, mel), recordings))
+        rest = torch.cat(analysed)
         if len(rest) < 2:
             raise UserError(f"the clips are too short for frames of {mel.hop} samples. Lower task.mel.hop.")
         books = []
         for _ in track(range(total := wanted.codebooks or _CODEBOOKS), "Fitting codebooks", total):
             books.append(_cluster(rest, size, generator))
             rest = rest - books[-1][_nearest(rest, books[-1])]
-        return cls(mel, torch.stack(books))
+        spread = torch.stack([frames.std(0, correction=0) for frames in analysed if len(frames)]).mean(0)
+        return cls(mel, torch.stack(books), spread)
 
     def store(self, assets: Assets) -> dict[str, Any]:
         self.mel.store(assets)
-        assets.save_tensors("centres", {"centres": self.centres})
+        assert self.spread is not None
+        assets.save_tensors("centres", {"centres": self.centres, "spread": self.spread})
         return {}
 
     @classmethod
     def load(cls, assets: Assets, stored: dict[str, Any]) -> Self:
-        return cls(Mel.load(assets), assets.load_tensors("centres")["centres"])
+        return cls(Mel.load(assets), **assets.load_tensors("centres"))
 
     def encode(self, samples: np.ndarray) -> np.ndarray:
-        rest, codes = torch.from_numpy((self.mel(samples) - self.mel.mean) / self.mel.std), []
+        rest, codes = self.analyse(self.mel, samples), []
         for book in self.centres:
             codes.append(_nearest(rest, book))
             rest = rest - book[codes[-1]]
@@ -71,7 +77,15 @@ class KMeans(Codec):
 
     def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
         frames = self.centres[torch.arange(self.codebooks), torch.from_numpy(codes.astype(np.int64))].sum(1)
-        return load_vocoder(self.mel, options)(self.mel.denormalise(frames)).numpy()
+        return self.synthesise(frames, options).numpy()
+
+    @staticmethod
+    def analyse(mel: Mel, samples: np.ndarray) -> Tensor:
+        """[T, any]: the frames that are quantised."""
+        return torch.from_numpy(mel.normalise(mel(samples)))
+
+    def synthesise(self, frames: Tensor, options: VocoderOptions | None) -> Tensor:
+        return load_vocoder(self.mel, options)(self.mel.denormalise(frames))
 
     def vectors(self) -> Tensor:
         return self.centres

@@ -6,16 +6,16 @@ import importlib.util
 import math
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import soxr
 import torch
 from torch import Tensor
 
 from graftwork import Assets, Base, Example, UserError, first_line, model_loaded, to_device
-from graftwork_audio.codecs.base import Codec, CodecRequest
+from graftwork_audio.codecs.base import Codec, CodecRequest, in_fp32, refuse_vocoder
 from graftwork_audio.vocoders import VocoderOptions
 
 _FOLDER = "codec"
@@ -27,6 +27,7 @@ class Neural(Codec):
 
     usual: ClassVar[str]
     """The hub name that the codec's own name stands for."""
+    rate_key: ClassVar[str] = "sampling_rate"
 
     def __init__(self, source: str, revision: str | None, codebooks: int | None) -> None:
         if not all(map(importlib.util.find_spec, ("graftwork_hf", "transformers"))):
@@ -42,7 +43,7 @@ class Neural(Codec):
         except UserError as error:
             raise UserError(f"cannot load the codec {source}: {error.cause}") from error
         self.source, self.revision = source, revision
-        self.sample_rate = self.model.config.sampling_rate
+        self.sample_rate = getattr(self.model.config, self.rate_key)
         self.hop, self.size, available = self._shape(self.model.config)
         self.codebooks = min(codebooks or _USUAL_CODEBOOKS, available)
 
@@ -66,16 +67,10 @@ class Neural(Codec):
         self.model.to(device)
         return self
 
-    @contextmanager
-    def _in_fp32(self) -> Iterator[None]:
-        no_tf32 = torch.backends.cudnn.flags(torch.backends.cudnn.enabled, deterministic=True, allow_tf32=False)
-        with torch.no_grad(), torch.autocast(self.model.device.type, enabled=False), no_tf32:
-            yield
-
     def encode(self, samples: np.ndarray) -> np.ndarray:
         # Whole frames: left to themselves, some codecs round up and some drop the end.
         whole = torch.from_numpy(np.pad(samples.astype(np.float32), (0, -len(samples) % self.hop)))
-        with self._in_fp32():
+        with in_fp32(self.model.device):
             return (
                 self._encode(to_device(whole, self.model.device))[: self.codebooks, : len(whole) // self.hop]
                 .T.cpu()
@@ -83,11 +78,10 @@ class Neural(Codec):
             )
 
     def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
-        if options and (options.vocoder_path or options.vocoder != VocoderOptions().vocoder):
-            raise UserError("vocoder: this run's codec makes the sound itself. Leave vocoder and vocoder_path out.")
+        refuse_vocoder(options)
         if not len(codes):  # a model may stop at once, and a convolution refuses no frames
             return np.zeros(0, np.float32)
-        with self._in_fp32():
+        with in_fp32(self.model.device):
             frames = to_device(torch.from_numpy(codes.astype(np.int64).T.copy()), self.model.device)
             samples = self._decode(frames[None]).flatten().cpu().numpy()
         length = len(codes) * self.hop
@@ -174,3 +168,24 @@ class Xcodec2(Neural):
                 "Install the release that was built for this torch."
             ) from error
         return extract(samples, sampling_rate=self.sample_rate, return_tensors="pt")
+
+
+class NeuCodec(Neural):
+    """It listens at 16 kHz, and speaks at 24."""
+
+    usual = "neuphonic/neucodec"
+    rate_key = "output_sampling_rate"
+
+    def _shape(self, config: Any) -> tuple[int, int, int]:
+        return config.hop_length, math.prod(config.quantization_levels), 1
+
+    def _encode(self, samples: Tensor) -> Tensor:
+        # The features are w2v-BERT's. NeuCodec's own extractor computes the same ones, but needs torchaudio.
+        from transformers import SeamlessM4TFeatureExtractor
+
+        rate, hop = self.model.config.input_sampling_rate, self.model.config.encoder_hop_length
+        heard = np.pad(soxr.resample(samples.cpu().numpy(), self.sample_rate, rate), (0, hop))
+        features = SeamlessM4TFeatureExtractor(sampling_rate=rate)(heard, sampling_rate=rate, return_tensors="pt")
+        inputs = to_device([torch.from_numpy(heard)[None, None], features["input_features"]], samples.device)
+        codes: Tensor = self.model.encode(*inputs).audio_codes[0]
+        return codes

@@ -6,13 +6,14 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pydantic
 
-from graftwork import Example, Settings, Source, UserError, atomic, cache_root, hash_path, setting, track
+from graftwork import Example, Item, Settings, Source, UserError, atomic, cache_root, hash_path, setting, track
 from graftwork_audio.languages import ENGLISH, name_of, primary
 from graftwork_audio.prompts import split_sentences
 from graftwork_audio.spoken import spoken_form
@@ -20,7 +21,7 @@ from graftwork_audio.teacher.piper import PiperVoice
 from graftwork_audio.teacher.sentences import english_sentences
 from graftwork_audio.waves import wav_bytes
 
-__all__ = ["Teacher", "TeacherSettings", "warn_of_little_speech"]
+__all__ = ["Teacher", "TeacherSettings", "or_teacher", "warn_of_little_speech"]
 
 log = logging.getLogger("graftwork")
 
@@ -103,6 +104,14 @@ class Teacher:
             with atomic(path) as partial:
                 partial.write_bytes(wav_bytes(levelled, self._voice.rate))
         return paths
+
+
+def or_teacher(item: Item, clips: Sequence[Mapping[str, Any]], settings: TeacherSettings) -> Mapping[str, Any]:
+    """For `Task.collate`. In training, a share of the examples give their place to one of the teacher's `clips`."""
+    generator = np.random.default_rng(item.generator().initial_seed())
+    if not (clips and item.step) or generator.random() >= settings.teacher_share:
+        return item
+    return clips[int(generator.integers(len(clips)))]
 
 
 def warn_of_little_speech(examples: Iterable[Example]) -> None:

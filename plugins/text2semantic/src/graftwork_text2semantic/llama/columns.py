@@ -9,7 +9,7 @@ import numpy as np
 from graftwork import UserError
 from graftwork_text2semantic.codes import Codebooks
 from graftwork_text2semantic.llama.model import END_CODE, FIRST_CODE, NO_CODE
-from graftwork_text2semantic.reading import text_ids
+from graftwork_text2semantic.texts import text_ids
 
 
 class Layout:

@@ -15,7 +15,7 @@ from graftwork_hf import load_tokenizer, read_json
 from graftwork_text2semantic.codes import Codebooks
 from graftwork_text2semantic.foreign import count_tokens, read_weights
 from graftwork_text2semantic.llama.model import FIRST_CODE
-from graftwork_text2semantic.reading import TOKENIZER
+from graftwork_text2semantic.texts import TOKENIZER
 
 log = logging.getLogger("graftwork")
 
@@ -112,6 +112,7 @@ def _convert(weights: dict[str, Tensor], config: dict[str, Any]) -> tuple[dict[s
     return converted, {
         "prompt": "fish",
         "tokenizer": None,
+        "front_end": None,
         "width": width,
         "layers": layers,
         "fast_layers": 0,

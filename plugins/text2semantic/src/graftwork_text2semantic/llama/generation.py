@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from graftwork import Packing, pack, to_device
 from graftwork_hf import Cache
 from graftwork_text2semantic.llama.columns import Layout
 from graftwork_text2semantic.llama.model import FIRST_CODE, CodebookLlama
-from graftwork_text2semantic.sampling import PENALTY_WINDOW, CodeSampler, SamplingOptions
+from graftwork_text2semantic.sampling import PENALTY_WINDOW, CodeSampler, SamplingOptions, guided
 from graftwork_text2semantic.speaking import Request, Speech
 
 
@@ -38,10 +39,7 @@ def generate(
     recent = torch.zeros(len(rows), 0, max(1, model.codebooks), dtype=torch.long, device=device)
 
     def draw(logits: Tensor, codebook: int) -> Tensor:
-        if copies == 2:
-            given, without = logits.float().chunk(2)
-            logits = without + guidance * (given - without)
-        return sampler.draw(logits, recent[:, :, codebook]).repeat(copies)
+        return sampler.draw(guided(logits, guidance), recent[:, :, codebook]).repeat(copies)
 
     while True:
         states = model(columns, speakers, packing, cache)[packing.offsets[1:] - 1]
@@ -53,14 +51,12 @@ def generate(
 
         # A frame is drawn for the rows that have just ended too, so that one read from the device tells both.
         if code_ids is None:
-            column = torch.full((len(states), 1), layout.frame, device=device)
-            for codebook, head in enumerate(model.codebook_outputs):
-                logits = head(model.codebook_states(states, column[:, 1:])[:, -1])[:, FIRST_CODE:]
-                column = torch.cat([column, FIRST_CODE + draw(logits, codebook)[:, None]], 1)
-            codes = column[: len(rows), 1:] - FIRST_CODE
+            codes = model.draw_frame(states, draw)
+            column = F.pad(codes + FIRST_CODE, (1, 0), value=layout.frame)
         else:
             codes = draw(going_on, 0)[:, None]
-            column, codes = code_ids[codes], codes[: len(rows)]
+            column = code_ids[codes]
+        codes = codes[: len(rows)]
         recent = torch.cat([recent, codes[:, None]], 1)[:, -PENALTY_WINDOW:]
         for row, (has_ended, *frame) in zip(rows, torch.cat([ended[:, None], codes], 1).tolist(), strict=True):
             if has_ended or len(frames[row]) == requests[row].limit:

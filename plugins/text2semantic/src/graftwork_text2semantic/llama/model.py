@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork import Packing
 from graftwork_hf import Cache
 from graftwork_text2semantic.llama.blocks import Shape, Stack
+from graftwork_text2semantic.llama.text import UnitEncoder
 from graftwork_text2semantic.starting_rows import project
 
 NO_CODE, END_CODE, FIRST_CODE = 0, 1, 2
 """What a codebook row holds: nothing (in the prompt), the end, or a code + 2."""
+
+NO_UNIT = -1
+"""The row of `encode_text` for a column whose text is hidden."""
 
 _EMBEDDING_STD = 0.3
 
@@ -20,8 +27,18 @@ class CodebookLlama(nn.Module):
     """With `fast_layers`, a frame's codes are predicted one after another (dual-AR); without, all at once."""
 
     def __init__(
-        self, shape: Shape, layers: int, fast_layers: int, tokens: int, codebooks: int, codes: int, speakers: int
+        self,
+        shape: Shape,
+        layers: int,
+        fast_layers: int,
+        tokens: int,
+        codebooks: int,
+        codes: int,
+        speakers: int,
+        symbols: int = 0,
+        has_teacher: bool = False,
     ) -> None:
+        """`symbols`: how many the front end has, in the aligned layout."""
         super().__init__()
         self.codebooks, self.tokens, self.values = codebooks, tokens, FIRST_CODE + codes
         width, rows = shape.width, codebooks * self.values
@@ -39,6 +56,8 @@ class CodebookLlama(nn.Module):
                 nn.init.normal_(module.weight, std=_EMBEDDING_STD)
         if self.speakers is not None:  # a new speaker starts as no change to what a base has learned
             nn.init.zeros_(self.speakers.weight)
+        self.text = UnitEncoder(symbols, width, min(3 * shape.dropout, 0.5)) if symbols else None
+        self.teacher = nn.Parameter(torch.zeros(width)) if has_teacher else None
 
     @torch.no_grad()
     def start_from(self, vectors: Tensor, token_ids: Tensor | None) -> None:
@@ -55,14 +74,33 @@ class CodebookLlama(nn.Module):
         if self.fast_embeddings is not None:
             self.fast_embeddings.weight.view(-1, self.values, width)[:, FIRST_CODE:] = project(vectors[:-1], width)
 
-    def forward(self, columns: Tensor, speakers: Tensor, packing: Packing, cache: Cache | None = None) -> Tensor:
-        """columns [N, 1 + K], speakers [B] -> [N, D]: the state from which each column's successor is predicted."""
+    def encode_text(self, units: Tensor, packing: Packing) -> Tensor:
+        """[U, symbols of a unit] -> [U + 1, D]. The last row is `NO_UNIT`."""
+        assert self.text is not None
+        return F.pad(self.text(units, packing), (0, 0, 0, 1))
+
+    def forward(
+        self,
+        columns: Tensor,
+        speakers: Tensor,
+        packing: Packing,
+        cache: Cache | None = None,
+        text: Tensor | None = None,
+    ) -> Tensor:
+        """columns [N, 1 + K], speakers [B] -> [N, D]: the state from which each column's successor is predicted.
+
+        A speaker below 0 is the teacher. In the aligned layout, `text` [N, D] has each column's row of `encode_text`.
+        """
         states = self.embeddings(columns[:, 0])
+        if text is not None:
+            states = states + text
+        if self.teacher is not None:
+            states = states + (speakers < 0)[packing.sequence, None] * self.teacher
         if self.codebook_embeddings is not None:
             codes = columns[:, 1:]
             states = states + (self._look_up(self.codebook_embeddings, codes) * (codes != NO_CODE)[..., None]).sum(1)
         if self.speakers is not None:
-            states = states + self.speakers(speakers)[packing.sequence]
+            states = states + self.speakers(speakers.clamp(min=0))[packing.sequence]
         result: Tensor = self.slow(states, packing, cache)
         return result
 
@@ -75,6 +113,14 @@ class CodebookLlama(nn.Module):
         steps = torch.cat([states[:, None], self._look_up(self.fast_embeddings, earlier)], 1).cumsum(1)
         result: Tensor = self.fast(steps.flatten(0, 1), Packing([count] * len(states), states.device))
         return result.view(len(states), count, -1)
+
+    def draw_frame(self, states: Tensor, draw: Callable[[Tensor, int], Tensor]) -> Tensor:
+        """states [M, D] -> codes [M, K]. `draw` is given each codebook's logits [M, codes] and number."""
+        codes = torch.zeros(len(states), 0, dtype=torch.long, device=states.device)
+        for codebook, head in enumerate(self.codebook_outputs):
+            logits = head(self.codebook_states(states, codes + FIRST_CODE)[:, -1])[:, FIRST_CODE:]
+            codes = torch.cat([codes, draw(logits, codebook)[:, None]], 1)
+        return codes
 
     def _look_up(self, table: nn.Embedding, codes: Tensor) -> Tensor:
         result: Tensor = table(codes + torch.arange(codes.shape[1], device=codes.device) * self.values)

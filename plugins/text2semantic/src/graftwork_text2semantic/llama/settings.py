@@ -38,7 +38,12 @@ class LlamaSettings(SpeakingSettings):
     prompt_dropout: float = setting(
         0.1, "Share of examples seen without their text, which guidance needs; likewise their speaker.", ge=0, lt=1
     )
-    frame_dropout: float = setting(0.0, "Share of frames whose codes the model does not see.", ge=0, lt=1)
+    frame_dropout: float = setting(
+        0.0,
+        "Share of frames whose codes the model does not see. The aligned layout hides most of them anyway.",
+        ge=0,
+        lt=1,
+    )
 
     @pydantic.model_validator(mode="after")
     def _heads_divide(self) -> Self:
@@ -46,6 +51,14 @@ class LlamaSettings(SpeakingSettings):
             raise ValueError(f"a width of {self.width} gives {self.heads} heads no even width each; change either")
         if self.heads % (self.kv_heads or self.heads):
             raise ValueError(f"{self.kv_heads} kv_heads do not divide {self.heads} heads; change either")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _layout_fits(self) -> Self:
+        if self.front_end and self.prompt == "fish":
+            raise ValueError("a fish-speech base reads the text with its own tokenizer; leave front_end out")
+        if self.is_aligned and (self.codebooks == 0 or self.tokenizer):
+            raise ValueError("the aligned layout needs codebook rows, and takes no tokenizer; set align=false")
         return self
 
 
@@ -64,18 +77,21 @@ DEFAULTS: dict[str, Any] = {
     "train.micro_batch_size": "auto",
 }
 
+ALIGNED: dict[str, Any] = {"train.batch_size": 8}
+"""With the alignment given, a step on a few clips already has thousands of examples of sounds."""
+
 PRESETS: dict[str, dict[str, Any]] = {
     # A constant rate and averaged weights: it is good whenever the clock stops it.
     "small": {
         "task.feed_forward": 320,
-        "task.takes": 8,
+        "task.align": True,
+        "task.takes": None,
         "task.dropout": 0.05,
         "task.frame_dropout": 0.1,
         "optimizer.lr": 3e-3,
         "optimizer.betas": [0.9, 0.98],
         "schedule": "constant",
         "train.steps": 20_000,
-        "train.batch_size": 32,
         "train.average": 0.998,
         "train.evaluate_every": 250,
         "train.log_every": 50,

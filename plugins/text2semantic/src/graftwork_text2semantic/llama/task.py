@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,18 +30,21 @@ from graftwork import (
     pack,
 )
 from graftwork_audio.demo import VOICES, WORDS, demo_corpus
-from graftwork_audio.speakers import Speakers
 from graftwork_audio.substitutes import with_known_symbols
 from graftwork_hf import cross_entropy, load_tokenizer, pin_revision
 from graftwork_text2semantic.codes import fit_codes
+from graftwork_text2semantic.llama.aligned import TOKENS, aligned_columns, generate_aligned
 from graftwork_text2semantic.llama.blocks import Block, Shape
 from graftwork_text2semantic.llama.columns import FishLayout, Layout
 from graftwork_text2semantic.llama.fish import import_fish
 from graftwork_text2semantic.llama.generation import generate
-from graftwork_text2semantic.llama.model import NO_CODE, CodebookLlama
-from graftwork_text2semantic.llama.settings import DEFAULTS, PRESETS, LlamaOptions, LlamaSettings
-from graftwork_text2semantic.reading import NO_SPEAKER, TOKENIZER
+from graftwork_text2semantic.llama.model import NO_CODE, NO_UNIT, CodebookLlama
+from graftwork_text2semantic.llama.settings import ALIGNED, DEFAULTS, PRESETS, LlamaOptions, LlamaSettings
+from graftwork_text2semantic.pace import hidden_in_training
+from graftwork_text2semantic.reading import NO_SPEAKER
 from graftwork_text2semantic.speaking import Request, SpeakingTask, Speech, demo_rows
+from graftwork_text2semantic.teaching import TEACHER, has_had_teacher
+from graftwork_text2semantic.texts import TOKENIZER
 
 _TOP = 5
 _GUIDANCE = 2.0
@@ -55,6 +58,20 @@ class Batch:
     labels: Tensor  # [N, 1 + K]
     spoken: Tensor  # [M]: the columns whose label is speech
     tokens: int  # what the token loss is a mean over
+    units: Tensor  # [U, symbols of a unit]; this and the next two only in the aligned layout
+    unit_packing: Packing
+    places: Tensor  # [N]: each column's row among the units
+
+
+class _Columns(NamedTuple):
+    """One example."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
+    is_spoken: np.ndarray
+    speaker: int
+    units: np.ndarray
+    places: np.ndarray
 
 
 class Text2Semantic(SpeakingTask):
@@ -73,10 +90,12 @@ class Text2Semantic(SpeakingTask):
 
     # Data
 
-    def fit(self, examples: Iterable[Example]) -> None:
+    def defaults_for(self, examples: Iterable[Example]) -> Mapping[str, Any]:
+        return ALIGNED if self.settings.is_aligned else {}
+
+    def fit_model(self, examples: Iterable[Example]) -> None:
         if self.settings.prompt == "fish" and "fish" not in self.assets:
             raise UserError("task.prompt=fish: that is for a fish-speech --base, which sets it. Leave it out.")
-        self.fit_language(examples)
         if (name := self.settings.tokenizer) and not (self.assets.folder / TOKENIZER).exists():
             try:
                 tokenizer = load_tokenizer(Base(name, None if os.path.isdir(name) else pin_revision(name)))
@@ -84,16 +103,15 @@ class Text2Semantic(SpeakingTask):
                 raise UserError(error.cause, place=f"task.tokenizer={name}") from error
             tokenizer.save_pretrained(self.assets.folder / TOKENIZER)
         fit_codes(self.assets, self.settings, examples)
-        Speakers.fit(self.assets, examples)
         seen = set(self.assets.load("characters")["seen"] if "characters" in self.assets else " ")
         for example in examples:
             seen.update(_tidy(self.in_words(example.values["text"])))
         self.assets.save("characters", {"seen": "".join(sorted(seen))})
 
     def prompt(self, text: str, speaker: str) -> np.ndarray:
-        return self.layout.prompt(_tidy(text), speaker)
+        return self.layout.without_text if self.settings.is_aligned else self.layout.prompt(_tidy(text), speaker)
 
-    def room(self, prompt: np.ndarray) -> int:
+    def room(self, prompt: np.ndarray, units: np.ndarray) -> int:
         return self.settings.max_length - len(prompt) - 1
 
     def speakable(self, text: str) -> tuple[str, str]:
@@ -128,7 +146,15 @@ class Text2Semantic(SpeakingTask):
         )
         speakers = len(self.speakers) if settings.prompt == "plain" else 0
         model = CodebookLlama(
-            shape, settings.layers, settings.fast_layers, layout.size, layout.rows, self.codebooks.size, speakers
+            shape,
+            settings.layers,
+            settings.fast_layers,
+            tokens=TOKENS if settings.is_aligned else layout.size,
+            codebooks=layout.rows,
+            codes=self.codebooks.size,
+            speakers=speakers,
+            symbols=len(self.units.is_pause) if settings.is_aligned else 0,
+            has_teacher=has_had_teacher(self.assets),
         )
         if self.codec and (vectors := self.codec.vectors()) is not None:
             model.start_from(vectors, None if layout.code_ids is None else torch.as_tensor(layout.code_ids))
@@ -139,16 +165,28 @@ class Text2Semantic(SpeakingTask):
 
     def adapter_targets(self, model: nn.Module) -> Sequence[str]:
         layers = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding))
-        return [name for name in layers if name != "speakers"]
+        return [name for name in layers if name not in ("speakers", "text.symbols")]  # these grow
 
     # Learning
 
     def collate(self, items: Sequence[Item], dataset: Dataset) -> Batch:
-        inputs, labels, spoken, speakers = zip(*map(self._lay_out, items), strict=True)
-        frames = sum(len(item["codes"]) + 1 for item in items)  # and the end
-        read = sum(len(item["prompt"]) - 1 for item in items) if self._learns_prompt else 0
-        rows = torch.from_numpy(np.concatenate(spoken).nonzero()[0])
-        return Batch(*pack(inputs), torch.tensor(speakers), pack(labels)[0], rows, frames + read)
+        inputs, labels, is_spoken, speakers, units, places = zip(*map(self._lay_out, items), strict=True)
+        spoken = torch.from_numpy(np.concatenate(is_spoken).nonzero()[0])
+        columns, packing = pack(inputs)
+        all_units, unit_packing = pack(units)
+        firsts = unit_packing.offsets[:-1].tolist()
+        rows = [np.where(own == NO_UNIT, NO_UNIT, first + own) for first, own in zip(firsts, places, strict=True)]
+        return Batch(
+            columns,
+            packing,
+            torch.tensor(speakers),
+            pack(labels)[0],
+            spoken,
+            len(columns) if self._learns_prompt else len(spoken),
+            all_units,
+            unit_packing,
+            pack(rows)[0],
+        )
 
     def counts(self, batch: Batch) -> Mapping[str, int]:
         codes = len(batch.spoken) * self.layout.rows
@@ -157,7 +195,9 @@ class Text2Semantic(SpeakingTask):
         return {"token": batch.tokens, "codebook": codes, "top_5_accuracy": codes}
 
     def loss(self, model: CodebookLlama, batch: Batch, step: Step) -> Losses:
-        states, labels, spoken = model(batch.columns, batch.speakers, batch.packing), batch.labels, batch.spoken
+        text = model.encode_text(batch.units, batch.unit_packing)[batch.places] if model.text else None
+        states = model(batch.columns, batch.speakers, batch.packing, text=text)
+        labels, spoken = batch.labels, batch.spoken
         frames, wanted = states[spoken], labels[spoken]
         read = (states, labels[:, 0]) if self._learns_prompt else (frames, wanted[:, 0])
         token, hits = cross_entropy(model.output, *read, 0 if model.codebooks else _TOP)
@@ -172,27 +212,37 @@ class Text2Semantic(SpeakingTask):
     def _learns_prompt(self) -> bool:
         return self.settings.prompt == "fish" and self.layout.rows > 0
 
-    def _lay_out(self, item: Item) -> tuple[Any, Any, Any, int]:
-        """Input columns, label columns, which labels are speech, and the speaker's row."""
-        settings, prompt, speaker = self.settings, item["prompt"], int(item["speaker"])
-        generator = item.generator()
-        codes = self.take(item, generator)
+    def _lay_out(self, item: Item) -> _Columns:
+        settings, generator = self.settings, item.generator()
+        prompt, speaker, codes, units, places = self.take(item, generator)
         draws = torch.rand(2 + len(codes), generator=generator).numpy()
         if not (item.step and settings.dropout):
             draws[:] = 1
-        prompt = self.layout.without_text if draws[0] < settings.prompt_dropout else prompt
-        speaker = NO_SPEAKER if draws[1] < settings.prompt_dropout else speaker
+        hides_text, hides_speaker = draws[:2] < settings.prompt_dropout
+        if hides_speaker and speaker != TEACHER:
+            speaker = NO_SPEAKER
+
+        if settings.is_aligned:
+            inputs, labels = aligned_columns(places, len(units), codes)
+            inputs[hidden_in_training(torch.rand(1 + len(codes), generator=generator).numpy()), 1:] = NO_CODE
+            places = np.full_like(places, NO_UNIT) if hides_text else places
+            return _Columns(inputs, labels, np.ones(len(codes), bool), speaker + 1, units, places)
+
+        prompt = self.layout.without_text if hides_text else prompt
         columns = self.layout.columns(prompt, codes, ended=True)
         inputs, hidden = columns[:-1].copy(), len(prompt) + (draws[2:] < settings.frame_dropout).nonzero()[0]
         inputs[hidden, 0], inputs[hidden, 1:] = self.layout.frame, NO_CODE
-        return inputs, columns[1:], np.arange(1, len(columns)) >= len(prompt), speaker + 1
+        return _Columns(inputs, columns[1:], np.arange(1, len(columns)) >= len(prompt), speaker + 1, units, places)
 
     # Use
 
     def generate(self, model: Any, requests: list[Request], options: Any) -> list[Speech]:
         can_guide = self.settings.dropout and self.settings.prompt_dropout and self.settings.prompt == "plain"
         guidance = (_GUIDANCE if can_guide else 1.0) if options.guidance is None else options.guidance
-        return generate(model, self.layout, [replace(r, speaker=r.speaker + 1) for r in requests], options, guidance)
+        requests = [replace(request, speaker=request.speaker + 1) for request in requests]
+        if self.settings.is_aligned:
+            return generate_aligned(model, requests, self.paces(requests, options), options, guidance)
+        return generate(model, self.layout, requests, options, guidance)
 
     @classmethod
     def sample(cls, folder: Path) -> Sample:

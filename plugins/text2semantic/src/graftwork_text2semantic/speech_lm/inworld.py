@@ -13,8 +13,8 @@ from graftwork import Assets, Base, Imported, UserError
 from graftwork_hf import load_config, load_tokenizer, pin_revision, read_json
 from graftwork_text2semantic.codes import Codebooks
 from graftwork_text2semantic.foreign import count_tokens, read_weights
-from graftwork_text2semantic.reading import TOKENIZER
-from graftwork_text2semantic.speech_lm.vocabulary import CODE, CONTROLS
+from graftwork_text2semantic.prompts import INWORLD
+from graftwork_text2semantic.texts import TOKENIZER
 
 CONFIG = "model"
 """The asset folder with the model's configuration. The weights it began from are not needed, nor fetched."""
@@ -37,8 +37,8 @@ def import_inworld(path: Path, assets: Assets) -> Imported | None:
         raise UserError(f"{place}: modeling.parameters.model_name is missing. Add the base model's name.") from error
     weights = read_weights(_latest(path), "model")
     tokenizer = load_tokenizer(Base(str(folder)))
-    codebooks = Codebooks(1, count_tokens(tokenizer, CODE, path))
-    if missing := sorted(set(CONTROLS) - set(tokenizer.get_vocab())):
+    codebooks = Codebooks(1, count_tokens(tokenizer, INWORLD.code, path))
+    if missing := sorted(set(INWORLD.controls) - set(tokenizer.get_vocab())):
         raise UserError(f"--base {path}: its tokenizer lacks {missing[0]}. Put the trained model's tokenizer there.")
 
     local = next((place for place in (folder, folder / name, Path(name)) if (place / "config.json").is_file()), None)
@@ -62,7 +62,7 @@ def import_inworld(path: Path, assets: Assets) -> Imported | None:
     config.save_pretrained(assets.folder / CONFIG)
     tokenizer.save_pretrained(assets.folder / TOKENIZER)
     codebooks.save(assets)
-    return Imported(weights, {"prompt": "inworld", "codebooks": 1, "codebook_size": codebooks.size})
+    return Imported(weights, {"prompt": "inworld", "front_end": None, "codebooks": 1, "codebook_size": codebooks.size})
 
 
 def _latest(path: Path) -> Path:

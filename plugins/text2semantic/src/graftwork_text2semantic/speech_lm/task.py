@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,32 +29,46 @@ from graftwork import (
     UserError,
     setting,
 )
+from graftwork_audio.codecs.base import codec_kind
 from graftwork_audio.demo import VOICES, WORDS, demo_corpus
-from graftwork_audio.speakers import Speakers
-from graftwork_hf import CausalLMTask, TokenBatch, TransformersExporter, load_config, load_model, load_tokenizer
-from graftwork_text2semantic.codes import MOST_CODEBOOKS, fit_codes
+from graftwork_audio.phonemes import punctuated_phonemes
+from graftwork_hf import (
+    CausalLMTask,
+    TokenBatch,
+    TransformersExporter,
+    end_tokens,
+    load_config,
+    load_model,
+    load_tokenizer,
+)
+from graftwork_text2semantic.codes import MOST_CODEBOOKS, Codebooks, fit_codes
 from graftwork_text2semantic.foreign import count_tokens
-from graftwork_text2semantic.reading import TOKENIZER
+from graftwork_text2semantic.pace import hidden_in_training
+from graftwork_text2semantic.prompts import PLAIN, Prompt
 from graftwork_text2semantic.settings import SpeakingOptions, SpeakingSettings
 from graftwork_text2semantic.speaking import Request, SpeakingTask, Speech, demo_rows
 from graftwork_text2semantic.speech_lm.generation import generate
+from graftwork_text2semantic.speech_lm.interleaved import generate_interleaved
 from graftwork_text2semantic.speech_lm.inworld import CONFIG, import_inworld
-from graftwork_text2semantic.speech_lm.vocabulary import CODE, Vocabulary, speech_tokens
+from graftwork_text2semantic.speech_lm.recognising import AUTO, named_prompt, prompt_for
+from graftwork_text2semantic.speech_lm.vocabulary import Vocabulary, speech_tokens
 from graftwork_text2semantic.starting_rows import project
+from graftwork_text2semantic.texts import TOKENIZER
 
 _SPREAD = 0.5
 """Of the new rows around the old ones' mean, as a share of theirs: told apart, but with modest first logits."""
 
 
 class SpeechLMSettings(SpeakingSettings):
-    prompt: Literal["plain", "inworld"] = setting(
-        "plain",
-        "plain: speaker and text between control tokens. inworld: its instruction, with a row's voice_description.",
+    prompt: str = setting(
+        AUTO,
+        "The layout of the tokens: a name from `graftwork list prompts`, or a YAML file that describes one. "
+        "auto: the one whose tokens the base model has, or else plain.",
         architecture=True,
     )
     kmeans_codebooks: int | None = setting(
         None,
-        "Stands in for task.codebooks with the kmeans codec alone; others keep their own.",
+        "Stands in for task.codebooks with the two kmeans codecs; others keep their own.",
         ge=1,
         le=MOST_CODEBOOKS,
     )
@@ -86,7 +101,8 @@ class SpeechLM(SpeakingTask, CausalLMTask):
         # One small codebook keeps sequences short enough for a CPU; a constant rate suits a run that the clock ends.
         "small": {
             "task.kmeans_codebooks": 1,
-            "task.takes": 8,
+            "task.align": True,
+            "task.takes": None,
             "task.samples": 2,
             "schedule": "constant",
             "schedule.warmup": 10,
@@ -98,11 +114,35 @@ class SpeechLM(SpeakingTask, CausalLMTask):
     @property
     def describes_voices(self) -> bool:
         # A run that was fitted without the asset "voices" has learned its speakers' names as descriptions.
-        return self.settings.prompt == "inworld" and ("voices" in self.assets or "speakers" not in self.assets)
+        return self.layout.voice == "description" and ("voices" in self.assets or "speakers" not in self.assets)
+
+    @property
+    def names_speakers(self) -> bool:
+        return self.layout.with_voice is not None
+
+    @property
+    def usual_sampling(self) -> Mapping[str, Any]:
+        return {**super().usual_sampling, **self.layout.model_dump()["sampling"]}
+
+    @functools.cached_property
+    def layout(self) -> Prompt:
+        """Until `fit` has looked at the base model, `auto` is the plain one."""
+        if "prompt" in self.assets:
+            return Prompt(**self.assets.load("prompt"))
+        return PLAIN if self.settings.prompt == AUTO else named_prompt(self.settings.prompt)
+
+    @functools.cached_property
+    def _base_tokenizer(self) -> Any:
+        assert self.base is not None
+        return load_tokenizer(self.base)
+
+    @property
+    def _symbols(self) -> int:
+        return len(self.units.is_pause) if self.settings.is_aligned else 0
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.tokenizer, self.codebooks, self.settings.prompt)
+        return Vocabulary(self.tokenizer, self.codebooks, self.layout, self._symbols)
 
     def load_config(self) -> Any:
         return load_config(self.base or Base(str(self.assets.folder / CONFIG)), dropout=self.settings.dropout)
@@ -110,36 +150,66 @@ class SpeechLM(SpeakingTask, CausalLMTask):
     # Data
 
     def fit(self, examples: Iterable[Example]) -> None:
-        self.fit_language(examples)
         _ = self.context  # a wrong base or setting is told before the codec is fitted
+        if self.base is not None and self.tokenizer is None:  # neither an earlier run nor an imported model
+            vars(self)["layout"] = prompt_for(self.settings.prompt, self._base_tokenizer, self.base.name)
+            self.assets.save("prompt", self.layout.model_dump(mode="json"))
+        if self.layout.codec and self.settings.front_end:
+            raise UserError("task.front_end: this base model has its own way to read text. Leave the setting out.")
+        if self.settings.teacher and not self.names_speakers:
+            raise UserError("task.teacher: this model's prompt has no speaker, so the voices would mix. Leave it out.")
         if self.describes_voices:
             self.assets.save("voices", {"described": True})
-        Speakers.fit(self.assets, examples)
-        if self.base is None or self.tokenizer is not None:  # an imported model's or an earlier run's, and complete
-            fit_codes(self.assets, self.settings, examples, kmeans_codebooks=self.settings.kmeans_codebooks)
-            return
-        tokenizer = load_tokenizer(self.base)
-        had = count_tokens(tokenizer, CODE)
-        codebooks = fit_codes(self.assets, self.settings, examples, had > 0, self.settings.kmeans_codebooks)
-        if had not in (0, codebooks.count * codebooks.size):
-            raise UserError(
-                f"--base {self.base.name}: it has {had:,} speech tokens, but these codes are {codebooks.count} × "
-                f"{codebooks.size:,}. Use the codec that it has learned."
-            )
+        super().fit(examples)
+
+    def fit_model(self, examples: Iterable[Example]) -> None:
+        layout, is_new = self.layout, self.tokenizer is None
+        tokenizer = self._base_tokenizer if is_new else self.tokenizer
+        if layout.codec:
+            codebooks = self._fit_released_codes(examples)
+        else:
+            had = count_tokens(tokenizer, layout.code) if is_new else 0
+            codebooks = fit_codes(self.assets, self.settings, examples, had > 0, self.settings.kmeans_codebooks)
+            if self.base and had not in (0, codebooks.count * codebooks.size):
+                raise UserError(
+                    f"--base {self.base.name}: it has {had:,} speech tokens, but these codes are {codebooks.count} × "
+                    f"{codebooks.size:,}. Use the codec that it has learned."
+                )
         known = tokenizer.get_vocab()
-        new = [token for token in speech_tokens(codebooks) if token not in known]
-        tokenizer.add_tokens(new)
+        new = [token for token in speech_tokens(layout, codebooks, self._symbols) if token not in known]
+        if not layout.codec:
+            tokenizer.add_tokens(new)
         tokenizer.save_pretrained(self.assets.folder / TOKENIZER)
-        self.assets.save("vocabulary", {"first_new": min(tokenizer.convert_tokens_to_ids(new), default=None)})
+        vars(self)["tokenizer"] = tokenizer
+        if is_new:
+            first_new = None if layout.codec else min(tokenizer.convert_tokens_to_ids(new), default=None)
+            self.assets.save("vocabulary", {"first_new": first_new})
+
+    def _fit_released_codes(self, examples: Iterable[Example]) -> Codebooks:
+        layout = self.layout
+        assert layout.codec and layout.codebooks and layout.codebook_size
+        Codebooks(layout.codebooks, layout.codebook_size).save(self.assets)
+        if self.settings.codec and codec_kind(self.settings.codec) != codec_kind(layout.codec):
+            raise UserError(
+                f"task.codec={self.settings.codec}: the base model has learned the codes of {layout.codec}. "
+                "Leave it out, or give a folder with that codec's weights."
+            )
+        return fit_codes(self.assets, self.settings, examples, known_base=True, usual_codec=layout.codec)
+
+    def in_words(self, text: str, language: str | None = None) -> str:
+        if self.layout.text == "espeak":
+            return punctuated_phonemes(text, language or self.language or "en-us")
+        return super().in_words(text, language) if self.layout.text == "words" else text
 
     def prompt(self, text: str, speaker: str) -> np.ndarray:
         return self.vocabulary.prompt(text, speaker)
 
-    def room(self, prompt: np.ndarray) -> int:
-        return (self.context - len(prompt) - 1) // self.codebooks.count
+    def room(self, prompt: np.ndarray, units: np.ndarray) -> int:
+        return (self.context - len(prompt) - len(units) - len(self.vocabulary.closing)) // self.codebooks.count
 
     def lengths(self, dataset: Dataset) -> np.ndarray:
-        return np.asarray(dataset.lengths("prompt") + dataset.lengths("codes") * self.codebooks.count)
+        units = dataset.lengths("units") if self.settings.is_aligned else 0
+        return np.asarray(dataset.lengths("prompt") + units + dataset.lengths("codes") * self.codebooks.count)
 
     # Model
 
@@ -155,8 +225,11 @@ class SpeechLM(SpeakingTask, CausalLMTask):
         else:  # imported: the weights follow, from the run's assets
             model = AutoModelForCausalLM.from_config(self.load_config(), dtype=torch.float32).eval()
         self._grow(model)
-        # The base's own would end on a text token, and sample as for text.
-        model.generation_config = GenerationConfig(eos_token_id=self.vocabulary.end, pad_token_id=self.vocabulary.end)
+        end = self.vocabulary.end
+        if self.layout.codec:
+            model.generation_config.eos_token_id = list(dict.fromkeys([*end_tokens(model), end]))
+        else:  # the base's own would end on a text token, and sample as for text
+            model.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=end)
         return model
 
     @torch.no_grad()
@@ -198,12 +271,22 @@ class SpeechLM(SpeakingTask, CausalLMTask):
     # Learning
 
     def collate(self, items: Sequence[Item], dataset: Dataset) -> TokenBatch:
-        """The labels are the speech part: from `<|speech_start|>` to `<|speech_end|>`, both included."""
-        sequences, spoken = [], []
-        for item in items:
-            sequences.append(self.vocabulary.sequence(item["prompt"], self.take(item, item.generator()), ended=True))
-            spoken.append(np.arange(len(sequences[-1])) >= len(item["prompt"]) - 1)
-        return TokenBatch.pack(sequences, spoken)
+        inputs, labels, learned = zip(*map(self._lay_out, items), strict=True)
+        ids, _ = graftwork.pack([sequence[:-1] for sequence in inputs])
+        return replace(TokenBatch.pack(labels, learned), ids=ids)
+
+    def _lay_out(self, item: Item) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens as the model reads them, the tokens as it predicts them, and which of those it learns."""
+        generator = item.generator()
+        take = self.take(item, generator)
+        if self.settings.is_aligned:
+            is_hidden = hidden_in_training(torch.rand(1 + len(take.codes), generator=generator).numpy())
+            inputs, labels = (np.append(take.prompt, part) for part in self.vocabulary.interleaved(take, is_hidden))
+            first_learned = len(take.prompt) + 1  # the first unit is given
+        else:
+            inputs = labels = self.vocabulary.sequence(take.prompt, take.codes, ended=True)
+            first_learned = 0 if self.layout.learns_prompt else len(take.prompt) - 1  # the start of speech
+        return inputs, labels, np.arange(len(labels)) >= first_learned
 
     def counts(self, batch: TokenBatch) -> Mapping[str, int]:
         return {"loss": len(batch.labels)}
@@ -214,10 +297,14 @@ class SpeechLM(SpeakingTask, CausalLMTask):
     # Use
 
     def generate(self, model: Any, requests: list[Request], options: Any) -> list[Speech]:
+        if self.settings.is_aligned:
+            paces = self.paces(requests, options)
+            return generate_interleaved(model, self.vocabulary, requests, paces, options, self.context)
         return generate(model, self.vocabulary, requests, options, self.context)
 
     def exporters(self) -> Mapping[str, Exporter]:
-        text = "<|text_prompt_start|>One, two.<|text_prompt_end|><|speech_start|><|s_1|><|s_0|><|speech_end|>"
+        speech = self.layout.code_token(1) + self.layout.code_token(0)
+        text = self.layout.template.replace("{text}", "One, two.").replace("{speech}", speech)
         return {"transformers": TransformersExporter(text)}
 
     @classmethod

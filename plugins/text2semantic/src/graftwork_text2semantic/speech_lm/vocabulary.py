@@ -1,50 +1,73 @@
-"""The speech and control tokens, and the prompts made of them."""
+"""A prompt's tokens in one tokenizer, and the sequences made of them. T frames, K codebooks, U units."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
 
 from graftwork_text2semantic.codes import Codebooks
-from graftwork_text2semantic.reading import text_ids
+from graftwork_text2semantic.prompts import Prompt
+from graftwork_text2semantic.reading import Take
+from graftwork_text2semantic.texts import text_ids
 
-CODE = "<|s_{}|>"
-"""Code c of codebook k is token k * size + c."""
-CONTROLS = [
-    f"<|{part}_{side}|>" for part in ("text_prompt", "voice_description", "speech") for side in ("start", "end")
-]
+_NEXT, _UNIT = "<|next|>", "<|unit_{}|>"
 
 
-def speech_tokens(codebooks: Codebooks) -> list[str]:
-    return [*CONTROLS, *map(CODE.format, range(codebooks.count * codebooks.size))]
+def speech_tokens(prompt: Prompt, codebooks: Codebooks, symbols: int = 0) -> list[str]:
+    """`symbols`: how many the front end has, in an aligned run."""
+    codes = map(prompt.code_token, range(codebooks.count * codebooks.size))
+    return [*prompt.controls, *codes, *_interleaving_tokens(symbols)]
+
+
+def _interleaving_tokens(symbols: int) -> list[str]:
+    return [_NEXT, *map(_UNIT.format, range(symbols))] if symbols else []
 
 
 class Vocabulary:
     """Ids come from a table, never from an offset: other trainers add the same tokens in another order."""
 
-    def __init__(self, tokenizer: Any, codebooks: Codebooks, layout: str) -> None:
-        self.tokenizer, self._layout = tokenizer, layout
+    def __init__(self, tokenizer: Any, codebooks: Codebooks, prompt: Prompt, symbols: int = 0) -> None:
+        self.tokenizer, self._prompt = tokenizer, prompt
         table = tokenizer.get_vocab()
-        self._reserved = np.array([table[token] for token in speech_tokens(codebooks)])
-        self.code_ids = self._reserved[len(CONTROLS) :].reshape(codebooks.count, codebooks.size)
-        self.start, self.end = table["<|speech_start|>"], table["<|speech_end|>"]
+        codes = [table[prompt.code_token(number)] for number in range(codebooks.count * codebooks.size)]
+        self.code_ids = np.reshape(codes, (codebooks.count, codebooks.size))
+        self.start, self.end = (table[token] for token in prompt.start_and_end)
+        self.closing = np.array(tokenizer.encode(prompt.template.partition("{speech}")[2], add_special_tokens=False))
+        """The end token, and whatever the template has after it."""
+        self.next = table.get(_NEXT, -1)
+        self.unit_ids = np.array([table[_UNIT.format(symbol)] for symbol in range(symbols)], np.int64)
+        others = [*prompt.controls, *_interleaving_tokens(symbols)]
+        self._reserved = np.array([*codes, *(table[token] for token in others if token in table)])
 
-    def prompt(self, text: str, speaker: str) -> np.ndarray:
-        """Up to and with `<|speech_start|>`. `speaker` is a name, or a voice's description."""
-        text_ids(self.tokenizer, f"{speaker} {text}", self._reserved)
-        voice = speaker and f"<|voice_description_start|>{speaker}<|voice_description_end|>"
-        words = f"<|text_prompt_start|>{text}<|text_prompt_end|>"
-        if self._layout == "inworld":
-            opening = f"Given the following voice description {voice} convert" if voice else "Convert"
-            voice, words = f"{opening} the text to speech:", f"{words}\n"
-        ids = self.tokenizer.encode(f"{voice}{words}<|speech_start|>", verbose=False)
+    def prompt(self, text: str, voice: str) -> np.ndarray:
+        """Up to and with the start of speech. `voice` is a speaker's name, or a description."""
+        text_ids(self.tokenizer, f"{voice} {text}", self._reserved)
+        template = (voice and self._prompt.with_voice) or self._prompt.template
+        fields = {"text": text, "voice": voice}
+        opening = re.sub(r"\{(text|voice)\}", lambda field: fields[field[1]], template.partition("{speech}")[0])
+        ids = self.tokenizer.encode(opening, add_special_tokens=self._prompt.adds_start_token, verbose=False)
         return np.array(ids[: ids.index(self.start) + 1], np.int64)  # some tokenizers append their end token
 
     def sequence(self, prompt: np.ndarray, codes: np.ndarray, ended: bool) -> np.ndarray:
         """The prompt, then codes [T, K] frame by frame."""
-        speech = self.code_ids[np.arange(len(self.code_ids)), codes].ravel()
-        return np.concatenate([prompt, speech, np.full(int(ended), self.end)])
+        if self._prompt.drops_repeats:
+            codes = codes[np.diff(codes[:, 0], prepend=-1) != 0]
+        closing = self.closing if ended else self.closing[:0]
+        return np.concatenate([prompt, self._frames(codes).ravel(), closing])
+
+    def interleaved(self, take: Take, is_hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """After the prompt, each unit's token and then its frames: as the model reads them, and as it predicts them.
+
+        It predicts `<|next|>` for any unit, since the text says which that is. Where `is_hidden` [T], it reads the
+        unit's token again in place of the frame's last code.
+        """
+        labels, units = self._frames(take.codes), self.unit_ids[take.units[:, 0]]
+        inputs = labels.copy()
+        inputs[is_hidden, -1] = units[take.places[is_hidden]]
+        starts = np.searchsorted(take.places, np.arange(len(units) + 1)) * labels.shape[1]
+        return np.insert(inputs.ravel(), starts, [*units, self.end]), np.insert(labels.ravel(), starts, self.next)
 
     def codes(self, tokens: list[int]) -> np.ndarray:
         """Speech tokens, frame by frame -> codes [T, K]"""
@@ -52,3 +75,6 @@ class Vocabulary:
         order = ids.argsort()
         places = order[np.searchsorted(ids, tokens, sorter=order)]
         return np.reshape(places % self.code_ids.shape[1], (-1, len(self.code_ids)))
+
+    def _frames(self, codes: np.ndarray) -> np.ndarray:
+        return np.asarray(self.code_ids[np.arange(len(self.code_ids)), codes])
