@@ -18,7 +18,7 @@ def theirs(args):
     from sentence_transformers.cross_encoder.losses import BinaryCrossEntropyLoss
     from transformers import TrainerCallback
 
-    from graftwork_retrieval.evaluation.ranking import Bm25
+    from graftwork_retrieval.data.bm25 import Bm25
 
     corpus, queries, rows, ends = texts("corpus"), texts("queries"), [], []
     passages = list(corpus.values())

@@ -2,7 +2,7 @@
 
 import importlib
 
-TASKS = ["matcha", "rerank", "retrieval", "speech-lm", "tabular", "text2semantic"]
+TASKS = ["matcha", "rerank", "retrieval", "speech-lm", "static", "tabular", "text2semantic"]
 
 
 def arguments(task, folder, adapted=False):

@@ -107,6 +107,11 @@ def graftwork_commands() -> list[Component]:
     """Offer subcommands. A target is a function in Typer's style, imported when it is run."""
 
 
+@hookspec(firstresult=True)
+def graftwork_command_for(name: str, folder: Path) -> Any:
+    """Take over the command `evaluate` or `export` for a folder that is no run: return a function in Typer's style."""
+
+
 @hookspec
 def graftwork_event(event: Event) -> None:
     """Observe a run, in its first process. An observer that raises is warned about and dropped."""

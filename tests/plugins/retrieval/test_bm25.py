@@ -4,7 +4,7 @@ import unicodedata
 import pytest
 
 from graftwork_retrieval import build_index
-from graftwork_retrieval.evaluation.ranking import Bm25
+from graftwork_retrieval.data.bm25 import Bm25
 
 FOUND = {
     "钥匙": "备用钥匙在花盆下面",

@@ -12,6 +12,8 @@ WIDTH, HEIGHT = 380, 210
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, WIDTH - 18, 10, HEIGHT - 24
 _LOG_FROM_RATIO = 50
 _LARGEST = 1e300
+_LEAST_RANGE = 0.1
+"""Of an axis, as a share of its values, so that a small change looks small."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ def _value_axis(low: float, high: float, linear: bool) -> Axis:
         return Axis(low / 1.2, high * 1.2, _BOTTOM, _TOP, logarithmic=True)
     size = max(abs(low), abs(high))
     if high - low > max(1e-5 * size, 1 / _LARGEST):
-        margin = 0.05 * (high - low)
+        margin = max(0.05 * (high - low), (_LEAST_RANGE * size - (high - low)) / 2)
     elif size > 1 / _LARGEST:  # a flat curve
         margin = 0.1 * size
     else:

@@ -141,7 +141,11 @@ def _read_folder(run: Folder, folder: Path, budget: int) -> Contents:
         return MediaFile(file.stem, _TYPES[file.suffix.lower()], file.read_bytes())
 
     tables = []
-    for file in [files.pop(name) for name in list(files) if name.lower().endswith(_TABLE)]:
+    for file in [
+        files.pop(name)
+        for name in sorted(files, key=lambda name: "summary" not in name)
+        if name.lower().endswith(_TABLE)
+    ]:
         rows = _read_rows(file)
         shown = rows[:MOST_ROWS] if fits(len(json.dumps(rows[:MOST_ROWS]))) else []
         for number, row in enumerate(rows):

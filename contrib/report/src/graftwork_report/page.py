@@ -59,7 +59,8 @@ def _one_run(run: Summary) -> str:
         ]
         best = run.best_step if ("val", name) in run.curves else None
         title = _TITLES.get(name, name)
-        charts.append(Chart(title, lines, run.latest["step"], alone=True, best_step=best, linear=name == "lr"))
+        if sum(len(line.curve.stretches) + line.curve.not_finite for line in lines) > 1:  # one point is no curve
+            charts.append(Chart(title, lines, run.latest["step"], alone=True, best_step=best, linear=name == "lr"))
     parameter_norms = [
         (max(stretch.high for stretch in curve.stretches), curve.last, name.removeprefix(_PER_PARAMETER))
         for (_, name), curve in run.curves.items()

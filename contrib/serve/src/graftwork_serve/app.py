@@ -10,12 +10,12 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from graftwork import Output
-from graftwork_serve import compatible
+from graftwork_serve import cohere, compatible
 from graftwork_serve.guard import Guard
 from graftwork_serve.limits import Refusal
 from graftwork_serve.responses import error_response, json_response, response_of, to_json
 from graftwork_serve.schemas import Error, Predictions, PredictRequest
-from graftwork_serve.searching import SearchService, add_rerank, add_search
+from graftwork_serve.searching import SearchService, add_search
 from graftwork_serve.service import BaseService, Service
 
 _REFUSALS = {413: "The body is too large.", 422: "The input cannot be used.", 429: "The queue is full."}
@@ -50,7 +50,9 @@ def build_app(service: BaseService, api_key: str | None, local_only: bool) -> Fa
     if isinstance(service, SearchService):
         add_search(router, service)
         if service.reranks:
-            add_rerank(router, service)
+            cohere.add_rerank(router, service)
+        if service.has_sides:
+            _add_embeddings(router, service)
     else:
         assert isinstance(service, Service)
         _add_routes_of_a_run(router, service)
@@ -68,9 +70,21 @@ def _add_routes_of_a_run(router: APIRouter, service: Service) -> None:
         outputs = await service.predict(request, rows, asked.options)
         return response_of(_as_json(outputs), "application/json")
 
-    compatible.add_routes(router, service)
-    if service.run.task.output == "score":
-        add_rerank(router, service)
+    if service.run.task.output == "embedding":
+        _add_embeddings(router, service)
+    elif service.run.task.output == "audio":
+        from graftwork_serve.speech import add_speech  # with its libraries for sound
+
+        add_speech(router, service)
+        compatible.add_models(router, service)
+    elif service.run.task.output == "score":
+        cohere.add_rerank(router, service)
+
+
+def _add_embeddings(router: APIRouter, service: BaseService) -> None:
+    compatible.add_embeddings(router, service)
+    compatible.add_models(router, service)
+    cohere.add_embed(router, service)
 
 
 def _as_json(outputs: list[Output]) -> list[bytes]:
@@ -86,7 +100,7 @@ def _as_json(outputs: list[Output]) -> list[bytes]:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        has_options = not request.url.path.endswith(("/search", "/rerank"))
+        has_options = not request.url.path.endswith(("/search", "/rerank", "/embed"))
         hint = 'options of predict go in "options"' if has_options else "/docs lists those of this route"
         return error_response(_explain(error, hint), 422)
     if isinstance(error, HTTPException):

@@ -1,7 +1,7 @@
-"""OpenAI's routes, by the task's kind of output."""
+"""OpenAI's routes for embeddings, and its list of models."""
 
 import base64
-from datetime import datetime
+from typing import Any
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
@@ -9,9 +9,9 @@ from fastapi import APIRouter, Request, Response
 from graftwork_serve.limits import Refusal
 from graftwork_serve.responses import json_response
 from graftwork_serve.schemas import EmbeddingsRequest
-from graftwork_serve.service import Service
+from graftwork_serve.service import BaseService
 
-_SIDES = {
+SIDES = {
     "query": "query",
     "search_query": "query",
     "document": "document",
@@ -20,23 +20,13 @@ _SIDES = {
 }
 
 
-def add_routes(router: APIRouter, service: Service) -> None:
-    if service.run.task.output == "embedding":
-        _add_embeddings(router, service)
-        _add_models(router, service)
-    elif service.run.task.output == "audio":
-        from graftwork_serve.speech import add_speech  # with its libraries for sound
-
-        add_speech(router, service)
-        _add_models(router, service)
-
-
-def _add_models(router: APIRouter, service: Service) -> None:
-    created = round(datetime.fromisoformat(service.run.manifest()["created"]).timestamp())
+def add_models(router: APIRouter, service: BaseService) -> None:
     names = [service.name]
     if service.has_sides:
         names += [f"{service.name}:query", f"{service.name}:document"]
-    known = {name: {"id": name, "object": "model", "created": created, "owned_by": "graftwork"} for name in names}
+    known = {
+        name: {"id": name, "object": "model", "created": service.created, "owned_by": "graftwork"} for name in names
+    }
 
     @router.get("/v1/models")
     async def models() -> Response:
@@ -53,10 +43,10 @@ def _add_models(router: APIRouter, service: Service) -> None:
 
 def _side(asked: EmbeddingsRequest, own_name: str) -> str | None:
     """The side that the request chooses. Clients must name some model, so a name that is not ours chooses none."""
-    choices = {"input_type": _SIDES.get(asked.input_type or ""), "options.side": asked.options.get("side")}
+    choices = {"input_type": SIDES.get(asked.input_type or ""), "options.side": asked.options.get("side")}
     name, colon, suffix = asked.model.rpartition(":")
     if colon and asked.model != own_name:
-        choices["model"] = _SIDES.get(suffix.strip().lower())
+        choices["model"] = SIDES.get(suffix.strip().lower())
         if choices["model"] is None and name == own_name:
             raise Refusal(f'model: it has no side "{suffix[:100]}". Ask for "{name}:query" or "{name}:document".')
     made = {field: str(side) for field, side in choices.items() if side is not None}
@@ -65,7 +55,20 @@ def _side(asked: EmbeddingsRequest, own_name: str) -> str | None:
     return next(iter(made.values()), None)
 
 
-def _add_embeddings(router: APIRouter, service: Service) -> None:
+async def embed(
+    service: BaseService, request: Request, texts: list[str], options: dict[str, Any], dimensions: int | None
+) -> tuple[list[Any], int]:
+    """The embeddings, and the number of tokens that were read."""
+    if dimensions is not None and service.takes_dimensions:
+        options = options | {"dimensions": dimensions}
+    outputs = await service.predict(request, texts, options)
+    vectors = [output.values["embedding"] for output in outputs]
+    if dimensions not in (None, len(vectors[0])):
+        raise Refusal(f"dimensions: this model's embeddings have {len(vectors[0])}. Leave the field out.")
+    return vectors, sum(output.values.get("tokens", 0) for output in outputs)
+
+
+def add_embeddings(router: APIRouter, service: BaseService) -> None:
     @router.post("/v1/embeddings")
     async def embeddings(asked: EmbeddingsRequest, request: Request) -> Response:
         """As OpenAI's."""
@@ -73,15 +76,9 @@ def _add_embeddings(router: APIRouter, service: Service) -> None:
         options, name = dict(asked.options), service.name
         if service.has_sides and (side := _side(asked, service.name)):
             options["side"], name = side, f"{name}:{side}"
-        if asked.dimensions is not None and "dimensions" in service.options.open:
-            options["dimensions"] = asked.dimensions
-        outputs = await service.predict(request, texts, options)
-        vectors = [output.values["embedding"] for output in outputs]
-        if asked.dimensions not in (None, len(vectors[0])):
-            raise Refusal(f"dimensions: this model's embeddings have {len(vectors[0])}. Leave the field out.")
+        vectors, tokens = await embed(service, request, texts, options, asked.dimensions)
         if asked.encoding_format == "base64":
             vectors = [base64.b64encode(np.asarray(vector, "<f4").tobytes()) for vector in vectors]
         data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-        tokens = sum(output.values.get("tokens", 0) for output in outputs)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return json_response({"object": "list", "data": data, "model": name, "usage": usage})

@@ -30,6 +30,9 @@ class Searcher(Protocol):
     def score(self, queries: Sequence[str], documents: Sequence[str]) -> Sequence[float]:
         """Of each pair, from 0 to 1. Called only where `rerank` was given."""
 
+    def embed(self, texts: Sequence[str], side: str) -> Sequence[Sequence[float]]:
+        """Optional. Each text as a `query` or a `document`, comparable with the index's own embeddings."""
+
     def health(self) -> str | None:
         """Optional. Why a search would fail now, such as a damaged file, or `None` if it would work.
 

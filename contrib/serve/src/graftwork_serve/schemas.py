@@ -71,7 +71,7 @@ class EmbeddingsRequest(_Request):
             raise PydanticCustomError(
                 "token_ids",
                 "these are token ids, which mean other words to this model's tokenizer. Send texts. "
-                "In LangChain, that is OpenAIEmbeddings(check_embedding_ctx_length=False)",
+                "In LangChain, use graftwork_serve.langchain.GraftworkEmbeddings, or check_embedding_ctx_length=False",
             )
         return texts
 

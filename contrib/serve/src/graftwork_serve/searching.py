@@ -1,4 +1,4 @@
-"""An index behind `/search`, and a reranker behind `/v1/rerank`."""
+"""An index behind `/search`, with its model and its reranker."""
 
 import asyncio
 import logging
@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from graftwork import Output, Record, UserError, first_line
 from graftwork_serve.hookspecs import Searcher
 from graftwork_serve.limits import Limits, Refusal, TaskRefusal
 from graftwork_serve.privacy import without_folders
-from graftwork_serve.responses import json_response, response_of, to_json
+from graftwork_serve.responses import response_of, to_json
 from graftwork_serve.rows import check_rows
 from graftwork_serve.schemas import Body
 from graftwork_serve.service import BaseService
@@ -38,24 +38,11 @@ class SearchRequest(Body):
     rerank_depth: int = Field(20, ge=1, le=1000, description="Candidates that are reranked; at least `top`.")
 
 
-class Document(BaseModel):
-    text: str
-
-
-class RerankRequest(Body):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"query": "who?", "documents": ["Ana.", "At noon."]}]})
-
-    query: str
-    documents: list[str | Document] = Field(fail_fast=True)
-    model: str | None = Field(None, description="Ignored: a server has one reranker.")
-    top_n: int | None = Field(None, ge=1, description="How many results. Default: all.")
-    return_documents: bool = False
-
-
 class SearchService(BaseService):
     def __init__(self, searcher: Searcher, path: Path, limits: Limits, reranks: bool) -> None:
         super().__init__(path, searcher.device, limits)
         self._searcher, self.reranks = searcher, reranks
+        self.has_sides = hasattr(searcher, "embed")
         self._checking = asyncio.Lock()
         self._logged_fault: str | None = None
 
@@ -99,7 +86,10 @@ class SearchService(BaseService):
         return output.files[".json"]
 
     def _run_batch(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
-        """Rows to score come without options."""
+        """Rows to score come without options, and rows to embed with their side."""
+        if "side" in options:
+            vectors = self._searcher.embed([row["text"] for row in rows], options["side"])
+            return [Output({"embedding": vector}) for vector in vectors]
         queries = [row["query"] for row in rows]
         if not options:
             scores = self._searcher.score(queries, [row["document"] for row in rows])
@@ -113,6 +103,10 @@ class SearchService(BaseService):
     async def predict(
         self, request: Request, rows: Sequence[str | Mapping[str, Any]], options: Mapping[str, Any]
     ) -> list[Output]:
+        if any(isinstance(row, str) for row in rows):  # texts to embed
+            options = {"side": "query", **options}
+            if len(options) > 1 or options["side"] not in ("query", "document"):
+                raise Refusal('options: an index takes only "side", which is query or document.')
         return await self._answer(request, *check_rows(rows, (), self.limits), options)
 
 
@@ -121,17 +115,3 @@ def add_search(router: APIRouter, service: SearchService) -> None:
     async def search(asked: SearchRequest, request: Request) -> Response:
         """What `graftwork search --json` gives, as `hits`."""
         return response_of([await service.search(request, asked)], "application/json")
-
-
-def add_rerank(router: APIRouter, service: BaseService) -> None:
-    @router.post("/v1/rerank")
-    async def rerank(asked: RerankRequest, request: Request) -> Response:
-        """As Cohere's and Jina's: the documents' places in the request, the most relevant first."""
-        texts = [each if isinstance(each, str) else each.text for each in asked.documents]
-        rows = [{"query": asked.query, "document": text} for text in texts]
-        scores = [output.values["score"] for output in await service.predict(request, rows, {})] if rows else []
-        results = []
-        for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: asked.top_n]:
-            document = {"document": {"text": texts[index]}} if asked.return_documents else {}
-            results.append({"index": index, "relevance_score": scores[index], **document})
-        return json_response({"model": service.name, "results": results})

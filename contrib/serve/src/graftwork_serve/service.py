@@ -6,6 +6,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,8 +29,12 @@ def usage_of(request: Request) -> Usage:
 class BaseService(ABC):
     """Use it in a `with`, which loads the model on a thread that runs it."""
 
+    has_sides = takes_dimensions = False
+    """Whether embeddings take the options `side` and `dimensions`."""
+
     def __init__(self, path: Path, device: torch.device, limits: Limits) -> None:
         self.name = path.resolve().name.encode(errors="replace").decode()
+        self.created = round(path.stat().st_mtime)
         self.limits, self._device, self._session = limits, device, ExitStack()
 
     def __enter__(self) -> Self:
@@ -93,6 +98,8 @@ class Service(BaseService):
         if type(run.task).predict is Task.predict:
             raise UserError(f'{run.path}: the task "{self.task_name}" does not predict, so there is nothing to serve.')
         self.has_sides = run.task.output == "embedding" and self.options.accepts("side", "query", "document")
+        self.takes_dimensions = "dimensions" in self.options.open
+        self.created = round(datetime.fromisoformat(run.manifest()["created"]).timestamp())
 
     def about(self) -> dict[str, Any]:
         return {"task": self.task_name, "output": self.run.task.output, "step": self.run.step}

@@ -51,6 +51,8 @@ class _Display:
         elif event.status == "finished":
             best, name = run.best(), run.manifest()["monitor"]["name"]
             note = f" Best {name}: {best[1]:.4f}, at step {best[0]}." if best else ""
+            if best and best[0] == 0 < event.step:
+                note += " Training did not improve on the base model, so the run will use that."
             log.info("Finished at step %d, in %s.%s", event.step, duration(time.monotonic() - self.began), note)
 
 

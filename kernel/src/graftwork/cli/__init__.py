@@ -5,10 +5,12 @@ from __future__ import annotations
 import errno
 import functools
 import io
+import itertools
 import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -55,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             os.environ[_PLUGIN_FILES] = os.pathsep.join(map(os.path.abspath, plugins))
             for plugin in plugins:
                 register(plugin)
-            _application()(rest or ["--help"], prog_name="graftwork")
+            _application(_taken_over(rest))(rest or ["--help"], prog_name="graftwork")
     except (UserError, WorkerError) as error:
         if debug:
             traceback.print_exc()
@@ -109,10 +111,19 @@ class _Command(TyperCommand):
             ) from error
 
 
-def _application() -> typer.Typer:
+def _taken_over(arguments: list[str]) -> dict[str, Callable[..., None]]:
+    """A plugin's own `evaluate` or `export`, if the command is given a folder of its kind in place of a run."""
+    if arguments[:1] not in (["evaluate"], ["export"]):
+        return {}
+    folders = (Path(now) for before, now in itertools.pairwise(arguments) if before not in _TEXT_OPTIONS)
+    answers = (get_registry().hook.graftwork_command_for(name=arguments[0], folder=folder) for folder in folders)
+    return next(({arguments[0]: command} for command in answers if command), {})
+
+
+def _application(taken_over: dict[str, Callable[..., None]]) -> typer.Typer:
     app = typer.Typer(**_STYLE)
     app.callback(invoke_without_command=True)(_about)
-    for name, command in _COMMANDS.items():
+    for name, command in (_COMMANDS | taken_over).items():
         app.command(name, cls=_Command)(_with_exit_codes(command))
     for offer in get_registry().of_kind("command"):
         if offer.component.name not in _COMMANDS:

@@ -32,19 +32,22 @@ def evaluate(
     skip_bad: options.SkipBad = False,
     follow_links: options.FollowLinks = False,
     as_json: options.Json = False,
+    show_all: Annotated[bool, typer.Option("--all", help="Print every metric, and not only the main ones.")] = False,
     out: Annotated[
         Path | None, typer.Option(help="A folder for the details. The report shows those in RUN/evaluations/NAME.")
     ] = None,
 ) -> None:
-    """Measure a run on data."""
-    figures = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision, base=base).evaluate(
-        data, split, overrides, skip_bad=skip_bad, out=out, follow_links=follow_links
-    )
+    """Measure a run on data. For an index, see `graftwork evaluate INDEX --help`."""
+    loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision, base=base)
+    metrics = loaded.evaluate(data, split, overrides, skip_bad=skip_bad, out=out, follow_links=follow_links)
     if as_json:
-        options.print_json(figures)
+        options.print_json(metrics)
         return
+    if not (show_all or overrides):
+        endings = tuple(loaded.task.main_metrics)
+        metrics = {name: value for name, value in metrics.items() if name.endswith(endings)} or metrics
     # "bm25/ndcg@10" is shown in a column "bm25", beside "ndcg@10".
-    cells = {(name.rpartition("/")[2], name.rpartition("/")[0]): f"{value:.4f}" for name, value in figures.items()}
+    cells = {(name.rpartition("/")[2], name.rpartition("/")[0]): f"{value:.4f}" for name, value in metrics.items()}
     names, columns = dict.fromkeys(name for name, _ in cells), dict.fromkeys(column for _, column in cells)
     header = [["", *(column or "run" for column in columns)]] if len(columns) > 1 else []
     options.print_table(header + [[name, *(cells.get((name, column), "") for column in columns)] for name in names])

@@ -130,6 +130,10 @@ class Task(Stateful, ABC):
     checks_monitor: ClassVar[bool] = False
     """Whether the task itself refuses a wrong monitor before step 1. If not, the kernel evaluates once to check it."""
 
+    main_metrics: ClassVar[Sequence[str]] = ()
+    """The endings of the metrics that `graftwork evaluate` prints without `--all`. By default it prints all.
+    With these, it also computes the loss only on a sample."""
+
     def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
         """Metrics beyond the losses. Called in every process; the first process's result counts."""
         return Evaluation()
@@ -137,6 +141,10 @@ class Task(Stateful, ABC):
     def monitor_for(self, validation: Dataset) -> Monitor:
         """Where the metrics that `evaluate` gives depend on the data. By default `monitor`."""
         return self.monitor
+
+    def summarise(self, validation: Dataset, metrics: Mapping[str, float]) -> Iterable[str]:
+        """Lines that end training, given the best checkpoint's metrics. Called in the first process only."""
+        return ()
 
     # To predict, serve and export
 

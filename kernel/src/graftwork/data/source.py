@@ -62,6 +62,8 @@ class Source:
         """The task's options under `evaluate` and `predict`, which may say how to read; else `None`."""
         self.follow_links = follow_links
         """Whether `walk` follows links that lead out of the folder: the user's `--follow-links`."""
+        self.training_data: Sequence[Path] = ()
+        """The paths of the run's `--data`, for a file that refers to them, as questions do to a folder of documents."""
         self.problems: list[Problem] = []
         self.skipped: dict[Path, str] = {}
         """The files and folders that `walk` has left out, each with the reason."""
@@ -156,8 +158,9 @@ class Source:
             raise UserError(report(list(dict.fromkeys(self.problems))))
 
     def note(self, text: str) -> None:
-        """Tell the user, once, how the data was understood."""
-        self._say(logging.INFO, text)
+        """Tell the user, once, how the data was understood. Of a run's own data, training has said that already."""
+        if self.options is None or Path(os.path.abspath(self.path)) not in self.training_data:
+            self._say(logging.INFO, text)
 
     def warn(self, text: str) -> None:
         """Warn, once, of something that does not stop the run."""

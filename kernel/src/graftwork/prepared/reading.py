@@ -8,7 +8,7 @@ import json
 import os
 import pickle
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +101,10 @@ class Reading:
         scratch: Path,
         options: Any = None,
         follow_links: bool = False,
+        trained_on: Sequence[Any] = (),
     ) -> None:
+        paths = (own for own in trained_on or each(data) if isinstance(own, str | Path) and os.path.exists(own))
+        self._training_data = [Path(os.path.abspath(path)) for path in paths]
         self.path, self.val, self._options, self._follow_links = data, val, options, follow_links
         self.names = data.names() if isinstance(data, Several) else []
         """Of several `--data`. What `--val` brings counts as one more, without a name."""
@@ -187,9 +190,14 @@ class Reading:
             return 0
         return int(np.isin(self.tables["val"].hashes(), self.tables["train"].hashes()).sum())
 
+    def _source(self, data: Data) -> Source:
+        source = Source(data, self._options, follow_links=self._follow_links)
+        source.training_data = self._training_data
+        return source
+
     def _read_validation(self, task: Task, val: Data) -> None:
         # A file without splits is all validation; of a folder with splits, only that one counts.
-        named = {example.split for example in task.read(Source(val, follow_links=self._follow_links))}
+        named = {example.split for example in task.read(self._source(val))}
         wanted = next((split for split in ("val", "test") if split in named), "train")
         spools = self._spools[-1]
         self._read(task, val, spools, lambda name: name if name not in SPLITS else "val" if name == wanted else None)
@@ -197,7 +205,7 @@ class Reading:
             raise UserError(report(self.problems) or f"{val}:1: there is no usable row. Leave --val out, or fix it.")
 
     def _read(self, task: Task, data: Data, spools: dict[str, _Spool], route: Callable[[str], str | None]) -> None:
-        source = Source(data, self._options, follow_links=self._follow_links)
+        source = self._source(data)
         # Where no file could give the same examples, arrays need not be spelt out to have the same fingerprint.
         plain = _plain if source.data is None or is_table(source.data) else _plain_or_hashed
         for example in track(task.read(source), "Reading"):

@@ -81,6 +81,10 @@ class RunFolder:
             if state := read_state(checkpoint):
                 if state["best_at_pause"] is not None:
                     return state["step"], state["best_at_pause"]
+                # A base model has not beaten weights that were never evaluated.
+                was_challenged = state["evaluations_since_best"] or state["evaluated_at_pause"]
+                if state["best_step"] == 0 < state["step"] and not was_challenged:
+                    return None
                 return None if state["best_step"] is None else (state["best_step"], state["best_value"])
         return None
 

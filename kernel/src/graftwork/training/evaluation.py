@@ -20,6 +20,7 @@ from graftwork.settings.schema import TrainSettings
 from graftwork.training.objective import EXAMPLES, MicroBatch, Objective, Term, Totals
 
 SEED = derive_seed("evaluation")
+_SAMPLE_FOR_LOSS = 128
 
 
 def evaluate(objective: Objective, dataset: Dataset, settings: TrainSettings, context: Context) -> Evaluation:
@@ -47,6 +48,8 @@ def _evaluate_one(objective: Objective, dataset: Dataset, settings: TrainSetting
     size = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
     # Shuffled, since neighbours in a file are alike, and a coupled loss would find few negatives among them.
     order = np.random.RandomState(0).permutation(len(dataset))
+    if context.final and task.main_metrics:
+        order = order[:_SAMPLE_FOR_LOSS]
     starts = range(0, len(order), settings.batch_size)[world.rank :: world.size]
     own, sums = Totals(), []
     for start in track(starts, "Evaluating", len(starts)):

@@ -19,9 +19,10 @@ from graftwork.contracts.step import Context
 from graftwork.distributed.stopping import Stopper
 from graftwork.errors import UserError
 from graftwork.events import Callback, Event, EventKind, Requests
+from graftwork.model.assembly import BASE_WEIGHTS
 from graftwork.registry import get_registry
 from graftwork.run import checkpoints
-from graftwork.run.folder import update_manifest
+from graftwork.run.folder import RunFolder, update_manifest
 from graftwork.run.metrics import MetricsLog
 from graftwork.seeds import derive_seed
 from graftwork.settings.compose import Config
@@ -59,18 +60,23 @@ class Loop:
             cause = "it follows the evaluations, and this run has none. Give --val, or choose another schedule."
             raise UserError(cause, place=f"schedule={config.names['schedule']}")
         self.monitor = self.task.monitor if self.validation is None else self.task.monitor_for(self.validation)
+        if self.monitor.mode not in ("min", "max"):
+            raise UserError(f'The mode of the task\'s monitor is "{self.monitor.mode}". Make it "min" or "max".')
         self.evaluate_every = settings.evaluate_every or min(1000, per_epoch * math.ceil(self.total / per_epoch / 20))
         self.state = states.State() if start is None else states.restore(start, learner, self.schedule)
         self._requests = Requests(self.state.figures)
         self.saved_step = None if start is None else self.state.step
         if start and start.state["evaluated_at_pause"] and self.is_main:
             remove_media(run, start.step)
+        has_base = self.task.base is not None or BASE_WEIGHTS in self.task.assets
+        self._evaluates_first = self.total == 0 or (has_base and self.validation is not None)
+        """So that the base model is the best checkpoint if training does not improve on it."""
         self._upcoming: np.ndarray | None = None
         self._dropped_observers: list[Any] = []
 
     def train(self) -> int:
         """Go on until finished or paused. Returns the signal that paused it, or 0."""
-        if self.validation is not None and self.saved_step is None and self.total:
+        if self.validation is not None and self.saved_step is None and not self._evaluates_first:
             require_monitor(self.learner, self.validation)
         if self.is_main:
             self.metrics = MetricsLog(self.run, self.state.metrics_bytes)
@@ -85,12 +91,21 @@ class Loop:
                 self._finish("paused" if isinstance(error, KeyboardInterrupt) else "failed")
             raise
         self._finish("finished" if self._is_done() else "paused")
+        if self.is_main and not signal and overrides(self.task, "summarise"):
+            self._summarise()
         return 0 if self._is_done() else signal
+
+    def _summarise(self) -> None:
+        run = RunFolder(self.run)
+        if self.validation is not None and (best := run.best()):
+            metrics = next(row for row in run.metrics() if row["split"] == "val" and row["step"] == best[0])
+            for line in self.task.summarise(self.validation, metrics):
+                log.info("%s", line)
 
     def _steps(self) -> int:
         state, settings = self.state, self.settings
         began = saved_at = time.monotonic()
-        if self.total == 0 and self.saved_step is None:
+        if self._evaluates_first and self.saved_step is None:
             self._log("val", *self._evaluate(state))
             self._save()
         while not self._is_done():

@@ -36,14 +36,20 @@ def read(job: Job, data: Data | Several, val: Data | None, scratch: Path) -> Rea
 
 
 def read_seeded(
-    task: Task, data: Data | Several, val: Data | None, scratch: Path, options: Any = None, follow_links: bool = False
+    task: Task,
+    data: Data | Several,
+    val: Data | None,
+    scratch: Path,
+    options: Any = None,
+    follow_links: bool = False,
+    trained_on: Sequence[str] = (),
 ) -> Reading:
     """A Dataset with random transforms must give the same examples when the run is resumed."""
     with keeping_generators(cpu := choose_device("cpu")):
         cpu.seed(0)
         first = draw_from_host()
         cpu.seed(0)
-        reading = Reading(task, data, val, scratch, options, follow_links)
+        reading = Reading(task, data, val, scratch, options, follow_links, trained_on)
         if isinstance(data, InMemory) and draw_from_host() != first:
             log.warning(
                 "%s: reading it draws random numbers. It is read once, so every epoch gets the same draws. "

@@ -40,13 +40,14 @@ class SplitReader:
         """The split, and the group of each of its examples."""
         stored, split = self._stored.manifest["data"], Source.split_named(split or "") or split
         data = in_memory.as_data(given)
-        is_own_path = isinstance(data, Path) and os.path.abspath(data) in (stored["path"], *stored.get("others", ()))
+        own_paths = stored["path"], *stored.get("others", ())
+        is_own_path = isinstance(data, Path) and os.path.abspath(data) in own_paths
         has_own_val = is_own_path and stored["val"] and (split == "val" or os.path.exists(stored["val"]))
         val = Path(stored["val"]) if has_own_val else None
         with files.scratch_folder() as scratch, self._device.session(0, 1, self._precision):
             chosen = read_options(self._task.EvaluateOptions, options)
             follow_links |= is_own_path and self._stored.job.config.train.follow_links
-            reading = preparation.read_seeded(self._task, data, val, scratch, chosen, follow_links)
+            reading = preparation.read_seeded(self._task, data, val, scratch, chosen, follow_links, own_paths)
             name = split or next(s for s in ("test", "val", "train") if s in reading.tables)
             # Options may read the training file in another way, and then it is still the training file.
             is_training_data = reading.fingerprint == stored["fingerprint"]

@@ -23,7 +23,5 @@ def validate(learner: Learner, validation: Dataset, monitor: Monitor, epoch: int
 def require_monitor(learner: Learner, validation: Dataset) -> None:
     """Before step 1. Only an evaluation shows which metrics a task gives."""
     monitor = learner.task.monitor_for(validation)
-    if monitor.mode not in ("min", "max"):
-        raise UserError(f'The mode of the task\'s monitor is "{monitor.mode}". Make it "min" or "max".')
     if monitor.name != "loss" and not learner.task.checks_monitor:
         validate(learner, validation, monitor, epoch=0)

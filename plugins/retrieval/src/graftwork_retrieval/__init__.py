@@ -1,10 +1,14 @@
-"""Dense retrieval: the tasks `retrieval` and `rerank`, and the commands `index`, `search` and `mine`.
+"""Dense retrieval: the tasks `retrieval`, `rerank` and `static`, and the commands `index`, `search` and `mine`.
 
 The names in `__init__.pyi` are the public ones. Each is imported on first use, so that finding this plugin
 loads no torch.
 """
 
 from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
 
 import lazy_loader
 import pluggy
@@ -26,6 +30,7 @@ def graftwork_tasks() -> list[Component]:
     return [
         Component("retrieval", "Dense retrieval with a bi-encoder", "graftwork_retrieval.task:Retrieval", rank=10),
         Component("rerank", "Reranking with a cross-encoder", "graftwork_retrieval.rerank.task:Rerank"),
+        Component("static", "Static embeddings, distilled from a bi-encoder", "graftwork_retrieval.static.task:Static"),
     ]
 
 
@@ -41,6 +46,7 @@ def graftwork_retrieval_layouts() -> list[Component]:
         Component("id-tuples", "Pairs or triples of ids without a header", f"{own}.id_lists:IdTuples", rank=-40),
         Component("nested", "Rows inside one field, such as `set`", f"{own}.nested:Nested", rank=-50),
         Component("judgments", "A table of query id, document id and grade", f"{own}.judgments:Judgments", rank=-60),
+        Component("questions", "Questions that name a file or a passage", f"{own}.questions:Questions", rank=-70),
         Component("table", "A query with its passages in each row", f"{own}.table:Table", rank=-100),
     ]
 
@@ -48,6 +54,15 @@ def graftwork_retrieval_layouts() -> list[Component]:
 @hookimpl(optionalhook=True)
 def graftwork_searchers() -> list[Component]:
     return [Component("index", "A folder made by `graftwork index`", "graftwork_retrieval.index.serving:IndexSearcher")]
+
+
+@hookimpl
+def graftwork_command_for(name: str, folder: Path) -> Callable[..., None] | None:
+    if not os.path.isfile(folder / "index.json"):
+        return None
+    from graftwork_retrieval import index_commands
+
+    return {"evaluate": index_commands.evaluate, "export": index_commands.export}.get(name)
 
 
 @hookimpl

@@ -19,6 +19,12 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="A retrieval run.")]
 Checkpoint = Annotated[str, typer.Option(help="best, last, or a step.")]
 Device = Annotated[str, typer.Option(help="See `graftwork list devices`.")]
 Precision = Annotated[str, typer.Option(help="fp32, bf16, fp16 or int8. auto: fp32 on a CPU, else as trained.")]
+IndexPath = Annotated[Path, typer.Argument(metavar="INDEX", help="A folder made by `graftwork index`.")]
+Rerank = Annotated[str | None, typer.Option(help="A cross-encoder's name or folder, or a rerank run.")]
+RerankDepth = Annotated[int, typer.Option(min=1, help="Candidates that it orders; at least --top.")]
+QueryModel = Annotated[
+    Path | None, typer.Option(help="Where the index's model is now; or a static run of it, for faster queries.")
+]
 Columns = Annotated[
     list[str] | None,
     typer.Argument(
@@ -108,7 +114,7 @@ def _names(listed: str) -> list[str]:
 
 
 def search(
-    index: Annotated[Path, typer.Argument(metavar="INDEX", help="A folder made by `graftwork index`.")],
+    index: IndexPath,
     query: Annotated[str | None, typer.Argument(metavar="[QUERY]", help="What to search for.")] = None,
     input: Annotated[Path | None, typer.Option(help="A file of queries: records, or a .txt with one a line.")] = None,
     top: Annotated[int, typer.Option("--top", "-k", min=1, help="Hits per query.")] = 10,
@@ -116,9 +122,9 @@ def search(
     where: Annotated[
         list[str] | None, typer.Option(metavar="FIELD=VALUE", help="Only such documents; may be repeated.")
     ] = None,
-    rerank: Annotated[str | None, typer.Option(help="A cross-encoder's name or folder, or a rerank run.")] = None,
-    rerank_depth: Annotated[int, typer.Option(min=1, help="Candidates that it orders; at least --top.")] = 20,
-    run: Annotated[Path | None, typer.Option(help="Where the index's model is, if the index cannot find it.")] = None,
+    rerank: Rerank = None,
+    rerank_depth: RerankDepth = 20,
+    run: QueryModel = None,
     device: Device = "auto",
     precision: Precision = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="An array of hits; for --input, a line per query.")] = False,
@@ -147,14 +153,17 @@ def search(
             print(json.dumps({"id": name, "query": text, "hits": listed} if input else listed))
             continue
         if input:
-            print(f"\n{_one_line(text)}")
+            print(f"\n{one_line(text)}")
         for rank, hit in enumerate(hits, start=1):
             similarity = "" if hit.similarity in (None, hit.score) else f"  (similarity {hit.similarity:.3f})"
             page = f" p. {hit.fields['page']}" if "page" in hit.fields else ""
-            print(f"{rank:3}  {hit.score:7.4f}{similarity}  {_one_line(hit.id + page)}  {_one_line(hit.text)}")
+            body = hit.text.removeprefix(hit.title).strip() or hit.text
+            title = f"  [{one_line(hit.title[-60:])}]" if body != hit.text else ""
+            print(f"{rank:3}  {hit.score:7.4f}{similarity}  {one_line(hit.id + page)}{title}  {one_line(body)}")
         if not hits:
             causes = [" and ".join(where)] if where else []
-            log.info("No document has %s.", " and ".join(causes + ["any of these words"] * (mode == "bm25")))
+            lacking = " and ".join(causes + ["any of these words"] * (mode == "bm25"))
+            log.info("No document has %s.%s", lacking, opened.filter_hint(wanted))
 
 
 def _read_queries(path: Path) -> list[tuple[str, str]]:
@@ -172,7 +181,7 @@ def _read_queries(path: Path) -> list[tuple[str, str]]:
     return [(each.id, each.text) for each in queries]
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """Control characters in a document must not reach the terminal."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text[:400]).split())
     return line if len(line) <= 100 else f"{line[:99]}…"
@@ -205,10 +214,13 @@ def mine(
 
 def _mined_lines(run: Path, data: Path | None, changes: dict[str, Any], checkpoint: str, device: str) -> Iterator[str]:
     """A generator, so that an --out that is taken is refused before the work starts."""
-    from graftwork_retrieval.task import open_run
+    from graftwork_retrieval.embedding import open_run
+    from graftwork_retrieval.task import Retrieval
     from graftwork_retrieval.training import mining
 
     loaded, task = open_run(run, checkpoint, device)
+    if not isinstance(task, Retrieval):
+        raise UserError(f"{run}: this is a static model. Mine with its teacher, which finds harder negatives.")
     stored = loaded.manifest()["data"]
     settings = task.settings.model_copy(update={"mine": task.settings.mine or 5, "mine_probability": 1.0} | changes)
     dataset = loaded.dataset(data or stored["path"], "train", skip_bad=stored["skip_bad"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ _WORDS = 200
 """The same where there is no tokenizer."""
 _WRAPPED = re.compile(r"(?<=[^\n])\n(?![\n\t|>]| {4}| *([-*+•]|\d+[.)]) )")
 """A line break within a paragraph, which is no better a place to cut than any other space."""
+_TABLE = re.compile(r"^(\|.*\n)(?:\|.*(?:\n|\Z))++", re.MULTILINE)
+"""Its first line, and then the others."""
 
 
 class Cutter:
@@ -49,12 +52,20 @@ class Cutter:
     def _cut(self, text: str, title: str) -> list[str]:
         if len(text) < 8 * self._limit and self._count(f"{title} {text}") <= self._limit:
             return [text] if text else []
+        # A table's later passages repeat its header, if that leaves most of the room to its rows.
+        tables = [table for table in _TABLE.finditer(text) if self._count(table[1]) <= self._limit // 4]
+        headers = {table[1]: self._count(f"{title} {table[1]}") for table in tables}
         # Tokens may merge otherwise where the parts meet. In fours, since each splitter copies the tokenizer.
-        room = max(1, (self._limit - self._count(title) - 2) // 4 * 4)
+        room = max(1, (self._limit - max(headers.values(), default=self._count(title)) - 2) // 4 * 4)
         if room not in self._splitters:
             self._splitters[room] = self._splitter(room)
         chunks = self._splitters[room].chunk_indices(_WRAPPED.sub(" ", text))
-        return [text[start : start + len(chunk)] for start, chunk in chunks]
+        passages, starts = [], [table.end(1) for table in tables]
+        for start, chunk in chunks:
+            before = bisect.bisect_right(starts, start)
+            header = tables[before - 1][1] if before and start < tables[before - 1].end() else ""
+            passages.append(header + text[start : start + len(chunk)])
+        return passages
 
     def _splitter(self, room: int) -> Any:
         from semantic_text_splitter import TextSplitter

@@ -16,7 +16,7 @@ from graftwork_retrieval.data.cells import Extra
 from graftwork_retrieval.data.collections import CORPUS_NAMES, QUERY_NAMES, Text, find_named, read_texts
 from graftwork_retrieval.data.folders import SilentSource
 from graftwork_retrieval.data.layout import Layout
-from graftwork_retrieval.settings import RetrievalSettings
+from graftwork_retrieval.settings import EncoderSettings
 
 if TYPE_CHECKING:
     from graftwork_retrieval.pretrained.tokens import Tokens
@@ -33,7 +33,7 @@ class DataFile:
     source: Source
     path: Path
     split: str | None
-    settings: RetrievalSettings
+    settings: EncoderSettings
     layouts: Sequence[type[Layout]]
     tokens: Callable[[], Tokens | None] = lambda: None
     """Of the model's documents, where there is a model."""
@@ -128,7 +128,7 @@ class DataFile:
     def teacher_column(self) -> str | None:
         """Empty if scores are not to be read. An evaluation has no use for them."""
         stated = self._stated_columns.get(names.TEACHER)
-        is_unwanted = self.settings.teacher or (stated and self.source.options is not None)
+        is_unwanted = getattr(self.settings, "teacher", None) or (stated and self.source.options is not None)
         return "" if is_unwanted else stated and names.normalise(stated)
 
     @property

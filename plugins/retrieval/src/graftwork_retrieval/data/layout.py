@@ -20,6 +20,8 @@ class Passage:
     grade: int = 1
     score: float | None = None
     """A teacher's."""
+    alike: tuple[Passage, ...] = ()
+    """Of a positive: passages that would do as well, such as the rest of its file. Finding any one of them counts."""
 
 
 @dataclass
@@ -54,6 +56,9 @@ class Layout(ABC):
 
     uses_corpus = False
     """Whether to look for a corpus beside the data, as passages that have only an id need."""
+
+    brings_corpus = False
+    """Whether `documents` gives all of them, so that `task.corpus` is the layout's own to read."""
 
     def __init__(self, data: DataFile) -> None:
         self.data = data

@@ -123,9 +123,14 @@ def _of_document(source: Source, path: Path, name: str, cutter: Cutter) -> Itera
 
 def _of_rows(rows: Sequence[Text], name: str, cutter: Cutter) -> Iterator[Text]:
     """The rows of a table among the documents are cut as documents are."""
+    taken = {row.id for row in rows}
     for row in rows:
         section = Section(row.text.removeprefix(row.title), (row.title,) if row.title else ())
-        shown, fields = row.title[:LONGEST_TITLE], {**row.fields, "source": name}
+        shown = row.title[:LONGEST_TITLE]
+        fields = {**row.fields, "file" if "source" in row.fields else "source": name}
         for number, (_, title, body) in enumerate(cutter.passages([section]), start=1):
             own = row.id if number == 1 else f"{row.id}#{number}"
+            while number > 1 and own in taken:  # another row's id may look like a later passage's
+                own += "-"
+            taken.add(own)
             yield Text(f"{name}#{own}", join_texts(title, body), row.place, shown, fields)

@@ -31,10 +31,12 @@ class Links:
         """The corpus row of each example's positive."""
         # The passage that a made-up query is taken from answers it too.
         quotes = np.flatnonzero(dataset.column("quoted") != dataset.column("positive"))
-        queries = np.append(dataset.column("same"), dataset.column("same")[quotes])
+        asked = dataset.column("same")
+        queries = np.concatenate([asked, asked[quotes], asked.repeat(dataset.lengths("alike"))])
         order = np.argsort(queries, kind="stable")
         self._queries = queries[order]
-        self._answers = np.append(self.positives, self.find(dataset.column("quoted")[quotes]))[order]
+        others = self.find(np.append(dataset.column("quoted")[quotes], dataset.column("alike")))
+        self._answers = np.append(self.positives, others)[order]
         self.relevant = np.unique(self._answers)
         origins, lengths = dataset.origins(), dataset.lengths("negatives")
         listings = dataset.column("listing") * (origins[-1] + 1) + origins  # each --data numbers its own

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graftwork import Record, UserError
 from graftwork_retrieval.data.cells import field_text, join_texts
 from graftwork_retrieval.pretrained.recipe import Recipe, Side
-from graftwork_retrieval.settings import RetrievalSettings
+from graftwork_retrieval.settings import EncoderSettings
 
 _FIELDS: dict[str, Side] = {
     "text": "query",
@@ -16,7 +16,7 @@ _FIELDS: dict[str, Side] = {
 }
 
 
-def side_and_text(row: Record, asked: Side | None, recipe: Recipe, settings: RetrievalSettings) -> tuple[Side, str]:
+def side_and_text(row: Record, asked: Side | None, recipe: Recipe, settings: EncoderSettings) -> tuple[Side, str]:
     """White space is kept, as an export keeps it. A prefix that the text came with is never put behind another."""
     fields = sorted((name for name in _FIELDS if row.get(name) is not None), key=lambda name: _FIELDS[name] != asked)
     if not fields or not row.text(fields[0]):

@@ -16,7 +16,7 @@ from graftwork_retrieval.data.collections import NUL_IN_ID, key
 from graftwork_retrieval.data.documents import Documents, Found
 from graftwork_retrieval.data.files import DataFile
 from graftwork_retrieval.data.layout import Judged, Passage, SharedNegatives
-from graftwork_retrieval.settings import RetrievalSettings
+from graftwork_retrieval.settings import EncoderSettings
 
 if TYPE_CHECKING:
     from graftwork_retrieval.pretrained.tokens import Tokens
@@ -29,13 +29,14 @@ _SPELT_OUT = 2_000_000
 
 
 def read(
-    source: Source, settings: RetrievalSettings, tokens: Callable[[], Tokens | None] = lambda: None
+    source: Source, settings: EncoderSettings, tokens: Callable[[], Tokens | None] = lambda: None
 ) -> Iterator[Example]:
     """`tokens` is asked only where documents are to be cut into passages."""
     layouts = list(graftwork.components("retrieval_layout").values())
     data = DataFile(source, source.path, None, settings, layouts, tokens)
     layout = data.layout()
-    corpus, own_documents = data.companion("corpus", search=layout.uses_corpus), list(layout.documents())
+    corpus = None if layout.brings_corpus else data.companion("corpus", search=layout.uses_corpus)
+    own_documents = list(layout.documents())
     pairs = _Pairs(source, has_corpus=bool(corpus or own_documents))
     if corpus:
         yield from pairs.documents.read(data, corpus, layout.rows())
@@ -104,6 +105,9 @@ class _Pairs:
                 own: dict[str, Any] = {"positive": found[0], "grade": passage.grade, "listing": listing.number}
                 content: list[Any] = [row.query, row.prefix, found[1], passage.grade, listing.content]
                 own |= {"negatives": negatives, "score": passage.score, "negative_scores": scores}
+                for other in passage.alike:
+                    yield from self.documents.add(other, row.place, used=False)
+                own["alike"] = [(self.documents.find(other) or found)[0] for other in passage.alike]
                 own["similarity"] = row.similarity
                 own["made_from"] = (passage.text or "") if row.made_from else ""
                 own["quoted"] = (quoted or found)[0]

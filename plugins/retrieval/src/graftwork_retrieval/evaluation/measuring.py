@@ -5,30 +5,32 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from graftwork import Context, Dataset, Evaluation, UserError, write_output
+from graftwork_retrieval.data.bm25 import Bm25
 from graftwork_retrieval.data.prepared import links_of
 from graftwork_retrieval.data.reading import UNMATCHED
 from graftwork_retrieval.evaluation import query_details, ranking
-from graftwork_retrieval.evaluation.metrics import in_trec_order, paired_interval, per_query
-from graftwork_retrieval.evaluation.ranking import FUSION_DEPTH, Bm25, Ranking, is_itself
+from graftwork_retrieval.evaluation.metrics import compared, in_trec_order, once_per_label, paired_interval, per_query
+from graftwork_retrieval.evaluation.ranking import FUSION_DEPTH, Ranking, is_itself
 from graftwork_retrieval.model import BiEncoder
-from graftwork_retrieval.settings import MEASURES, RetrievalSettings
+from graftwork_retrieval.settings import MEASURES, EncoderSettings
 
 log = logging.getLogger("graftwork")
 
 HEADLINE = "ndcg@10"
 MADE_UP = "made_up_"
 """Begins the name of each figure and file that comes from made-up queries."""
+MAIN_METRICS = (HEADLINE, "mrr@10", "recall@1", "recall@10", "recall@100")
 _MADE_UP_DOCUMENTS = 500
-_IN_TRAINING = (HEADLINE, "mrr@10", "recall@1", "recall@10", "recall@100")
 _FOR_TIES = 10
 """Searched beyond the deepest measure, so that equal scores at its edge are ordered as trec_eval orders them."""
 
@@ -39,6 +41,8 @@ class Query:
     text: str
     tokens: np.ndarray
     judged: dict[str, int] = field(default_factory=dict)
+    alike: dict[str, str] = field(default_factory=dict)
+    """For each passage that would do as well as a judged one, that one's id."""
 
 
 def queries_of(dataset: Dataset) -> list[Query]:
@@ -55,6 +59,8 @@ def queries_of(dataset: Dataset) -> list[Query]:
             (item["query_id"], item["text"]), Query(item["query_id"], item["text"], item["tokens"])
         )
         query.judged[document] = int(item["grade"])
+        if len(item.get("alike", ())):
+            query.alike |= {links.corpus.get("id", row): document for row in links.find(item["alike"])}
     return list(queries.values())
 
 
@@ -72,9 +78,16 @@ class Trial:
                 self.links.relevant, rest[np.argsort(self.links.corpus.column("key")[rest])[:others]]
             )
 
-    def dense(self, model: BiEncoder, queries: Sequence[Query], depth: int) -> list[Ranking]:
+    def dense(self, model: Any, queries: Sequence[Query], depth: int) -> list[Ranking]:
         vectors = ranking.encode_queries(model, [query.tokens for query in queries], self.context, self.width)
-        found = ranking.as_rankings(*ranking.search(model, vectors, self.links, self.rows, depth + 1, self.context))
+        return self.search(
+            vectors, lambda rows: model.encode(self.links.tokens(rows), "document", self.width), queries, depth
+        )
+
+    def search(
+        self, vectors: Tensor, encode_rows: Callable[[np.ndarray], Tensor], queries: Sequence[Query], depth: int
+    ) -> list[Ranking]:
+        found = ranking.as_rankings(*ranking.search_rows(encode_rows, vectors, self.rows, depth + 1, self.context))
         return [self._without_itself(query, each, depth) for query, each in zip(queries, found, strict=True)]
 
     @functools.cached_property
@@ -99,7 +112,8 @@ class Trial:
     def measure(
         self, queries: Sequence[Query], found: Sequence[Ranking], names: Sequence[str]
     ) -> dict[str, np.ndarray]:
-        return per_query([query.judged for query in queries], [self.named(each) for each in found], names)
+        named = [once_per_label(self.named(each), query.alike) for query, each in zip(queries, found, strict=True)]
+        return per_query([query.judged for query in queries], named, names)
 
     def best_weight(self, queries: Sequence[Query], dense: Sequence[Ranking]) -> float:
         """The model's share in the hybrid that serves these queries best; of equals, the one nearest a half."""
@@ -142,22 +156,36 @@ def correlations(model: BiEncoder, dataset: Dataset, context: Context) -> dict[s
 
 
 def during_training(
-    model: BiEncoder, dataset: Dataset, context: Context, settings: RetrievalSettings
+    search: Callable[[Trial, Sequence[Query], int], list[Ranking]],
+    dataset: Dataset,
+    context: Context,
+    settings: EncoderSettings,
 ) -> dict[str, float]:
-    names, mark = [name for name in dict.fromkeys((*_IN_TRAINING, settings.monitor)) if "@" in name], mark_of(dataset)
+    names, mark = [name for name in dict.fromkeys((*MAIN_METRICS, settings.monitor)) if "@" in name], mark_of(dataset)
     others = min(settings.validation_documents, _MADE_UP_DOCUMENTS) if mark else settings.validation_documents
     trial, queries = Trial(dataset, context, others), queries_of(dataset)
-    found = trial.dense(model, queries, _depth(names))
+    found = search(trial, queries, _depth(names))
     return {mark + name: values.mean() for name, values in trial.measure(queries, found, names).items()}
 
 
-def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> Evaluation:
+Baselines = Callable[[Trial, Sequence[Query], int], dict[str, list[Ranking]]]
+
+
+def untrained_base(trial: Trial, queries: Sequence[Query], depth: int) -> dict[str, list[Ranking]]:
+    assert trial.context.untrained
+    base: Any = trial.context.untrained()
+    return {"base": trial.dense(base, queries, depth)}
+
+
+def in_full(model: Any, dataset: Dataset, context: Context, baselines: Baselines = untrained_base) -> Evaluation:
+    """The details show each query beside the first of the `baselines`."""
     options, mark = context.options, mark_of(dataset)
     names = list(dict.fromkeys([HEADLINE, *(f"{measure}@{depth}" for measure in MEASURES for depth in options.depths)]))
     trial, queries, depth = Trial(dataset, context, width=options.dimensions), queries_of(dataset), _depth(names)
     validation = dataset.tables.get("val") if options.baselines and dataset.split == "test" else None
     tuning = queries_of(validation) if validation else []
 
+    log.info("Searching %s passages with %s queries.", f"{len(trial.rows):,}", f"{len(queries):,}")
     # Opened before the search, so that a path that is taken is refused at once.
     with write_output(options.trec_run, "trec_run") if options.trec_run else nullcontext() as trec_run:
         found = trial.dense(model, queries + tuning, max(depth, FUSION_DEPTH))  # one pass over the corpus for both
@@ -172,28 +200,29 @@ def in_full(model: BiEncoder, dataset: Dataset, context: Context) -> Evaluation:
     if not options.baselines or context.untrained is None:
         return Evaluation(_marked(metrics, mark), query_details.as_files(rows, None, mark))
 
-    base = context.untrained()
-    assert isinstance(base, BiEncoder)
-    others = {"base": trial.dense(base, queries, depth), "bm25": trial.lexical(queries, max(depth, FUSION_DEPTH))}
+    others = baselines(trial, queries, depth) | {"bm25": trial.lexical(queries, max(depth, FUSION_DEPTH))}
+    summary = [_summary_row("run", own)]
     if tuning:
         weight = trial.best_weight(tuning, for_tuning)
         others["hybrid"] = [_hybrid(*pair, weight) for pair in zip(found, others["bm25"], strict=True)]
     for system, rankings in others.items():
         theirs = trial.measure(queries, rankings, names)
         metrics |= {f"{system}/{name}": values.mean() for name, values in theirs.items()}
+        summary.append(_summary_row(system, theirs))
         if system == "hybrid":
             metrics["hybrid/model_weight"] = weight
             continue
-        if system == "base":
+        if system == next(iter(others)):
             base_rows = query_details.describe(trial, queries, rankings, theirs[HEADLINE])
         gain = own[HEADLINE] - theirs[HEADLINE]
         low, high = paired_interval(gain)
         metrics |= {f"{system}/gain": gain.mean(), f"{system}/gain_low": low, f"{system}/gain_high": high}
-        if not context.seen_in_training and not mark:
-            log.info("%s", _verdict(system, gain.mean(), low, high, context.chose_checkpoint))
+        if not context.seen_in_training and not mark and system != "teacher_index":
+            summary[-1]["verdict"] = verdict = _verdict(system, gain, context.chose_checkpoint)
+            log.info("%s", verdict)
     if context.seen_in_training and not mark:
         log.info("There is no verdict against the baselines. For one, evaluate on queries that training never saw.")
-    return Evaluation(_marked(metrics, mark), query_details.as_files(rows, base_rows, mark))
+    return Evaluation(_marked(metrics, mark), query_details.as_files(rows, base_rows, mark, summary))
 
 
 def _marked(metrics: dict[str, float], mark: str) -> dict[str, float]:
@@ -202,15 +231,14 @@ def _marked(metrics: dict[str, float], mark: str) -> dict[str, float]:
     return {column + slash + mark + name: metrics[column + slash + name] for column, slash, name in parts}
 
 
-def _verdict(system: str, gain: float, low: float, high: float, chose_checkpoint: bool) -> str:
-    if low > 0:
-        comparison = "better than"
-    elif high < 0:
-        comparison = "worse than"
-    else:
-        comparison = "not surely different from"
+def _summary_row(system: str, measured: dict[str, np.ndarray]) -> dict[str, Any]:
+    return {"system": system} | {name: round(measured[name].mean(), 4) for name in MAIN_METRICS if name in measured}
+
+
+def _verdict(system: str, gains: np.ndarray, chose_checkpoint: bool) -> str:
+    comparison, gain = compared(gains)
     opening = "On the queries that chose its checkpoint, the run" if chose_checkpoint else "The run"
-    return f"{opening} is {comparison} {system}: {HEADLINE} {gain:+.3f} (95% interval {low:+.3f} to {high:+.3f})."
+    return f"{opening} is {comparison} {system}: {HEADLINE} {gain}."
 
 
 def _depth(names: Sequence[str]) -> int:

@@ -32,6 +32,26 @@ def per_query(
     return figures
 
 
+def once_per_label(ranking: Mapping[str, float], labels: Mapping[str, str]) -> dict[str, float]:
+    """`labels` has the label of each passage that stands for one. Only its best passage is given its name."""
+    renamed: dict[str, float] = {}
+    for name, score in in_trec_order(ranking):
+        label = labels.get(name, name)
+        renamed[f"{name} again" if label in renamed else label] = score
+    return renamed
+
+
+def compared(gains: np.ndarray) -> tuple[str, str]:
+    """The gain on each query -> such as "better than", and the mean gain with its interval."""
+    low, high = paired_interval(gains)
+    comparison = "not surely different from"
+    if low > 0:
+        comparison = "better than"
+    if high < 0:
+        comparison = "worse than"
+    return comparison, f"{gains.mean():+.3f} (95% interval {low:+.3f} to {high:+.3f})"
+
+
 def paired_interval(differences: np.ndarray, resamples: int = 2000) -> tuple[float, float]:
     """The 95% percentile bootstrap interval of the mean difference per query."""
     generator = np.random.default_rng(0)

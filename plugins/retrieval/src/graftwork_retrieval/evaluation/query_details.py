@@ -36,7 +36,9 @@ def describe(
             {
                 "id": query.id,
                 "query": query.text,
-                "rank": next((rank for rank, name in enumerate(order, start=1) if name in wanted), None),
+                "rank": next(
+                    (rank for rank, name in enumerate(order, start=1) if query.alike.get(name, name) in wanted), None
+                ),
                 "ndcg@10": round(figure, 4),
                 "relevant": [shown(relevant.get(name)) for name in wanted],
                 "found": [shown(row_of[name]) for name in order[:_FOUND]],
@@ -47,9 +49,14 @@ def describe(
     return rows
 
 
-def as_files(own: Sequence[Mapping[str, Any]], base: Sequence[Mapping[str, Any]] | None, mark: str) -> dict[str, bytes]:
+def as_files(
+    own: Sequence[Mapping[str, Any]],
+    base: Sequence[Mapping[str, Any]] | None,
+    mark: str,
+    summary: Sequence[Mapping[str, Any]] = (),
+) -> dict[str, bytes]:
     """All queries, the worst first; and beside a `base`, those that gained and lost most."""
-    tables = {"queries": list(own)}
+    tables = {"summary": list(summary), "queries": list(own)}
     if base is not None:
         tables["queries"] = [
             {name: ours[name] for name in ("id", "query", "rank")}

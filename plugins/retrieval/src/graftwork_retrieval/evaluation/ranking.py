@@ -1,19 +1,15 @@
-"""Finding the best documents: exactly and in bounded memory, by BM25, and by both."""
+"""Finding the best documents: exactly and in bounded memory, and together with BM25."""
 
 from __future__ import annotations
 
-import re
-import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from icu4py.breakers import WordBreaker
 from torch import Tensor
 
-from graftwork import UserError, to_device, track
+from graftwork import to_device, track
 
 if TYPE_CHECKING:
     from graftwork import Context, Dataset
@@ -81,63 +77,6 @@ def as_rankings(scores: Tensor, rows: Tensor) -> list[Ranking]:
 def is_itself(corpus: Dataset, row: int, query_id: str, query: str) -> bool:
     """Whether a document is the query, by its id and its text, as in ArguAna. BEIR leaves such a hit out."""
     return bool(corpus.get("id", row) == query_id and corpus.get("text", row).endswith(query))  # after any title
-
-
-_INVISIBLE = re.compile(r"[\xad\u200c-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]|(?<=i)\u0307")
-"""Soft hyphens, joiners and direction marks, and the dot that is left over when Turkish İ is folded."""
-_INNER_PUNCTUATION = re.compile(r"['\u2018\u2019.,:;\ud800-\udfff]")
-"""ICU keeps `Ana's` and `os.path` whole, so `Ana` and `path` would not find them. It refuses lone surrogates."""
-_WORD_CHARACTER = re.compile(r"\w")
-
-
-def split_words(text: str) -> list[str]:
-    """The words of a text in any script, after Unicode normalisation and case folding."""
-    folded = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text).casefold())
-    spaced = _INNER_PUNCTUATION.sub(" ", unicodedata.normalize("NFKC", folded))  # folding may decompose a letter
-    return list(filter(_WORD_CHARACTER.search, WordBreaker(spaced, "und")))
-
-
-def split_words_by_regex(text: str) -> list[str]:
-    """How the vocabulary of an index of format 1 or 2 was made. Its queries must be split in the same way."""
-    return re.findall(r"\w+", text.lower())
-
-
-class Bm25:
-    """Without stemming or a stop list, so that it serves any language."""
-
-    def __init__(self, index: Any, split: Callable[[str], list[str]] = split_words) -> None:
-        self.index, self._split = index, split
-
-    @classmethod
-    def of(cls, texts: Iterable[str]) -> Bm25:
-        import bm25s
-
-        vocabulary: dict[str, int] = {}
-        ids = [[vocabulary.setdefault(word, len(vocabulary)) for word in split_words(text)] for text in texts]
-        if not vocabulary:
-            raise UserError("The corpus holds no word, so BM25 cannot index it. Check that it is the right file.")
-        index = bm25s.BM25(k1=1.2, b=0.75)
-        index.index((ids, vocabulary), show_progress=False)
-        return cls(index)
-
-    def search(self, queries: Sequence[str], depth: int, among: np.ndarray | None = None) -> list[Ranking]:
-        """Only documents that share a word with the query, and are `among` those rows."""
-        rankings: list[Ranking] = []
-        for query in queries:
-            scores = torch.from_numpy(self._scores(query)[slice(None) if among is None else among])
-            values, places = scores.topk(min(depth, int((scores > 0).sum())))
-            rows = places.numpy() if among is None else among[places.numpy()]
-            rankings.append(dict(zip(rows.tolist(), values.tolist(), strict=True)))
-        return rankings
-
-    def _scores(self, query: str) -> np.ndarray:
-        """Of every document. bm25s would read a word's column again for each time that the query repeats it."""
-        matrix = self.index.scores
-        scores = np.zeros(matrix["num_docs"], np.float32)
-        for column, repeats in Counter(self.index.get_tokens_ids(self._split(query))).items():
-            entries = slice(matrix["indptr"][column], matrix["indptr"][column + 1])
-            np.add.at(scores, matrix["indices"][entries], repeats * matrix["data"][entries])
-        return scores
 
 
 FUSION_DEPTH = 100

@@ -13,6 +13,7 @@ from torch import nn
 from graftwork import Exporter, Run
 from graftwork_hf import quiet, save_for_export
 from graftwork_retrieval import export
+from graftwork_retrieval.export.card import model_card
 from graftwork_retrieval.model import Dense, LayerNorm, Normalize, Tower, Truncate
 from graftwork_retrieval.pretrained.recipe import POOLING_FLAGS, SIDES, TowerRecipe
 from graftwork_retrieval.pretrained.tokens import Tokens
@@ -52,7 +53,7 @@ class SentenceTransformersExporter(Exporter):
             "similarity_fn_name": "cosine" if recipe.cosine else "dot",
         }
         _write_json(path / "config_sentence_transformers.json", about)
-        (path / "README.md").write_text(_model_card(run, model.width), encoding="utf-8")
+        (path / "README.md").write_text(model_card(run, model.width), encoding="utf-8")
 
     def verify(self, run: Run, path: Path) -> float:
         from sentence_transformers import SentenceTransformer
@@ -131,42 +132,3 @@ def _stage_config(stage: nn.Module) -> dict[str, Any]:
         "bias": stage.linear.bias is not None,
         "activation_function": f"{activation.__module__}.{activation.__name__}",
     } | ({} if stage.residual is None else {"use_residual": True})
-
-
-def _model_card(run: Run, width: int) -> str:
-    """States only what the run measured. A local base's path stays private."""
-    manifest = run.manifest()
-    base, settings = manifest["base"], manifest["settings"]
-    hub_name = base["name"] if base.get("revision") else None
-    measured = next((line for line in run.metrics() if line["split"] == "val" and line["step"] == run.step), {})
-    table = [f"| {name} | {value:.4f} |" for name, value in measured.items() if "@" in name]
-    examples = manifest["data"]["examples"]
-    figures = ["| measure | value |", "|---|---|", *table] if table else ["This checkpoint was not evaluated."]
-    return "\n".join(
-        [
-            "---",
-            "library_name: sentence-transformers",
-            "pipeline_tag: sentence-similarity",
-            *([f"base_model: {json.dumps(hub_name)}"] if hub_name else []),
-            "---",
-            "# A retrieval model",
-            "",
-            f"Trained with graftwork from {f'`{hub_name}`' if hub_name else 'a local model'}, for {run.step} steps on "
-            f"{examples['train']} pairs{', with its adapter merged' if settings['adapter'] else ''}. "
-            f"Its vectors have {width} dimensions.",
-            "",
-            "```python",
-            "from sentence_transformers import SentenceTransformer",
-            "",
-            'model = SentenceTransformer("PATH")',
-            'scores = model.similarity(model.encode_query(["a question"]), model.encode_document(["a passage"]))',
-            "```",
-            "",
-            "## Validation",
-            "",
-            f"Measured in training, on the {examples.get('val', 0)} validation pairs that also chose this checkpoint.",
-            "",
-            *figures,
-            "",
-        ]
-    )

@@ -16,7 +16,7 @@ from graftwork_retrieval import index
 from graftwork_retrieval.data.cells import Extra
 from graftwork_retrieval.data.collections import Text
 from graftwork_retrieval.data.passages import read_passages
-from graftwork_retrieval.evaluation.measuring import Trial, mark_of, queries_of
+from graftwork_retrieval.evaluation.measuring import MADE_UP, Trial, mark_of, queries_of
 from graftwork_retrieval.evaluation.ranking import FUSION_DEPTH
 from graftwork_retrieval.index import origin
 from graftwork_retrieval.index import vectors as neighbours
@@ -201,7 +201,7 @@ def _refuse_changes(
 
 def _width(retriever: Retriever, dimensions: int | None) -> int:
     width = retriever.embed([], "document", dimensions).shape[1]
-    if dimensions and width not in (retriever.model.width, *retriever.task.settings.matryoshka):
+    if dimensions and width not in (retriever.model.width, *getattr(retriever.task.settings, "matryoshka", ())):
         log.warning("Unless the model was trained for %d dimensions (task.matryoshka), search will be worse.", width)
     return width
 
@@ -303,8 +303,9 @@ def _validate(retriever: Retriever, val: Data | None, width: int, hybrid: bool) 
         if hybrid:
             log.warning("The run has no validation data at hand, so the model and BM25 get equal weight. Give --val.")
         return 0.5 if hybrid else None, None
-    dataset = run.dataset(data, "val", skip_bad=stored["skip_bad"])
-    if mark_of(dataset):  # words copied from the passages would favour BM25
+    has_no_labels = val is None and run.manifest()["monitor"]["name"].startswith(MADE_UP)
+    dataset = None if has_no_labels else run.dataset(data, "val", skip_bad=stored["skip_bad"])
+    if dataset is None or mark_of(dataset):  # words copied from the passages would favour BM25
         if hybrid:
             log.info("Hybrid: the model and BM25 get equal weight. Labelled queries, as --val, would choose it.")
         return 0.5 if hybrid else None, None

@@ -46,13 +46,15 @@ def unreadable_passages(source: Source, missing: Iterable[Document], files_read:
 
 def _file_of(document: Document, top: Path) -> str:
     """Its file within the folder `top`, if that is known. The `source` of a corpus's row may be a column of its own."""
-    name = _source_of(document)
+    name = source_of(document)
     is_corpus = name == Path(name).name and name.lower().endswith(RECORD_SUFFIXES) and os.path.lexists(top / name)
     return name if top.is_dir() and (is_corpus or document["id"].startswith(f"{name}#")) else ""
 
 
-def _source_of(document: Document) -> str:
-    return str(document.get("fields", {}).get("source", ""))
+def source_of(document: Document) -> str:
+    """A table's row that has a `source` of its own has its file's name as `file`."""
+    fields = document.get("fields", {})
+    return str(fields["file"] if document["id"].startswith(f"{fields.get('file')}#") else fields.get("source", ""))
 
 
 def _emptied_folders(top: Path, missing_files: Iterable[str]) -> set[Path]:
@@ -103,7 +105,7 @@ def count_deleted(gone: Iterable[Document], added: Iterable[Document]) -> int:
 def _lengths_by_source(documents: Iterable[Document]) -> defaultdict[str, list[int]]:
     lengths = defaultdict(list)
     for document in documents:
-        lengths[_source_of(document)].append(len(document["text"]))
+        lengths[source_of(document)].append(len(document["text"]))
     return lengths
 
 

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from graftwork import atomic, hash_path, track
 from graftwork_retrieval import index
+from graftwork_retrieval.data.bm25 import Bm25
 from graftwork_retrieval.data.collections import Text, key
-from graftwork_retrieval.evaluation.ranking import Bm25
 from graftwork_retrieval.index import vectors as neighbours
+from graftwork_retrieval.index.deletions import source_of
 from graftwork_retrieval.index.fields import FieldChoice
 from graftwork_retrieval.index.filters import Postings
 from graftwork_retrieval.index.stored import Generation, read_documents
@@ -88,7 +89,7 @@ class Draft:
             for group in _with_the_same_fields(track(documents, "Reading")):
                 first, fields = len(self), self._choice.select(group[0].fields)
                 is_shared = len(group) > 1 and len(_json(fields)) > _SHARED_FROM
-                self.sources.add(str(fields.get("source")))
+                self.sources.add(source_of({"id": group[0].id, "fields": fields}))
                 searchable = {name: value for name, value in fields.items() if name not in ("id", "title")}
                 self._postings.add(first, first + len(group) - 1, searchable)
                 for row, document in enumerate(group, start=first):

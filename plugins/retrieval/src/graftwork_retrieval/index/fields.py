@@ -33,7 +33,7 @@ class FieldChoice:
         self._seen.update(fields)
         selected = {}
         for name, value in fields.items():
-            if name == "source" or _plain(name) in (self._chosen or ()):
+            if name in ("source", "file") or _plain(name) in (self._chosen or ()):
                 selected[name] = value
             elif self._chosen is None or _group(name) in self._chosen:
                 if _holds_secret({name: value}):

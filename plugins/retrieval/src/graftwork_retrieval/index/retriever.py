@@ -19,13 +19,13 @@ from torch import Tensor
 
 import graftwork
 from graftwork import Assets, Base, Inference, Run, UserError
-from graftwork_retrieval.model import BiEncoder
+from graftwork_retrieval.embedding import EmbeddingTask, open_run
 from graftwork_retrieval.pretrained.encoders import find_adapted, hash_files
 from graftwork_retrieval.pretrained.model_names import as_base, is_run, naming
 from graftwork_retrieval.pretrained.recipe import ASSET, Side
 from graftwork_retrieval.pretrained.recipe.reading import read_recipe
 from graftwork_retrieval.pretrained.tokens import Tokens
-from graftwork_retrieval.task import Retrieval, open_run
+from graftwork_retrieval.task import Retrieval
 
 _MODEL_FILE = re.compile(
     r"(adapter_config|config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
@@ -37,7 +37,7 @@ class Retriever:
     """One of `run` and `pretrained` says where it came from. `identity` is equal for equal models."""
 
     def __init__(
-        self, task: Retrieval, runtime: Run | Inference, identity: str, pretrained: dict[str, Any] | None = None
+        self, task: EmbeddingTask, runtime: Run | Inference, identity: str, pretrained: dict[str, Any] | None = None
     ) -> None:
         self.task, self.identity, self.pretrained, self._runtime = task, identity, pretrained, runtime
         self.run = runtime if isinstance(runtime, Run) else None
@@ -87,11 +87,10 @@ class Retriever:
     def model(self) -> Any:
         return self._runtime.predictor if isinstance(self._runtime, Run) else self._runtime.place(self.plain())
 
-    def plain(self) -> BiEncoder:
+    def plain(self) -> Any:
         """A new copy on the CPU, with any adapter merged."""
         with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
             model = self.run.merged() if self.run else self.task.build().eval()
-        assert isinstance(model, BiEncoder)
         return model
 
     def inferring(self) -> AbstractContextManager[Any]:

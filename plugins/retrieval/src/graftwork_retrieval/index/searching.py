@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
-from graftwork import UserError
+from graftwork import UserError, suggest
 from graftwork_retrieval.evaluation.ranking import FUSION_DEPTH, fuse
 from graftwork_retrieval.index import vectors as neighbours
 from graftwork_retrieval.index.filters import Where
@@ -21,12 +22,14 @@ from graftwork_retrieval.index.stored import Generation
 
 if TYPE_CHECKING:
     from graftwork_retrieval.cross_encoder.scoring import Reranker
+    from graftwork_retrieval.pretrained.recipe import Side
 
 log = logging.getLogger("graftwork")
 
 PathLike = str | os.PathLike[str]
 _MODES = ("dense", "exact", "bm25", "hybrid")
 MAX_QUERY_CHARACTERS = 100_000
+_ROWS_FOR_A_HINT = 5000
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ class Hit:
 class Index:
     """An index, opened for search. Each search sees the latest update.
 
-    `run` says where its model is, if the index cannot find it. With `in_memory`, the vectors are read into memory
+    `run` says where its model is, if the index cannot find it. It may also be a `static` run of that model, which
+    then encodes the queries. With `in_memory`, the vectors are read into memory
     instead of being mapped, so that overwriting the files during a search cannot crash the process.
     """
 
@@ -60,7 +64,7 @@ class Index:
         self.path, self._given_run, self._device, self._precision = Path(path), run, device, precision
         self._in_memory = in_memory
         self._generation = Generation(self.path, in_memory=in_memory)
-        self._encoders: dict[str, Any] = {}
+        self._encoders: dict[tuple[str, str], Any] = {}
         self._model_errors: dict[str, str] = {}
         self._rerankers: dict[str, Reranker] = {}
         self._warned = ""
@@ -125,6 +129,23 @@ class Index:
             found = [_reranked(self._reranker(rerank), *each)[:top] for each in zip(queries, found, strict=True)]
         return found
 
+    def embed(self, texts: Sequence[str], side: Side = "query") -> Tensor:
+        """[texts, dimensions], comparable with the index's own. Documents need its model, and not only the index."""
+        generation = self._latest()
+        embeddings: Tensor = self._encoder(generation, side).embed(texts, side, generation.manifest["dimensions"])
+        return embeddings
+
+    def filter_hint(self, where: Mapping[str, Sequence[str]]) -> str:
+        """For a filter that matches nothing: which of its conditions fails, and values that the field does have."""
+        generation = self._latest()
+        for name, values in where.items():
+            if not len(generation.rows_where({name: values})):
+                rows = range(0, len(generation), 1 + len(generation) // _ROWS_FOR_A_HINT)
+                stored = ({**each, **each.get("fields", {})} for each in generation.documents(rows))
+                known = {str(each[field]) for each in stored for field in each if field.lower() == name.lower()}
+                return f" {suggest(values[0], known)}"
+        return " Each condition matches some, but none meets them all." if len(where) > 1 else ""
+
     def _latest(self) -> Generation:
         """The newest generation that can be opened."""
         known = self._generation
@@ -177,26 +198,34 @@ class Index:
 
         return [[hit(number, *entry) for entry in each.items()] for number, each in enumerate(rankings)]
 
-    def _encoder(self, generation: Generation) -> Any:
+    def _encoder(self, generation: Generation, side: Side = "query") -> Any:
         """By the model, since the folder may be built anew with another."""
         model = generation.manifest["model"]
-        if model not in self._encoders:
+        if (model, side) not in self._encoders:
             try:
-                self._encoders = {model: self._load_encoder(generation)}
+                encoder = self._load_encoder(generation, side)
             except UserError as error:
-                self._model_errors = {model: str(error)}
+                if side == "query":
+                    self._model_errors = {model: str(error)}
                 raise
             self._model_errors = {}
-        return self._encoders[model]
+            self._encoders = {key: own for key, own in self._encoders.items() if key[0] == model}
+            self._encoders[model, side] = encoder
+        return self._encoders[model, side]
 
-    def _load_encoder(self, generation: Generation) -> Any:
-        if generation.query_encoder and not self._given_run:
+    def _load_encoder(self, generation: Generation, side: Side) -> Any:
+        given = self._given_run
+        if side == "query" and generation.query_encoder and not given:
             from graftwork_retrieval.index.query_encoder import QueryEncoder
 
             return QueryEncoder(self.path / generation.query_encoder, self._device, self._precision)
-        from graftwork_retrieval.index import origin
+        from graftwork_retrieval.index import origin, student
 
-        return origin.reopen(generation.manifest, self.path, self._given_run, self._device, self._precision)
+        if given and (encoder := student.of_the_teacher(given, generation, self._device)):
+            if side == "query":
+                return encoder
+            given = None
+        return origin.reopen(generation.manifest, self.path, given, self._device, self._precision)
 
     def _reranker(self, name: PathLike) -> Reranker:
         if (key := os.fspath(name)) not in self._rerankers:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from graftwork import Inference, UserError
 from graftwork_retrieval import index
 from graftwork_retrieval.index.searching import Index
+
+Side = Literal["query", "document"]
 
 
 class IndexSearcher:
@@ -28,6 +30,9 @@ class IndexSearcher:
             raise UserError("rerank: this server has no reranker. Start it with --rerank MODEL.")
         found = self._index.search_many(queries, rerank=None if rerank is False else self._rerank, **options)
         return [[{"rank": rank, **dataclasses.asdict(hit)} for rank, hit in enumerate(hits, start=1)] for hits in found]
+
+    def embed(self, texts: Sequence[str], side: Side) -> list[list[float]]:
+        return self._index.embed(texts, side).tolist()
 
     def health(self) -> str | None:
         return self._index.health()

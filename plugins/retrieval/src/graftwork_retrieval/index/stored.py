@@ -15,7 +15,7 @@ import numpy as np
 
 from graftwork import UserError, hash_path
 from graftwork_retrieval import index
-from graftwork_retrieval.evaluation.ranking import Bm25, split_words_by_regex
+from graftwork_retrieval.data.bm25 import Bm25, split_words_by_regex
 from graftwork_retrieval.index import vectors as neighbours
 from graftwork_retrieval.index.filters import Where, rows_where
 

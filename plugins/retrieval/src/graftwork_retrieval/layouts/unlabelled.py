@@ -78,7 +78,7 @@ class Unlabelled(Layout):
             draw = random.Random(key(passage.text, str(turn)))
             beside = [other for other in passages[max(0, number - 1) : number + 2] if _go_together(passage, other)]
             origin = draw.choice(beside) if beside and draw.random() < _FROM_NEIGHBOUR else passage
-            query = _span(origin.text.removeprefix(origin.title).strip() or origin.text, draw)
+            query = span_of(origin.text.removeprefix(origin.title).strip() or origin.text, draw)
             positive, quoted = (Passage(each.text, each.id) for each in (passage, origin))
             yield Judged(query, passage.place, data.split, positives=[positive], made_from=quoted)
 
@@ -87,7 +87,7 @@ def _go_together(passage: Text, other: Text) -> bool:
     return other is not passage and (other.place, other.title) == (passage.place, passage.title)
 
 
-def _span(text: str, draw: random.Random) -> str:
+def span_of(text: str, draw: random.Random) -> str:
     words: Sequence[str] = text.split()
     length, joint = draw.randint(*_WORDS), " "
     if len(text) > _LONGEST_WORD * len(words):

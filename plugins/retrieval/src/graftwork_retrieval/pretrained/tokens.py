@@ -13,7 +13,7 @@ from graftwork_hf import load_tokenizer
 from graftwork_retrieval.pretrained.encoders import tokenizer_place
 from graftwork_retrieval.pretrained.recipe import Chat, Side, TowerRecipe
 
-_CHARACTERS_PER_TOKEN = 64
+CHARACTERS_PER_TOKEN = 64
 """More than any text needs, and a bound on the time that one huge text can take."""
 
 
@@ -66,9 +66,9 @@ class Tokens:
     def _encode(self, texts: Sequence[str], prefix: str, limit: int | None) -> Any:
         texts = [text.removeprefix(prefix) for text in texts]
         if limit and self.tokenizer.truncation_side == "left":
-            texts = [text[-limit * _CHARACTERS_PER_TOKEN :] for text in texts]
+            texts = [text[-limit * CHARACTERS_PER_TOKEN :] for text in texts]
         elif limit:
-            texts = [text[: limit * _CHARACTERS_PER_TOKEN] for text in texts]
+            texts = [text[: limit * CHARACTERS_PER_TOKEN] for text in texts]
         chat = self.recipe.chat
         texts = self._as_conversations(texts, prefix, chat) if chat else [prefix + text for text in texts]
         if self._lowers_text:

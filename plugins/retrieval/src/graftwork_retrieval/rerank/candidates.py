@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from graftwork import Context, Dataset
+from graftwork_retrieval.data.bm25 import Bm25
 from graftwork_retrieval.data.prepared import links_of
 from graftwork_retrieval.evaluation import ranking
 from graftwork_retrieval.evaluation.measuring import Query
-from graftwork_retrieval.evaluation.ranking import Bm25, Ranking
+from graftwork_retrieval.evaluation.ranking import Ranking
 from graftwork_retrieval.index.retriever import Retriever
 from graftwork_retrieval.rerank.settings import BM25
 

@@ -67,6 +67,7 @@ def evaluate(
     if not context.final:
         return Evaluation(metrics | {f"retriever/{mark}{HEADLINE}": measured["retriever"][HEADLINE].mean()})
 
+    log.info("Reranked for %s queries, over %s passages.", f"{len(queries):,}", f"{len(trial.rows):,}")
     for system, theirs in measured.items():
         gain = own[HEADLINE] - theirs[HEADLINE]
         low, high = paired_interval(gain)

@@ -23,7 +23,7 @@ from graftwork_retrieval.cross_encoder.scoring import score_texts
 from graftwork_retrieval.data import demo, reading
 from graftwork_retrieval.data.cells import join_texts
 from graftwork_retrieval.data.prepared import group_of, links_of
-from graftwork_retrieval.evaluation.measuring import HEADLINE, Query, mark_of, queries_of
+from graftwork_retrieval.evaluation.measuring import HEADLINE, MAIN_METRICS, Query, mark_of, queries_of
 from graftwork_retrieval.evaluation.ranking import Ranking
 from graftwork_retrieval.index.retriever import Retriever
 from graftwork_retrieval.pretrained.recipe import SIDES, TowerRecipe
@@ -59,6 +59,7 @@ class Rerank(graftwork.Task):
     adapter_defaults = {"optimizer.lr": 5e-4}
     formats = "Whatever `retrieval` reads: see `graftwork show retrieval`. Ratings need task.threshold"
     needs_base = True
+    main_metrics = MAIN_METRICS
     prepared_by = ("max_length",)
     output = "score"
     monitor = graftwork.Monitor(HEADLINE, "max")

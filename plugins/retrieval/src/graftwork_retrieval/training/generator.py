@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from graftwork import Inference, UserError, track
 from graftwork_hf import load_config, load_model, load_tokenizer, quiet, stated_context
+from graftwork_retrieval.data.bm25 import Bm25
 from graftwork_retrieval.data.collections import key
-from graftwork_retrieval.evaluation.ranking import Bm25
 from graftwork_retrieval.pretrained.model_names import as_base, naming
 
 PLACEHOLDER = "{passage}"
-_INSTRUCTION = "Write one short question that this passage answers, in the passage's language.\n\n{passage}"
+INSTRUCTION = "Write one short question that this passage answers, in the passage's language.\n\n{passage}"
 _FOR_ENCODER_DECODERS = "Generate a question about this passage: {passage}"
 _TO_CONTINUE = "Passage: {passage}\n\nA question that the passage answers:"
 _TRAINED_FOR_IT = re.compile(r"doc2query|query-?gen|doct5query", re.IGNORECASE)
@@ -45,7 +45,7 @@ class Generator:
         tokenizer.padding_side = "left" if self.continues else "right"
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
         self.chats = self.continues and bool(tokenizer.chat_template)
-        usual = _INSTRUCTION if self.chats else _TO_CONTINUE if self.continues else _FOR_ENCODER_DECODERS
+        usual = INSTRUCTION if self.chats else _TO_CONTINUE if self.continues else _FOR_ENCODER_DECODERS
         self.prompt = prompt or (PLACEHOLDER if _TRAINED_FOR_IT.search(name) else usual)
         positions = stated_context(config) or 2**20
         self.room = min(_PASSAGE_TOKENS, positions - _NEW_TOKENS - len(tokenizer.encode(self._prompted(""))) - 4)
@@ -54,25 +54,13 @@ class Generator:
                 f"task.generator_prompt: {name} takes {positions} tokens, and this leaves none. Shorten it."
             )
 
-    def queries(self, passages: Sequence[str]) -> list[str | None]:
+    def queries(self, passages: Sequence[str], spans: Sequence[str] = ()) -> list[str | None]:
         """One for each passage; `None` where no try passed the filter. The same passages give the same queries."""
-        found: list[str | None] = [None] * len(passages)
-        different = list(dict.fromkeys(passages))
-        search, seen = Bm25.of(different), set[str]()
         devices: list[int] | None = [] if self.runtime.device.type == "cpu" else None
         with torch.random.fork_rng(devices), self.runtime.inferring(), quiet():
             seed = torch.default_generator.manual_seed if devices == [] else torch.manual_seed
             seed(key(*passages) % 2**63)
-            for _ in range(_TRIES):
-                wanted = sorted((n for n, query in enumerate(found) if query is None), key=lambda n: len(passages[n]))
-                starts = range(0, len(wanted), _AT_ONCE)
-                for numbers in (wanted[at : at + _AT_ONCE] for at in track(starts, "Writing queries", len(starts))):
-                    written = self._write([passages[number] for number in numbers])
-                    for number, query, hits in zip(numbers, written, search.search(written, _RANK), strict=True):
-                        if query not in seen and is_useful(query, passages[number], [different[row] for row in hits]):
-                            found[number] = query
-                            seen.add(query)
-        return found
+            return useful_queries(passages, lambda numbers, attempt: self._write([passages[n] for n in numbers]))
 
     def _prompted(self, passage: str) -> str:
         text = self.prompt.replace(PLACEHOLDER, passage)
@@ -96,6 +84,23 @@ class Generator:
         ids = self.model.generate(**inputs, **sampling, max_new_tokens=_NEW_TOKENS, pad_token_id=tokenizer.pad_token_id)
         written = ids[:, inputs["input_ids"].shape[1] :] if self.continues else ids
         return [first_question(text) for text in tokenizer.batch_decode(written, skip_special_tokens=True)]
+
+
+def useful_queries(passages: Sequence[str], write: Callable[[list[int], int], list[str]]) -> list[str | None]:
+    """`write` is given the numbers of some passages, and which attempt at them this is."""
+    found: list[str | None] = [None] * len(passages)
+    different = list(dict.fromkeys(passages))
+    search, seen = Bm25.of(different), set[str]()
+    for attempt in range(_TRIES):
+        wanted = sorted((n for n, query in enumerate(found) if query is None), key=lambda n: len(passages[n]))
+        starts = range(0, len(wanted), _AT_ONCE)
+        for numbers in (wanted[at : at + _AT_ONCE] for at in track(starts, "Writing queries", len(starts))):
+            written = write(numbers, attempt)
+            for number, query, hits in zip(numbers, written, search.search(written, _RANK), strict=True):
+                if query not in seen and is_useful(query, passages[number], [different[row] for row in hits]):
+                    found[number] = query
+                    seen.add(query)
+    return found
 
 
 def first_question(text: str) -> str:

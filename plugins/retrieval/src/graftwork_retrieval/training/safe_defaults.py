@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from graftwork import Base, Inference
-from graftwork_retrieval.evaluation.ranking import Bm25
+from graftwork_retrieval.data.bm25 import Bm25
 from graftwork_retrieval.model import BiEncoder
 from graftwork_retrieval.pretrained.encoders import load_encoder_config
 from graftwork_retrieval.pretrained.recipe import SIDES, Recipe

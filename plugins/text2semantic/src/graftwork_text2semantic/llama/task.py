@@ -246,7 +246,12 @@ class Text2Semantic(SpeakingTask):
 
     @classmethod
     def sample(cls, folder: Path) -> Sample:
-        settings = {"task.codebook_size": 64, "train.steps": 400, "train.batch_size": 8, "train.evaluate_every": 100}
+        settings = {
+            "task.front_end": "characters",
+            "task.codebook_size": 64,
+            "train.steps": 400,
+            "train.evaluate_every": 100,
+        }
         return Sample(demo_corpus(folder), preset="small", settings=settings, rows=demo_rows(WORDS, list(VOICES)))
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from graftwork import Assets, UserError
-from graftwork_retrieval.settings import RetrievalSettings
+from graftwork_retrieval.settings import EncoderSettings
 
 Side = Literal["query", "document"]
 SIDES: tuple[Side, Side] = ("query", "document")
@@ -101,7 +101,7 @@ class Recipe:
     def with_prefix(self, side: Side, prefix: str) -> Recipe:
         return replace(self, towers=self.towers | {side: replace(self.towers[side], prefix=prefix)})
 
-    def with_settings(self, settings: RetrievalSettings) -> Recipe:
+    def with_settings(self, settings: EncoderSettings) -> Recipe:
         """The user's settings, laid over what the base says."""
         query, document = self.towers["query"], self.towers["document"]
         if settings.max_length:

@@ -9,15 +9,13 @@ from typing import Any
 from graftwork import Base
 from graftwork_retrieval.pretrained.recipe import SIDES, Side
 from graftwork_retrieval.pretrained.recipe.files import is_e5, refusal
-from graftwork_retrieval.settings import RetrievalSettings
+from graftwork_retrieval.settings import EncoderSettings
 
 _NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 _HINTS = {"query": "query|queries|question", "document": "doc|passage|corpus"}
 
 
-def choose_prefixes(
-    base: Base, about: dict[str, Any], settings: RetrievalSettings, unused: list[str]
-) -> dict[Side, str]:
+def choose_prefixes(base: Base, about: dict[str, Any], settings: EncoderSettings, unused: list[str]) -> dict[Side, str]:
     """As `encode_query` and `encode_document` choose. Where the author may have meant another, the user must say."""
     stated = about.get("prompts") or {}
     prompts = {name: text for name, text in stated.items() if text}

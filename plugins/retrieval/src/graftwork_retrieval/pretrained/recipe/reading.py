@@ -14,7 +14,7 @@ from graftwork_retrieval.pretrained.recipe import POOLING_FLAGS, SIDES, Recipe, 
 from graftwork_retrieval.pretrained.recipe.files import config_of, is_e5, kind_of, pooling_modes, refusal
 from graftwork_retrieval.pretrained.recipe.prompts import choose_prefixes
 from graftwork_retrieval.pretrained.recipe.transformer import read_plain, read_transformer
-from graftwork_retrieval.settings import RetrievalSettings
+from graftwork_retrieval.settings import EncoderSettings
 
 log = logging.getLogger("graftwork")
 
@@ -26,7 +26,7 @@ _KNOWN_KEYS = {"__version__", "model_type", "prompts", "default_prompt_name", "s
 _ROUTE_NAMES = {"query": ("question", "queries", "qry"), "document": ("passage", "doc", "corpus", "documents")}
 
 
-def read_recipe(base: Base, settings: RetrievalSettings, warn: bool = True) -> Recipe:
+def read_recipe(base: Base, settings: EncoderSettings, warn: bool = True) -> Recipe:
     """Before `with_settings`. The settings only say whether the user has answered what the folder leaves open."""
     unused: list[str] = []
     try:
@@ -39,7 +39,7 @@ def read_recipe(base: Base, settings: RetrievalSettings, warn: bool = True) -> R
     return recipe
 
 
-def _read(base: Base, settings: RetrievalSettings, unused: list[str]) -> Recipe:
+def _read(base: Base, settings: EncoderSettings, unused: list[str]) -> Recipe:
     modules = [(kind_of(module["type"]), module["path"]) for module in read_json(base, "modules.json") or []]
     about = config_of(base, "", _ABOUT) if modules else {}
     if (kind := about.get("model_type", "SentenceTransformer")) != "SentenceTransformer":

@@ -11,7 +11,7 @@ from graftwork_hf import load_tokenizer
 from graftwork_retrieval.pretrained import encoders
 from graftwork_retrieval.pretrained.recipe import Chat, Side, TowerRecipe
 from graftwork_retrieval.pretrained.recipe.files import config_of, positions_of, refusal
-from graftwork_retrieval.settings import RetrievalSettings
+from graftwork_retrieval.settings import EncoderSettings
 
 log = logging.getLogger("graftwork")
 
@@ -31,7 +31,7 @@ _SIGNS_OF_PARTS = ("content[0]", ".type", "'type'", '"type"', "message.content["
 _ALWAYS_FLAT = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
 
 
-def read_plain(base: Base, settings: RetrievalSettings) -> tuple[TowerRecipe, str]:
+def read_plain(base: Base, settings: EncoderSettings) -> tuple[TowerRecipe, str]:
     """A transformers folder without sentence-transformers' files. Also returns its similarity."""
     tower, config, tokenizer = _read_encoder(base, "")
     architecture = (config.architectures or [""])[0]

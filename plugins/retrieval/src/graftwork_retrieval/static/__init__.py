@@ -1,0 +1,1 @@
+"""The task `static`: one embedding for each token, distilled from a bi-encoder."""

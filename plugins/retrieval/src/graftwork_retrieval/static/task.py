@@ -1,0 +1,216 @@
+"""The task `static`."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import graftwork
+from graftwork import Context, Dataset, Evaluation, Example, Item, Step, UserError, setting
+from graftwork_retrieval.data.collections import CORPUS
+from graftwork_retrieval.data.prepared import links_of
+from graftwork_retrieval.embedding import EmbeddingTask
+from graftwork_retrieval.evaluation import measuring
+from graftwork_retrieval.evaluation.ranking import Ranking
+from graftwork_retrieval.pretrained.recipe import SIDES, Side
+from graftwork_retrieval.pretrained.tokens import Tokens
+from graftwork_retrieval.settings import EncoderSettings, RetrievalSettings
+from graftwork_retrieval.static import distilling
+from graftwork_retrieval.static.distilling import SPANS
+from graftwork_retrieval.static.model import StaticEncoder
+from graftwork_retrieval.static.teacher import Teacher
+from graftwork_retrieval.static.tokens import StaticTokens
+from graftwork_retrieval.task import Retrieval
+
+_START = "start"
+_TIMED, _TIMED_WITH_THE_TEACHER = 2000, 64
+
+
+class StaticSettings(EncoderSettings):
+    passages: int = setting(3000, "The most passages that the teacher embeds for the model to imitate.", ge=2)
+    spans: int = setting(16_000, "How many short spans of those passages it embeds as queries.", ge=2)
+
+
+class Static(EmbeddingTask):
+    Settings = StaticSettings
+    settings: StaticSettings
+    bases = ("retrieval",)
+    defaults = {
+        "train": {"steps": 600, "batch_size": 8, "evaluate_every": 200, "log_every": 50, "precision": "fp32"},
+        "optimizer": {"lr": 3e-3, "weight_decay": 0},
+        "schedule": {"name": "linear", "warmup": 0.05},
+    }
+
+    def __init__(self, settings: Any, assets: graftwork.Assets, base: graftwork.Base | None) -> None:
+        super().__init__(settings, assets, base)
+        self._teachers_metrics: dict[Dataset, dict[str, float]] = {}
+
+    @functools.cached_property
+    def teacher(self) -> Teacher:
+        settings = RetrievalSettings(**self.settings.model_dump(include=set(EncoderSettings.model_fields)))
+        return Teacher(Retrieval(settings, self.assets, self.base), self.device)
+
+    @functools.cached_property
+    def tokens(self) -> dict[Side, Tokens]:
+        """Both sides have the documents' tokenizer and length."""
+        assert self.base is not None
+        towers = {
+            side: replace(self.recipe.towers["document"], prefix=self.recipe.towers[side].prefix) for side in SIDES
+        }
+        return {side: StaticTokens(self.base, towers[side], side) for side in SIDES}
+
+    @functools.cached_property
+    def _centres(self) -> dict[str, Tensor]:
+        return self.assets.load_tensors("centres")
+
+    def as_the_teachers(self, queries: Tensor, width: int | None = None) -> Tensor:
+        """The student's embeddings of queries, moved to where the teacher's lie, to search its index with."""
+        centre, radius = (self._centres[name].to(queries.device) for name in ("query", "radius"))
+        moved = (centre + radius * queries)[:, :width]
+        return F.normalize(moved, dim=1) if self.recipe.cosine else moved
+
+    # Data
+
+    def read(self, source: graftwork.Source) -> Iterator[Example]:
+        texts: dict[int, str] = {}
+        for example in super().read(source):
+            if example.split == CORPUS:
+                texts[example.values["key"]] = example.values["text"]
+            elif example.values.get("similarity") is not None:
+                raise UserError(f"{example.place}: these pairs are rated. Say which are relevant, with task.threshold.")
+            elif "positive" in example.values:
+                example = replace(example, values={**example.values, "passage": texts[example.values["positive"]]})
+            yield example
+        is_validation = source.training_data and source.path.resolve() not in map(Path.resolve, source.training_data)
+        if source.options is None and not (is_validation and source.data is None):
+            yield from distilling.passages_and_spans(
+                texts, self.settings.passages, self.settings.spans, str(source.path)
+            )
+
+    def fit(self, examples: Iterable[Example]) -> None:
+        if _START in self.assets:
+            raise UserError("--base: this is a static run. Give the bi-encoder that it was distilled from.")
+        if "base" not in self.assets and (self.settings.projection or self.settings.layer_norm):
+            raise UserError("task.projection and task.layer_norm describe a teacher that is a run. Leave them out.")
+        super().fit(examples)
+        queries = [example.values["query"] for example in examples]
+        passages = list(dict.fromkeys(example.values["passage"] for example in examples))
+        tokens: Any = self.tokens["document"]
+        found = self.teacher.first_weights(tokens, queries, passages)
+        self.assets.save_tensors(_START, {name: found.pop(name) for name in ("embeddings", "weights")})
+        self.assets.save_tensors("centres", found)
+
+    def prepare(self, examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
+        if examples[0].split == SPANS:
+            rows = [example.values for example in examples]
+            targets = {
+                side: iter(self._targets([r["text"] for r in rows if r["side"] == side], side)) for side in SIDES
+            }
+            for row, ids in zip(rows, self.tokens["document"]([row["text"] for row in rows])[0], strict=True):
+                is_passage = row["side"] == "document"
+                yield {"tokens": ids, "target": next(targets[row["side"]]), "key": row["key"], "is_passage": is_passage}
+        elif "positive" in examples[0].values:
+            items = list(super().prepare(examples))
+            for item, target in zip(items, self._targets([item["text"] for item in items], "query"), strict=True):
+                del item["passage"]
+                yield item | {"target": target}
+        else:
+            yield from super().prepare(examples)
+
+    def _targets(self, texts: Sequence[str], side: Side) -> np.ndarray:
+        return F.normalize(self.teacher.embed(texts, side).cpu() - self._centres[side], dim=1).numpy()
+
+    def describe(self, dataset: Dataset) -> Iterator[str]:
+        is_passage, labelled = dataset.tables[SPANS].column("is_passage"), (~links_of(dataset).is_made_up).sum()
+        yield (
+            f"The model learns the teacher's embeddings of {is_passage.sum():,} passages and {(~is_passage).sum():,} "
+            f"spans, and {labelled:,} labelled pairs."
+        )
+
+    def collate(self, items: Sequence[Item], dataset: Dataset) -> distilling.Batch:
+        return distilling.collate(items, dataset)
+
+    # Model
+
+    def build(self) -> StaticEncoder:
+        return StaticEncoder(**self.assets.load_tensors(_START), unknown=self.tokens["document"].tokenizer.unk_token_id)
+
+    def load_base(self, model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, int]:
+        """Those weights are the teacher's."""
+        return self.fresh(model)
+
+    def fresh(self, model: nn.Module) -> dict[str, int]:
+        return {name: 0 for name, _ in model.named_parameters()}
+
+    def loss(self, model: StaticEncoder, batch: distilling.Batch, step: Step) -> graftwork.Losses:
+        return distilling.losses(model, batch)
+
+    # Use
+
+    def evaluate(self, model: StaticEncoder, dataset: Dataset, context: Context) -> Evaluation:
+        if context.final:
+            return measuring.in_full(model, dataset, context, functools.partial(self._with_the_teacher, model))
+        own = measuring.during_training(
+            lambda trial, *asked: trial.dense(model, *asked), dataset, context, self.settings
+        )
+        if dataset not in self._teachers_metrics:
+            self._teachers_metrics[dataset] = measuring.during_training(
+                lambda *asked: self._with_the_teacher(model, *asked)["teacher"], dataset, context, self.settings
+            )
+        name = measuring.mark_of(dataset) + measuring.HEADLINE
+        return Evaluation(own | {f"teacher/{name}": self._teachers_metrics[dataset][name]})
+
+    def _with_the_teacher(
+        self, model: StaticEncoder, trial: measuring.Trial, queries: Sequence[measuring.Query], depth: int
+    ) -> dict[str, list[Ranking]]:
+        """The teacher on both sides, and the student's queries against the teacher's passages."""
+
+        def encode(rows: np.ndarray) -> Tensor:
+            return self.teacher.embed([trial.links.corpus.get("text", row) for row in rows], "document", trial.width)
+
+        theirs = self.teacher.embed([query.text for query in queries], "query", trial.width)
+        ours = self.as_the_teachers(model.encode([query.tokens for query in queries], "query"), trial.width)
+        found = trial.search(torch.cat([theirs, ours]), encode, [*queries, *queries], depth)
+        return {"teacher": found[: len(queries)], "teacher_index": found[len(queries) :]}
+
+    def monitor_for(self, validation: Dataset) -> graftwork.Monitor:
+        """Counting words finds quotations, so synthetic queries would choose a model that has learned nothing."""
+        monitor = super().monitor_for(validation)
+        return graftwork.Monitor() if monitor.name.startswith(measuring.MADE_UP) else monitor
+
+    def summarise(self, validation: Dataset, metrics: Mapping[str, float]) -> Iterator[str]:
+        name = measuring.HEADLINE if measuring.HEADLINE in metrics else measuring.MADE_UP + measuring.HEADLINE
+        ours, theirs = metrics[name], metrics[f"teacher/{name}"]
+        if theirs:
+            yield f"Quality: {ours / theirs:.0%} of the teacher's nDCG@10 ({ours:.3f} against {theirs:.3f})."
+        if name != measuring.HEADLINE:
+            yield (
+                "That is on synthetic queries, which quote the documents. Questions in other words lose more, so "
+                "check a few dozen with `graftwork evaluate` before you ship."
+            )
+        corpus, model = validation.tables[CORPUS], self.build().to(self.device)
+        texts = [corpus.get("text", row) for row in range(min(len(corpus), _TIMED))]
+        ours = _texts_per_second(lambda some: self.embed(model, some, "document"), texts)
+        theirs = _texts_per_second(lambda some: self.teacher.embed(some, "document"), texts[:_TIMED_WITH_THE_TEACHER])
+        yield f"Speed: {ours / theirs:,.0f} times the teacher's ({ours:,.0f} against {theirs:,.0f} passages a second)."
+
+    def exporters(self) -> Mapping[str, graftwork.Exporter]:
+        from graftwork_retrieval.static.export import StaticExporter
+
+        return {format: StaticExporter(format) for format in ("sentence-transformers", "model2vec")}
+
+
+def _texts_per_second(embed: Callable[[list[str]], Tensor], texts: list[str]) -> float:
+    embed(texts[:1])
+    began = time.perf_counter()
+    embed(texts).cpu()
+    return len(texts) / (time.perf_counter() - began)
