@@ -31,7 +31,7 @@ def retrieval(tmp_path_factory):
 @pytest.mark.parametrize(
     ("task", "adapter", "form"),
     [
-        *((task, "lora", "nf4") for task in jobs.TASKS),
+        *((task, "lora", "nf4") for task in jobs.ADAPTABLE),
         ("speech-lm", "dora", "bf16"),
         ("retrieval", "ia3", "nf4"),
         ("tabular", "dora", "nf4"),
@@ -72,7 +72,7 @@ def test_it_trains_as_a_base_that_was_rounded_beforehand(form, retrieval, tmp_pa
 
 def test_an_export_holds_the_original_weights_and_says_what_rounding_changed(retrieval, tmp_path, capsys):
     job = jobs.changed(retrieval, {"train.frozen": "nf4", "adapter.targets": ["query"], "adapter.rank": 2})
-    run = graftwork.train(**job, out=tmp_path / "run")
+    run = graftwork.load(graftwork.train(**job, out=tmp_path / "run").path, checkpoint="last")
     assert run.export("sentence-transformers", tmp_path / "export") < 1e-5
     said = re.search(r"With those in nf4, as in training, outputs differ by (\S+)\.", capsys.readouterr().err)
     assert 1e-3 < float(said[1]) < 0.5

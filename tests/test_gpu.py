@@ -20,10 +20,17 @@ pytestmark = pytest.mark.gpu
 ON_GPU = {"device": "cuda", "train.precision": "auto", "train.evaluate_every": 2, "train.steps": 4}
 
 
-@pytest.fixture(scope="module", params=jobs.TASKS)
+@pytest.fixture(scope="module", params=jobs.ADAPTABLE)
 def job(request, tmp_path_factory):
     job, rows = jobs.arguments(request.param, tmp_path_factory.mktemp("job"), adapted=True)
     return jobs.changed(job, ON_GPU), rows
+
+
+def test_static_trains_and_gives_the_embeddings_of_the_cpu(tmp_path):
+    job, rows = jobs.arguments("static", tmp_path / "job")
+    run = graftwork.train(**jobs.changed(job, ON_GPU | {"train.precision": "fp32"}), out=tmp_path / "run")
+    ours, on_cpu = (each.predict(rows)[0].values["embedding"] for each in (run, graftwork.load(run.path, device="cpu")))
+    assert next(run.model.parameters()).is_cuda and ours == pytest.approx(on_cpu, abs=1e-4)
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ def test_every_task_has_a_tiny_job_and_no_plugin_is_broken(cli):
     }
 
 
-@pytest.fixture(scope="module", params=jobs.TASKS)
+@pytest.fixture(scope="module", params=jobs.ADAPTABLE)
 def job(request, tmp_path_factory):
     return jobs.arguments(request.param, tmp_path_factory.mktemp("job"), adapted=True)
 

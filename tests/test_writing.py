@@ -103,7 +103,9 @@ def fit(out, epochs):
 def writers(tmp_path_factory):
     home = tmp_path_factory.mktemp("inputs")
     job, _ = jobs.arguments("retrieval", home / "retrieval")
-    run, other = (graftwork.train(**jobs.changed(job, {"train.steps": n}), out=home / f"run-{n}").path for n in (0, 2))
+    run = graftwork.train(**jobs.changed(job, {"train.steps": 0}), out=home / "run-0").path
+    unevaluated = {"train.steps": 2, "train.evaluate_every": 0}  # or the base might be the best of both runs
+    other = graftwork.train(**jobs.changed(job, unevaluated), out=home / "run-2").path
     for name, count in [("few", 3), ("more", 5)]:
         (home / name).mkdir()
         for number in range(count):

@@ -3,6 +3,7 @@
 import importlib
 
 TASKS = ["matcha", "rerank", "retrieval", "speech-lm", "static", "tabular", "text2semantic"]
+ADAPTABLE = [task for task in TASKS if task != "static"]  # all of its weights are new
 
 
 def arguments(task, folder, adapted=False):

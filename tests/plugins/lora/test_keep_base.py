@@ -26,9 +26,10 @@ def train(job, out, *settings):
 def test_keep_base_scales_the_adapters_update_and_resumes_exactly(adapter, job, tmp_path):
     settings = [*adapter, "adapter.targets=[qkv,embed,head]"]
     base = graftwork.load(job["base"]).merged().state_dict()
-    trained = train(job, tmp_path / "plain", *settings).merged().state_dict()
+    trained = graftwork.load(train(job, tmp_path / "plain", *settings).path, checkpoint="last").merged().state_dict()
     kept = train(job, tmp_path / "kept", *settings, "train.keep_base=0.75")
-    torch.testing.assert_close(kept.merged().state_dict(), {n: 0.75 * base[n] + 0.25 * trained[n] for n in base})
+    last = graftwork.load(kept.path, checkpoint="last")  # the best may be the base
+    torch.testing.assert_close(last.merged().state_dict(), {n: 0.75 * base[n] + 0.25 * trained[n] for n in base})
     assert kept.best()[1] == pytest.approx(kept.evaluate(job["data"], split="val")["loss"], rel=1e-5)
 
     paused = train(job, tmp_path / "paused", *settings, "train.keep_base=0.75", "train.minutes=1e-9")

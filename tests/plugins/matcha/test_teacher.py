@@ -57,7 +57,7 @@ def test_a_base_may_gain_a_teacher_or_go_on_without_it(job, tmp_path, caplog):
     assert "task.teacher=en_US-john-medium" in caplog.text
     caplog.clear()
     second = graftwork.train(**job, base=first.path, out=tmp_path / "second")
-    assert second.model.teacher.weight.any()
+    assert graftwork.load(second.path, checkpoint="last").model.teacher.weight.any()
     (tmp_path / "hum.onnx").unlink()
     third = graftwork.train(**alone, base=second.path, out=tmp_path / "third")
     assert third.predict("zaz")[0].values["seconds"] > 0 and "add a teacher" not in caplog.text

@@ -248,11 +248,11 @@ def test_a_querys_cloze_does_not_depend_on_the_other_queries_in_its_process(trai
 
 def test_real_queries_choose_the_checkpoint_and_each_data_is_searched_by_itself(train, docs, beir):
     run = train([docs, beir], "task.made_up_queries=40", "train.keep_base=0")
-    (last,) = lines(run, "val")
+    (best,) = (line for line in lines(run, "val") if line["step"] == run.step)
     assert (run.manifest()["monitor"]["name"], run.manifest()["settings"]["train"]["keep_base"]) == ("ndcg@10", 0)
-    assert last["made_up_ndcg@10"] == last["docs/made_up_ndcg@10"]
+    assert best["made_up_ndcg@10"] == best["docs/made_up_ndcg@10"]
     alone = run.evaluate(beir, "val", {"baselines": False})["ndcg@10"]
-    assert last["ndcg@10"] == last["beir/ndcg@10"] == pytest.approx(alone)
+    assert best["ndcg@10"] == best["beir/ndcg@10"] == pytest.approx(alone)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])

@@ -26,6 +26,6 @@ def test_the_file_has_llama_cpps_names_and_tokens(train, base, tmp_path):
 
 @pytest.mark.parametrize("setting", ["task.projection=8", "task.pooling=max", "task.separate_towers=true"])
 def test_what_the_format_cannot_hold_is_refused(setting, train, tmp_path):
-    with pytest.raises(UserError, match="this needs one BERT"):
+    with pytest.raises(UserError, match="do not offer it"):
         train(pairs(), "train.steps=0", setting).export("gguf", tmp_path / "model.gguf")
     assert not (tmp_path / "model.gguf").exists()

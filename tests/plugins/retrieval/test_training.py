@@ -193,7 +193,7 @@ def test_mining_takes_the_hardest_that_are_neither_positives_nor_held_out(train,
 def test_mined_negatives_raise_the_loss_as_often_as_asked(train, write):
     data, small = write("a.jsonl", pairs()), ["task.dropout=0", "train.batch_size=2", "train.steps=1"]
     losses = [
-        lines(train(data, *small, *more))[0]["loss"]
+        lines(train(data, *small, *more), "train")[0]["loss"]
         for more in ([], ["task.mine=5", "task.mine_probability=0"], ["task.mine=5"])
     ]
     assert losses[0] == losses[1] < losses[2]

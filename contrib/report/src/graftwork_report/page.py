@@ -59,8 +59,9 @@ def _one_run(run: Summary) -> str:
         ]
         best = run.best_step if ("val", name) in run.curves else None
         title = _TITLES.get(name, name)
-        if sum(len(line.curve.stretches) + line.curve.not_finite for line in lines) > 1:  # one point is no curve
-            charts.append(Chart(title, lines, run.latest["step"], alone=True, best_step=best, linear=name == "lr"))
+        charts.append(Chart(title, lines, run.latest["step"], alone=True, best_step=best, linear=name == "lr"))
+    # One point is no curve, and is shown only where the run has nothing else.
+    charts = [c for c in charts if c.notes or sum(len(line.curve.stretches) for line in c.lines) > 1] or charts
     parameter_norms = [
         (max(stretch.high for stretch in curve.stretches), curve.last, name.removeprefix(_PER_PARAMETER))
         for (_, name), curve in run.curves.items()

@@ -212,7 +212,7 @@ class Retrieval(EmbeddingTask):
         )
 
     def exporters(self) -> Mapping[str, graftwork.Exporter]:
-        from graftwork_retrieval.export.gguf import GgufExporter
+        from graftwork_retrieval.export.gguf import GgufExporter, fits_gguf
         from graftwork_retrieval.export.onnx import OnnxExporter
         from graftwork_retrieval.export.peft import NoPeftExporter, peft_finds_encoder
         from graftwork_retrieval.export.sentence_transformers import SentenceTransformersExporter
@@ -221,8 +221,9 @@ class Retrieval(EmbeddingTask):
         exporters = {
             "sentence-transformers": SentenceTransformersExporter(),
             "onnx": OnnxExporter(),
-            "gguf": GgufExporter(),
         }
+        if fits_gguf(self):
+            exporters["gguf"] = GgufExporter()
         # Of a run as base, the adapter's export saves the encoder itself.
         if "base" not in self.assets and not peft_finds_encoder(self.base, self.recipe.towers["query"]):
             exporters["peft"] = NoPeftExporter()

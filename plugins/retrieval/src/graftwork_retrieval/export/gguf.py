@@ -20,6 +20,7 @@ from graftwork import Exporter, Run, UserError, pack
 from graftwork_hf import relative_error
 from graftwork_retrieval import export
 from graftwork_retrieval.pretrained.bert import ARCHITECTURES, Bert, bert_weights
+from graftwork_retrieval.pretrained.encoders import load_encoder_config
 from graftwork_retrieval.pretrained.pooling import pool_packed
 
 log = logging.getLogger("graftwork")
@@ -51,7 +52,6 @@ class GgufExporter(Exporter):
 
         task: Any = run.task
         model: Any = run.merged()
-        _require_plain_bert(model, task)
         tower = model.tower("document")
         weights, about = bert_weights(tower.encoder)
         (inner, width), positions = weights["layers.0.up.weight"].shape, len(weights["positions.weight"])
@@ -92,22 +92,19 @@ class GgufExporter(Exporter):
         return relative_error(F.normalize(found, dim=1) if task.recipe.cosine else found, trained)
 
 
-def _require_plain_bert(model: Any, task: Any) -> None:
-    tower = model.tower("document")
-    config = tower.encoder.config
-    faults = {
-        f"is a {config.model_type} model": config.model_type not in ARCHITECTURES,
-        "has another activation than GELU": getattr(config, "hidden_act", None) != "gelu",
-        "has two towers": len(model.towers) > 1,
-        "has layers after the pooling": len(tower.stages) or len(tower.head),
-        "pools in another way": tower.pooling not in (("mean",), ("cls",)) or any(model.unpooled.values()),
-        "has no tokenizer.json, or a chat template": not task.tokenizer.is_fast or task.recipe.towers["query"].chat,
-    }
-    for fault in filter(faults.get, faults):
-        raise UserError(
-            f"--format gguf: this needs one BERT, RoBERTa or XLM-RoBERTa with mean or first-token pooling, and the run "
-            f"{fault}. Export it as onnx or sentence-transformers."
-        )
+def fits_gguf(task: Any) -> bool:
+    """Whether the run is one BERT or its like, with mean or first-token pooling and nothing after that."""
+    tower, tokens = task.recipe.towers["document"], task.tokens["document"]
+    has_more = (
+        task.recipe.separate or tower.stages or tower.chat or task.settings.layer_norm or task.settings.projection
+    )
+    if has_more or tower.pooling not in (("mean",), ("cls",)) or not tower.pools_prefix or not tokens.tokenizer.is_fast:
+        return False
+    config, tokenizer = load_encoder_config(task.base, tower.folder, tower.adapted), tokens.tokenizer
+    # llama.cpp lowers the case of every text for a WordPiece tokenizer.
+    is_word_piece = type(tokenizer.backend_tokenizer.model).__name__ == "WordPiece"
+    is_cased = is_word_piece and tokenizer.tokenize("A") != tokenizer.tokenize("a")
+    return config.model_type in ARCHITECTURES and config.hidden_act == "gelu" and not is_cased
 
 
 def _gguf_name(name: str) -> str:
@@ -125,8 +122,6 @@ def _add_tokenizer(writer: Any, tokenizer: Any, size: int) -> None:
     normalizers = (stated["normalizer"] or {}).get("normalizers") or [stated["normalizer"] or {}]
     tokens = [token or f"[PAD{row}]" for row, token in enumerate(tokenizer.convert_ids_to_tokens(list(range(size))))]
     if model["type"] == "WordPiece":
-        if tokenizer.tokenize("A") != tokenizer.tokenize("a"):
-            raise UserError("--format gguf: llama.cpp lowers the case for BERT, and this model is cased. Use onnx.")
         writer.add_tokenizer_model("bert")
         # llama.cpp marks the start of a word, where WordPiece marks what continues one.
         marked = (token[2:] if token.startswith("##") else f"▁{token}" for token in tokens)

@@ -151,6 +151,9 @@ class Static(EmbeddingTask):
     def fresh(self, model: nn.Module) -> dict[str, int]:
         return {name: 0 for name, _ in model.named_parameters()}
 
+    def adapter_targets(self, model: nn.Module) -> list[str]:
+        raise UserError("adapter: all of a static model's weights are new, so there is nothing to adapt. Leave it out.")
+
     def loss(self, model: StaticEncoder, batch: distilling.Batch, step: Step) -> graftwork.Losses:
         return distilling.losses(model, batch)
 
