@@ -2,7 +2,7 @@
 
 Speed is on 10,000 passages, with tokenising and without loading. The passages are the collection's sentences, shuffled
 into new passages of the same lengths. The teacher gets only the first 300 of them, since its speed does not depend on
-the count. nDCG@10 is on the collection's test queries.
+the count. nDCG@10 is on the collection's test queries. model2vec needs its extra `distill`.
 """
 
 import random

@@ -16,7 +16,7 @@ from graftwork_retrieval import index
 from graftwork_retrieval.data.cells import Extra
 from graftwork_retrieval.data.collections import Text
 from graftwork_retrieval.data.passages import read_passages
-from graftwork_retrieval.evaluation.measuring import MADE_UP, Trial, mark_of, queries_of
+from graftwork_retrieval.evaluation.measuring import Trial, mark_of, queries_of
 from graftwork_retrieval.evaluation.ranking import FUSION_DEPTH
 from graftwork_retrieval.index import origin
 from graftwork_retrieval.index import vectors as neighbours
@@ -303,7 +303,8 @@ def _validate(retriever: Retriever, val: Data | None, width: int, hybrid: bool) 
         if hybrid:
             log.warning("The run has no validation data at hand, so the model and BM25 get equal weight. Give --val.")
         return 0.5 if hybrid else None, None
-    has_no_labels = val is None and run.manifest()["monitor"]["name"].startswith(MADE_UP)
+    is_all_synthetic = task.assets.get("queries", {}).get("made_up") == stored["examples"]["train"]
+    has_no_labels = is_all_synthetic and val is None and not stored["val"]
     dataset = None if has_no_labels else run.dataset(data, "val", skip_bad=stored["skip_bad"])
     if dataset is None or mark_of(dataset):  # words copied from the passages would favour BM25
         if hybrid:

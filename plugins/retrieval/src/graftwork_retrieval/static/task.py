@@ -36,7 +36,7 @@ _TIMED, _TIMED_WITH_THE_TEACHER = 2000, 64
 
 
 class StaticSettings(EncoderSettings):
-    passages: int = setting(3000, "The most passages that the teacher embeds for the model to imitate.", ge=2)
+    passages: int = setting(1500, "The most passages that the teacher embeds for the model to imitate.", ge=2)
     spans: int = setting(16_000, "How many short spans of those passages it embeds as queries.", ge=2)
 
 
