@@ -9,10 +9,10 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
-from graftwork import Output
+from graftwork import Output, UserError, components
 from graftwork_serve import cohere, compatible
 from graftwork_serve.guard import Guard
-from graftwork_serve.limits import Refusal
+from graftwork_serve.limits import Refusal, TaskRefusal
 from graftwork_serve.responses import error_response, json_response, response_of, to_json
 from graftwork_serve.schemas import Error, Predictions, PredictRequest
 from graftwork_serve.searching import SearchService, add_search
@@ -28,7 +28,7 @@ def build_app(service: BaseService, api_key: str | None, local_only: bool) -> Fa
     version = importlib.metadata.version("graftwork-serve")
     app = FastAPI(title="graftwork", version=version, description=_description(service), redoc_url=None)
     app.add_middleware(Guard, limits=service.limits, api_key=api_key, local_only=local_only)
-    for kind in (Refusal, RequestValidationError, HTTPException):
+    for kind in (UserError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     # The guard checks the key. This only gives the docs a place to enter it.
     router = APIRouter(
@@ -56,6 +56,8 @@ def build_app(service: BaseService, api_key: str | None, local_only: bool) -> Fa
     else:
         assert isinstance(service, Service)
         _add_routes_of_a_run(router, service)
+    if any(getattr(route, "path", "").startswith("/v1/") for route in router.routes):
+        compatible.add_models(router, service)
     app.include_router(router)
     return app
 
@@ -76,14 +78,14 @@ def _add_routes_of_a_run(router: APIRouter, service: Service) -> None:
         from graftwork_serve.speech import add_speech  # with its libraries for sound
 
         add_speech(router, service)
-        compatible.add_models(router, service)
     elif service.run.task.output == "score":
         cohere.add_rerank(router, service)
+    for add_routes in components("route").values():
+        add_routes(router, service)
 
 
 def _add_embeddings(router: APIRouter, service: BaseService) -> None:
     compatible.add_embeddings(router, service)
-    compatible.add_models(router, service)
     cohere.add_embed(router, service)
 
 
@@ -100,15 +102,15 @@ def _as_json(outputs: list[Output]) -> list[bytes]:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        has_options = not request.url.path.endswith(("/search", "/rerank", "/embed"))
+        has_options = request.url.path in ("/predict", "/v1/embeddings", "/v1/audio/speech")
         hint = 'options of predict go in "options"' if has_options else "/docs lists those of this route"
         return error_response(_explain(error, hint), 422)
     if isinstance(error, HTTPException):
         response = error_response(f"{error.detail}. The routes are described at /docs.", error.status_code)
         response.headers.update(error.headers or {})
         return response
-    assert isinstance(error, Refusal)
-    return error_response(str(error), error.status)
+    refusal = error if isinstance(error, Refusal) else TaskRefusal(str(error))
+    return error_response(str(refusal), refusal.status)
 
 
 def _explain(error: RequestValidationError, hint: str) -> str:

@@ -36,6 +36,8 @@ class _Job:
     answer: asyncio.Future[list[Output]]
     batch_rows: int
     """The most rows in its next batch. A failure halves it, until the row at fault stands alone."""
+    own_predict: Predict | None
+    """Replaces the task's `predict`. Such a job shares no batch."""
     outputs: list[Output] = field(default_factory=list)
     running: int = 0
     """How many of its rows are in a batch now."""
@@ -82,7 +84,12 @@ class Batcher:
         return 0.0 if self._turn_began is None else time.monotonic() - self._turn_began
 
     def submit(
-        self, rows: Sequence[Record], characters: Sequence[int], options: Mapping[str, Any], usage: Usage
+        self,
+        rows: Sequence[Record],
+        characters: Sequence[int],
+        options: Mapping[str, Any],
+        usage: Usage,
+        own_predict: Predict | None = None,
     ) -> asyncio.Future[list[Output]]:
         """Cancelling the result withdraws the rows, also those that are being predicted."""
         self._limits.check_seconds(usage.seconds)
@@ -92,7 +99,7 @@ class Batcher:
         # Compared as JSON, because in Python True == 1 == 1.0, while a filter or a task may tell them apart.
         batch_key = json.dumps(options, sort_keys=True, default=repr), self._limits.size_class(sum(characters))
         self._forget_answered()
-        self._jobs.append(_Job(rows, characters, options, batch_key, usage, answer, self._limits.batch))
+        self._jobs.append(_Job(rows, characters, options, batch_key, usage, answer, self._limits.batch, own_predict))
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
         return answer
@@ -139,7 +146,7 @@ class Batcher:
         rows: list[Record] = []
         room = self._limits.batch_characters
         alike = [job for job in self._unanswered() if job.batch_key == first.batch_key]
-        jobs = [job for job in alike if job is not first and not job.running]
+        jobs = [job for job in alike if job is not first and not job.running and job.own_predict is first.own_predict]
         for job in [first, *jobs]:
             for index in range(len(job.outputs), len(job.rows)):
                 if rows and (len(rows) == first.batch_rows or job.characters[index] > room):
@@ -149,7 +156,8 @@ class Batcher:
                 job.running += 1
         taken = [job for job in [first, *jobs] if job.running]
         self._jobs.sort(key=lambda job: job.running > 0)  # to the back of the queue
-        return _Batch(taken, self._calls.new(lambda: self._try(rows, first.options)))
+        predict = first.own_predict or self._predict
+        return _Batch(taken, self._calls.new(lambda: self._try(predict, rows, first.options)))
 
     async def _give_turn(self, batch: _Batch) -> None:
         self._turn_began = time.monotonic()
@@ -202,10 +210,10 @@ class Batcher:
             before = self.waiting
             await asyncio.sleep(_LULL_SECONDS)
 
-    def _try(self, rows: list[Record], options: Mapping[str, Any]) -> list[Output] | Refusal:
+    def _try(self, predict: Predict, rows: list[Record], options: Mapping[str, Any]) -> list[Output] | Refusal:
         """The error is not passed on: its traceback would hold the batch's tensors while the halves run."""
         try:
-            return self._predict(rows, options)
+            return predict(rows, options)
         except UserError as error:
             return TaskRefusal(str(error))
         except (Exception, SystemExit) as error:

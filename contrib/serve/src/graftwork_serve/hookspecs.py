@@ -1,8 +1,8 @@
-"""The hook by which a plugin has `graftwork serve` offer its indexes."""
+"""The hooks by which a plugin adds routes and kinds of index to `graftwork serve`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,6 +10,33 @@ from graftwork import Component, hookspec
 
 if TYPE_CHECKING:
     import torch
+    from starlette.requests import Request
+
+    from graftwork import Output, Record, Run
+
+Work = Callable[["Record", Any, Callable[[Any], None]], None]
+"""Takes a row, the task's `PredictOptions`, and a function that sends one piece of the result to the route."""
+
+
+class Served(Protocol):
+    """A run on a server. Both methods apply the server's limits, and stop working when the client disconnects."""
+
+    run: Run
+    name: str
+    """What `/v1/models` calls the model."""
+
+    async def predict(
+        self, request: Request, rows: Sequence[str | Mapping[str, Any]], options: Mapping[str, Any]
+    ) -> list[Output]:
+        """The task's output for each row. The rows are batched with those of other requests."""
+
+    def stream(
+        self, request: Request, work: Work, row: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> AsyncIterator[Any]:
+        """Call `work` in place of the task's `predict`, and yield each piece as soon as it is sent.
+
+        A busy server may drop the call and start it again later, so it must send the same pieces every time.
+        """
 
 
 class Searcher(Protocol):
@@ -40,6 +67,16 @@ class Searcher(Protocol):
         thread of its own and may overlap a search. It should be quick, and load no model.
         """
         return None
+
+
+@hookspec
+def graftwork_routes() -> list[Component]:
+    """Offer functions `add(router, served)`, which add routes to a FastAPI router. Use `optionalhook=True`.
+
+    Each is called once before a run is served, whatever its task, with a `Served`. It should add nothing for a task
+    that it does not know. A `UserError` that a route raises is the client's answer, with the status 422.
+    """
+    return []
 
 
 @hookspec

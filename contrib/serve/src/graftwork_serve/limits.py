@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from graftwork import UserError
 from graftwork_serve.privacy import without_folders
 
 
@@ -67,7 +68,7 @@ class Usage:
     file_bytes: int = 0
 
 
-class Refusal(Exception):
+class Refusal(UserError):
     def __init__(self, message: str, status: int = 422) -> None:
         super().__init__(message)
         self.status = status

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import datetime
 from pathlib import Path
@@ -14,8 +15,9 @@ import torch
 from starlette.requests import Request
 
 from graftwork import Output, Record, Run, Task, UserError
-from graftwork_serve.batcher import Batcher
+from graftwork_serve.batcher import Batcher, Predict
 from graftwork_serve.calls import Calls
+from graftwork_serve.hookspecs import Work
 from graftwork_serve.limits import Limits, Refusal, Usage
 from graftwork_serve.options import Options
 from graftwork_serve.rows import check_rows
@@ -24,6 +26,11 @@ from graftwork_serve.rows import check_rows
 def usage_of(request: Request) -> Usage:
     usage: Usage = request.scope.setdefault("graftwork.usage", Usage())
     return usage
+
+
+async def _disconnection(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass  # a body that the route had no use for
 
 
 class BaseService(ABC):
@@ -76,10 +83,15 @@ class BaseService(ABC):
         """What is to be done on such a thread before the first request."""
 
     async def _answer(
-        self, request: Request, records: Sequence[Record], characters: Sequence[int], options: Mapping[str, Any]
+        self,
+        request: Request,
+        records: Sequence[Record],
+        characters: Sequence[int],
+        options: Mapping[str, Any],
+        own_predict: Predict | None = None,
     ) -> list[Output]:
-        answer = self.batcher.submit(records, characters, options, usage_of(request))
-        client_gone = asyncio.ensure_future(request.receive())  # the body is read, so nothing else can arrive
+        answer = self.batcher.submit(records, characters, options, usage_of(request), own_predict)
+        client_gone = asyncio.ensure_future(_disconnection(request))
         client_gone.add_done_callback(lambda _: answer.cancel())
         try:
             await asyncio.wait([answer])
@@ -91,6 +103,8 @@ class BaseService(ABC):
 
 
 class Service(BaseService):
+    """A run. The routes of plugins get it as a `Served`."""
+
     def __init__(self, run: Run, options: Sequence[str], limits: Limits) -> None:
         super().__init__(run.path, run.device, limits)
         self.run, self.options = run, Options(run, options)
@@ -134,3 +148,34 @@ class Service(BaseService):
         if max(characters) > self.limits.batch_characters and self.run.device.type == "cpu":
             options = self.options.for_long_rows(options)
         return await self._answer(request, records, characters, options)
+
+    async def stream(
+        self, request: Request, work: Work, row: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> AsyncIterator[Any]:
+        records, characters = check_rows([row], self.run.task.file_fields, self.limits)
+        chosen = self.run.options(self.options.merge(options))
+        loop = asyncio.get_running_loop()
+        pieces: asyncio.Queue[tuple[int, Any] | None] = asyncio.Queue()
+
+        def attempt(*_: object) -> list[Output]:
+            numbers = itertools.count()
+
+            def send(piece: Any) -> None:
+                loop.call_soon_threadsafe(pieces.put_nowait, (next(numbers), piece))
+
+            with self.run.inferring():
+                work(records[0], chosen, send)
+            return [Output({})]
+
+        answer = asyncio.ensure_future(self._answer(request, records, characters, {}, attempt))
+        answer.add_done_callback(lambda _: pieces.put_nowait(None))
+        expected = 0
+        try:
+            while numbered := await pieces.get():
+                number, piece = numbered
+                if number == expected:  # a call that started again repeats its first pieces
+                    expected += 1
+                    yield piece
+            answer.result()
+        finally:
+            answer.cancel()
