@@ -126,18 +126,17 @@ def _continue(
     config = GenerationConfig(
         max_new_tokens=max(limits), eos_token_id=ends or None, pad_token_id=ends[0] if ends else 0, use_cache=use_cache
     )
-    # transformers fills what is unset from the model's own configuration, and would lay its penalties over ours.
-    theirs, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        with parametrize.cached():  # a vocabulary's old and new rows are joined once, not for each token
-            output = model.generate(
-                input_ids=input_ids,
-                attention_mask=attention_mask,
-                generation_config=config,
-                synced_gpus=False,  # one process generates, with gathered weights; the others would never answer
-                logits_processor=LogitsProcessorList([leave_one_choice]),
-            )
-    finally:
-        model.generation_config = theirs
+    # transformers fills what is unset from the model's own configuration, and would add its penalties to ours.
+    # The model itself must keep that configuration: a server pauses this call, and starts others on the same model.
+    unconfigured = object.__new__(type(model))
+    vars(unconfigured).update(vars(model), generation_config=GenerationConfig())
+    with parametrize.cached():  # a vocabulary's old and new rows are joined once, not for each token
+        output = unconfigured.generate(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            generation_config=config,
+            synced_gpus=False,  # one process generates, with gathered weights; the others would never answer
+            logits_processor=LogitsProcessorList([leave_one_choice]),
+        )
     tokens: list[list[int]] = output[:, width:].tolist()
     return tokens
