@@ -1,20 +1,16 @@
 """The plugin files of docs/recipes, and the task that docs/language-models.md shows."""
 
-import gc
 import itertools
-import json
-import math
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from PIL import Image
 from runs import assert_same_curve, assert_same_run, lines, weights
-from tiny_chat import turns, write_chat_base
+from tiny_chat import write_chat_base
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import graftwork
@@ -23,21 +19,10 @@ from graftwork.testing import check_task
 
 DOCS = Path(__file__).parents[1] / "docs"
 EVERY_STEP = {"train.log_every": 1, "train.holdout": 0, "train.precision": "fp32"}
-CHATS = [turns("a?", "bb"), turns("cc?", "d", "and?", "eee e"), [{"role": "system", "content": "s"}, *turns("f", "g")]]
-PAIRS = [
-    {"prompt": "a?", "chosen": "yes", "rejected": "bb"},
-    {"prompt": turns("cc?", "d", "and?"), "chosen": turns("", "no")[1:], "rejected": "eee e"},
-    {"chosen": turns("f", "g g g"), "rejected": turns("f", "h")},
-]
 
 
 def recipe(name):
     return graftwork.component("task", graftwork.register(DOCS / "recipes" / f"{name}.py"))
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def stopped_and_resumed(task, data, out, settings, steps):
@@ -54,15 +39,10 @@ def base(tmp_path_factory):
     return write_chat_base(tmp_path_factory.mktemp("base"))
 
 
-@pytest.mark.parametrize("name", ["chat", "dpo", "gan", "images"])
-def test_the_kit_passes_each_recipe(name, base, monkeypatch):
-    if recipe(name).needs_base:
-        monkeypatch.setattr(recipe(name), "PredictOptions", ShortAnswers)
-    check_task(name, base=base if recipe(name).needs_base else None)
-
-
-class ShortAnswers(recipe("chat").PredictOptions):
-    max_new_tokens: int = graftwork.setting(6, "A random model never stops by itself.")
+@pytest.mark.parametrize("name", ["gan", "images"])
+def test_the_kit_passes_each_recipe(name):
+    recipe(name)
+    check_task(name)
 
 
 def test_the_documented_task_on_plain_text_has_transformers_loss(base, tmp_path):
@@ -76,88 +56,6 @@ def test_the_documented_task_on_plain_text_has_transformers_loss(base, tmp_path)
     expected = transformers.AutoModelForCausalLM.from_pretrained(base)(ids, labels=ids).loss
     assert lines(run, "train")[0]["loss"] == pytest.approx(expected.item(), 1e-6)
     assert run.predict("to b")[0].values == {"text": "e or not", "stopped": True}
-
-
-# Chat and DPO
-
-
-@pytest.fixture(scope="module")
-def chat(base, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("chat")
-    data = write_rows(folder / "chats.jsonl", [{"messages": messages} for messages in CHATS])
-    settings = {"train.steps": 60, "optimizer.lr": 0.03, "train.micro_batch_size": 2}
-    settings |= {"adapter.targets": ["*_proj", "lm_head"]}  # a random head gives no token much probability
-    recipe("chat")
-    return graftwork.train("chat", data, base=base, out=folder / "run", settings=EVERY_STEP | settings)
-
-
-def their_batch(folder, conversations):
-    """Padded, with labels where transformers says that the assistant writes."""
-    batch = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
-        conversations, padding=True, return_tensors="pt", return_assistant_tokens_mask=True
-    )
-    return {**batch, "labels": batch["input_ids"].where(batch.pop("assistant_masks") > 0, -100)}
-
-
-def test_chats_first_loss_is_transformers(chat, base):
-    expected = transformers.AutoModelForCausalLM.from_pretrained(base)(**their_batch(base, CHATS)).loss
-    assert lines(chat, "train")[0]["loss"] == pytest.approx(expected.item(), 1e-6)
-    assert all("lora_" in name for name in weights(chat))
-
-
-def test_chat_answers_and_stops_as_its_export_does(chat, tmp_path):
-    said = [output.values for output in chat.predict(["a?", {"messages": CHATS[1][:-1]}])]
-    assert said == [{"text": "bb", "stopped": True}, {"text": "eee e", "stopped": True}]
-    assert max(chat.export(format, tmp_path / format) for format in ("transformers", "peft")) < 1e-4
-    answer = transformers.pipeline("text-generation", str(tmp_path / "transformers"))(turns("a?"), do_sample=False)
-    assert answer[0]["generated_text"] == CHATS[0]
-    for row, cause in (({"messages": CHATS[0]}, "nothing to answer"), ("a" * 160, "no room")):
-        with pytest.raises(UserError, match=f"row 2: .*{cause}"):
-            chat.predict(["a?", row])
-
-
-def test_dpo_starts_at_ln_2_from_the_chat_run_with_one_model_in_memory(chat, tmp_path):
-    def vocabulary_matrices():
-        gc.collect()
-        tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
-        return {tensor.data_ptr(): tensor for tensor in tensors if tensor.shape == (260, 16)}
-
-    def count_matrices(event):
-        if event.kind == "stepped" and event.step == 2:
-            counts.append(len(vocabulary_matrices().keys() - earlier.keys()))
-
-    recipe("dpo")
-    counts, earlier = [], vocabulary_matrices()
-    data, settings = write_rows(tmp_path / "pairs.jsonl", PAIRS), EVERY_STEP | {"train.steps": 5, "optimizer.lr": 3e-3}
-    run = graftwork.train(
-        "dpo", data, base=chat.path, out=tmp_path / "run", settings=settings, callbacks=[count_matrices]
-    )
-    assert lines(run, "train")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
-    assert counts == [2]  # one embedding and one head
-
-    # Later on, the loss is the paper's, between the two runs as transformers loads them.
-    prompts = [turns("a?"), turns("cc?", "d", "and?"), turns("f")]
-    answers = ["yes", "no", "g g g", "bb", "eee e", "h"]
-    scores = []
-    for name, each in (("policy", run), ("reference", chat)):
-        each.export("transformers", tmp_path / name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
-        for prompt, answer in zip(prompts * 2, answers, strict=True):
-            batch = their_batch(tmp_path / name, [[*prompt, {"role": "assistant", "content": answer}]])
-            batch["labels"][:, : -len(answer) - 2] = -100  # a token a letter, then the end and a line break
-            scores.append(-model(**batch).loss.item() * (len(answer) + 1))
-    (chosen, rejected), (chosen_before, rejected_before) = torch.tensor(scores).view(2, 2, 3)
-    expected = -F.logsigmoid(0.1 * (chosen - chosen_before - rejected + rejected_before)).mean()
-    assert run.evaluate(data)["loss"] == pytest.approx(expected.item(), abs=1e-4) and expected < 0.6
-
-
-def test_bad_conversations_are_told_together(base, cli, tmp_path):
-    rows = [PAIRS[0], PAIRS[0] | {"chosen": "bb"}, PAIRS[0] | {"prompt": ""}, PAIRS[2] | {"rejected": turns("x", "h")}]
-    data = write_rows(tmp_path / "pairs.jsonl", [*rows, PAIRS[0] | {"chosen": "<|end|>"}])
-    result = cli("check", "dpo", "--plugin", DOCS / "recipes/dpo.py", "--data", data, "--base", base)
-    assert result.code == 2
-    for told in (":2: chosen and rejected", ":3: prompt: message 1 has no", ":4: chosen and", ":5: message 2 holds"):
-        assert told in result.err
 
 
 # GAN

@@ -107,7 +107,7 @@ def test_what_a_template_puts_before_an_answer_is_learned_with_it():
     [
         ("hello", "no list of messages"),
         ([{"from": "human", "value": "a"}], r"message 1 has the fields \[from, value\]"),
-        ([{"role": "user", "content": "a", "weight": 0}], "role, content, weight"),
+        ([{"role": "user", "content": "a", "weight": 0}], 'message 1 has the field "weight"'),
         ([{"role": "bot", "content": "a"}], 'the role "bot"'),
         (turns("a", " "), "message 2 has no text"),
         (turns("a\udce9", "b"), "no characters"),

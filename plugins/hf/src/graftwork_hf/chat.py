@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
+import functools
+import json
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 
 from graftwork import UserError
+from graftwork_hf.messages import read_messages, read_tools
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+Encoded = tuple[np.ndarray, np.ndarray]
 
-_ROLES = ("system", "user", "assistant", "tool")
 _MARK = "\ufdd0"  # a noncharacter, which no text holds
-_FORM = '{"role": "user", "content": "…"}'
+_QUESTION = {"role": "user", "content": "Hello"}
+_CALLED = "probed_function"
+_CALL = {"id": "call00001", "type": "function", "function": {"name": _CALLED, "arguments": {}}}
+_CALLING: Messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+
+
+class _Rewritten(UserError):
+    """The template writes an answer differently once other messages follow it, or does not write it at all."""
 
 
 class ChatTemplate:
     """What a row gets wrong is a `UserError` without a place, for the caller to make a `Problem` of."""
+
+    messages = staticmethod(read_messages)
+    tools = staticmethod(read_tools)
 
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
@@ -27,92 +42,193 @@ class ChatTemplate:
                 "or a folder with a chat_template.jinja beside the model."
             )
         self._tokenizer = tokenizer
-        self._special = {
-            number: str(token) for number, token in tokenizer.added_tokens_decoder.items() if token.special
-        }
-
-    @staticmethod
-    def messages(value: Any, role: str | None = None) -> list[dict[str, str]]:
-        """A row's field as checked messages, in NFC. With a `role`, a plain text is one message in that role."""
-        if role and isinstance(value, str):
-            value = [{"role": role, "content": value}]
-        if not isinstance(value, list) or not value:
-            raise UserError(f"there is no list of messages. Write one in JSON or Parquet, as [{_FORM}, …].")
-        for number, message in enumerate(value, start=1):
-            # Parquet gives every message the fields of all, as nulls.
-            fields = [key for key in message if message[key] is not None] if isinstance(message, Mapping) else []
-            if set(fields) != {"role", "content"}:
-                raise UserError(f"message {number} has the fields [{', '.join(fields)}]. Write it as {_FORM}.")
-            if message["role"] not in _ROLES:
-                raise UserError(f'message {number} has the role "{message["role"]}". Use {", ".join(_ROLES)}.')
-            if not isinstance(text := message["content"], str) or not text.strip():
-                raise UserError(f"message {number} has no text as its content. Fill it in, in quotes.")
-            if text.encode(errors="replace").decode() != text:
-                raise UserError(f"message {number} holds bytes that are no characters. Save it as UTF-8.")
-        return [{"role": message["role"], "content": normalize("NFC", message["content"])} for message in value]
+        added = tokenizer.added_tokens_decoder
+        self._added = {number: str(token) for number, token in added.items() if str(token).strip()}
+        self._special = [str(token) for token in added.values() if token.special]
 
     def encode(
-        self, messages: Messages, *, last_only: bool = False, max_length: int | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self, messages: Messages, *, tools: Tools = None, last_only: bool = False, max_length: int | None = None
+    ) -> Encoded:
         """The tokens, and a flag for those that the assistant writes: each answer, and the token that ends its turn.
 
         With `last_only`, earlier answers are context. What follows the last answer is left out; nothing is cut.
         """
-        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        if not answers or answers[0] == 0:
-            raise UserError("the conversation needs a message to the assistant, then its answer. Add what is missing.")
-        text = self._render(messages, to_answer=False)
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids, (starts, stops) = np.array(encoded["input_ids"], np.int64), np.array(encoded["offset_mapping"]).T
-        learned = np.zeros(len(ids), bool)
-        for index in answers[-1:] if last_only else answers:
-            start, stop = self._span(text, messages, index)
-            closing = next((p for p in np.flatnonzero(stops > stop) if text[stop : stops[p]].strip()), None)
-            if closing is not None and ids[closing] in self._special:
-                stop = stops[closing]
-            learned |= (stops > start) & (starts < stop)
-        length = np.flatnonzero(learned)[-1] + 1
-        if max_length and length > max_length:
-            raise UserError(
-                f"the conversation has {length:,} tokens, and the context {max_length:,}. "
-                "Shorten it, or raise task.max_length if the model allows."
-            )
-        return ids[:length], learned[:length]
+        answers = _answers(messages)
+        try:
+            text, spans = self._locate(messages, answers[-1:] if last_only else answers, tools)
+        except _Rewritten as rewritten:
+            if len(answers) > 1 and not last_only:
+                raise
+            try:
+                text, spans = self._after_its_prompt(messages[: answers[-1] + 1], tools)
+            except _Rewritten:
+                raise rewritten from None  # which has the right number for the message
+        return self._tokens(text, spans, max_length)
 
-    def prompt(self, messages: Messages) -> np.ndarray:
+    def sequences(self, messages: Messages, *, tools: Tools = None, max_length: int | None = None) -> list[Encoded]:
+        """As `encode`, but with a sequence for each answer where one cannot teach every answer and its end."""
+        answers = _answers(messages)
+        with suppress(_Rewritten):
+            text, spans = self._locate(messages, answers, tools)
+            endings = [self._ending(messages[index]) for index in answers]
+            if all(text.endswith(ending, start, stop) for ending, (start, stop) in zip(endings, spans, strict=True)):
+                return [self._tokens(text, spans, max_length)]
+        return [
+            self.encode(messages[: index + 1], tools=tools, last_only=True, max_length=max_length) for index in answers
+        ]
+
+    def prompt(self, messages: Messages, *, tools: Tools = None) -> np.ndarray:
         """The tokens after which the assistant's next answer begins."""
         if messages[-1]["role"] == "assistant":
             raise UserError("the last message is the assistant's, so there is nothing to answer. Remove it.")
-        text = self._render(messages, to_answer=True)
+        text = self._checked_text(messages, tools, to_answer=True)
         return np.array(self._tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int64)
 
     def end_of_turn(self) -> int | None:
-        """The special token that closes an answer, if the template writes one."""
-        ids, _ = self.encode([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}])
-        return int(ids[-1]) if ids[-1] in self._special else None
+        """The token that ends an answer: the template's own, or the start of the next turn, or the tokenizer's."""
+        return self._end_of_turn
 
-    def _span(self, text: str, messages: Messages, index: int) -> tuple[int, int]:
-        """Where an answer lies in `text`, with whatever the template puts between the prompt and it."""
-        before = self._render(messages[:index], to_answer=True)
-        # Searching for the answer itself could find it in the template's own words.
-        marked = [*messages[:index], {**messages[index], "content": _MARK}, *messages[index + 1 :]]
-        after = self._render(marked, to_answer=False).partition(_MARK)[2]
-        start, stop = len(before), len(text) - len(after)
-        is_framed = text.startswith(before) and text.endswith(after)
-        if not is_framed or not text[start:stop].rstrip().endswith(messages[index]["content"].strip()):
+    def end_of_tool_calls(self) -> int | None:
+        """The token that ends an answer with tool calls. Most templates use `end_of_turn` for that too."""
+        return self._end_of_tool_calls
+
+    @functools.cached_property
+    def _end_of_turn(self) -> int | None:
+        for later in ([], [_QUESTION]):
+            text = self._render([_QUESTION, {"role": "assistant", "content": _MARK}, *later])
+            if (token := self._first_added(text.partition(_MARK)[2])) is not None:
+                return token
+        end_of_text: int | None = self._tokenizer.eos_token_id
+        return end_of_text
+
+    @functools.cached_property
+    def _end_of_tool_calls(self) -> int | None:
+        result = {"role": "tool", "name": _CALLED, "tool_call_id": _CALL["id"], "content": "1"}
+        with suppress(UserError):  # the template has no tool calls
+            text = self._render(_CALLING)
+            written = text[len(self._render([_QUESTION], to_answer=True)) :].rstrip()
+            if self._ending({}) in written:
+                return self._end_of_turn
+            following = self._render([*_CALLING, result]).removeprefix(text)
+            closing = next((token for token in self._special if written.endswith(token)), "")
+            return self._first_added(closing or following) or self._end_of_turn
+        return self._end_of_turn
+
+    def _first_added(self, text: str) -> int | None:
+        """The added token with which the text starts, if there is one."""
+        fitting = [number for number, token in self._added.items() if text.lstrip().startswith(token)]
+        return max(fitting, key=lambda number: len(self._added[number]), default=None)
+
+    def _ending(self, answer: Mapping[str, Any]) -> str:
+        token = self._end_of_tool_calls if "tool_calls" in answer else self._end_of_turn
+        if token is None:
             raise UserError(
-                f"the chat template rewrites message {index + 1} or what precedes it, so the answer's tokens "
-                "cannot be told. Make each answer the last message of a row of its own."
+                "the chat template ends an answer with no token, and the tokenizer has no eos_token, "
+                "so the model could not learn to stop. Set one in its tokenizer_config.json."
             )
-        return start, stop
+        return str(self._tokenizer.convert_ids_to_tokens(token))
 
-    def _render(self, messages: Messages, to_answer: bool) -> str:
+    def _locate(self, messages: Messages, answers: list[int], tools: Tools) -> tuple[str, list[tuple[int, int]]]:
+        """The text up to the end of the last of `answers`, and where each lies in it, with the token that ends it."""
+        text = self._checked_text(messages, tools)
+        spans = []
+        for index in answers:
+            start, stop = self._span(text, messages, index, tools)
+            ending = self._ending(messages[index])
+            if text[stop:].lstrip().startswith(ending):
+                stop = text.index(ending, stop) + len(ending)
+            elif index == answers[-1]:
+                text = text[:stop] + ending
+                stop = len(text)
+            spans.append((start, stop))
+        return text[:stop], spans
+
+    def _span(self, text: str, messages: Messages, index: int, tools: Tools) -> tuple[int, int]:
+        """Where an answer lies in `text`, with whatever the template puts between the prompt and it."""
+        answer = messages[index]
+        before = self._render(messages[:index], tools, to_answer=True)
+        is_last = index == len(messages) - 1
+        if is_last and not text.startswith(before) and text.startswith(self._render(messages[:index], tools)):
+            # The prompt opens a block of reasoning, which this answer lacks.
+            before = os.path.commonprefix([before, text])  # noqa: RUF071
+        expected = [answer.get("reasoning_content", "")]
+        if "tool_calls" in answer:
+            written = self._render(messages[: index + 1], tools)[len(before) :].partition(self._ending(answer))[0]
+            stop = len(before) + len(written)
+            is_framed = text.startswith(before + written)
+            expected += [answer["content"], *(call["function"]["name"] for call in answer["tool_calls"])]
+        else:
+            # Searching for the answer itself could find it in the template's own words.
+            marked = [*messages[:index], {**answer, "content": _MARK}, *messages[index + 1 :]]
+            after = self._render(marked, tools).partition(_MARK)[2]
+            stop = len(text) - len(after)
+            is_whole = _squeezed(text[:stop]).endswith(_squeezed(answer["content"]))
+            is_framed = is_whole and text.startswith(before) and text.endswith(after) and stop > len(before)
+        if not is_framed:
+            raise _Rewritten(
+                f"the chat template rewrites message {index + 1} or what precedes it, so the answer's tokens "
+                "cannot be told. Use a template that continues its own prompt with the answer as it is."
+            )
+        written = _squeezed(text[len(before) : stop])
+        if lost := next((part for part in expected if _squeezed(part) not in written), None):
+            raise _Rewritten(f'the chat template leaves "{lost[:40]}" out of message {index + 1}. Remove that part.')
+        return len(before), stop
+
+    def _after_its_prompt(self, messages: Messages, tools: Tools) -> tuple[str, list[tuple[int, int]]]:
+        """The last answer, joined to the prompt by hand. Mistral's templates drop the system message once it comes."""
+        alone, ((start, _),) = self._locate([_QUESTION, messages[-1]], [1], None)
+        prompt = self._render(messages[:-1], tools, to_answer=True)
+        text = prompt + alone[start:]
+        return text, [(len(prompt), len(text))]
+
+    def _tokens(self, text: str, spans: list[tuple[int, int]], max_length: int | None) -> Encoded:
+        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids = np.array(encoded["input_ids"], np.int64)
+        if max_length and len(ids) > max_length:
+            raise UserError(
+                f"the conversation has {len(ids):,} tokens, and the context {max_length:,}. "
+                "Shorten it, or raise task.max_length if the model allows."
+            )
+        starts, stops = np.array(encoded["offset_mapping"]).T
+        learned = np.zeros(len(ids), bool)
+        for start, stop in spans:
+            learned |= (stops > start) & (starts < stop)
+        return ids, learned
+
+    def _checked_text(self, messages: Messages, tools: Tools, to_answer: bool = False) -> str:
+        """The whole conversation. A template without tools ignores them silently, so that is looked for here."""
+        parts = {f"message {number}": message for number, message in enumerate(messages, start=1)}
+        for name, part in {**parts, "a tool's description": tools}.items():
+            written = json.dumps(part, ensure_ascii=False, default=str)
+            if held := next((token for token in self._special if token in written), None):
+                raise UserError(f'{name} holds "{held}", which is one of the model\'s own tokens. Remove it.')
+        text = self._render(messages, tools, to_answer)
+        if tools and text == self._render(messages, None, to_answer):
+            raise UserError("the model's chat template has no place for tools. Remove them, or use another model.")
+        if any("tool_calls" in message for message in messages) and _CALLED not in self._render(_CALLING):
+            raise UserError("the model's chat template has no place for tool calls. Remove them, or use another model.")
+        return text
+
+    def _render(self, messages: Messages, tools: Tools = None, to_answer: bool = False) -> str:
         from jinja2 import TemplateError
 
-        for number, message in enumerate(messages, start=1):
-            if held := next((token for token in self._special.values() if token in message["content"]), None):
-                raise UserError(f'message {number} holds "{held}", which is one of the model\'s own tokens. Remove it.')
+        options = {"tools": tools or None, "add_generation_prompt": to_answer}
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=to_answer))
-        except TemplateError as error:
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except (TemplateError, TypeError) as error:
             raise UserError(f"the model's chat template refuses these messages ({error}). Change them.") from error
+
+
+def _answers(messages: Messages) -> list[int]:
+    """The places of the assistant's messages that are to be learned."""
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if not answers or answers[0] == 0:
+        raise UserError("the conversation needs a message to the assistant, then its answer. Add what is missing.")
+    if weighted := [index for index in answers if messages[index].get("weight", 1)]:
+        return weighted
+    raise UserError("every answer has the weight 0, so there is nothing to learn. Give one the weight 1.")
+
+
+def _squeezed(text: str) -> str:
+    """Templates trim and add white space, also around the reasoning inside an answer."""
+    return "".join(text.split())

@@ -1,0 +1,1 @@
+"""Chat completions over HTTP. Only `graftwork serve` imports this folder."""
