@@ -1,11 +1,7 @@
 """The project's checks. They run in the environment that `./run setup` makes; `./run test` runs the first three."""
 
 import os
-import re
-import shlex
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import nox
@@ -14,8 +10,7 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "tests"]
 
 ROOT = Path(__file__).parent
-URL = ROOT.as_uri().replace("file://", "file://localhost", 1)  # older pips take no URL without a host
-MEMBERS = sorted(
+PACKAGES = sorted(
     file.parent for pattern in ("kernel", "plugins/*", "contrib/*") for file in ROOT.glob(f"{pattern}/pyproject.toml")
 )
 BENCHMARKS = [
@@ -52,7 +47,7 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def types(session: nox.Session) -> None:
-    python(session, "-m", "mypy", *(member.relative_to(ROOT) / "src" for member in MEMBERS))
+    python(session, "-m", "mypy", *(package.relative_to(ROOT) / "src" for package in PACKAGES))
 
 
 @nox.session
@@ -86,55 +81,7 @@ def bench(session: nox.Session) -> None:
             python(session, f"tests/benchmarks/{name}.py", *options, *session.posargs[named:])
 
 
-def resolve_with_old_and_new_pip(session: nox.Session) -> None:
-    """The README's ways to install, with the pip that Python brings and then with the newest."""
-    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
-        python(session, "-m", "venv", "env")
-        pip = ["env/bin/python", "-m", "pip", "install", "--quiet"]
-        for _ in range(2):
-            for target in ([str(ROOT)], [f"git+{URL}"], readme_requirements()):
-                session.run(*pip, "--dry-run", "--constraint", str(ROOT / "constraints.txt"), *target, external=True)
-            session.run(*pip, "--upgrade", "pip", external=True)
-
-
-def readme_requirements() -> list[str]:
-    """Those of the README's command for one plugin, which takes the last commit."""
-    command = re.findall(r'^pip install ("graftwork @.*?)(?=\n```)', (ROOT / "README.md").read_text(), re.M | re.S)[0]
-    return shlex.split(command.replace("\\\n", "").replace("$URL", URL))
-
-
 @nox.session
 def package(session: nox.Session) -> None:
-    """Build every wheel into dist/, and install them step by step in a new environment outside the checkout."""
-    resolve_with_old_and_new_pip(session)
-    for member in MEMBERS:
-        python(session, "-m", "build", "--no-isolation", "--quiet", "--outdir", ROOT / "dist", member)
-    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
-        python(session, "-m", "venv", "env")
-
-        def run(program: str, *arguments: object) -> str:
-            return subprocess.run(
-                [f"env/bin/{program}", *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True
-            ).stdout
-
-        def install(*names: str) -> None:
-            wheels = [max((ROOT / "dist").glob(f"{name}-*.whl"), key=os.path.getmtime) for name in names]
-            run("pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt", *wheels, "pytest")
-
-        install("graftwork")
-        assert run("graftwork", "list", "tasks") == ""
-        install("graftwork_formats", "graftwork_cpu")
-        for kind in ("task", "adapter", "optimizer", "device"):
-            folder = run("graftwork", "new", f"new-{kind}", "--kind", kind).strip()
-            run("pip", "install", "--quiet", f"./{folder}")
-            run("pytest", folder)
-        run("graftwork", "demo", "new-task")
-
-        run("pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt", *readme_requirements())
-        install("graftwork_lora")
-        assert "retrieval" in run("graftwork", "list", "tasks")
-        run("graftwork", "demo", "retrieval", "--out", "run", "adapter=lora", "train.steps=2", "task.max_length=16")
-        run("graftwork", "predict", "run", "--text", "a question")
-
-        install(*(file.name.partition("-")[0] for file in (ROOT / "dist").glob("*.whl")))
-        print(run("graftwork", "doctor"))
+    """Every way to install every package, with three installers; then real installs into empty environments."""
+    python(session, "tests/check_installs.py", *session.posargs)

@@ -98,7 +98,7 @@ def test_observers_see_the_run_and_one_that_raises_is_dropped(install, capsys, t
 def test_without_tasks_list_says_how_to_get_some(cli):
     result = cli("list", "tasks", "--json")
     assert json.loads(result.out) == []
-    assert "pip install" in result.err
+    assert "graftwork install" in result.err
 
 
 def test_a_run_never_loads_its_plugin_file_by_itself(cli, tmp_path):
@@ -106,7 +106,8 @@ def test_a_run_never_loads_its_plugin_file_by_itself(cli, tmp_path):
     graftwork.registry.get_registry.cache_clear()
     result = cli("predict", tmp_path / "run", "--text", "abc")
     assert result.code == 2
-    assert "--plugin" in result.err
+    assert "came from the file toy.py. Pass that file with --plugin" in result.err
+    assert "toy.py" in cli("resume", tmp_path / "run").err
     assert "share" in cli("predict", tmp_path / "run", "--text", "abc", f"--plugin={TOY}").out
 
 

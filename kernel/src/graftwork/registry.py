@@ -22,6 +22,7 @@ from packaging.utils import canonicalize_name
 from graftwork import hookspecs
 from graftwork.errors import UserError, first_line, suggest
 from graftwork.events import Event
+from graftwork.first_party import package_offering, packages
 from graftwork.hookspecs import Component
 
 log = logging.getLogger("graftwork")
@@ -36,7 +37,6 @@ _BASES = {
     "storage": "graftwork.contracts.storage:Storage",
     "format": "graftwork.data.format:Format",
 }
-_IN_SCALE = {("strategy", "fsdp"), ("strategy", "deepspeed"), ("storage", "bf16"), ("storage", "nf4")}
 
 
 @dataclass
@@ -122,27 +122,55 @@ class Registry:
     def find(self, kind: str, name: str) -> Offer:
         offers = self.of_kind(kind)
         found = [offer for offer in self.offers if (offer.kind, offer.component.name) == (kind, name)]
+        found = [offer for offer in found if not offer.plugin.version] or found  # what the user handed over wins
         if len(found) > 1:
             found.sort(key=lambda offer: offer.plugin.distribution)
             raise UserError(
                 f'The {kind} "{name}" is offered by {" and ".join(offer.plugin.distribution for offer in found)}. '
                 f"Uninstall one, or turn it off with GRAFTWORK_DISABLE={found[-1].plugin.distribution}."
             )
-        if not found and (kind, name) in _IN_SCALE and (hint := self.hint("graftwork-scale")):
-            raise UserError(f'There is no {kind} "{name}".{hint}')
+        if not found and (package := package_offering(name, kind)):
+            raise UserError(f'There is no {kind} "{name}".{self.hint(f"graftwork-{package}", certain=True)}')
         if not found:
             broken = [f"\nThe plugin {p.distribution} is broken: {p.problems[0]}." for p in self.plugins if p.problems]
             raise UserError(
                 f'There is no {kind} "{name}". {suggest(name, (offer.component.name for offer in offers))} '
-                f"Others come with plugins: install one, or pass its file with --plugin.{''.join(broken)}"
+                "Others come with plugins: see `graftwork list --available`, or pass a file with --plugin."
+                + "".join(broken)
             )
         return found[0]
 
-    def hint(self, distribution: str) -> str:
+    def hint(self, distribution: str, certain: bool = False) -> str:
         """A sentence for an error message, if this first-party package is not at work here. Otherwise empty."""
-        if any(plugin.distribution == distribution and plugin.module for plugin in self.plugins):
-            return ""
-        return f" This may need the package {distribution}, which is not installed or is turned off."
+        needs = f" This {'needs' if certain else 'may need'} the package {distribution}"
+        plugin = next((plugin for plugin in self.plugins if plugin.distribution == distribution), None)
+        if plugin is None:
+            return f"{needs}. Run `graftwork install {distribution.removeprefix('graftwork-')}`."
+        if plugin.disabled:
+            return f"{needs}, which GRAFTWORK_DISABLE turns off."
+        return f"{needs}, which is broken: {plugin.problems[0]}." if plugin.problems else ""
+
+    def origins(self, chosen: Mapping[str, str]) -> dict[str, str]:
+        """For the `chosen` component of each kind: its package, or the name of its file. Empty for a bare class."""
+        plugins = {kind: self.find(kind, name).plugin for kind, name in chosen.items()}
+        return {
+            kind: os.path.basename(plugin.distribution) if plugin.module else "" for kind, plugin in plugins.items()
+        }
+
+    def require_origins(self, settings: Mapping[str, Any], origins: Mapping[str, str]) -> None:
+        """Say where a run's component came from, if it is missing now. `find` does so for first-party ones."""
+        offered = {(offer.kind, offer.component.name) for offer in self.offers}
+        for kind, origin in origins.items():
+            name = (settings.get(kind) or {}).get("name")
+            if name is None or (kind, name) in offered or origin.removeprefix("graftwork-") in packages():
+                continue
+            if origin.endswith(".py"):
+                fix = f"came from the file {origin}. Pass that file with --plugin, or to graftwork.register()"
+            elif origin:
+                fix = f"came from the package {origin}. Install it; `graftwork doctor` shows whether it works"
+            else:
+                fix = "was a class in a program. Pass it to graftwork.register(), or its file with --plugin"
+            raise UserError(f'This run\'s {kind} "{name}" {fix}.')
 
     def versions(self, chosen: Mapping[str, str]) -> dict[str, str]:
         """Of the plugins that offer the `chosen` component of each kind, and of the libraries that they ask for."""

@@ -105,7 +105,7 @@ def test_loggers_that_fail_are_missing_or_unknown_stop_nothing(train, stand_ins,
     monkeypatch.setenv("GRAFTWORK_LOGGERS", "mlflow,wandb,tensorbored,tensorboard")
     run, messages = train(), capsys.readouterr().err
     assert run.manifest()["status"] == "finished" and (run.path / "report.html").exists()
-    for cause in ("no server", "graftwork-report[wandb]", 'Did you mean "tensorboard"'):
+    for cause in ("no server", 'graftwork install "report[wandb]"', 'Did you mean "tensorboard"'):
         assert messages.count(cause) == 1
     assert_equals_the_log(run.path)
 

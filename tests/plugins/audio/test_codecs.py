@@ -73,7 +73,7 @@ def test_xcodec2(tmp_path, assets, monkeypatch):
     codec, clip = make_codec(CodecRequest(str(tmp_path / "x")), (), assets), noise(3200)
     assert (codec.hop, codec.codebooks, codec.size) == (320, 1, 65536)
     if not importlib.util.find_spec("torchaudio"):
-        with pytest.raises(UserError, match=r"graftwork-audio\[xcodec2\]"):
+        with pytest.raises(UserError, match=r"graftwork install .audio\[xcodec2\]"):
             codec.encode(clip)
         inputs = {"input_values": torch.from_numpy(clip)[None, None], "input_features": torch.randn(1, 10, 160)}
         monkeypatch.setattr(Xcodec2, "_features", lambda self, samples: inputs)

@@ -1,7 +1,5 @@
 """What users write to control a voice, and written forms that were read wrongly."""
 
-import shutil
-
 import numpy as np
 import pytest
 
@@ -11,8 +9,6 @@ from graftwork_audio.prompts import join_sentences, read_pause, read_sentences, 
 from graftwork_audio.spoken import spoken_form
 from graftwork_audio.substitutes import with_known_symbols
 from graftwork_audio.text import FrontEnd
-
-needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 
 
 @pytest.mark.parametrize(
@@ -45,7 +41,6 @@ def test_no_sentence_ends_at_a_title():
     assert split_sentences("O Sr. Silva e a Dra. Lima chegaram. Sim.", language="pt-br")[1:] == ["Sim."]
 
 
-@needs_espeak
 def test_phonemes_in_the_text_leave_their_neighbours_as_they_were():
     spell = FrontEnd("phonemes", [""], language="en-us").spell
     assert spell("The [[kˈæt]], he said, is a [[d'ɑ:g]]'s friend.") == spell("The cat, he said, is a dog's friend.")

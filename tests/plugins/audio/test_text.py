@@ -1,13 +1,13 @@
 """Front ends, speakers, and what is asked for at synthesis."""
 
-import shutil
 import sys
 
 import pytest
+import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graftwork import Assets, Example, Record, UserError, resolve_settings
+from graftwork import Assets, Example, Record, UserError, hash_path, resolve_settings
 from graftwork_audio import phonemes
 from graftwork_audio.demo import demo_corpus
 from graftwork_audio.judging import VoiceSettings
@@ -57,7 +57,6 @@ def test_english_phonemes_are_refused_for_what_is_no_english_spelling(tmp_path, 
         FrontEnd.fit(Assets(tmp_path), "phonemes", examples("text", *texts))
 
 
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 @pytest.mark.parametrize(
     ("texts", "warning"),
     [
@@ -71,7 +70,6 @@ def test_doubts_about_the_language_are_warnings(tmp_path, caplog, texts, warning
     assert warning in caplog.text if warning else not caplog.text
 
 
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 def test_another_language_has_its_own_phonemes_and_adds_them_to_a_base(tmp_path, caplog):
     english = FrontEnd.fit(Assets(tmp_path), "phonemes", examples("text", "The door is green."))
     german_texts = examples("text", "Ich gehe durch die Tür.", "Wir bleiben heute zu Hause.")
@@ -179,7 +177,6 @@ def test_the_original_s_symbol_table():
     ]
 
 
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 def test_english_phonemes():
     spell = FrontEnd("phonemes", MATCHA_SYMBOLS).spell
     assert spell("Hello,  wörld!") == "həlˈoʊ, wˈɜːld!"
@@ -187,22 +184,25 @@ def test_english_phonemes():
     assert spell("7") == spell("seven")
 
 
-def test_missing_programs_say_how_to_get_them(tmp_path, monkeypatch):
+def test_a_missing_extra_says_how_to_get_it(tmp_path, monkeypatch):
     phonemes._espeak.cache_clear()
+    monkeypatch.setitem(sys.modules, "espeakng_loader", None)
+    with pytest.raises(UserError, match=r"graftwork install .audio\[phonemes\]"):
+        FrontEnd.fit(Assets(tmp_path), "phonemes", [])
+    with pytest.raises(UserError, match=r"graftwork install .audio\[phonemes\]"):
+        demo_corpus(tmp_path)
+
+
+def test_phonemes_and_the_demo_need_no_program_and_are_always_the_same(tmp_path, monkeypatch):
     from phonemizer.backend.espeak.wrapper import EspeakWrapper
 
-    def absent(*arguments, **options):
-        raise RuntimeError("espeak not installed on your system")
-
-    monkeypatch.setattr(EspeakWrapper, "__init__", absent)
-    with pytest.raises(UserError, match=r"apt install espeak-ng.*task\.front_end=characters"):
-        FrontEnd.fit(Assets(tmp_path), "phonemes", [])
-    monkeypatch.setitem(sys.modules, "phonemizer.backend.espeak.wrapper", None)
-    with pytest.raises(UserError, match=r"graftwork-audio\[phonemes\]"):
-        FrontEnd.fit(Assets(tmp_path), "phonemes", [])
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(UserError, match="apt install espeak-ng"):
-        demo_corpus(tmp_path)
+    monkeypatch.setenv("PATH", "")
+    assert "espeakng_loader" in phonemes.espeak_data("de").parts
+    assert EspeakWrapper._ESPEAK_LIBRARY is None  # the host's own choice
+    first, second = (demo_corpus(tmp_path / name).parent for name in ("first", "second"))
+    assert hash_path(first) == hash_path(second)
+    slow, fast = (soundfile.read(first / f"wavs/yellow-low-{speed}.wav")[0] for speed in (130, 170))
+    assert len(slow) > 1.2 * len(fast) > 2000 and abs(fast).max() > 0.1
 
 
 def test_speakers_are_labels_and_new_ones_follow_the_old(tmp_path):

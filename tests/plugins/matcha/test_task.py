@@ -4,7 +4,6 @@ import functools
 import io
 import json
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -268,7 +267,6 @@ def test_other_checkpoints_are_refused(tmp_path):
             Matcha.import_base(tmp_path / f"{name}.ckpt", Assets(tmp_path))
 
 
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 def test_the_demo_with_phonemes(cli, tmp_path):
     result = cli("demo", "matcha", "--out", tmp_path / "run", *WORDS, "train.steps=2", "task.front_end=phonemes")
     assert result.code == 0, result.err

@@ -1,7 +1,5 @@
 """`task.teacher`, with a tiny Piper voice that hums a tone for each symbol."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -83,7 +81,6 @@ def test_an_onnx_base_points_to_the_teacher(job, tmp_path):
         graftwork.train(**job, base=tmp_path / "hum.onnx", out=tmp_path / "run")
 
 
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 def test_a_voice_from_the_hub_gets_the_ids_that_piper_gives_it():
     import piper
 

@@ -1,7 +1,6 @@
 """Exports, in the runtimes that they are for."""
 
 import io
-import shutil
 
 import numpy as np
 import pytest
@@ -14,8 +13,6 @@ from jobs.speech import say
 import graftwork
 from graftwork_audio.text import FrontEnd
 from graftwork_matcha.export.symbol_ids import SymbolIds
-
-needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 
 GERMAN = [
     "Guten Morgen, wie geht es dir?",
@@ -53,7 +50,6 @@ def assert_sounds_as_predicted(run, samples, text, speaker):
     assert np.linalg.norm(found - wanted) < 0.1 * np.linalg.norm(wanted)
 
 
-@needs_espeak
 def test_piper_and_sherpa_onnx_say_what_predict_says(voice, capfd):
     import sherpa_onnx
     from piper import PiperVoice, SynthesisConfig
@@ -99,7 +95,6 @@ def test_letters_that_piper_takes_apart_are_joined_again():
         assert ids(torch.tensor(sent)).tolist() == (front_end.encode(spelt) if spelt else [0])
 
 
-@needs_espeak
 def test_an_int8_decoder_stays_near_the_model(voice):
     run, folder = voice
     assert 0 < run.export("piper", folder / "small", ["steps=3", "precision=int8"]) < 0.1

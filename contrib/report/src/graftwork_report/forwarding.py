@@ -104,7 +104,7 @@ class Forwarder:
             return TRACKERS[self._name](self._run, known_id, sent)
         except ImportError as error:
             raise UserError(
-                f"{first_line(error)}. It needs an extra: pip install 'graftwork-report[{self._name}]'"
+                f'{first_line(error)}. It needs an extra. Run `graftwork install "report[{self._name}]"`.'
             ) from error
 
     def _catch_up(self, tracker: Tracker, steps: range) -> None:

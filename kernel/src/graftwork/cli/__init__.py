@@ -17,8 +17,9 @@ import typer
 from typer.core import TyperCommand
 
 from graftwork import host
-from graftwork.cli import catalogue, doctor, scaffold, training, using
+from graftwork.cli import catalogue, doctor, install, scaffold, training, using
 from graftwork.errors import Interrupted, UserError, WorkerError, suggest
+from graftwork.first_party import package_offering
 from graftwork.progress import printable, show_messages
 from graftwork.registry import get_registry, kernel_version
 from graftwork.settings.schema import TrainSettings
@@ -34,6 +35,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "evaluate": using.evaluate,
     "predict": using.predict,
     "export": using.export,
+    "install": install.install,
     "new": scaffold.new,
     "doctor": doctor.doctor,
 }
@@ -57,6 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             os.environ[_PLUGIN_FILES] = os.pathsep.join(map(os.path.abspath, plugins))
             for plugin in plugins:
                 register(plugin)
+            _require_command(rest)
             _application(_taken_over(rest))(rest or ["--help"], prog_name="graftwork")
     except (UserError, WorkerError) as error:
         if debug:
@@ -109,6 +112,12 @@ class _Command(TyperCommand):
                 f"{flag}: there is no such flag. {suggest(flag, flags)}\n"
                 f"A setting is written without dashes, as {key}=VALUE; `graftwork show NAME` lists them."
             ) from error
+
+
+def _require_command(arguments: list[str]) -> None:
+    """Typer would answer a first-party command that is not installed with the nearest other name."""
+    if arguments and package_offering(arguments[0], "command"):
+        get_registry().find("command", arguments[0])
 
 
 def _taken_over(arguments: list[str]) -> dict[str, Callable[..., None]]:

@@ -10,23 +10,23 @@ from typing import Annotated, Any
 
 import typer
 
-from graftwork.cli import options
+from graftwork.cli import install, options
 from graftwork.errors import UserError, suggest
+from graftwork.first_party import package_offering
 from graftwork.registry import Offer, get_registry, plural
 
 log = logging.getLogger("graftwork")
-
-_NO_TASKS = (
-    "No task is installed. Tasks come with plugins: `pip install graftwork-retrieval`, say "
-    "(in a clone: `pip install ./plugins/hf ./plugins/retrieval`). Or write one: `graftwork new NAME`."
-)
 
 
 def list_components(
     kind: Annotated[str | None, typer.Argument(metavar="[KIND]", help="tasks, adapters, plugins, …")] = None,
     as_json: options.Json = False,
+    available: Annotated[bool, typer.Option("--available", help="List what `graftwork install` can add.")] = False,
 ) -> None:
     """List what the installed plugins offer."""
+    if available:
+        _list_available(as_json)
+        return
     registry = get_registry()
     listing: dict[str, list[dict[str, Any]]] = {
         plural(each): [
@@ -63,10 +63,22 @@ def list_components(
                     continue
             options.print_table(([r["name"], r["distribution"], r["summary"]] for r in rows), "" if kind else "  ")
     if listing.get("tasks") == []:
-        log.info("%s", _NO_TASKS)
+        log.info(
+            "No task is installed. Add one with `graftwork install NAME` (see `graftwork list --available`), "
+            "or write one with `graftwork new NAME`."
+        )
     for plugin in registry.plugins:
         if plugin.problems:
             log.warning("The plugin %s is left out: %s.", plugin.distribution, plugin.problems[0])
+
+
+def _list_available(as_json: bool) -> None:
+    rows = list(install.available())
+    if as_json:
+        options.print_json(rows)
+    else:
+        options.print_table([row["name"], "installed" if row["installed"] else "", row["summary"]] for row in rows)
+        log.info('To add one: graftwork install NAME. Put an extra in quotes: graftwork install "audio[judge]"')
 
 
 def show(name: Annotated[str, typer.Argument(metavar="NAME", help="A component, or `train` for the loop.")]) -> None:
@@ -77,6 +89,8 @@ def show(name: Annotated[str, typer.Argument(metavar="NAME", help="A component, 
     kinds = dict.fromkeys(offer.kind for offer in registry.offers if offer.component.name == name)
     if name == "train":
         _show_settings("Settings of the loop", TrainSettings, "train.")
+    elif not kinds and (package := package_offering(name)):
+        raise UserError(f'No plugin offers "{name}".{registry.hint(f"graftwork-{package}", certain=True)}')
     elif not kinds:
         known = ["train", *(offer.component.name for offer in registry.offers)]
         raise UserError(f'No plugin offers "{name}". {suggest(name, known)}')

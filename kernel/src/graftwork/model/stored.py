@@ -13,6 +13,7 @@ from graftwork.errors import UserError
 from graftwork.model import base
 from graftwork.model.assembly import assemble, make_plain
 from graftwork.model.job import Job, choose_device, make_storage
+from graftwork.registry import get_registry
 from graftwork.run import checkpoints
 from graftwork.run.folder import RunFolder
 from graftwork.settings.compose import restore
@@ -24,6 +25,7 @@ class StoredModel:
         # The machine that trained is not this one, and the plugins of its optimizer and strategy need not be here.
         used = {group: manifest["settings"][group] for group in ("task", "adapter")}
         used["train"] = manifest["settings"]["train"] | {"strategy": "auto"}
+        get_registry().require_origins(used, manifest.get("plugins", {}))
         self.job = Job(restore(used), base.moved(manifest["base"], moved_base), run / "assets")
         self.checkpoint = checkpoints.choose(run, checkpoint)
 

@@ -19,6 +19,7 @@ from graftwork.model import base as bases
 from graftwork.model.job import Job
 from graftwork.prepared import cache
 from graftwork.prepared.batches import Plan
+from graftwork.registry import get_registry
 from graftwork.run import checkpoints, files, folder
 from graftwork.run.folder import RunFolder
 from graftwork.settings.compose import Config, restore
@@ -46,8 +47,10 @@ def resume(
     overrides: Layer,
     callbacks: Sequence[Callback] = (),
 ) -> Path:
-    stored = RunFolder(run).manifest()["settings"]
+    manifest = RunFolder(run).manifest()
+    stored = manifest["settings"]
     stored["train"] |= {"minutes": None, "nodes": 1}  # these belong to one invocation
+    get_registry().require_origins(stored, manifest.get("plugins", {}))
     before, config = restore(stored).to_json(), restore(stored, overrides)
     changeable = {"train": _CHANGEABLE, "task": marked(type(config.settings["task"]), "reading")}
     for group, values in config.to_json().items():

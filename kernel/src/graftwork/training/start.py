@@ -83,6 +83,7 @@ def _create(run: Path, request: Request, resolved: Config, device: Device, scrat
         "monitor": asdict(job.task().monitor),
         "base": job.base,
         "data": data_paths(request.data, request.val) | data,
+        "plugins": get_registry().origins(config.names),
         "versions": get_registry().versions(config.names),
     }
     files.write_json(run / "run.json", manifest)

@@ -48,7 +48,7 @@ def _to_code(typed: str) -> str:
         return _USUAL_VARIETY.get(code) or (_to_code(primary(code)) if is_redundant else code)
     by_name = {name.lower(): each for each, name in _names().items()}
     hint = f'Write it as "{by_name[code]}".' if code in by_name else suggest(code, ["de", "en-us", "es", "fr", "ru"])
-    raise ValueError(f'"{typed}" is no code of a language. {hint} `espeak-ng --voices` lists them')
+    raise ValueError(f'"{typed}" is no code of a language. {hint[:-1]}')
 
 
 Language = Annotated[str, pydantic.AfterValidator(_to_code)]

@@ -7,19 +7,19 @@ import logging
 import re
 import threading
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from graftwork import UserError, first_line, suggest
-from graftwork_audio.demo import INSTALL_ESPEAK
+from graftwork import UserError, suggest
+from graftwork_audio import espeak_library
 from graftwork_audio.languages import ENGLISH, primary
 
 __all__ = ["espeak_data", "espeak_voice", "punctuated_phonemes"]
 
-log = logging.getLogger("graftwork")
-
 _ONE_AT_A_TIME = threading.Lock()  # espeak-ng keeps its state in globals
-_WITHOUT = "A new run can do without: task.front_end=characters."
 _CLAUSE_END = re.compile(r"""[,;:.!?।؟،]+["'”“’»«)\]]*(?:\s+|$)|[，；：。！？、]\s*|\s+[–—]\s+|…\s*""")
 _MARKS = str.maketrans("，、،；：。।！？؟–—…", ",,,;:..!??;;,")
 
@@ -27,7 +27,7 @@ _AS_IN_PIPER = {
     "de": [(r"\?\?", "ʊɐ"), ("y(?!ː)", "ʏ"), (r"(?<=[bdfɡkptvʃ])ɾ", "r")],
     "en": [("oː(?=ɹ)", "ɔː")],
 }
-"""Piper brings a newer espeak-ng than any release. These rewrite what 1.51 and 1.52 spell otherwise."""
+"""Piper brings a newer espeak-ng than any release. These rewrite what 1.52 spells otherwise."""
 SILENT = {"de": "ʲ", "en": "ʲ"}
 """Marks that only newer versions write, and that tell a model nothing."""
 
@@ -80,13 +80,7 @@ def espeak_voice(language: str) -> str:
 
 def espeak_data(language: str) -> Path:
     """The folder espeak-ng-data, for a program that brings the library without it."""
-    espeak = _espeak(language)
-    if primary(language) == "de" and espeak.version < (1, 52):
-        log.warning(
-            'espeak-ng before 1.52 has no phonemes for the German "ur". graftwork makes up for that, and other '
-            "programs do not: for sherpa-onnx 1, replace the export's espeak-ng-data by that of 1.52 or newer."
-        )
-    return Path(espeak.data_path)
+    return Path(_espeak(language).data_path)
 
 
 def _file_name(voice: Any) -> str:
@@ -99,21 +93,17 @@ def _without_commands(text: str) -> str:
 
 @functools.cache
 def _espeak(language: str) -> Any:
-    try:
+    with _our_espeak():
         from phonemizer.backend.espeak.wrapper import EspeakWrapper
-    except ImportError as error:
-        raise UserError(f"Phonemes need an extra: pip install 'graftwork-audio[phonemes]'. {_WITHOUT}") from error
-    try:
+
         espeak = EspeakWrapper()
-        voices = espeak.available_voices()
-    except (OSError, RuntimeError) as error:
-        raise UserError(f"Phonemes need espeak-ng ({first_line(error)}). {INSTALL_ESPEAK} {_WITHOUT}") from error
+    voices = espeak.available_voices()
     known = {_file_name(voice): voice.language for voice in voices}  # Piper's voices say `en` for `en-gb`
     known |= {voice.language.lower(): voice.language for voice in voices}
     if language not in known:
         raise UserError(
             f"task.language={language}: espeak-ng has no such language. {suggest(language, known)} "
-            f"`espeak-ng --voices` lists them all. {_WITHOUT}"
+            "A new run can do without phonemes: task.front_end=characters."
         )
     espeak.set_voice(known[language])
     return espeak
@@ -126,4 +116,15 @@ def _backend(language: str) -> Any:
 
     quiet = logging.Logger("phonemizer", logging.CRITICAL)  # it warns whenever espeak joins two words
     options = {"preserve_punctuation": True, "with_stress": True, "language_switch": "remove-flags"}
-    return EspeakBackend(voice, logger=quiet, **options)
+    with _our_espeak():
+        return EspeakBackend(voice, logger=quiet, **options)
+
+
+@contextmanager
+def _our_espeak() -> Iterator[None]:
+    """phonemizer takes the library's location from its class, which the host program may use too."""
+    library, data = espeak_library.locate()
+    from phonemizer.backend.espeak.wrapper import EspeakWrapper
+
+    with _ONE_AT_A_TIME, mock.patch.multiple(EspeakWrapper, _ESPEAK_LIBRARY=library, _ESPEAK_DATA_PATH=data):
+        yield

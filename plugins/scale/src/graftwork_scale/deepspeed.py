@@ -44,7 +44,7 @@ class Zero(Strategy):
     @classmethod
     def unsuited(cls, settings: Any) -> str | None:
         if importlib.util.find_spec("deepspeed") is None:
-            return "the package is absent. Run `pip install 'graftwork[deepspeed]'`"
+            return "the package is absent. Run `graftwork install deepspeed`"
         if settings.processes * settings.nodes == 1:
             return "one process has nothing to shard. Set train.processes"
         if settings.precision == "fp16" or settings.average:

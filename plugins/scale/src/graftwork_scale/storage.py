@@ -66,7 +66,7 @@ class Bf16(Storage):
 class Nf4(Bf16):
     def unavailable(self) -> str | None:
         if importlib.util.find_spec("bitsandbytes") is None:
-            return "this needs bitsandbytes. Run `pip install 'graftwork[nf4]'`"
+            return "this needs bitsandbytes. Run `graftwork install nf4`"
         return None
 
 

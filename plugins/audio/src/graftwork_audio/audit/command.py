@@ -40,7 +40,7 @@ def audit(
     It writes a page on which you can listen to them, and a list for training without them. The corpus is only read.
     """
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise UserError(f"audit needs {missing[0]}, which comes with an extra: pip install 'graftwork-audio[judge]'")
+        raise UserError(f'audit needs {missing[0]}. Run `graftwork install "audio[judge]"`.')
     from graftwork_audio.audit.findings import find_faults
     from graftwork_audio.audit.listening import listen
     from graftwork_audio.audit.page import LIST, PAGE, write_page

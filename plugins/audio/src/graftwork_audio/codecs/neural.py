@@ -31,7 +31,7 @@ class Neural(Codec):
 
     def __init__(self, source: str, revision: str | None, codebooks: int | None) -> None:
         if not all(map(importlib.util.find_spec, ("graftwork_hf", "transformers"))):
-            raise UserError("this codec needs transformers: pip install 'graftwork-audio[transformers]'")
+            raise UserError('this codec needs transformers. Run `graftwork install "audio[transformers]"`.')
         from transformers import AutoModel
 
         from graftwork_hf import load_model, pin_revision
@@ -162,7 +162,9 @@ class Xcodec2(Neural):
             extract = Xcodec2FeatureExtractor(sampling_rate=self.sample_rate, hop_length=self.hop)
         except (ImportError, OSError, RuntimeError) as error:
             if importlib.util.find_spec("torchaudio") is None:
-                raise UserError("xcodec2 needs torchaudio to encode: pip install 'graftwork-audio[xcodec2]'") from error
+                raise UserError(
+                    'xcodec2 needs torchaudio to encode. Run `graftwork install "audio[xcodec2]"`.'
+                ) from error
             raise UserError(
                 f"xcodec2 needs torchaudio, which is installed but fails ({first_line(error)}). "
                 "Install the release that was built for this torch."

@@ -33,7 +33,7 @@ class Snac(Codec):
         try:
             from snac import SNAC
         except ImportError as error:
-            raise UserError("this codec needs an extra: pip install 'graftwork-audio[snac]'") from error
+            raise UserError('this codec needs an extra. Run `graftwork install "audio[snac]"`.') from error
         with torch.random.fork_rng([]):
             model = SNAC(**config)
         model.load_state_dict(weights)

@@ -54,7 +54,7 @@ def cut(
     if not 2 <= max_seconds <= 30:
         raise UserError("give from 2 to 30; Whisper hears no more at once.", place=f"--max-seconds {max_seconds:g}")
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise UserError(f"cut needs {missing[0]}, which comes with an extra: pip install 'graftwork-audio[cut]'")
+        raise UserError(f'cut needs {missing[0]}. Run `graftwork install "audio[cut]"`.')
     from graftwork_audio.cutting.cutter import Cutter, Options
     from graftwork_audio.cutting.inputs import find_inputs
 

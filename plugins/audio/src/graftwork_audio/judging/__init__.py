@@ -41,7 +41,7 @@ class VoiceSettings(CorpusSettings):
     """A base for the settings of a task that speaks."""
 
     language: Language | None = setting(
-        None, "The texts' language, as `espeak-ng --voices` names it: de, en-gb, pt-br. null: the base's, or English."
+        None, "The language of the texts, such as de, en-gb or pt-br. By default the base model's, or English."
     )
     word_errors: int = setting(
         0, "Validation sentences that are spoken and measured in training. They then choose the best checkpoint.", ge=0
@@ -210,7 +210,7 @@ class Judge:
 
     def _load(self, name: str, device: torch.device, language: str | None) -> None:
         if not importlib.util.find_spec("jiwer"):
-            raise UserError("word errors need an extra: pip install 'graftwork-audio[judge]'")
+            raise UserError('the word error rate needs an extra. Run `graftwork install "audio[judge]"`.')
         if self._transcriber is None or self._transcriber.name != name:
             self._transcriber, self._heard_in_recordings = Transcriber(name, device), {}
         if language:

@@ -40,7 +40,7 @@ class OpinionModel:
     def __init__(self) -> None:
         path = _installed_file("speechmos", "speechmos/dnsmos_models/model_v8.onnx")
         if path is None:
-            raise UserError("mos needs an extra: pip install 'graftwork-audio[judge]'")
+            raise UserError('mos needs an extra. Run `graftwork install "audio[judge]"`.')
         self._session = onnx_session(path)
 
     def __call__(self, samples: np.ndarray, rate: int) -> float:

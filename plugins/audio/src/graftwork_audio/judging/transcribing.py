@@ -31,7 +31,7 @@ class Transcriber:
 
     def __init__(self, name: str = DEFAULT_TRANSCRIBER, device: torch.device | str = "cpu") -> None:
         if not all(map(importlib.util.find_spec, ("graftwork_hf", "transformers"))):
-            raise UserError("transcribing needs transformers: pip install 'graftwork-audio[judge]'")
+            raise UserError('transcribing needs transformers. Run `graftwork install "audio[judge]"`.')
         from transformers import AutoModelForSpeechSeq2Seq, WhisperFeatureExtractor
 
         from graftwork_hf import load_config, load_model, load_tokenizer, pin_revision

@@ -34,7 +34,7 @@ class HifiGan(Vocoder):
             from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
         except ImportError as error:
             raise UserError(
-                "vocoder=hifigan needs transformers: pip install 'graftwork-audio[transformers]'"
+                'vocoder=hifigan needs transformers. Run `graftwork install "audio[transformers]"`.'
             ) from error
 
         try:

@@ -127,7 +127,7 @@ def _download(name: str) -> tuple[Path, Path]:
     try:
         from graftwork_hf import find_file
     except ImportError as error:
-        raise UserError(f"Fetching {name} needs an extra: pip install 'graftwork-audio[transformers]'") from error
+        raise UserError(f'Fetching {name} needs an extra. Run `graftwork install "audio[transformers]"`.') from error
     try:
         base = Base(name, "main")
         config = find_file(base, "config.yaml")

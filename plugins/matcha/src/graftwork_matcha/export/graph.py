@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graftwork import UserError
 from graftwork_audio.mels import Mel
 from graftwork_matcha.alignment import token_of_each_frame
 from graftwork_matcha.clips import OneClip
@@ -22,14 +21,6 @@ from graftwork_matcha.model import MatchaModel, to_durations
 
 _OPSET, _IR_VERSION = 18, 8
 """Low enough for the runtimes in phones and home servers. The standalone Piper's onnxruntime 1.14 ends at these."""
-
-
-def require_onnx(format: str) -> None:
-    try:
-        import onnxruntime  # noqa: F401
-        import onnxscript  # noqa: F401
-    except ImportError as error:
-        raise UserError(f"--format {format} needs an extra: pip install 'graftwork-matcha[onnx]'") from error
 
 
 class _Part(nn.Module):

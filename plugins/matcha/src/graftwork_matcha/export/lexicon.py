@@ -38,7 +38,9 @@ def _common_words(language: str) -> Iterator[str]:
     try:
         import wordfreq
     except ImportError as error:
-        raise UserError("--format sherpa-onnx needs an extra: pip install 'graftwork-matcha[sherpa-onnx]'") from error
+        raise UserError(
+            '--format sherpa-onnx needs an extra. Run `graftwork install "matcha[sherpa-onnx]"`.'
+        ) from error
     if language not in wordfreq.available_languages():
         log.warning(
             "There is no list of common words for the language %s, so lexicon.txt has only numbers and words=[…]. "

@@ -12,7 +12,7 @@ import numpy as np
 
 from graftwork import Exporter, Run
 from graftwork_audio.runtime import onnx_session
-from graftwork_matcha.export.graph import Graph, add_synthesis, declared, require_onnx
+from graftwork_matcha.export.graph import Graph, add_synthesis, declared
 from graftwork_matcha.settings import GraphOptions, SynthesisOptions
 from graftwork_matcha.synthesis import Sentence, synthesise
 
@@ -47,7 +47,6 @@ class Onnx(Exporter):
     Options = GraphOptions
 
     def write(self, run: Run, path: Path) -> None:
-        require_onnx("onnx")
         task: Any = run.task
         model: Any = run.merged()
         graph, inputs = Graph(), [declared("tokens", np.int64, ["tokens"])]

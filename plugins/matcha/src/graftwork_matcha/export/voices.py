@@ -21,7 +21,7 @@ from graftwork_audio.phonemes import espeak_data, espeak_voice
 from graftwork_audio.runtime import onnx_session
 from graftwork_audio.text import FrontEnd
 from graftwork_audio.vocoders import vocoder_name
-from graftwork_matcha.export.graph import Graph, add_synthesis, declared, require_onnx
+from graftwork_matcha.export.graph import Graph, add_synthesis, declared
 from graftwork_matcha.export.lexicon import lexicon
 from graftwork_matcha.export.mel_graph import SAMPLE_SCALE, TOLERANCES, mel_difference, sample_sentences
 from graftwork_matcha.export.symbol_ids import RESERVED, SymbolIds
@@ -48,7 +48,6 @@ class _Voice(Exporter):
         """Each code point's ids, from what `write_companions` wrote."""
 
     def write(self, run: Run, path: Path) -> None:
-        require_onnx(self.format)
         task: Any = run.task
         model: Any = run.merged()
         vocoder = vocoder_for(model, task.mel, self.options)

@@ -13,7 +13,6 @@ from graftwork import Source, UserError
 from graftwork_retrieval.data.cells import NO_EXTRA, Extra, join_texts
 from graftwork_retrieval.data.collections import Text, is_table_of_texts, key, read_texts
 from graftwork_retrieval.data.conversion import READERS, Section
-from graftwork_retrieval.data.conversion.extra import MissingExtra
 from graftwork_retrieval.data.conversion.sections import LONGEST_TITLE
 from graftwork_retrieval.data.cutting import Cutter
 from graftwork_retrieval.data.folders import some_of
@@ -74,8 +73,6 @@ def read_passages(
 def _or_rejected(source: Source, path: Path, read: Callable[[Path], Iterator[Text]]) -> Iterator[Text]:
     try:
         yield from read(path)
-    except MissingExtra as error:
-        raise UserError(error.cause, place=str(path)) from error
     except UserError as error:
         source.reject(str(path), str(error).removeprefix(f"{path}:1: ").removeprefix(f"{path}: "))
     except (OSError, RecursionError) as error:

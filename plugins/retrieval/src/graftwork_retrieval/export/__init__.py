@@ -25,7 +25,7 @@ def require(format: str, *modules: str) -> None:
     if absent := [module for module in modules if importlib.util.find_spec(module) is None]:
         raise UserError(
             f"--format {format}: each export is reloaded and checked, and {absent[0]} is not installed. "
-            f"Run `pip install 'graftwork-retrieval[{format}]'`."
+            f'Run `graftwork install "retrieval[{format}]"`.'
         )
 
 

@@ -63,7 +63,7 @@ def import_faiss() -> Any:
     try:
         import faiss
     except ImportError:
-        raise UserError("--faiss: FAISS is not installed. Run `pip install 'graftwork-retrieval[faiss]'`.") from None
+        raise UserError('--faiss: FAISS is not installed. Run `graftwork install "retrieval[faiss]"`.') from None
     return faiss
 
 

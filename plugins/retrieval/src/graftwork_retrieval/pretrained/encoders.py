@@ -108,7 +108,7 @@ def _load_dpr(base: Base, folder: str, config: Any, dropout: float | None) -> An
 
 def _merge_adapter(encoder: Any, base: Base, folder: str) -> Any:
     if importlib.util.find_spec("peft") is None:
-        raise refusal(base, "it is a PEFT adapter, and PEFT is absent. Run `pip install 'graftwork-retrieval[peft]'`.")
+        raise refusal(base, 'it is a PEFT adapter, and PEFT is absent. Run `graftwork install "retrieval[peft]"`.')
     import peft
 
     path = find_file(base, posixpath.join(folder, "adapter_model.safetensors"))

@@ -85,7 +85,7 @@ class Endpoint:
         try:
             import openai
         except ImportError:
-            raise UserError("task.generator_url needs an extra: pip install 'graftwork-retrieval[openai]'") from None
+            raise UserError('task.generator_url needs an extra. Run `graftwork install "retrieval[openai]"`.') from None
         # All stated, or the library would send the OpenAI account of the environment to this server.
         account: dict[str, Any] = {"api_key": os.environ.get(KEY_VARIABLE) or "none", "organization": "", "project": ""}
         return openai.OpenAI(base_url=self._url, max_retries=_RETRIES, timeout=_SECONDS, **account)

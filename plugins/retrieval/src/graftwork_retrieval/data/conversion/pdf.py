@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graftwork import Source, UserError
-from graftwork_retrieval.data.conversion.extra import require
 from graftwork_retrieval.data.conversion.sections import Section
 
 SECONDS, SECONDS_PER_MB = 20, 60
@@ -24,7 +23,6 @@ _BROKEN_WORD = re.compile(r"\b(\w++)[\x02\ufffe](\w+)")
 
 
 def read_pdf(source: Source, path: Path) -> Iterator[Section]:
-    require("PDF", "pypdfium2")
     pages = _extract(path)
     blank = [str(number) for number, (text, _) in enumerate(pages, start=1) if not text.strip()]
     if len(blank) == len(pages):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graftwork import Source, UserError, first_line
-from graftwork_retrieval.data.conversion.extra import require
 from graftwork_retrieval.data.conversion.sections import Heading, Section, by_heading, table_row
 
 if TYPE_CHECKING:
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
 
 
 def read_word(source: Source, path: Path) -> Iterator[Section]:
-    require("Word", "anydoc", "lxml")
     import anydoc
 
     from graftwork_retrieval.data.conversion.word_xml import without_hidden_text
