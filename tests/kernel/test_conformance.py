@@ -6,7 +6,7 @@ from torch import nn
 from toy import Pairs, Toy, ToySettings, offering
 
 import graftwork
-from graftwork import Output, Sum
+from graftwork import Evaluation, Output, Sum
 from graftwork.testing import check_adapter, check_device, check_optimizer, check_task
 from graftwork.testing.rules import USUAL_CAUSES
 
@@ -206,7 +206,49 @@ class ClaimsAGpu(graftwork.Device):
         return torch.device("xpu", 7)
 
 
+class MisspellsAMethod(Toy):
+    def evalute(self, model, dataset, context):
+        return Evaluation({"one": 1})
+
+
+class MisspellsAnAttribute(Toy):
+    default = {"optimizer.lr": 0.1}
+
+
+class ConfiguresOptimizers(Toy):
+    def configure_optimizers(self):
+        return None
+
+
+class Gathers(Toy):
+    def evaluate(self, model, dataset, context):
+        return Evaluation({"examples": sum(self.evaluate_(dataset, context))})
+
+    def evaluate_(self, dataset, context):
+        """Close to a name of the contract, but used."""
+        return context.gather(len(context.share(len(dataset))))
+
+
+class NeverGathers(Gathers):
+    def evaluate_(self, dataset, context):
+        return [len(context.share(len(dataset)))]
+
+
+class GathersInOneProcess(Gathers):
+    def evaluate_(self, dataset, context):
+        return super().evaluate_(dataset, context) if context.is_main else []
+
+
+def test_a_task_that_gathers_passes():
+    check_task(Gathers, settings={"task.width": 4})
+
+
 WRONG = [
+    (check_task, MisspellsAMethod, "every name is one that graftwork uses"),
+    (check_task, MisspellsAnAttribute, "every name is one that graftwork uses"),
+    (check_task, ConfiguresOptimizers, "every name is one that graftwork uses"),
+    (check_task, NeverGathers, "`evaluate` gives the same on two processes"),
+    (check_task, GathersInOneProcess, "`evaluate` gives the same on two processes"),
     (check_task, Undescribed, "settings are described"),
     (check_task, ReturnsAMean, "it trains"),
     (check_task, MiscountsItsLetters, "it trains"),

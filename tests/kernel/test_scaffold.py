@@ -1,16 +1,23 @@
 import runpy
 import tomllib
+from importlib.metadata import version
 
 import pytest
+import yaml
+from packaging.requirements import Requirement
 
 
 @pytest.mark.parametrize("kind", ["task", "adapter", "optimizer", "device"])
 def test_a_new_plugin_is_found_and_passes_its_own_test(kind, cli, install, tmp_path, monkeypatch):
-    """tests/packaging installs one with pip; here its entry point is put on the path by hand."""
+    """`./run package` installs one with pip; here its entry point is put on the path by hand."""
     monkeypatch.chdir(tmp_path)
     assert cli("new", f"my-{kind}", "--kind", kind).out == f"graftwork-my-{kind}\n"
     folder = tmp_path / f"graftwork-my-{kind}"
     (module,) = tomllib.loads((folder / "pyproject.toml").read_text())["project"]["entry-points"]["graftwork"].values()
+    kernel = Requirement(tomllib.loads((folder / "pyproject.toml").read_text())["project"]["dependencies"][0])
+    assert kernel.specifier.contains(version("graftwork")) and not kernel.specifier.contains("0.99")
+    workflow = yaml.safe_load((folder / ".github/workflows/test.yml").read_text())
+    assert workflow["jobs"]["test"]["steps"][-1] == {"run": "pytest"}
     monkeypatch.syspath_prepend(folder / "src")
     install(f"new_{kind}", f"from {module} import *")
 

@@ -10,7 +10,9 @@ from typing import Annotated
 
 import typer
 
+from graftwork.cli.install import public_origin
 from graftwork.errors import UserError, suggest
+from graftwork.first_party import installed, packages
 from graftwork.registry import get_registry, kernel_version
 
 _SUMMARIES = {
@@ -43,13 +45,17 @@ def new(
     distribution, package = "-".join(["graftwork", *words]), "_".join(["graftwork", *words])
     registry = get_registry()
     owners = [offer.plugin.distribution for offer in registry.of_kind(kind) if offer.component.name == name]
+    owners += [distribution] if "-".join(words) in packages() else []
     if owners := owners or [p.distribution for p in registry.plugins if p.distribution == distribution]:
         raise UserError(f'The name "{name}" is taken, by {owners[0]}. Choose another.')
     folder = out or Path(distribution)
     if folder.exists():
         raise UserError(f"{folder}: it exists, and nothing is overwritten. Choose another name, or pass --out.")
 
-    values = {"name": name, "kind": kind, "distribution": distribution, "package": package, "version": kernel_version()}
+    values = {"name": name, "kind": kind, "distribution": distribution, "package": package}
+    major, minor, _ = kernel_version().split(".", 2)
+    values["versions"] = f">={kernel_version()},<{major}.{int(minor) + 1}"
+    values["source"] = public_origin()
     values |= {
         "Class": "".join(word.title() for word in words) + kind.title(),
         "try": _TRY[kind].replace("$name", name),
@@ -61,6 +67,7 @@ def new(
         f"src/{package}/__init__.py": "plugin.py",
         f"src/{package}/{kind}.py": f"{kind}.py",
         f"tests/test_{package}.py": "test.py",
+        ".github/workflows/test.yml": "test.yml",
     }
     with atomic(folder) as partial:
         for target, template in templates.items():
@@ -68,4 +75,7 @@ def new(
             (partial / target).parent.mkdir(parents=True, exist_ok=True)
             (partial / target).write_text(Template(text).substitute(values), encoding="utf-8")
     print(folder)
-    typer.echo(f"Next:\n  cd {folder}\n  pip install -e '.[test]'\n  pytest\n  {values['try']}", err=True)
+    steps = [f"cd {folder}", "pip install -e '.[test]'", "pytest", values["try"]]
+    if missing := [package for package in ("cpu", "formats") if not installed(f"graftwork-{package}")]:
+        steps.insert(0, f"graftwork install {' '.join(missing)}")  # or pip would look for them on PyPI
+    typer.echo("\n  ".join(["Next:", *steps]), err=True)

@@ -22,9 +22,11 @@ from graftwork.model.job import choose_device
 from graftwork.registry import get_registry
 from graftwork.run import files
 from graftwork.run.tensor_file import TensorFile
+from graftwork.testing.names import unused_name
 
 USUAL_CAUSES = {
     "settings are described": 'A field was declared without `setting(default, "description")`.',
+    "every name is one that graftwork uses": "A method is misspelt. If it is a helper, start its name with `_`.",
     "the entry point imports no torch": 'The entry-point module imports the component. Name it: "module:Class".',
     "it trains": "A method raised, or returned the wrong thing. Its traceback is shown above this one.",
     "what `fit` learns is in the assets": "`fit` runs on an instance of its own. Store the result in `self.assets`.",
@@ -32,7 +34,7 @@ USUAL_CAUSES = {
         "Layers in a plain list or dict are not trained, saved or moved. Use `nn.ModuleList` or `nn.ModuleDict`."
     ),
     "`collate` draws nothing": "Random crops, noise or shuffling belong in `augment`, or draw from `item.generator()`.",
-    "the loss falls": "The rate in `defaults` is far off, or the loss does not depend on the labels as meant.",
+    "the loss falls": "The learning rate in `defaults` is far off, or the loss does not depend on the labels as meant.",
     "every trainable weight gets a gradient": "A layer is built and never used, or is detached. Remove or freeze it.",
     "micro-batches do not change the gradient": (
         "A term is a mean, `counts` does not count what it sums, a draw does not come from `step.generators()`, "
@@ -44,6 +46,10 @@ USUAL_CAUSES = {
     "resume is exact": (
         "Something changes during training that is not a parameter, a buffer or in the optimizer's `state`: "
         "a counter on `self`, a generator of its own, or the order of a set."
+    ),
+    "`evaluate` gives the same on two processes": (
+        "It works on `context.share`, and does not combine the parts with `context.gather` in every process; "
+        "or it takes a mean of the processes' means."
     ),
     "a moved run predicts without its data": "`build` or `predict` reads the data, or a path that `fit` stored.",
     "each export verifies": "The exporter leaves something out, or writes the model unmerged.",
@@ -101,6 +107,9 @@ def check_offer(kind: str, component: str | type) -> str:
                 raise Broken(f"{attribute} is no subclass of graftwork.Settings, so misspelt keys would pass")
             if bare := [key for key, field in settings.model_fields.items() if not field.description]:
                 raise Broken(f"{attribute}.{bare[0]} has no description")
+    with rule("every name is one that graftwork uses"):
+        if cause := unused_name(loaded):
+            raise Broken(cause)
     with rule("the entry point imports no torch"):
         if offer.plugin.version and offer.plugin.module:  # a single file has no entry point
             code = "import sys; sys.path[:] = sys.argv[2:]; __import__(sys.argv[1]); print('torch' in sys.modules)"

@@ -28,6 +28,7 @@ from graftwork.prepared import cache
 from graftwork.prepared.batches import divide
 from graftwork.settings.layers import Overrides, to_layer
 from graftwork.testing.rules import Broken, check_offer, check_resume, require_close, rule, workshop
+from graftwork.testing.two_processes import check_evaluate
 from graftwork.training import preparation
 from graftwork.training.evaluation import all_terms
 from graftwork.training.learner import Learner
@@ -216,6 +217,9 @@ def _check_use(run: graftwork.Run, rows: Sequence[Mapping[str, Any]], folder: Pa
     with rule("an example does not depend on its neighbours"):
         if predicts and run.task.output != "audio":  # sampling and phase recovery magnify any rounding
             require_close(together, _numbers([run.predict([row])[0] for row in rows]), tolerance=1e-3)
+    with rule("`evaluate` gives the same on two processes"):
+        if type(run.task).evaluate is not graftwork.Task.evaluate:
+            check_evaluate(run.path, run.manifest()["data"]["path"])
     with rule("a moved run predicts without its data"):
         moved = shutil.move(run.path, folder / "moved")
         for gone in ("data", "cache", "assets", "stopped"):
