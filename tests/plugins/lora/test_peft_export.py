@@ -69,7 +69,7 @@ def test_the_check_notices_a_wrong_scale(train, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"targets": ["query", "head"]}, "lies outside"), ({"task": toy.Toy, "base": None}, "this task's model is none")],
+    [({"targets": ["query", "head"]}, "lies outside"), ({"task": toy.Toy, "base": None}, "is not one")],
 )
 def test_what_peft_cannot_hold_is_refused(options, message, train, tmp_path):
     with pytest.raises(UserError, match=message):

@@ -17,6 +17,7 @@ from graftwork_serve.responses import error_response, json_response, response_of
 from graftwork_serve.schemas import Error, Predictions, PredictRequest
 from graftwork_serve.searching import SearchService, add_search
 from graftwork_serve.service import BaseService, Service
+from graftwork_serve.transcription import add_transcription
 
 _REFUSALS = {413: "The body is too large.", 422: "The input cannot be used.", 429: "The queue is full."}
 _MOST_PROBLEMS = 5
@@ -80,6 +81,8 @@ def _add_routes_of_a_run(router: APIRouter, service: Service) -> None:
         add_speech(router, service)
     elif service.run.task.output == "score":
         cohere.add_rerank(router, service)
+    if "audio" in service.run.task.file_fields:
+        add_transcription(router, service)
     for add_routes in components("route").values():
         add_routes(router, service)
 

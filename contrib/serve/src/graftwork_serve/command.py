@@ -44,7 +44,9 @@ def serve(
     max_chars: Annotated[
         int | None, typer.Option(min=1, help="Characters in one text. Default: 32768; speech 4096.")
     ] = None,
-    max_body: Annotated[int | None, typer.Option(min=1, help="Bytes in one request. Default: 2097152.")] = None,
+    max_body: Annotated[
+        int | None, typer.Option(min=1, help="Bytes in one request. Default: 2 MiB; 8 MiB with files.")
+    ] = None,
     max_answer: Annotated[
         int | None, typer.Option(min=1, help="Bytes of files, sound or hits in one answer. Default: 134217728.")
     ] = None,
@@ -90,7 +92,8 @@ def serve(
             service, served = SearchService(opened, run, limits("values"), bool(rerank)), str(run)
         else:
             loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision)
-            service, served = Service(loaded, options or [], limits(loaded.task.output)), f"{run} at step {loaded.step}"
+            service = Service(loaded, options or [], limits(loaded.task.output, bool(loaded.task.file_fields)))
+            served = f"{run} at step {loaded.step}"
         with service:
             server = Server(build_app(service, api_key, local_only=not (api_key or no_auth)), service, grace)
             url = url_of(listener)

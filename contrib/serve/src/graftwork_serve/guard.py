@@ -15,6 +15,8 @@ from graftwork_serve.listening import is_loopback
 from graftwork_serve.responses import error_response
 
 BODY_SECONDS = 30.0
+FORM_ROUTE = "/v1/audio/transcriptions"
+"""The one route whose body is not JSON."""
 _SMALL_BODY = 8192
 """Bytes. The queue bounds how many of these there are, so large bodies cannot crowd them out."""
 _WITHOUT_KEY = ("/health", "/docs", "/openapi.json")
@@ -32,7 +34,7 @@ class Guard:
         try:
             self._authorise(scope["path"], headers)
             if scope["method"] == "POST":
-                body = await self._checked_body(headers, receive)
+                body = await self._checked_body(scope["path"], headers, receive)
                 receive = _giving_again(body, receive)
         except Refusal as refusal:
             return await error_response(str(refusal), refusal.status)(scope, receive, send)
@@ -52,10 +54,14 @@ class Guard:
             if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), self._key.encode()):
                 raise Refusal("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.", 401)
 
-    async def _checked_body(self, headers: Headers, receive: Receive) -> bytes:
+    async def _checked_body(self, path: str, headers: Headers, receive: Receive) -> bytes:
         body = await self._read(int(headers.get("content-length", 0)), receive)
         if len(body) > _SMALL_BODY and self._bytes_in_flight + len(body) > self._limits.all_bodies:
             raise Refusal("Too many large requests are in flight. Try again shortly.", 429)
+        if path == FORM_ROUTE:
+            if "origin" in headers and not self._key:  # a browser lets any page post a form to any server
+                raise Refusal("Without an API key, this route does not answer web pages.", 403)
+            return body
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise Refusal("The body must be JSON, sent with `Content-Type: application/json`.")
         body = body.removeprefix(b"\xef\xbb\xbf")

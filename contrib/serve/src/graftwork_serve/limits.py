@@ -22,9 +22,11 @@ class Limits:
     """In an ordinary row. A batch of longer rows has fewer, which bounds its memory."""
 
     @classmethod
-    def of(cls, output: str, /, **chosen: Any) -> Limits:
+    def of(cls, output: str, takes_files: bool = False, /, **chosen: Any) -> Limits:
         """A row of speech costs seconds, and its answer megabytes."""
         usual = cls(batch=8, queue=64, chars=4096, usual_chars=64) if output == "audio" else cls()
+        if takes_files:
+            usual = replace(usual, batch=8, queue=64, body=8 * 2**20)
         return replace(usual, **{name: value for name, value in chosen.items() if value is not None})
 
     @property
@@ -49,6 +51,10 @@ class Limits:
     def reranked_characters(self) -> int:
         """A query's characters times its candidates. All the pairs are tokenized in one step that cannot be paused."""
         return self.body // 4
+
+    def check_rows(self, count: int) -> None:
+        if not 1 <= count <= self.queue:
+            raise Refusal(f"A request holds 1 to {self.queue:,} rows, and this one has {count:,}.")
 
     def check_seconds(self, seconds: float) -> None:
         if seconds > self.seconds:

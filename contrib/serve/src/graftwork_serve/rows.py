@@ -8,6 +8,7 @@ from typing import Any
 
 from graftwork import Record
 from graftwork_serve.limits import Limits, Refusal
+from graftwork_serve.uploads import Upload
 
 _DEEPEST = 16
 _USUAL_NAMES, _COST_BEYOND = 4000, 8
@@ -18,8 +19,7 @@ def check_rows(
     rows: Sequence[str | Mapping[str, Any]], file_fields: Collection[str], limits: Limits
 ) -> tuple[list[Record], list[int]]:
     """The records, and the characters in each."""
-    if not 1 <= len(rows) <= limits.queue:
-        raise Refusal(f"A request holds 1 to {limits.queue:,} rows, and this one has {len(rows):,}.")
+    limits.check_rows(len(rows))
     records, characters, counter = [], [], _Counter(limits.values)
     names: set[str] = set()
     for number, row in enumerate(rows, start=1):
@@ -43,8 +43,9 @@ def _record(fields: Mapping[str, Any], number: int, place: str, file_fields: Col
     if len(record) < len(fields):
         raise Refusal(f"{place}: two fields differ only in letter case or spacing. Keep one.")
     for name in file_fields:
-        if name in record:
-            raise Refusal(f'{place}: "{name}" names a file, which a request cannot do. Leave it out.')
+        if name in record and not isinstance(record[name], Upload):
+            fix = "Send the file's content as a data URL: data:audio/wav;base64,…"
+            raise Refusal(f'{place}: "{name}" names a file, which a request cannot do. {fix}')
     if not fields or (fields.keys() == {"text"} and not str(fields["text"] or "").strip()):
         raise Refusal(f"{place}: it is empty. Fill it in.")
     if any(record.get(name) not in (None, "") for name in ("id", "_id")):

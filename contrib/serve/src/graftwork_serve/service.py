@@ -21,6 +21,7 @@ from graftwork_serve.hookspecs import Work
 from graftwork_serve.limits import Limits, Refusal, Usage
 from graftwork_serve.options import Options
 from graftwork_serve.rows import check_rows
+from graftwork_serve.uploads import Uploads
 
 
 def usage_of(request: Request) -> Usage:
@@ -143,11 +144,13 @@ class Service(BaseService):
     async def predict(
         self, request: Request, rows: Sequence[str | Mapping[str, Any]], options: Mapping[str, Any]
     ) -> list[Output]:
-        records, characters = check_rows(rows, self.run.task.file_fields, self.limits)
-        options = self.options.merge(options)
-        if max(characters) > self.limits.batch_characters and self.run.device.type == "cpu":
-            options = self.options.for_long_rows(options)
-        return await self._answer(request, records, characters, options)
+        self.limits.check_rows(len(rows))
+        with Uploads(self.run.task.file_fields) as uploads:
+            records, characters = check_rows(uploads.in_rows(rows), self.run.task.file_fields, self.limits)
+            options = self.options.merge(options)
+            if max(characters) > self.limits.batch_characters and self.run.device.type == "cpu":
+                options = self.options.for_long_rows(options)
+            return await self._answer(request, records, characters, options)
 
     async def stream(
         self, request: Request, work: Work, row: Mapping[str, Any], options: Mapping[str, Any]

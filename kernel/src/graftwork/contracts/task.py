@@ -153,7 +153,7 @@ class Task(Stateful, ABC):
     """`embedding`: outputs have `values["embedding"]`. `audio`: they have `files[".wav"]`.
     `score`: a row is a `query` and a `document`, and its output has `values["score"]`, from 0 to 1."""
     file_fields: ClassVar[Sequence[str]] = ()
-    """Fields of a row that `predict` opens as files. A server refuses them."""
+    """Fields of a row that `predict` opens as files. A server takes audio or images in them, and no paths."""
 
     def predict(self, model: Any, rows: Sequence[Record], options: Any) -> Iterable[Output]:
         """One output per row, in order, whatever the other rows. `--text` arrives as the field `text`."""

@@ -3,12 +3,20 @@
 from graftwork_hf.causal import TokenBatch
 from graftwork_hf.chat import ChatTemplate
 from graftwork_hf.decoding import Cache, joined
-from graftwork_hf.export import TransformersExporter, relative_error, save_for_export
+from graftwork_hf.export import (
+    TransformersExporter,
+    relative_error,
+    require_text_model,
+    save_for_export,
+    transformers_model,
+    with_true_ties,
+)
 from graftwork_hf.generation import end_tokens, generate
 from graftwork_hf.loading import (
     find_file,
     load_config,
     load_model,
+    load_processor,
     load_tokenizer,
     pin_revision,
     quiet,
@@ -36,11 +44,15 @@ __all__ = [
     "joined",
     "load_config",
     "load_model",
+    "load_processor",
     "load_tokenizer",
     "pin_revision",
     "quiet",
     "read_json",
     "relative_error",
+    "require_text_model",
     "save_for_export",
     "stated_context",
+    "transformers_model",
+    "with_true_ties",
 ]

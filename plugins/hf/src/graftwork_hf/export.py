@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from graftwork import Exporter, Run
+from graftwork import Exporter, Run, UserError, to_device
 from graftwork_hf.loading import quiet
 
 _PRIVATE_KEYS = {"name_or_path", "_name_or_path", "cache_dir", "token", "use_auth_token", "hf_token", "api_key"}
@@ -19,35 +20,83 @@ _VOCABULARY_KEYS = ("_token", "_tokens", "_tokens_decoder", "id2label", "label2i
 
 
 class TransformersExporter(Exporter):
-    """For a task whose model is a transformers causal language model, and which has a `tokenizer`.
+    """Exports any transformers model with its processor, and tells `--format peft` how to check an adapter.
 
-    The reloaded tokenizer and model are compared on `text`; put any tokens that the task has added in it.
+    `processor` is a tokenizer, feature extractor, image processor or processor; by default the task's `tokenizer`.
+    `inputs(processor)` returns the keyword arguments of one call of the model, on which the export is compared with
+    the trained model. By default they are the tokens of `text`; put any tokens that the task has added in it.
     """
 
-    def __init__(self, text: str = "One, two: what comes next?") -> None:
-        self._text = text
+    def __init__(
+        self,
+        text: str = "One, two: what comes next?",
+        *,
+        processor: Any = None,
+        inputs: Callable[[Any], Mapping[str, Tensor]] | None = None,
+    ) -> None:
+        self._text, self.processor, self.inputs = text, processor, inputs
 
     def write(self, run: Run, path: Path) -> None:
-        task: Any = run.task
-        model: Any = run.merged()
-        # An adapter on one of two tied layers has untied them.
-        model.config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-        save_for_export(path, model, task.tokenizer)
+        _, model = transformers_model(run.merged(), "transformers")
+        if self.inputs is None:
+            require_text_model(model, "transformers")
+        save_for_export(path, with_true_ties(model), *filter(None, [self._processor_of(run)]))
 
     @torch.no_grad()
     def verify(self, run: Run, path: Path) -> float:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-
-        task: Any = run.task
-        ours, theirs = (
-            torch.tensor([tokenizer.encode(self._text)], device=run.device)
-            for tokenizer in (task.tokenizer, AutoTokenizer.from_pretrained(path))
-        )
-        if not torch.equal(ours, theirs):
-            return math.inf
+        _, ours = transformers_model(run.model, "transformers")
+        processor = self._processor_of(run)
         with quiet():
-            reloaded = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, use_kernels=False).to(run.device)
-        return relative_error(reloaded(theirs).logits, run.model(ours).logits)
+            theirs = type(ours).from_pretrained(path, dtype=torch.float32, use_kernels=False).to(run.device)
+            their_processor = processor and type(processor).from_pretrained(path)
+        our_inputs, their_inputs = (self._inputs(each, ours, run.device) for each in (processor, their_processor))
+        if not all(torch.equal(our_inputs[name], their_inputs[name]) for name in our_inputs):
+            return math.inf
+        return relative_error(theirs(**their_inputs)[0], ours(**our_inputs)[0])
+
+    def _processor_of(self, run: Run) -> Any:
+        return self.processor or getattr(run.task, "tokenizer", None)
+
+    def _inputs(self, processor: Any, model: Any, device: torch.device) -> dict[str, Tensor]:
+        if self.inputs:
+            return to_device(dict(self.inputs(processor)), device)
+        ids = torch.tensor([processor.encode(self._text)] if processor else [[1, 2, 3]], device=device)
+        return {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
+
+
+def transformers_model(whole: nn.Module, format: str) -> tuple[str, Any]:
+    """The outermost transformers model in `whole`, and its name there. It must hold everything that trained."""
+    from transformers import PreTrainedModel
+
+    place, model = next(((n, m) for n, m in whole.named_modules() if isinstance(m, PreTrainedModel)), ("", None))
+    if model is None:
+        raise UserError(
+            f"--format {format}: this format is for transformers models, and this task's model is not one. "
+            "Use the run itself, or another format."
+        )
+    inside = set(model.parameters())
+    for name, parameter in whole.named_parameters():
+        if parameter.requires_grad and parameter not in inside:
+            raise UserError(
+                f"--format {format}: {name} trained too, but lies outside the transformers model, so this format "
+                "has no place for it. Choose a format that holds the whole model."
+            )
+    return place, model
+
+
+def require_text_model(model: Any, format: str) -> None:
+    if model.main_input_name != "input_ids":
+        raise UserError(
+            f"--format {format}: this model takes {model.main_input_name}, so the task must provide inputs to check "
+            'the export on. Return {"transformers": TransformersExporter(processor=…, inputs=…)} from its `exporters`.'
+        )
+
+
+def with_true_ties(model: Any) -> Any:
+    """Merging an adapter into one of two tied layers unties them, and the configuration has to say so."""
+    if (head := model.get_output_embeddings()) is not None:
+        model.config.tie_word_embeddings = head.weight is model.get_input_embeddings().weight
+    return model
 
 
 def relative_error(exported: Tensor, trained: Tensor) -> float:

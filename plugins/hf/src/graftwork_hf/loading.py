@@ -114,6 +114,13 @@ def load_tokenizer(base: Base, subfolder: str = "") -> Any:
     return tokenizer
 
 
+def load_processor(base: Base) -> Any:
+    """What turns audio or images, and any text that goes with them, into the model's inputs."""
+    from transformers import AutoProcessor
+
+    return _load(AutoProcessor, base, "", "processor")
+
+
 def load_model(auto_class: Any, base: Base, dropout: float | None = None, subfolder: str = "") -> Any:
     """In fp32 and eval mode, as `base.with_weights` and `base.defer` say. For `dropout`, see `load_config`."""
     config = load_config(base, subfolder, dropout)

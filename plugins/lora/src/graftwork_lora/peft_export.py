@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from graftwork import Base, Exporter, Run, Settings, UserError, setting
+from graftwork import Base, Exporter, Run, Settings, UserError, setting, to_device
 from graftwork_lora import layers
 
 log = logging.getLogger("graftwork")
@@ -35,10 +35,15 @@ class PeftExporter(Exporter):
 
     def write(self, run: Run, path: Path) -> None:
         if not all(map(importlib.util.find_spec, ("peft", "graftwork_hf"))):
-            raise UserError("--format peft: PEFT checks the export, and is absent. `pip install graftwork-lora[peft]`.")
-        from graftwork_hf import save_for_export
+            raise UserError(
+                '--format peft: PEFT checks the export, and is absent. Run `graftwork install "lora[peft]"`.'
+            )
+        from graftwork_hf import require_text_model, save_for_export, transformers_model
 
-        place, model = _transformers_model(run.model)
+        place, model = transformers_model(run.model, "peft")
+        described = _described_by_task(run)
+        if described.inputs is None:
+            require_text_model(model, "peft")
         adapted = {name: layer for name, layer in model.named_modules() if isinstance(layer, layers.ADAPTED)}
         tensors = {key: value for name, layer in adapted.items() for key, value in _update(name, layer).items()}
         others, new_rows = _other_weights(model)
@@ -49,7 +54,7 @@ class PeftExporter(Exporter):
             log.info('The base model is not published, so the export holds it in the folder "%s".', _BASE_FOLDER)
         base_name, revision = self._base_to_record(run)
         settings = run.manifest()["settings"]["adapter"]
-        causal = model.can_generate() and not model.config.is_encoder_decoder
+        causal = model.can_generate() and not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM" if causal else None,
@@ -69,7 +74,9 @@ class PeftExporter(Exporter):
         safetensors.torch.save_file(stored, path / "adapter_model.safetensors", metadata={"format": "pt"})
         if causal:
             save_for_export(path, model.generation_config)
-        if hasattr(tokenizer := getattr(run.task, "tokenizer", None), "save_pretrained"):
+        if described.processor is not None:
+            save_for_export(path, described.processor)
+        elif hasattr(tokenizer := getattr(run.task, "tokenizer", None), "save_pretrained"):
             save_for_export(path, _ending_as(model, tokenizer))
         # Last, because `save_for_export` would remove a path that the user gave as `base_model`.
         (path / "adapter_config.json").write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
@@ -91,25 +98,51 @@ class PeftExporter(Exporter):
     def verify(self, run: Run, path: Path) -> float:
         from peft import PeftModel
 
-        from graftwork_hf import quiet, relative_error
+        from graftwork_hf import quiet, relative_error, transformers_model
 
-        _, ours = _transformers_model(run.model)
+        _, ours = transformers_model(run.model, "peft")
         base = run.task.base
         if base is None or _has_unpublished_weights(run):
             base = Base(str(path / _BASE_FOLDER))
         with quiet():
             theirs = type(ours).from_pretrained(
-                base.name, revision=base.revision, dtype=torch.float32, use_kernels=False
+                base.name,
+                revision=base.revision,
+                dtype=torch.float32,
+                use_kernels=False,
+                id2label=ours.config.id2label,  # for a classifier with a new head, which the adapter holds
+                ignore_mismatched_sizes=True,
             )
-        rows = len(ours.get_input_embeddings().weight)
-        if rows > len(theirs.get_input_embeddings().weight):
+        rows = _vocabulary_size(ours)
+        if rows > _vocabulary_size(theirs):
             theirs.resize_token_embeddings(rows, mean_resizing=False)
         theirs = PeftModel.from_pretrained(theirs, path, torch_device="cpu").to(run.device).eval()
-        ids = torch.linspace(0, rows - 1, 16, device=run.device).long().clamp(max=rows - 1).view(2, 8)
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        if ours.config.is_encoder_decoder:
-            inputs["decoder_input_ids"] = ids
+        described = _described_by_task(run)
+        inputs = described.inputs(described.processor) if described.inputs else _some_tokens(ours)
+        inputs = to_device(dict(inputs), run.device)
         return relative_error(theirs(**inputs)[0], ours(**inputs)[0])
+
+
+def _described_by_task(run: Run) -> Any:
+    """The task's `TransformersExporter`, which has its processor and inputs; or else the default one."""
+    from graftwork_hf import TransformersExporter
+
+    offered = (each for each in run.task.exporters().values() if isinstance(each, TransformersExporter))
+    return next(offered, TransformersExporter())
+
+
+def _vocabulary_size(model: Any) -> int:
+    """0 for a model without tokens."""
+    has_tokens = model.main_input_name == "input_ids" or model.can_generate()
+    return len(model.get_input_embeddings().weight) if has_tokens else 0
+
+
+def _some_tokens(model: Any) -> dict[str, Tensor]:
+    """From the first row of the embedding to the last, so that new tokens are among them."""
+    rows = _vocabulary_size(model)
+    ids = torch.linspace(0, rows - 1, 16).long().clamp(max=rows - 1).view(2, 8)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return inputs | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
 
 
 def _has_unpublished_weights(run: Run) -> bool:
@@ -124,26 +157,6 @@ def _ending_as(model: Any, tokenizer: Any) -> Any:
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end)
     return tokenizer
-
-
-def _transformers_model(whole: nn.Module) -> tuple[str, Any]:
-    """The outermost one, which must hold all that trained."""
-    from transformers import PreTrainedModel
-
-    place, model = next(((n, m) for n, m in whole.named_modules() if isinstance(m, PreTrainedModel)), ("", None))
-    if model is None:
-        raise UserError(
-            "--format peft: PEFT adapts transformers models, and this task's model is none. "
-            "Use the run itself, or another format."
-        )
-    inside = set(model.parameters())
-    for name, parameter in whole.named_parameters():
-        if parameter.requires_grad and parameter not in inside:
-            raise UserError(
-                f"--format peft: {name} trained too, but lies outside the transformers model, so PEFT has no "
-                "place for it. Choose a format that holds the whole model."
-            )
-    return place, model
 
 
 def _update(name: str, layer: Any) -> dict[str, Tensor]:
@@ -192,10 +205,8 @@ def _takes_rows(module: nn.Module) -> bool:
 @torch.no_grad()
 def _save_frozen(merged: Any, adapted: nn.Module, folder: Path) -> None:
     """Save the plain layers of `merged`, with the weights that lie beneath the updates of `adapted`."""
-    from graftwork_hf import save_for_export
+    from graftwork_hf import save_for_export, with_true_ties
 
     for name, parameter in merged.named_parameters():
         parameter.copy_(attrgetter(name)(adapted))
-    if (head := merged.get_output_embeddings()) is not None:
-        merged.config.tie_word_embeddings = head.weight is merged.get_input_embeddings().weight
-    save_for_export(folder, merged)
+    save_for_export(folder, with_true_ties(merged))
