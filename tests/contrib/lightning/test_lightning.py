@@ -18,6 +18,7 @@ import pytorch_lightning
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from lightning.pytorch import callbacks
 from PIL import Image
 from torch import nn
 from torch.optim import lr_scheduler
@@ -188,7 +189,18 @@ class Sequenced(Plain):
         return [{"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step", "frequency": 2}}]
 
 
+class LineSearching(Plain):
+    """An optimizer that computes the loss several times in a step."""
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self(batch[0]), batch[1]) + self.net[0].weight.square().sum()
+
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=2, history_size=2)
+
+
 STYLES = [
+    (LineSearching, loaders),
     (Plain, loaders),
     (Classifier, shuffled_loaders),
     (Language, token_loaders),
@@ -237,7 +249,7 @@ def out(tmp_path):
 
 
 @pytest.mark.parametrize(("cls", "data"), STYLES)
-def test_weights_and_figures_equal_the_trainers(cls, data, out):
+def test_weights_and_metrics_equal_the_trainers(cls, data, out):
     theirs, ours = made(cls), made(cls)
     trainer = by_lightning(theirs, data(), max_epochs=4)
     run = fit(ours, *data(), out=out, settings={"train.epochs": 4})
@@ -292,7 +304,7 @@ def test_hooks_come_in_the_trainers_order_and_see_its_counters(out):
     assert ours == recorded(lambda module: by_lightning(module, loaders(), max_epochs=2))
 
 
-def test_the_logged_rate_is_the_one_used(out):
+def test_the_logged_learning_rate_is_the_one_used(out):
     run = fit(made(Sequenced), *loaders(), out=out, settings={"train.log_every": 1})
     assert [row["lr"] for row in lines(run, "train")] == pytest.approx([0.02 / n for n in (2, 2, 3, 3, 4, 4)])
 
@@ -323,26 +335,26 @@ def random_loaders(workers=0):
         (lambda seed: made(Sequenced, seed=seed), random_loaders, "crash"),
     ],
 )
-@pytest.mark.parametrize("fresh", [True, False])
-def test_a_stopped_run_ends_as_if_never_stopped(build, data, how, fresh, tmp_path):
+def test_a_stopped_run_ends_as_if_never_stopped(build, data, how, tmp_path):
     settings = {"train.epochs": 4, "train.checkpoint_every": 7}
     whole = fit(never_stopped := build(0), *data(), out=tmp_path / "whole", settings=settings)
-    module, given = build(0), data()
-    for step in (8, 14):
-        if how == "pause":
-            fit(module, *given, out=tmp_path / "run", settings=settings, callbacks=stop_at(step, how))
-        else:
-            with pytest.raises(ZeroDivisionError if how == "crash" else graftwork.Interrupted):
-                fit(module, *given, out=tmp_path / "run", settings=settings, callbacks=stop_at(step, how))
-        if fresh:
-            module, given = build(step), data()
-    run = fit(module, *given, out=tmp_path / "run", settings=settings)
+    for with_a_new_module in (True, False):
+        module, given, out = build(0), data(), tmp_path / str(with_a_new_module)
+        for step in (8, 14):
+            if how == "pause":
+                fit(module, *given, out=out, settings=settings, callbacks=stop_at(step, how))
+            else:
+                with pytest.raises(ZeroDivisionError if how == "crash" else graftwork.Interrupted):
+                    fit(module, *given, out=out, settings=settings, callbacks=stop_at(step, how))
+            if with_a_new_module:
+                module, given = build(step), data()
+        run = fit(module, *given, out=out, settings=settings)
 
-    assert_same_bytes(module, never_stopped)
-    ends = [list(each.checkpoints().values())[-1] / "model.safetensors" for each in (run, whole)]
-    assert ends[0].read_bytes() == ends[1].read_bytes()
-    assert lines(run, "val") == lines(whole, "val")
-    assert lines(run, "train") == lines(whole, "train")
+        assert_same_bytes(module, never_stopped)
+        ends = [list(each.checkpoints().values())[-1] / "model.safetensors" for each in (run, whole)]
+        assert ends[0].read_bytes() == ends[1].read_bytes()
+        assert lines(run, "val") == lines(whole, "val")
+        assert lines(run, "train") == lines(whole, "train")
 
 
 def test_each_epoch_has_every_example_in_a_new_order_and_with_new_noise(out):
@@ -478,7 +490,7 @@ class Drawing(Plain):
             self.logger.experiment.add_audio("said", torch.full((1, 50), 0.5), sample_rate=8000)
 
 
-def test_pictures_audio_and_figures_reach_the_run_and_its_report(out, cli, tmp_path):
+def test_pictures_audio_and_metrics_reach_the_run_and_its_report(out, cli, tmp_path):
     run = fit(made(Drawing), *loaders(), out=out)
     folder = out / "media" / "step-00000006"
     assert np.array_equal(Image.open(folder / "original-0.png"), np.arange(24).reshape(2, 4, 3))
@@ -519,13 +531,21 @@ def variant(**members):
     return lambda: {"module": type("Variant", (Plain,), members)()}
 
 
+manual = variant(automatic_optimization=False)
+
+
+class Hoarding(lightning.Callback):
+    def state_dict(self):
+        return {"folder": Path()}
+
+
 def adam(module):
     return torch.optim.Adam(module.parameters())
 
 
 def late(self):
     if self.current_epoch == 50:
-        self.trainer.save_checkpoint("late.ckpt")
+        self.trainer.test(self)
 
 
 def assigning(self):
@@ -535,21 +555,21 @@ def assigning(self):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (variant(automatic_optimization=False), "automatic_optimization"),
-        (variant(backward=lambda self, loss: None), "Variant.backward"),
-        (variant(configure_callbacks=lambda self: []), "configure_callbacks"),
+        (lambda: manual() | {"settings": {"train.clip_norm": 1}}, "train.clip_norm: Variant uses manual"),
+        (lambda: manual() | {"settings": {"task.accumulate_grad_batches": 2}}, "Accumulate in training_step"),
         (variant(validation_epoch_end=lambda self, outputs: None), "validation_epoch_end"),
         (variant(training_step=lambda self, dataloader_iter: None), "dataloader_iter"),
         (variant(on_train_batch_start=lambda self, batch, batch_idx: -1), "returning -1"),
-        (variant(on_train_epoch_end=lambda self: self.late(), late=late), "self.trainer.save_checkpoint"),
+        (variant(on_train_epoch_end=lambda self: self.late(), late=late), "self.trainer.test cannot run"),
         (variant(on_train_end=lambda self: self.logger.experiment.add_graph(self)), "experiment.add_graph"),
         (variant(on_train_start=assigning), "setting self.trainer.max_epochs"),
-        (variant(on_validation_end=lambda self: getattr(self, "trainer").datamodule), "datamodule"),  # noqa: B009
+        (variant(on_train_end=lambda self: self.trainer.global_steps), "no attribute global_steps"),
+        (variant(on_validation_end=lambda self: getattr(self, "logger").watch), "self.logger.watch"),  # noqa: B009
+        (variant(on_fit_start=lambda self: self.log("early", 1.0)), "Variant.on_fit_start: You can't"),
         (variant(on_fit_start=lambda self: setattr(self, "extra", nn.Linear(1, 1))), "Variant.extra"),
         (variant(on_save_checkpoint=lambda self, stored: stored.update(path=Path())), "on_save_checkpoint"),
         (variant(configure_optimizers=lambda self: [adam(self), adam(self)]), "2 optimizers"),
         (variant(configure_optimizers=lambda self: None), "no optimizer"),
-        (variant(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters())), "LBFGS"),
         (variant(configure_optimizers=lambda self: adam(nn.Linear(1, 1))), "no parameter of the module"),
         (variant(configure_optimizers=lambda self: {"optimizer": adam(self), "scheduler": 1}), '"lr_scheduler"'),
         (variant(training_step=lambda self, batch: self(batch[0])), "Variant.training_step: it must return"),
@@ -558,7 +578,14 @@ def assigning(self):
         (lambda: {"train_loader": DataLoader(Stream())}, "IterableDataset"),
         (lambda: {"train_loader": DataLoader(points(), 64, drop_last=True)}, "no batch"),
         (lambda: {"val_loader": list(loaders())}, "val_loader"),
-        (lambda: {"callbacks": [lightning.pytorch.callbacks.Timer()]}, "Timer"),
+        (lambda: {"callbacks": [callbacks.StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging"),
+        (lambda: {"callbacks": [pytorch_lightning.callbacks.Timer()]}, "Create callbacks from lightning.pytorch"),
+        (lambda: {"callbacks": [callbacks.Timer]}, "the class Timer"),
+        (lambda: {"callbacks": [callbacks.ModelCheckpoint(monitor="val_los")]}, 'callbacks.*Did you mean "val_loss"'),
+        (lambda: {"callbacks": [callbacks.EarlyStopping("val_los")]}, 'EarlyStopping.*Did you mean "val_loss"'),
+        (lambda: {"callbacks": [Hoarding()]}, "Hoarding.state_dict: it stores a .*Path"),
+        (lambda: {"datamodule": lightning.LightningDataModule()}, "together with a loader"),
+        (lambda: {"train_loader": None}, "train_loader: there is none"),
         (lambda: {"settings": {"optimizer.lr": 0.1}}, "optimizer.lr"),
         (lambda: {"settings": {"optimizer": "adamw"}}, "optimizer"),
         (lambda: {"settings": {"schedule": "cosine"}}, "schedule"),

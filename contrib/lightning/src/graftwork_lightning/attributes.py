@@ -1,4 +1,4 @@
-"""State that is no weight: counters, lists of outputs, a metric's sums, which layers are frozen or in eval mode."""
+"""State besides the weights: counters, lists of outputs, a metric's sums, which layers are frozen or in eval mode."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ _DATA = (str, int, float, torch.Tensor)
 
 
 class Attributes:
-    """The plain attributes of a module, its layers, its helpers and its dataset.
+    """The plain attributes of a module, its layers, its helpers, its dataset and DataModule, and of `others`.
 
     A checkpoint holds those that training changed, and all those of a scheduler.
     """
 
-    def __init__(self, module: nn.Module, dataset: Any) -> None:
-        self._module, self._dataset = module, dataset
+    def __init__(self, module: nn.Module, dataset: Any, datamodule: Any, others: Mapping[str, Any]) -> None:
+        self._module, self._dataset, self._datamodule, self._others = module, dataset, datamodule, others
         self._torchs_own = set(vars(nn.Module()))
         self.initial = {name: copied(value) for name, value in self._now().items()}
         self.given_texts = set(privacy.texts_in(self.initial).values())
@@ -60,7 +60,8 @@ class Attributes:
         for place in sorted(kept_schedulers(self._module).keys() - saved):
             log.warning("The checkpoint has no state for %s, so that starts again from its beginning.", place)
         for place in sorted(saved - self._holders().keys()):
-            log.warning("%s does not exist yet, so its state is not restored. Create it by on_train_start.", place)
+            if not place.startswith("callbacks."):
+                log.warning("%s does not exist yet, so its state is not restored. Create it by on_train_start.", place)
         changes = privacy.reveal(state, self.given_texts, self._now())
         self.restore(changes, device)
 
@@ -74,7 +75,9 @@ class Attributes:
                 setattr(holders[place], attribute, decode(value, device))
 
     def _holders(self) -> dict[str, Any]:
-        holders = dict(self._module.named_modules(prefix="self")) | helpers(self._module)
+        holders = dict(self._module.named_modules(prefix="self")) | helpers(self._module) | dict(self._others)
+        if self._datamodule is not None:
+            holders["datamodule"] = self._datamodule
         holders["hparams"] = getattr(self._module, "_hparams", {})
         name, dataset = "dataset", self._dataset
         while hasattr(dataset, "__dict__"):  # a Subset wraps another
@@ -90,9 +93,9 @@ class Attributes:
                 values |= {name: holder._buffers.get(name) for name in holder._non_persistent_buffers_set}
             elif place == "hparams":
                 values = hparams(self._module)
-            elif place.startswith("self."):
+            elif place.startswith(("self.", "callbacks.")):
                 values = vars(holder)
-            else:  # the rest of a dataset is the data itself
+            else:  # the rest of a dataset or a DataModule is the data itself
                 values = {name: value for name, value in vars(holder).items() if isinstance(value, int | float | str)}
             found |= {f"{place}.{name}": value for name, value in values.items() if name not in LIGHTNINGS_OWN}
         return encode_plain(found)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from graftwork import UserError
+from graftwork import UserError, track
 from graftwork_lightning.values import digest
 
 
@@ -73,14 +73,12 @@ class Batches:
             self._upcoming = self._load(index)
         return next(self._upcoming)
 
-    def first(self, count: int) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:
         """For validation: the same batches each time, which leave the loader's generator as it was."""
         before = [generator.get_state() for generator in self._generators]
-        self._epoch = -1
         self._sample(0)
         self._set_generators(before)
-        self._order = self._order[:count]
-        return self._load(0)
+        return iter(track(self._load(0), "Validating", len(self)))
 
     def close(self) -> None:
         """Workers end with their iterator."""

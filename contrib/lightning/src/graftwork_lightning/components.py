@@ -1,4 +1,4 @@
-"""The task and the optimizer through which the kernel drives a `Session`. One example stands for one batch."""
+"""The task, optimizer and strategy through which the kernel drives a `Session`. One example stands for one step."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from torch import Tensor, nn
 import graftwork
 from graftwork import Assets, Base, Context, Dataset, Evaluation, Example, Imported, Item, Step, UserError, setting
 from graftwork_lightning import checkpoint, heads, validation
+from graftwork_lightning.export import CkptExporter
+from graftwork_lightning.precision import learning_rate
 from graftwork_lightning.session import Session
 
 log = logging.getLogger("graftwork")
@@ -30,14 +32,15 @@ _HEADS = "heads"
 _RESERVED = ("step", "split", "loss", "lr", "grad_norm", "examples", "seconds", "penalty", "skipped")
 
 
-def renamed(figures: Mapping[str, float]) -> dict[str, float]:
-    """Clear of the names that metrics.jsonl has of its own."""
-    return {f"module/{name}" if name in _RESERVED else name: value for name, value in figures.items()}
+def renamed(metrics: Mapping[str, float]) -> dict[str, float]:
+    """With a prefix on the names that the kernel itself writes to metrics.jsonl."""
+    return {f"module/{name}" if name in _RESERVED else name: value for name, value in metrics.items()}
 
 
 class LightningSettings(graftwork.Settings):
     monitor: str = setting("loss", "The metric, logged in validation, that says which checkpoint is best.")
     mode: Literal["min", "max"] = setting("min", "Whether its lowest or its highest value is best.")
+    accumulate_grad_batches: int = setting(1, "How many batches of the loader make one optimizer step.", ge=1)
 
 
 class _Lightning(graftwork.Task):
@@ -45,6 +48,7 @@ class _Lightning(graftwork.Task):
     checks_monitor = True  # in the sanity check; the module's hooks would notice a further validation
     defaults = {
         "optimizer": "_lightning_optimizer",
+        "train.strategy": "_lightning_strategy",
         "train.epochs": 1,
         "train.batch_size": 1,
         "train.holdout": 0,
@@ -70,7 +74,7 @@ class _Lightning(graftwork.Task):
         return [Example(row, split=row["split"]) for row in rows]
 
     def describe(self, dataset: Dataset) -> Iterable[str]:
-        return ["Each example is one batch of its loader."]
+        return ["Each example stands for the batches of one step, or for one validation batch."]
 
     def collate(self, items: Sequence[Item], dataset: Dataset) -> None:
         """The step's number says which batch is due, and the session loads it."""
@@ -80,7 +84,7 @@ class _Lightning(graftwork.Task):
         """Under an adapter the module's weights are stored once, so that checkpoints need hold only the adapter."""
         session = _require_session()
         targets = session.settings["adapter"].get("targets") or ()
-        assets[_HEADS] = heads.find(session.module, targets, session.optimization.names())
+        assets[_HEADS] = heads.find(session.module, targets, session.optimization.all_names())
         if assets[_HEADS]:
             log.info("Trained in full beside the adapter, as the model's head: %s.", ", ".join(assets[_HEADS]))
         elif not session.settings["train"]["unfreeze"]:
@@ -109,24 +113,24 @@ class _Lightning(graftwork.Task):
         return any(f"{name}.".startswith(f"{head}.") for head in self._heads)
 
     def before_epoch(self, model: Any, dataset: Dataset, context: Context) -> Mapping[str, Tensor]:
-        self.session.begin_epoch(context.epoch)
+        self.session.begin_epoch()
         return {}
 
     def loss(self, model: Any, batch: None, step: Step) -> Tensor:
         if step.number == 0:  # `evaluate` validates, in the loader's order and between the module's hooks
             return torch.zeros(1)
-        return self.session.training_step(step.number).reshape(1)
-
-    def after_step(self, model: Any, step: Step) -> None:
-        self.session.end_batch()
+        return self.session.take_step().reshape(1).requires_grad_()  # spares the kernel a graph of its own
 
     def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
-        figures = validation.validate(self.session)
-        loss = figures.pop("loss", math.nan)
-        return Evaluation({"loss": loss, **renamed(figures)}, self.session.trainer.logger.experiment._take())
+        metrics = validation.validate(self.session)
+        loss = metrics.pop("loss", math.nan)
+        return Evaluation({"loss": loss, **renamed(metrics)}, self.session.trainer.logger.experiment._take())
 
     def predict(self, model: Any, rows: Sequence[graftwork.Record], options: Any) -> Iterable[graftwork.Output]:
         raise UserError("A LightningModule predicts by itself. Call your module, or run.model.")
+
+    def exporters(self) -> Mapping[str, graftwork.Exporter]:
+        return {"ckpt": CkptExporter()}
 
     def checkpoint_state(self) -> Any:
         return checkpoint.save(self.session)
@@ -140,19 +144,50 @@ class _LightningOptimizer(graftwork.Optimizer):
         session = _require_session()
         if not session.has_started:
             session.placed(next(model.parameters()).device)
-        return _Relay(session)
+        return _Placeholder(session.device)
+
+    def has_converged(self) -> bool:
+        return _require_session().has_stopped_early
 
 
-class _Relay(torch.optim.Optimizer):
-    """What the kernel steps. The module's optimizer stays its own: hooks and schedulers may change it at any time."""
+class _Placeholder(torch.optim.Optimizer):
+    """What the kernel takes for the optimizer. It reads the learning rate here, and in fp16 looks for an overflow."""
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(list(session.module.parameters()), {"lr": 0.0, "weight_decay": 0.0})
-        self._session = session
-        session.relay = self
+    def __init__(self, device: torch.device) -> None:
+        super().__init__([torch.zeros((), device=device)], {"lr": 0.0, "weight_decay": 0.0})
 
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        self._session.update()
+
+class _LightningStrategy(graftwork.Strategy):
+    """Lightning's loop makes the backward pass and the update within `loss`. This tells the kernel what happened."""
+
+    def wrap(self, fabric: Any, objective: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self._objective = objective
+        self._scaler = getattr(fabric.strategy.precision, "scaler", None)
+        self._optimizer = optimizers[0]
+
+    def backward(self, last: bool, *arguments: Any) -> None:
+        session = _require_session()
+        if self._scaler:
+            session.precision.loss_scale = self._scaler.scale(torch.ones((), device=session.device))
+        self._objective(*arguments)
+
+        first = session.trainer.optimizers[0]
+        group = self._optimizer.param_groups[0]
+        group["lr"] = session.precision.learning_rates.get(first, learning_rate(first))
+        if self._scaler:
+            group["params"][0].grad = self.gradient_norms(list(session.module.parameters())).sum()
+
+    @staticmethod
+    def gradients(parameters: Sequence[Tensor]) -> list[Any]:
+        return []
+
+    def gradient_norms(self, parameters: Sequence[Tensor]) -> Tensor:
+        norms = _require_session().precision.norms
+        zero = torch.zeros((), device=self.world.device)
+        return torch.stack([norms.get(parameter, zero) for parameter in parameters]).float()
+
+    def step(self, optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor], factor: float) -> None:
+        """The module's own optimizers have stepped already."""
 
 
 def _require_session() -> Session:

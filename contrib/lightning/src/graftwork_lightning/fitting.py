@@ -15,14 +15,17 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from lightning.pytorch.trainer import call
 from torch import nn
 from torch.utils.data import DataLoader
 
 import graftwork
 from graftwork import Event, RunFolder, UserError
 from graftwork_lightning import attributes, identity, one_cycle, refusals
-from graftwork_lightning.components import ACTIVE, MODULES, _Lightning, _LightningOptimizer, renamed
+from graftwork_lightning.callbacks import as_settings, separate
+from graftwork_lightning.components import ACTIVE, MODULES, _Lightning, renamed
 from graftwork_lightning.session import Session
+from graftwork_lightning.trainer import reporting_mistakes
 
 log = logging.getLogger("graftwork")
 
@@ -48,39 +51,41 @@ def fit(
     train_loader: DataLoader[Any] | None = None,
     val_loader: DataLoader[Any] | None = None,
     *,
+    datamodule: Any = None,
     out: str | os.PathLike[str] | None = None,
     settings: Mapping[str, Any] | Sequence[str] | None = None,
-    callbacks: Sequence[Callback] = (),
+    callbacks: Sequence[Any] = (),
 ) -> graftwork.Run:
     """Train a LightningModule in place, or continue the run in `out`. Returns the run at its best checkpoint.
 
-    The module is left with the last weights, an adapter merged into them. Without loaders, its own are used.
-    `settings` and `callbacks` are those of `graftwork.train`. What cannot be honoured raises `UserError`.
+    The module is left with the last weights, an adapter merged into them. The data comes from the loaders, or else
+    from the `datamodule` or the module. `settings` are those of `graftwork.train`. `callbacks` may mix Lightning's
+    callbacks with functions of a graftwork event. Anything that is not supported raises `UserError`.
     """
-    refusals.package_of(module)
-    for callback in callbacks:
-        if not callable(callback):
-            cause = f"{type(callback).__name__} is no function of an event. Lightning's callbacks are not supported."
-            raise UserError(cause, place="callbacks")
+    refusals.package_of(module)  # refuses anything but a LightningModule
+    lightning_callbacks, functions = separate(callbacks, module)
+    if datamodule is None and hasattr(train_loader, "train_dataloader"):  # as in `Trainer.fit(module, datamodule)`
+        datamodule, train_loader = train_loader, None
+    refusals.check_datamodule(datamodule, module, train_loader is not None or val_loader is not None)
     task = graftwork.register(_Lightning)
-    graftwork.register(_LightningOptimizer)
     chosen, defaults = graftwork.resolve_settings(task, settings=settings), graftwork.resolve_settings(task)
     refusals.check_settings(chosen, defaults)
-    refusals.check_module(module, chosen)
     run = Path(f"runs/{type(module).__name__}-{datetime.now():%Y%m%d-%H%M%S-%f}" if out is None else out)
     exists = (run / "run.json").exists()
     if exists and (other := RunFolder(run).manifest()["settings"]["task"]["name"]) != task:
         raise UserError(f'this is a run of "{other}". Name another `out`.', place=str(run))
 
     session = Session(module, run, chosen)
+    refusals.check_module(module, session.trainer, chosen)
     with _attached(session):
-        session.set_up(train_loader, val_loader)
+        session.set_up(train_loader, val_loader, datamodule, lightning_callbacks)
+        _apply_callbacks(session, defaults)
         _fill_in_intervals(session, defaults)
         session.is_continued = exists and bool(RunFolder(run).checkpoints())
         if exists and not session.is_continued and not chosen["adapter"]:
             log.warning("%s has no checkpoint, so it starts again, from the weights that the module has now.", run)
         with _identified(session) as description, _lent(session):
-            observers: list[Callback] = [functools.partial(_observe, session, description), *callbacks]
+            observers: list[Callback] = [functools.partial(_observe, session, description), *functions]
             if exists:
                 result = graftwork.resume(run, data=_rows(session), settings=chosen, callbacks=observers)
             else:
@@ -90,13 +95,13 @@ def fit(
             elif result.manifest()["status"] == "finished" or session.trainer.should_stop:
                 session.end()
                 _write_media(session)
-        session.call("teardown", "fit")
+        call._call_teardown_hook(session.trainer)
     return result
 
 
 def _rows(session: Session) -> list[dict[str, Any]]:
-    loaders = {"train": session.train_batches, "val": session.val_batches or ()}
-    return [{"split": split, "batch": index} for split, batches in loaders.items() for index in range(len(batches))]
+    counts = {"train": session.steps_per_epoch, "val": len(session.val_batches or ())}
+    return [{"split": split, "batch": index} for split, count in counts.items() for index in range(count)]
 
 
 def _train(session: Session, callbacks: Sequence[Callback]) -> graftwork.Run:
@@ -109,7 +114,7 @@ def _train(session: Session, callbacks: Sequence[Callback]) -> graftwork.Run:
             )
         except Exception:
             # A mistake that the first batch shows must not leave `out` occupied.
-            if session.has_started and session.trainer.global_step == 0:
+            if session.has_started and session.step == 0:
                 with suppress(OSError, UserError):
                     RunFolder(run).discard()
                     if not existed:
@@ -117,20 +122,35 @@ def _train(session: Session, callbacks: Sequence[Callback]) -> graftwork.Run:
             raise
 
 
+def _apply_callbacks(session: Session, defaults: Mapping[str, Any]) -> None:
+    """Callbacks fill in the settings that the user has left at their defaults."""
+    asked = as_settings(session.given_callbacks, session.module, session.steps_per_epoch)
+    for key, value in asked["train"].items():
+        if session.settings["train"][key] == defaults["train"][key]:
+            session.settings["train"][key] = value
+    if asked["task"] and _has_default_monitor(session, defaults):
+        session.settings["task"].update(asked["task"])
+        session.monitor_source = "callbacks (monitor=...)"
+
+
+def _has_default_monitor(session: Session, defaults: Mapping[str, Any]) -> bool:
+    return all(session.settings["task"][key] == defaults["task"][key] for key in ("monitor", "mode"))
+
+
 def _fill_in_intervals(session: Session, defaults: Mapping[str, Any]) -> None:
-    """By default each epoch ends with a validation, and with a line of metrics.jsonl for its figures."""
-    train, batches = session.settings["train"], len(session.train_batches)
+    """By default each epoch ends with a validation, and with a line of metrics.jsonl for its metrics."""
+    train, per_epoch = session.settings["train"], session.steps_per_epoch
     if not session.validates:
         asked = {"train.patience": train["patience"], "train.evaluate_every": train["evaluate_every"]}
-        asked["task.monitor"] = session.settings["task"] != defaults["task"]
+        asked[session.monitor_source] = not _has_default_monitor(session, defaults)
         for name, value in asked.items():
             if value:
                 raise UserError("this needs validation. Give val_loader, or leave it out.", place=name)
         train["evaluate_every"] = 0
     elif train["evaluate_every"] is None:
-        train["evaluate_every"] = batches
+        train["evaluate_every"] = per_epoch
     if train["log_every"] == defaults["train"]["log_every"]:
-        divisors = (steps for steps in range(1, train["log_every"] + 1) if batches % steps == 0)
+        divisors = (steps for steps in range(1, train["log_every"] + 1) if per_epoch % steps == 0)
         session.trainer.log_every_n_steps = train["log_every"] = max(divisors)
 
 
@@ -141,17 +161,17 @@ def _observe(session: Session, description: identity.Description, event: Event) 
     if event.kind == "stepped":
         session.end_step()
         if event.logged:
-            for name, value in renamed(session.figures.take("train")).items():
+            for name, value in renamed(session.train_results.take()).items():
                 event.log(name, value)
         _write_media(session)
-        if session.trainer.should_stop:
+        if session.trainer.should_stop and not session.has_stopped_early:
             event.stop()
 
 
 def _write_media(session: Session) -> None:
     """What was drawn outside validation."""
     for name, content in session.trainer.logger.experiment._take().items():
-        with graftwork.atomic(session.run / "media" / f"step-{session.trainer.global_step:08}" / name) as partial:
+        with graftwork.atomic(session.run / "media" / f"step-{session.step:08}" / name) as partial:
             partial.write_bytes(content)
 
 
@@ -160,10 +180,13 @@ def _attached(session: Session) -> Iterator[None]:
     module, before = session.module, session.module._trainer
     module.trainer = session.trainer
     try:
-        with session.cleanup:
+        with session.cleanup, reporting_mistakes(module):
             yield
+    except BaseException as error:
+        call._call_callback_hooks(session.trainer, "on_exception", error)
+        raise
     finally:
-        module.trainer, module._metric_attributes = before, None
+        module.trainer, module._metric_attributes, module._current_fx_name = before, None, None
 
 
 @contextmanager
@@ -171,7 +194,7 @@ def _identified(session: Session) -> Iterator[identity.Description]:
     """Refuse to continue with another module or other data."""
     module, run, trainer = session.module, session.run.resolve(), session.trainer
     loaders = {"train_loader": trainer.train_dataloader, "val_loader": trainer.val_dataloaders}
-    optimizer = identity.describe_optimization(session.optimization, trainer.estimated_stepping_batches)
+    optimizer = identity.describe_optimization(session.optimization, session.total_steps)
     now = identity.describe(module, loaders)
     if (earlier := _earlier.get(module)) and earlier.run == run and session.is_continued:
         now = identity.without_training(now, earlier.began, earlier.left)
@@ -179,7 +202,7 @@ def _identified(session: Session) -> Iterator[identity.Description]:
         session.attributes.given_texts = earlier.given_texts
     description = {part: now[part] | optimizer.get(part, {}) for part in now}
     before = identity.read(session.run) if session.is_continued else description
-    one_cycle.require_long_enough(session.optimization, before, trainer)
+    one_cycle.require_long_enough(session, before)
     identity.require_same(session.run, before, description)
     identity.report_other_weights(session.run, before, description, module)
     try:

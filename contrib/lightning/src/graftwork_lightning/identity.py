@@ -67,12 +67,15 @@ def describe(module: Any, loaders: dict[str, Any], warn: bool = True) -> Descrip
 
 
 def describe_optimization(optimization: Optimization, total_steps: int) -> Description:
-    fixed = {"the optimizer": type(optimization.optimizer).__name__}
-    for number, (group, names) in enumerate(
-        zip(optimization.optimizer.param_groups, optimization.names(), strict=True)
-    ):
-        values = {**group, "params": names, "lr": group.get("initial_lr", group.get("lr"))}
-        fixed |= {f"{key} of the optimizer's group {number}": _shown(value) for key, value in values.items()}
+    fixed = {}
+    for position, optimizer in enumerate(optimization.optimizers):
+        label = f"optimizer {position}" if position else "the optimizer"
+        fixed[label] = type(optimizer).__name__
+        for number, (group, names) in enumerate(
+            zip(optimizer.param_groups, optimization.names(optimizer), strict=True)
+        ):
+            values = {**group, "params": names, "lr": group.get("initial_lr", group.get("lr"))}
+            fixed |= {f"{key} of {label}'s group {number}": _shown(value) for key, value in values.items()}
     optional = {}
     for number, config in enumerate(optimization.schedulers):
         fixed[f"scheduler {number}"] = f"{type(config.scheduler).__name__}, each {config.frequency} {config.interval}"

@@ -15,7 +15,6 @@ import torch
 from PIL import Image
 
 from graftwork import UserError
-from graftwork_lightning.figures import Figures
 from graftwork_lightning.privacy import without_secrets
 
 
@@ -45,17 +44,17 @@ class Experiment(StandIn):
 
     path = "self.logger.experiment"
 
-    def __init__(self, figures: Figures) -> None:
-        self._figures = figures
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
         self._files: dict[str, bytes] = {}
         self._names: dict[tuple[str, Any], str] = {}
 
     def add_scalar(self, tag: str, scalar_value: Any, *_: Any, **__: Any) -> None:
-        self._figures.write(tag, scalar_value)
+        self._trainer._results.write(tag, scalar_value)
 
     def add_scalars(self, main_tag: str, tag_scalar_dict: Mapping[str, Any], *_: Any, **__: Any) -> None:
         for tag, value in tag_scalar_dict.items():
-            self._figures.write(f"{main_tag}/{tag}", value)
+            self.add_scalar(f"{main_tag}/{tag}", value)
 
     def add_histogram(self, tag: str, values: Any, *_: Any, **__: Any) -> None:
         array = _array(values)
@@ -128,9 +127,9 @@ class Logger(StandIn):
     name: str
     version = 0
 
-    def __init__(self, figures: Figures, run: Path, package: str) -> None:
+    def __init__(self, trainer: Any, run: Path, package: str) -> None:
         self._package = package
-        self.experiment = Experiment(figures)
+        self.experiment = Experiment(trainer)
         self.log_dir, self.save_dir, self.name = str(run), str(run), run.name
 
     @property  # type: ignore[misc]
@@ -145,6 +144,9 @@ class Logger(StandIn):
     def log_hyperparams(self, params: Any, metrics: Mapping[str, Any] | None = None) -> None:
         self.experiment.add_text("hparams", str(without_secrets(params)))
         self.log_metrics(metrics or {})
+
+    def finalize(self, status: str) -> None:
+        """Everything is in the run already."""
 
 
 def _array(values: Any) -> np.ndarray:

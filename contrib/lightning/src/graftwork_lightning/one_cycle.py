@@ -6,14 +6,14 @@ import re
 
 from graftwork import UserError
 from graftwork_lightning.identity import Description
-from graftwork_lightning.optimization import Optimization
-from graftwork_lightning.trainer import Trainer
+from graftwork_lightning.session import Session
 
 
-def require_long_enough(optimization: Optimization, began: Description, trainer: Trainer) -> None:
-    steps = trainer.estimated_stepping_batches
-    counts = {"step": steps, "epoch": steps // trainer.num_training_batches}
-    returned = {config.scheduler: config for config in optimization.schedulers}
+def require_long_enough(session: Session, began: Description) -> None:
+    optimization, steps = session.optimization, session.total_steps
+    counts = {"step": steps, "epoch": steps // session.steps_per_epoch}
+    stepped_by_lightning = optimization.schedulers if session.module.automatic_optimization else []
+    returned = {config.scheduler: config for config in stepped_by_lightning}
     for name, cycle in optimization.one_cycles().items():
         if not (lengths := _lengths(name, began)):
             continue
@@ -33,7 +33,7 @@ def require_long_enough(optimization: Optimization, began: Description, trainer:
                 )
             raise UserError(
                 f"its OneCycleLR ends after {length} steps, but would be stepped {needed} times. {fix}",
-                place=f"{type(trainer.model).__name__}.configure_optimizers",
+                place=f"{session.name}.configure_optimizers",
             )
 
 

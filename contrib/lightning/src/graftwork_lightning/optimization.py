@@ -1,52 +1,50 @@
-"""The module's own optimizer and schedulers, from any form that `configure_optimizers` may return."""
+"""The module's own optimizers and schedulers: checking what `configure_optimizers` returns, and saving its state."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
-from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+from lightning.pytorch.core import optimizer as lightnings
+from lightning.pytorch.trainer.call import _call_lightning_module_hook
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch.optim.lr_scheduler import OneCycleLR
 
 from graftwork import UserError, suggest
 from graftwork_lightning.attributes import kept_schedulers
 from graftwork_lightning.values import NotPlain, decode, encode, encode_plain
 
 
-@dataclass
-class SchedulerConfig:
-    scheduler: Any
-    interval: str = "epoch"
-    frequency: int = 1
-    reduce_on_plateau: bool = False
-    monitor: str | None = None
-    strict: bool = True
-    name: str | None = None
-
-
 class Optimization:
-    def __init__(self, module: nn.Module, returned: Any) -> None:
-        self._module, self._place = module, f"{type(module).__name__}.configure_optimizers"
-        optimizers, schedulers, monitor = self._unpack(returned)
-        if len(optimizers) > 1:
-            raise self._refusal(f"it returns {len(optimizers)} optimizers. Write a graftwork task with `phases`.")
-        if not optimizers or not isinstance(optimizers[0], torch.optim.Optimizer):
-            raise self._refusal("it returns no optimizer. Return one torch.optim.Optimizer.")
-        self.optimizer: torch.optim.Optimizer = optimizers[0]
-        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
-        if closure and closure.default is closure.empty:
-            name = type(self.optimizer).__name__
-            raise self._refusal(f"{name} needs a closure, to compute the loss several times a step. Choose another.")
-        self.schedulers = [self._configured(scheduler, monitor) for scheduler in schedulers]
-        self.names()
+    """Calls `configure_optimizers`, and gives the result to the Trainer."""
 
-    def names(self) -> list[list[str]]:
-        """Of the parameters in each group."""
+    def __init__(self, trainer: Any) -> None:
+        self._module = module = trainer.lightning_module
+        returned = _call_lightning_module_hook(trainer, "configure_optimizers")
+        if not returned:
+            raise self._refusal("it returns no optimizer. Return a torch.optim.Optimizer.")
+        for entry in returned if isinstance(returned, list | tuple) else [returned]:
+            self._require_known(entry, ["optimizer", "lr_scheduler", "monitor"])
+        try:
+            self.optimizers, self.schedulers = self._unpack(returned)
+        except MisconfigurationException as error:
+            raise self._refusal(str(error)) from None
+        if module.automatic_optimization and len(self.optimizers) > 1:
+            raise self._refusal(
+                f"it returns {len(self.optimizers)} optimizers, which needs manual optimization. "
+                "Set self.automatic_optimization = False, and step them in training_step."
+            )
+        self.all_names()
+        trainer.strategy.optimizers = self.optimizers
+        trainer.strategy.lr_scheduler_configs = self.schedulers
+
+    def names(self, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+        """The names of the parameters in each of its groups."""
         names = {weight: name for name, weight in self._module.named_parameters()}
-        groups = [group["params"] for group in self.optimizer.param_groups]
+        groups = [group["params"] for group in optimizer.param_groups]
         if any(weight not in names for group in groups for weight in group):
             raise self._refusal(
                 "it optimizes a tensor that is no parameter of the module, and so would be in no checkpoint. "
@@ -54,74 +52,53 @@ class Optimization:
             )
         return [[names[weight] for weight in group] for group in groups]
 
+    def all_names(self) -> list[list[str]]:
+        return [names for optimizer in self.optimizers for names in self.names(optimizer)]
+
     def one_cycles(self) -> dict[str, OneCycleLR]:
         """By name: those that `configure_optimizers` returned, and those that the module keeps and steps itself."""
         found = {f"scheduler {number}": config.scheduler for number, config in enumerate(self.schedulers)}
         found |= {place: kept for place, kept in kept_schedulers(self._module).items() if kept not in found.values()}
         return {name: scheduler for name, scheduler in found.items() if isinstance(scheduler, OneCycleLR)}
 
-    def due(self, interval: str, count: int, figures: Mapping[str, Any] | None) -> Iterator[tuple[Any, Any]]:
-        """Schedulers to step after `count` batches or epochs: with `figures` those that watch one, else the others."""
-        for config in self.schedulers:
-            if config.interval != interval or count % config.frequency:
-                continue
-            if figures is None and not config.reduce_on_plateau:
-                yield config.scheduler, None
-            elif figures is not None and config.reduce_on_plateau and config.monitor:
-                if config.monitor in figures:
-                    yield config.scheduler, figures[config.monitor]
-                elif config.strict:
-                    nearest = suggest(config.monitor, figures)
-                    raise self._refusal(f'a scheduler monitors "{config.monitor}", which is not logged. {nearest}')
-
     def checkpoint_state(self) -> dict[str, Any]:
         try:
-            optimizer = encode(self.optimizer.state_dict())
+            first, *others = [
+                {"names": self.names(optimizer), "optimizer": encode(optimizer.state_dict())}
+                for optimizer in self.optimizers
+            ]
         except NotPlain as error:
-            raise self._refusal(f"the optimizer's state holds a {error}, which no checkpoint can. Remove it.") from None
+            raise self._refusal(f"an optimizer's state holds a {error}, which cannot be saved. Remove it.") from None
         schedulers = [_scheduler_state(config.scheduler) for config in self.schedulers]
-        return {"names": self.names(), "optimizer": optimizer, "schedulers": schedulers}
+        return {**first, "others": others, "schedulers": schedulers}
 
     def restore_state(self, state: dict[str, Any], device: torch.device) -> None:
-        for names in state["names"][len(self.optimizer.param_groups) :]:  # a hook has added these
-            self.optimizer.add_param_group({"params": [self._module.get_parameter(name) for name in names]})
-        self.optimizer.load_state_dict(decode(state["optimizer"], device))
+        for optimizer, stored in zip(self.optimizers, [state, *state.get("others", ())], strict=True):
+            for names in stored["names"][len(optimizer.param_groups) :]:  # a hook has added these
+                optimizer.add_param_group({"params": [self._module.get_parameter(name) for name in names]})
+            optimizer.load_state_dict(decode(stored["optimizer"], device))
         for config, stored in zip(self.schedulers, state["schedulers"], strict=True):
             _restore_scheduler(config.scheduler, stored, device)
 
-    def _unpack(self, returned: Any) -> tuple[list[Any], list[Any], str | None]:
-        if not isinstance(returned, list | tuple):
-            returned = [returned]
-        if len(returned) == 2 and isinstance(returned[0], list):
-            optimizers, schedulers = returned
-            return optimizers, schedulers if isinstance(schedulers, list) else [schedulers], None
-        if len(returned) == 1 and isinstance(given := returned[0], Mapping):
-            self._require_known(given, ["optimizer", "lr_scheduler", "monitor"])
-            schedulers = [given["lr_scheduler"]] if "lr_scheduler" in given else []
-            return [given.get("optimizer")], schedulers, given.get("monitor")
-        return list(returned), [], None
+    def _unpack(self, returned: Any) -> tuple[list[torch.optim.Optimizer], list[LRSchedulerConfig]]:
+        optimizers, schedulers, monitor = lightnings._configure_optimizers(returned)
+        for scheduler in schedulers:
+            self._require_known(scheduler, [field.name for field in dataclasses.fields(LRSchedulerConfig)])
+        if self._module.automatic_optimization:
+            configs = lightnings._configure_schedulers_automatic_opt(schedulers, monitor)
+        else:
+            configs = lightnings._configure_schedulers_manual_opt(schedulers)
+        lightnings._validate_optimizers_attached(optimizers, configs)
+        return optimizers, configs
 
-    def _configured(self, given: Any, monitor: str | None) -> SchedulerConfig:
-        given = given if isinstance(given, Mapping) else {"scheduler": given}
-        self._require_known(given, [field.name for field in fields(SchedulerConfig)])
-        scheduler = given.get("scheduler")
-        defaults = {"monitor": monitor, "reduce_on_plateau": isinstance(scheduler, ReduceLROnPlateau)}
-        if getattr(scheduler, "optimizer", None) is not self.optimizer:
-            raise self._refusal(f"its {type(scheduler).__name__} is no scheduler of its optimizer. Return one that is.")
-        config = SchedulerConfig(**{**defaults, **given})
-        if config.interval not in ("step", "epoch"):
-            raise self._refusal(f'the interval "{config.interval}" is unknown. Write "step" or "epoch".')
-        if config.reduce_on_plateau and config.monitor is None:
-            raise self._refusal(f'{type(scheduler).__name__} watches a logged figure. Name it under "monitor".')
-        return config
-
-    def _require_known(self, given: Mapping[str, Any], known: list[str]) -> None:
-        for key in given:
+    def _require_known(self, given: Any, known: list[str]) -> None:
+        """Lightning only warns of an unknown key, and then trains without the scheduler that it holds."""
+        for key in given if isinstance(given, Mapping) else ():
             if key not in known:
                 raise self._refusal(f'the key "{key}" has no effect where it stands. {suggest(key, known)}')
 
     def _refusal(self, cause: str) -> UserError:
-        return UserError(cause, place=self._place)
+        return UserError(cause, place=f"{type(self._module).__name__}.configure_optimizers")
 
 
 def _scheduler_state(scheduler: Any) -> dict[str, Any]:

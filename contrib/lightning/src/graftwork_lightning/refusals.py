@@ -15,20 +15,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from graftwork import UserError
 from graftwork_lightning.logger import Experiment, Logger, StandIn
-from graftwork_lightning.trainer import Trainer
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 NO_SHORT_EPOCH = "returning -1 cannot end an epoch early. Give a loader with fewer batches."
 
 _HOOKS = {
-    "backward": "Remove it; on_before_backward and on_after_backward are called",
-    "optimizer_zero_grad": "Remove it; gradients are set to None after each step",
-    "configure_callbacks": "Move what the callbacks do into the module's hooks, or into fit(callbacks=...)",
     "configure_sharded_model": "Rename it to configure_model",
-    "on_validation_model_eval": "Set the layers' modes in on_validation_start",
-    "on_validation_model_train": "Set the layers' modes in on_train_epoch_start",
-    "on_validation_model_zero_grad": "Remove it; gradients are set to None after each step",
     # Lightning 1 had these.
     "training_epoch_end": "Use on_train_epoch_end",
     "validation_epoch_end": "Use on_validation_epoch_end",
@@ -38,7 +31,9 @@ _HOOKS = {
     "on_epoch_end": "Use on_train_epoch_end",
 }
 
-_ONE_BATCH = "a step is one batch of the loader. Set the DataLoader's batch_size"
+_LOOPS = ("fit", "validate", "test", "predict")
+
+_ONE_BATCH = "the loader makes the batches. Set the DataLoader's batch_size, or task.accumulate_grad_batches"
 _ONE_PROCESS = "the module trains in this one process. For several, write a graftwork task"
 _SETTINGS = {
     "optimizer": "the module's configure_optimizers chooses the optimizer. Change it there",
@@ -94,13 +89,13 @@ def check_settings(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
                 raise UserError(f"{cause}.", place=name)
 
 
-def check_module(module: Any, settings: Mapping[str, Any]) -> None:
-    """Everything that is wrong is told at once."""
+def check_module(module: Any, trainer: Any, settings: Mapping[str, Any]) -> None:
+    """Reports all problems at once."""
     name, problems = type(module).__name__, []
-    if not module.automatic_optimization:
-        problems.append(
-            f"{name}.automatic_optimization: manual optimization is not supported. Write a task with `phases`."
-        )
+    if not module.automatic_optimization and settings["train"]["clip_norm"]:
+        problems.append(f"train.clip_norm: {name} uses manual optimization. Call self.clip_gradients in training_step.")
+    if not module.automatic_optimization and settings["task"]["accumulate_grad_batches"] > 1:
+        problems.append(f"task.accumulate_grad_batches: {name} uses manual optimization. Accumulate in training_step.")
     for hook in ("training_step", "configure_optimizers"):
         if not overrides(module, hook):
             problems.append(f"{name}.{hook}: it is missing. Write it.")
@@ -115,7 +110,7 @@ def check_module(module: Any, settings: Mapping[str, Any]) -> None:
         problems.append(f"{name}.on_train_batch_start: {NO_SHORT_EPOCH}")
     if settings["train"]["clip_norm"] and overrides(module, "configure_gradient_clipping"):
         problems.append(f"train.clip_norm: {name}.configure_gradient_clipping clips already. Keep one of them.")
-    problems += dict.fromkeys(_unavailable_attributes(module))
+    problems += dict.fromkeys(_unavailable_attributes(module, trainer))
     if problems:
         raise UserError("\n".join(problems))
 
@@ -129,11 +124,18 @@ def check_weights(module: nn.Module) -> None:
             raise UserError("this lazy layer has no shape yet. Call the module on one batch first.", place=name)
 
 
+def check_datamodule(datamodule: Any, module: Any, has_loaders: bool) -> None:
+    package = package_of(module)
+    if datamodule is not None and has_loaders:
+        raise UserError("it is given together with a loader. Give one or the other.", place="datamodule")
+    if datamodule is not None and not isinstance(datamodule, importlib.import_module(package).LightningDataModule):
+        cause = f"this is of the type {type(datamodule).__name__}. Give an instance of {package}.LightningDataModule."
+        raise UserError(cause, place="datamodule")
+
+
 def check_loader(name: str, loader: Any) -> None:
     if not isinstance(loader, DataLoader):
         cause = f"this is a {type(loader).__name__}. Give one DataLoader"
-        if hasattr(loader, "train_dataloader"):
-            cause += ": call its setup(), then give its train_dataloader() and val_dataloader()"
     elif isinstance(loader.dataset, IterableDataset):
         cause = "an IterableDataset cannot be continued at a given batch. Give a Dataset with __len__ and __getitem__"
     elif type(loader).__iter__ is not DataLoader.__iter__:
@@ -155,19 +157,24 @@ def _may_return_minus_one(hook: Any) -> bool:
     )
 
 
-def _unavailable_attributes(module: Any) -> Iterator[str]:
+def _unavailable_attributes(module: Any, trainer: Any) -> Iterator[str]:
     """Read from the code, since a hook may reach them only after hours. Aliases are refused when they are used."""
-    stand_ins: dict[str, type[StandIn]] = {"trainer": Trainer, "logger": Logger, "logger.experiment": Experiment}
+    stand_ins: dict[str, type[StandIn]] = {"logger": Logger, "logger.experiment": Experiment}
     stand_ins |= {"trainer.logger": Logger, "trainer.logger.experiment": Experiment}
     for function, code in _code_of_fitting(module):
         chain: list[str] | None = None  # the attributes read so far, from `self` on
         for instruction in dis.get_instructions(code):
             if chain is not None and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-                name, stand_in = instruction.argval, stand_ins.get(".".join(chain))
+                name, owner = instruction.argval, ".".join(chain)
+                stand_in = stand_ins.get(owner)
                 if stand_in and name not in stand_in.offered():
                     yield f"{function}: {stand_in.refusal(name)}"
-                elif stand_in and instruction.opname == "STORE_ATTR" and name != "should_stop":
-                    yield f"{function}: setting {stand_in.path}.{name} would have no effect. Use fit's settings."
+                elif owner == "trainer" and name not in dir(trainer):
+                    yield f"{function}: the Trainer has no attribute {name}. Correct or remove it."
+                elif owner == "trainer" and name in _LOOPS:
+                    yield f"{function}: self.trainer.{name} cannot run during training. Move it after the call of fit."
+                elif (stand_in or owner == "trainer") and instruction.opname == "STORE_ATTR" and name != "should_stop":
+                    yield f"{function}: setting self.{owner}.{name} is not supported. Use fit's settings."
                 chain.append(name)
             elif instruction.opname != "EXTENDED_ARG":
                 loaded = (

@@ -1,19 +1,19 @@
-"""A pass over the validation loader, between the module's hooks. The caller sets eval mode."""
+"""Running Lightning's validation loop, and finding the loss among what it logs."""
 
 from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
-import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.trainer.call import _call_lightning_module_hook
 from torch import Tensor
 
-from graftwork import UserError, suggest, track
-from graftwork_lightning import attributes
-from graftwork_lightning.figures import Figures
-from graftwork_lightning.refusals import package_of
+from graftwork import UserError, suggest
+from graftwork_lightning import callbacks
+from graftwork_lightning.metrics import Results
 from graftwork_lightning.values import copied
 
 if TYPE_CHECKING:
@@ -21,58 +21,86 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("graftwork")
 
-_SANITY_BATCHES = 2
 _VALIDATION_WORDS = {"val", "valid", "validation", "eval", "dev", "epoch"}
 
 
 def validate(session: Session) -> dict[str, float]:
-    assert session.val_batches is not None
-    if not session.is_between_steps:
-        session.end_batch()
-        return _validate(session, len(session.val_batches))
-    # A pause adds this validation, and the run must go on as if there had been none.
-    changed, latest = session.attributes.changed(), dict(session.figures.latest)
-    tensors = {buffer: buffer.clone() for buffer in session.module.buffers()}
-    groups = session.optimization.optimizer.param_groups
-    rates = [{"lr": copied(group["lr"])} if "lr" in group else {} for group in groups]
-    metrics = _validate(session, len(session.val_batches))
-    for group, rate in zip(groups, rates, strict=False):  # a hook may have stepped a scheduler
-        group.update(rate)
-    for buffer, before in tensors.items():
+    if session.is_between_steps:
+        return _validate_without_effects(session)
+    return _validate(session)
+
+
+def _validate_without_effects(session: Session) -> dict[str, float]:
+    """The kernel adds a validation at a pause. The run must go on as if there had been none."""
+    trainer = session.trainer
+    changed = session.attributes.changed()
+    latest = dict(trainer.callback_metrics)
+    gradients, modes, should_stop = session.gradients, session.modes, trainer.should_stop
+    buffers = {buffer: buffer.clone() for buffer in session.module.buffers()}
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups if "lr" in group]
+    learning_rates = [copied(group["lr"]) for group in groups]
+    with callbacks.keeping_states(trainer.callbacks):
+        metrics = _validate(session)
+    for group, learning_rate in zip(groups, learning_rates, strict=True):  # a hook may have stepped a scheduler
+        group["lr"] = learning_rate
+    for buffer, before in buffers.items():
         buffer.copy_(before)
     session.attributes.restore(changed, session.device)
-    session.figures.latest = latest
+    session.gradients, session.modes, trainer.should_stop = gradients, modes, should_stop
+    trainer._logger_connector._callback_metrics = latest
     return metrics
 
 
-def _validate(session: Session, count: int) -> dict[str, float]:
-    assert session.val_batches is not None
-    trainer, metrics, returned = session.trainer, session.figures, Figures(session.module, package_of(session.module))
-    trainer.training, trainer.validating, metrics.stage = False, not trainer.sanity_checking, "val"
-    session.call("on_validation_start")
-    session.call("on_validation_epoch_start")
-    for index, loaded in enumerate(track(session.val_batches.first(count), "Validating", count)):
-        returned.batch = batch = session.transferred(loaded)
-        session.call("on_validation_batch_start", batch, index)
-        outputs = session.call_step("validation_step", batch, index)
-        session.call("on_validation_batch_end", outputs, batch, index)
-        loss = outputs.get("loss", outputs.get("val_loss")) if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, Tensor) and loss.ndim == 0:
-            returned.add_to_mean("loss", loss)
-    metrics.batch = None
-    metrics.reduce()
-    session.call("on_validation_epoch_end")
-    metrics.end_epoch()
-    session.call("on_validation_end")
-    trainer.training, trainer.validating, metrics.stage = True, False, "train"
+def _validate(session: Session) -> dict[str, float]:
+    trainer = session.trainer
 
-    logged = metrics.take("val")
-    returned.reduce()
-    name = _name_of_the_loss(logged, "loss" in returned.latest, session.takes_shortest_loss)
+    def run_loop() -> None:
+        place_in_training = trainer._logger_connector._first_loop_iter
+        trainer.validating = True
+        _call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
+        session.epoch_loop.val_loop.run()
+        trainer.training = True
+        trainer._logger_connector._first_loop_iter = place_in_training
+
+    return _measure(session, run_loop)
+
+
+def _measure(session: Session, run_loop: Callable[[], None]) -> dict[str, float]:
+    session.val_results.last_epoch.clear()
+    returned = _ReturnedLoss()
+    session.trainer.callbacks.append(returned)
+    with session.running():
+        run_loop()
+    session.trainer.callbacks.remove(returned)
+    session.epoch_loop.val_loop._combined_loader.reset()  # ends the loader's workers
+
+    logged = session.val_results.take()
+    monitor = session.settings["task"]["monitor"]
+    if monitor in session.val_results.last_epoch:  # also if it is logged as NAME_epoch, or with logger=False
+        logged.setdefault(monitor, float(session.val_results.last_epoch[monitor]))
+    returned.results.reset()
+    returned_loss = returned.results.take()
+    name = _name_of_the_loss(logged, bool(returned_loss), session.takes_shortest_loss)
     if name is None:
-        return logged | {name: float(value) for name, value in returned.latest.items()}
+        return logged | returned_loss
     session.say_once(f'The validation loss is "{name}".')
     return logged | {"loss": logged[name]}
+
+
+class _ReturnedLoss(Callback):
+    """Averages the loss that `validation_step` returns."""
+
+    def __init__(self) -> None:
+        self.results = Results(training=False)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        loss = outputs.get("loss", outputs.get("val_loss")) if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, Tensor) and loss.ndim == 0:
+            self.results.batch = batch
+            self.results.batch_size = None
+            self.results.log_epoch_mean("loss", loss)
 
 
 def _name_of_the_loss(logged: Iterable[str], is_returned: bool, takes_shortest: bool) -> str | None:
@@ -95,18 +123,17 @@ def _is_the_whole_loss(name: str) -> bool:
 
 def check(session: Session) -> None:
     """Lightning's sanity check, which finds a mistake in validation before an epoch is spent."""
-    modes, latest = attributes.modes(session.module), dict(session.figures.latest)
-    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(session.settings["train"]["precision"])
     experiment = session.trainer.logger.experiment
     drawn_before = experiment._take()
-    session.module.eval()
-    session.trainer.sanity_checking = True
-    with torch.no_grad(), torch.autocast(session.device.type, dtype, enabled=dtype is not None):
-        metrics = _validate(session, _SANITY_BATCHES)
-    session.trainer.sanity_checking, session.figures.latest = False, latest
+    metrics = _measure(session, session.trainer._run_sanity_check)
     experiment._take()
     experiment._files = drawn_before
-    attributes.set_modes(session.module, modes)
+
+    logged = [*metrics, *session.val_results.last_epoch]
+    for stopper in callbacks.stoppers(session.trainer.callbacks, session.module):
+        if stopper.strict and "val" in stopper.monitor and stopper.monitor not in logged:
+            cause = f'validation logs no "{stopper.monitor}". {suggest(stopper.monitor, logged)}'
+            raise UserError(cause, place="EarlyStopping(monitor=...)")
     monitor = session.settings["task"]["monitor"]
     if monitor == "loss" and monitor not in metrics and any(map(_is_a_loss, metrics)):
         raise UserError(
@@ -115,6 +142,6 @@ def check(session: Session) -> None:
             place="task.monitor",
         )
     if monitor not in metrics and (monitor != "loss" or session.settings["train"]["patience"]):
-        raise UserError(f'validation logs no "{monitor}". {suggest(monitor, metrics)}', place="task.monitor")
+        raise UserError(f'validation logs no "{monitor}". {suggest(monitor, metrics)}', place=session.monitor_source)
     if monitor not in metrics:
         log.warning("Validation gives no loss, so the last checkpoint counts as the best. See task.monitor.")

@@ -35,6 +35,10 @@ class Optimizer(Stateful, ABC):
         hold tensors, numbers, text, and lists and dicts of them. It is called again where weights have thawed.
         """
 
+    def has_converged(self) -> bool:
+        """Whether the run should finish now, before its last step. All processes must give the same answer."""
+        return False
+
 
 class ScheduleSettings(Settings):
     """What every schedule takes."""

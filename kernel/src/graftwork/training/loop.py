@@ -142,8 +142,11 @@ class Loop:
         self._log("val", *results)  # behind the checkpoint's length of metrics.jsonl, where resuming cuts it
 
     def _is_done(self) -> bool:
-        out_of_patience = self.state.evaluations_since_best >= (self.settings.patience or math.inf)
-        return self.state.step >= self.total or out_of_patience
+        has_converged = all(phase.plugin.has_converged() for phase in self.learner.phases)
+        return self.state.step >= self.total or self._is_out_of_patience() or has_converged
+
+    def _is_out_of_patience(self) -> bool:
+        return self.state.evaluations_since_best >= (self.settings.patience or math.inf)
 
     def _step(self) -> Outcome:
         state, learner, began = self.state, self.learner, time.perf_counter()
@@ -245,7 +248,7 @@ class Loop:
     def _finish(self, status: str) -> None:
         if not self.is_main:
             return
-        if status == "finished" and self.state.step < self.total:
+        if status == "finished" and self.state.step < self.total and self._is_out_of_patience():
             log.info(
                 "Stopping early: no new best in %d evaluations (train.patience).", self.state.evaluations_since_best
             )

@@ -127,7 +127,8 @@ def resolve(config: Config, device: Device) -> Config:
 
 
 def strategy_of(settings: TrainSettings) -> type[Strategy]:
-    if settings.processes * settings.nodes == 1:
+    """One process needs no strategy, unless a task has chosen a hidden one for itself."""
+    if settings.processes * settings.nodes == 1 and not settings.strategy.startswith("_"):
         return Strategy
     chosen: type[Strategy] = component("strategy", "ddp" if settings.strategy == "auto" else settings.strategy)
     return chosen
