@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-CASES = sorted((Path(__file__).parents[2] / "shared" / "cases").glob("*/expected.json"))
+SHARED = Path(__file__).parents[2] / "shared"
+CASES = sorted([*SHARED.glob("cases/*/expected.json"), *SHARED.glob("reading-cases/chat-sharegpt/expected.json")])
 
 
 @pytest.mark.skipif(not CASES, reason="there is no ../shared/cases")

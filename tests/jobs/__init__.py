@@ -2,8 +2,9 @@
 
 import importlib
 
-TASKS = ["matcha", "rerank", "retrieval", "speech-lm", "static", "tabular", "text2semantic"]
-ADAPTABLE = [task for task in TASKS if task != "static"]  # all of its weights are new
+TASKS = ["chat", "dpo", "matcha", "rerank", "retrieval", "speech-lm", "static", "tabular", "text2semantic"]
+# All the weights of static are new. dpo has the model of chat, and a loss that is relative to its base.
+ADAPTABLE = [task for task in TASKS if task not in ("dpo", "static")]
 
 
 def arguments(task, folder, adapted=False):

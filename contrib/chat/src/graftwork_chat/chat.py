@@ -91,8 +91,10 @@ class Chat(ChatModelTask):
 
 
 def _with_completion(row: Row) -> Messages:
-    """Answers inside a prompt are context, and only the completion is learned."""
-    prompt = [message | {"weight": 0} if message["role"] == "assistant" else message for message in row.conversation()]
+    """Answers inside a prompt are context, as in TRL. Those of Alpaca's `history` are learned."""
+    prompt = row.conversation()
+    if not row.has("history"):
+        prompt = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
     return prompt + row.answer("completion")
 
 
