@@ -181,6 +181,13 @@ def test_stored_fields_are_listed_and_chosen_and_hold_no_secrets(base, out, writ
     assert 'Did you mean "year"' in fields("--fields", "yaer")[1]
 
 
+def test_a_column_named_file_is_stored_only_if_chosen(base, out, write, cli):
+    data = write("a.jsonl", [{"text": "Bo eats.", "year": 2020, "file": "/home/ann/private.txt"}])
+    assert cli("index", base, "--data", data, "--out", out, "--fields", "year").code == 0
+    assert set(Index(out).search("eats")[0].fields) == {"year", "source"}
+    assert not any(b"private.txt" in content for content in files(out).values())
+
+
 def test_an_update_follows_a_run_that_pruned_its_checkpoint(train, beir, docs, out, cli, tmp_path):
     model = tiny.encoder_folder(tmp_path / "model")
     run = train(beir, "train.keep=1", "train.steps=0", base=model)

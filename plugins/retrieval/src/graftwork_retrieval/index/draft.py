@@ -87,7 +87,7 @@ class Draft:
     def add(self, documents: Iterable[Text]) -> None:
         with self.path(index.DOCUMENTS).open("ab") as file:
             for group in _with_the_same_fields(track(documents, "Reading")):
-                first, fields = len(self), self._choice.select(group[0].fields)
+                first, fields = len(self), self._choice.select(group[0].id, group[0].fields)
                 is_shared = len(group) > 1 and len(_json(fields)) > _SHARED_FROM
                 self.sources.add(source_of({"id": group[0].id, "fields": fields}))
                 searchable = {name: value for name, value in fields.items() if name not in ("id", "title")}

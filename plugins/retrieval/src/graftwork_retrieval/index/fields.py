@@ -29,11 +29,13 @@ class FieldChoice:
         self._seen: set[str] = set()
         self._secret: set[str] = set()
 
-    def select(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+    def select(self, passage_id: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+        # Updates need to know a passage's file. A user's own column named `file` is like any other.
+        needed = ("source", "file") if passage_id.startswith(f"{fields.get('file')}#") else ("source",)
         self._seen.update(fields)
         selected = {}
         for name, value in fields.items():
-            if name in ("source", "file") or _plain(name) in (self._chosen or ()):
+            if name in needed or _plain(name) in (self._chosen or ()):
                 selected[name] = value
             elif self._chosen is None or _group(name) in self._chosen:
                 if _holds_secret({name: value}):
