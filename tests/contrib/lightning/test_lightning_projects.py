@@ -268,6 +268,13 @@ def test_the_classifier_resumes_exactly_in_mid_epoch_and_stays_stopped(project, 
     assert max(fit_project(Classifier(), out, **{"train.epochs": 13}).checkpoints()) > last
 
 
+def test_model_checkpoint_sets_how_many_checkpoints_are_kept_and_how_often(out, capsys):
+    saver = ModelCheckpoint(monitor="step", mode="max", save_top_k=3, every_n_train_steps=2)
+    run = fit(Classifier(), Points(), out=out, callbacks=saver)
+    assert list(run.checkpoints()) == [4, 6, 7]
+    assert 'run.export("ckpt", PATH)' in capsys.readouterr().err
+
+
 def test_lightnings_finetuning_callback_resumes_and_may_come_from_the_module(tmp_path, out):
     class Finetuned(Classifier):
         def configure_callbacks(self):

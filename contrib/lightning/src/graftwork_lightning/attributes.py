@@ -20,13 +20,13 @@ _DATA = (str, int, float, torch.Tensor)
 
 
 class Attributes:
-    """The plain attributes of a module, its layers, its helpers, its dataset and DataModule, and of `others`.
+    """The plain attributes of a module, its layers, its helpers, its dataset, its DataModule and its callbacks.
 
     A checkpoint holds those that training changed, and all those of a scheduler.
     """
 
-    def __init__(self, module: nn.Module, dataset: Any, datamodule: Any, others: Mapping[str, Any]) -> None:
-        self._module, self._dataset, self._datamodule, self._others = module, dataset, datamodule, others
+    def __init__(self, module: nn.Module, dataset: Any, datamodule: Any, callbacks: Mapping[str, Any]) -> None:
+        self._module, self._dataset, self._datamodule, self._callbacks = module, dataset, datamodule, callbacks
         self._torchs_own = set(vars(nn.Module()))
         self.initial = {name: copied(value) for name, value in self._now().items()}
         self.given_texts = set(privacy.texts_in(self.initial).values())
@@ -75,7 +75,7 @@ class Attributes:
                 setattr(holders[place], attribute, decode(value, device))
 
     def _holders(self) -> dict[str, Any]:
-        holders = dict(self._module.named_modules(prefix="self")) | helpers(self._module) | dict(self._others)
+        holders = dict(self._module.named_modules(prefix="self")) | helpers(self._module) | dict(self._callbacks)
         if self._datamodule is not None:
             holders["datamodule"] = self._datamodule
         holders["hparams"] = getattr(self._module, "_hparams", {})
@@ -93,8 +93,10 @@ class Attributes:
                 values |= {name: holder._buffers.get(name) for name in holder._non_persistent_buffers_set}
             elif place == "hparams":
                 values = hparams(self._module)
-            elif place.startswith(("self.", "callbacks.")):
+            elif place.startswith("self."):
                 values = vars(holder)
+            elif place.startswith("callbacks."):  # a callback often shares a list with its caller, so that stays
+                values = {name: value for name, value in vars(holder).items() if isinstance(value, _DATA)}
             else:  # the rest of a dataset or a DataModule is the data itself
                 values = {name: value for name, value in vars(holder).items() if isinstance(value, int | float | str)}
             found |= {f"{place}.{name}": value for name, value in values.items() if name not in LIGHTNINGS_OWN}

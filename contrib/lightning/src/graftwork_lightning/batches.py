@@ -1,4 +1,4 @@
-"""A DataLoader's batches, each a function of the seed, the epoch and its place, so that a run can go on anywhere."""
+"""A DataLoader's batches, each a function of the seed, the epoch and its index, so that a run can resume anywhere."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from graftwork_lightning.values import digest
 
 @contextmanager
 def seeded(*parts: int | str) -> Iterator[None]:
-    """The CPU's global generators, seeded from `parts` meanwhile."""
+    """Seed the CPU's global generators from `parts`, and restore them afterwards."""
     seed, before = int(digest(parts), 16), (random.getstate(), np.random.get_state(), torch.get_rng_state())
     random.seed(seed)
     np.random.seed(seed % 2**32)

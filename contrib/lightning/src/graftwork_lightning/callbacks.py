@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import copy
 import importlib
-import logging
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,8 +15,6 @@ from lightning.pytorch.utilities.memory import recursive_detach
 from graftwork import UserError
 from graftwork_lightning.refusals import package_of
 from graftwork_lightning.values import digest
-
-log = logging.getLogger("graftwork")
 
 _AVERAGING = "the run would not store the averaged weights. Keep the average in a frozen layer of the module"
 _REFUSED = {
@@ -35,8 +32,9 @@ def is_a(callback: Any, name: str, module: Any) -> bool:
     return isinstance(callback, getattr(importlib.import_module(f"{package_of(module)}.callbacks"), name))
 
 
-def separate(given: Sequence[Any], module: Any) -> tuple[list[Any], list[Any]]:
+def separate(given: Any, module: Any) -> tuple[list[Any], list[Any]]:
     """Lightning's callbacks, and the functions of a graftwork event."""
+    given = list(given) if isinstance(given, Iterable) else [given]
     lightnings = [callback for callback in given if is_a(callback, "Callback", module)]
     functions = [callback for callback in given if not is_a(callback, "Callback", module)]
     for function in functions:
@@ -56,8 +54,6 @@ def those_that_run(callbacks: Sequence[Any], module: Any) -> list[Any]:
         for name, cause in _REFUSED.items():
             if is_a(callback, name, module):
                 raise UserError(f"{type(callback).__name__} is not supported: {cause}.", place="callbacks")
-    if any(is_a(callback, "ModelCheckpoint", module) for callback in callbacks):
-        log.info('ModelCheckpoint: checkpoints go into the run. For a .ckpt file, call run.export("ckpt", PATH).')
     replaced = ("ModelCheckpoint", "ProgressBar")
     return [callback for callback in callbacks if not any(is_a(callback, name, module) for name in replaced)]
 
@@ -78,8 +74,9 @@ def as_settings(callbacks: Sequence[Any], module: Any, steps_per_epoch: int) -> 
         if saver.save_top_k not in (0, 1):
             train["keep"] = sys.maxsize if saver.save_top_k == -1 else saver.save_top_k
 
+    # Monitoring the step or the epoch keeps the latest checkpoints, as the kernel does anyway.
+    monitoring = [saver for saver in savers if saver.monitor not in (None, "step", "epoch")]
     # EarlyStopping may also watch a training metric, which cannot pick the best checkpoint.
-    monitoring = [saver for saver in savers if saver.monitor]
     monitoring += [stopper for stopper in stoppers(callbacks, module) if "val" in stopper.monitor]
     task = {"monitor": monitoring[0].monitor, "mode": monitoring[0].mode} if monitoring else {}
     return {"train": train, "task": task}
@@ -96,7 +93,7 @@ def by_name(callbacks: Sequence[Any]) -> dict[str, Any]:
 
 
 def without_state_dict(callbacks: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's callbacks that do not say what their state is. Their attributes are saved, as a module's are."""
+    """The user's callbacks that do not say what their state is. Their numbers, text and tensors are saved."""
     return {
         f"callbacks.{name}": callback
         for name, callback in callbacks.items()
@@ -107,7 +104,7 @@ def without_state_dict(callbacks: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def keeping_states(callbacks: Sequence[Any]) -> Iterator[None]:
-    """Undo whatever happens to the callbacks' states meanwhile."""
+    """On leaving, give the callbacks back the states that they had on entering."""
     states = [copy.deepcopy(recursive_detach(callback.state_dict())) for callback in callbacks]
     yield
     for callback, state in zip(callbacks, states, strict=True):

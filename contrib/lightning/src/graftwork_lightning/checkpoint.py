@@ -1,4 +1,4 @@
-"""All that the future of a module's training depends on, besides its weights."""
+"""Saving and restoring everything that training depends on, besides the module's weights."""
 
 from __future__ import annotations
 

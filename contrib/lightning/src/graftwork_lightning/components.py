@@ -24,7 +24,7 @@ from graftwork_lightning.session import Session
 log = logging.getLogger("graftwork")
 
 ACTIVE: ContextVar[Session | None] = ContextVar("session", default=None)
-"""While `fit` trains."""
+"""The session of the `fit` call that is training."""
 MODULES: WeakValueDictionary[Path, nn.Module] = WeakValueDictionary()
 """By run, the module that this process has trained. A run stores no code, so its models are copies of that."""
 
@@ -38,14 +38,14 @@ def renamed(metrics: Mapping[str, float]) -> dict[str, float]:
 
 
 class LightningSettings(graftwork.Settings):
-    monitor: str = setting("loss", "The metric, logged in validation, that says which checkpoint is best.")
+    monitor: str = setting("loss", "The validation metric that picks the best checkpoint.")
     mode: Literal["min", "max"] = setting("min", "Whether its lowest or its highest value is best.")
     accumulate_grad_batches: int = setting(1, "How many batches of the loader make one optimizer step.", ge=1)
 
 
 class _Lightning(graftwork.Task):
     Settings = LightningSettings
-    checks_monitor = True  # in the sanity check; the module's hooks would notice a further validation
+    checks_monitor = True  # in the sanity check, since the module's hooks would notice an extra validation
     defaults = {
         "optimizer": "_lightning_optimizer",
         "train.strategy": "_lightning_strategy",
@@ -95,6 +95,8 @@ class _Lightning(graftwork.Task):
 
     def build(self) -> nn.Module:
         if session := ACTIVE.get():
+            for note in session.notes:
+                session.say_once(note)
             return session.module
         if self._module is None:
             raise UserError(_ONLY_BY_FIT)
@@ -197,6 +199,6 @@ def _require_session() -> Session:
 
 
 _ONLY_BY_FIT = (
-    "This is the run of a LightningModule, and a run holds no code. "
-    "To continue it, or to load its last weights into your module, call graftwork_lightning.fit as before."
+    "This is the run of a LightningModule, and a run holds no code. To resume it, or to load its last weights into "
+    "your module, call graftwork_lightning.fit as before. The run that fit returns can be tested and exported."
 )

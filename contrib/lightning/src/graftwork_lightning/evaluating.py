@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 from torch import nn
 
@@ -35,7 +37,8 @@ def test(
     trainer.callbacks += those_that_run(lightning_callbacks, module)
     before = module._trainer
     try:
-        with reporting_mistakes(module), seeded("test"):
+        # On a GPU, the Trainer sets environment variables, which must not outlast this call.
+        with reporting_mistakes(module), seeded("test"), mock.patch.dict(os.environ):
             return list(trainer.test(module, test_loader, datamodule=datamodule, verbose=False))
     finally:
         module.trainer = before

@@ -1,4 +1,4 @@
-"""`fit`: check, start or continue the run, and give the module back as it should be."""
+"""`fit`: check the arguments, start or resume the run, and hand the trained module back."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ Callback = Callable[[Event], Any]
 
 @dataclass
 class _Earlier:
-    """A module that `fit` has trained in this process is no longer as its run began with it."""
+    """How a module was before and after an earlier `fit` in this process, so that training is not taken for an edit."""
 
     run: Path
     began: identity.Description
@@ -169,7 +169,7 @@ def _observe(session: Session, description: identity.Description, event: Event) 
 
 
 def _write_media(session: Session) -> None:
-    """What was drawn outside validation."""
+    """Write the pictures, audio and text that were logged outside validation."""
     for name, content in session.trainer.logger.experiment._take().items():
         with graftwork.atomic(session.run / "media" / f"step-{session.step:08}" / name) as partial:
             partial.write_bytes(content)
@@ -204,7 +204,7 @@ def _identified(session: Session) -> Iterator[identity.Description]:
     before = identity.read(session.run) if session.is_continued else description
     one_cycle.require_long_enough(session, before)
     identity.require_same(session.run, before, description)
-    identity.report_other_weights(session.run, before, description, module)
+    identity.report_other_weights(session.run, before, description, module, session.notes)
     try:
         yield description
     finally:
@@ -216,7 +216,7 @@ def _identified(session: Session) -> Iterator[identity.Description]:
 
 @contextmanager
 def _lent(session: Session) -> Iterator[None]:
-    """The kernel adapts and tunes the module's layers. It gets its own back, on the CPU, as from Lightning."""
+    """The kernel adapts and replaces layers. Afterwards the module has its own again, on the CPU, as with Lightning."""
     module, adapter = session.module, session.settings["adapter"]
     trainable, weights = attributes.trainable(module), set(module.parameters())
     MODULES[session.run.resolve()] = module

@@ -28,10 +28,10 @@ def find(module: nn.Module, targets: Sequence[str], optimized: Sequence[Sequence
     def may_be_a_head(name: str) -> bool:
         layer = module.get_submodule(name)
         weights = list(layer.parameters())
-        is_free = all(weight.requires_grad and weight in trainable and uses[weight] == 1 for weight in weights)
+        is_trainable = all(weight.requires_grad and weight in trainable and uses[weight] == 1 for weight in weights)
         is_small = 0 < sum(weight.ndim > 1 for weight in weights) <= _MOST_MATRICES
         is_pretrained = _PRETRAINED_NAME.search(name) or any(isinstance(part, nn.Embedding) for part in layer.modules())
-        return is_free and is_small and not is_pretrained and not is_targeted(name)
+        return is_trainable and is_small and not is_pretrained and not is_targeted(name)
 
     named: list[str] = []
     for name, layer in module.named_modules():

@@ -125,14 +125,14 @@ def require_same(run: Path, before: Description, now: Description) -> None:
     if changes:
         raise UserError(
             f"this run began with another module or other data: {_first_few(changes, '; ')}. "
-            "To continue it, give them as they were. To start anew, name another `out`.",
+            "To continue it, give them as they were. To start a new run, name another `out`.",
             place=str(run),
         )
     if changes := _changes(before["noted"], now["noted"]) + _shared_changes(before["watched"], now["watched"]):
         log.warning("%s began differently: %s. %s", run, _first_few(changes, "; "), _KEEPS_ITS_WEIGHTS)
 
 
-def report_other_weights(run: Path, before: Description, now: Description, module: nn.Module) -> None:
+def report_other_weights(run: Path, before: Description, now: Description, module: nn.Module, notes: list[str]) -> None:
     """Without a seed, random weights differ in each process. That is harmless, unlike another pretrained model."""
     weights = dict(module.named_parameters(prefix="self"))
     changed = [name for name, value in now["weights"].items() if before["weights"].get(name, value) != value]
@@ -146,7 +146,7 @@ def report_other_weights(run: Path, before: Description, now: Description, modul
             _KEEPS_ITS_WEIGHTS,
         )
     elif changed:
-        log.info("The run's weights replace the newly initialised ones in %s.", _first_few(changed, ", "))
+        notes.append(f"The run's weights replace the newly initialised ones in {_first_few(changed, ', ')}.")
 
 
 def _first_few(entries: list[str], separator: str) -> str:

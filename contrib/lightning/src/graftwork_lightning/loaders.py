@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from lightning.pytorch.utilities import CombinedLoader
@@ -39,7 +40,9 @@ def _attach(loop: Any, name: str, seed: int) -> Any:
         return None
     check_loader(name, loader)
     batches = Batches(name, loader, seed)
-    loop._combined_loader = CombinedLoader(loader, "sequential")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec")  # torch warns Lightning, and the user can do nothing about it
+        loop._combined_loader = CombinedLoader(loader, "sequential")
     loop._combined_loader._flattened = [batches]  # what is iterated; `trainer.train_dataloader` stays the user's
     return batches
 

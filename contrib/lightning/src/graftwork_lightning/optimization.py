@@ -95,14 +95,14 @@ class Optimization:
         """Lightning only warns of an unknown key, and then trains without the scheduler that it holds."""
         for key in given if isinstance(given, Mapping) else ():
             if key not in known:
-                raise self._refusal(f'the key "{key}" has no effect where it stands. {suggest(key, known)}')
+                raise self._refusal(f'the key "{key}" has no effect there. {suggest(key, known)}')
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(cause, place=f"{type(self._module).__name__}.configure_optimizers")
 
 
 def _scheduler_state(scheduler: Any) -> dict[str, Any]:
-    """A `state_dict` may hold functions, which the scheduler that is made on continuing has too."""
+    """A `state_dict` may hold functions, which are left out: the scheduler of a resumed run has them too."""
     parts = [_scheduler_state(part) for part in getattr(scheduler, "_schedulers", ())]  # of a SequentialLR
     own = {name: value for name, value in scheduler.state_dict().items() if name != "_schedulers"}
     return {"own": encode_plain(own), "parts": parts}

@@ -1,4 +1,4 @@
-"""What `fit` cannot honour, found before step 1."""
+"""Finding what `fit` does not support, before step 1."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ _SETTINGS = {
     "train.average": "the module is left with its last weights. Keep an average in on_train_batch_end",
     "train.keep_base": "the module is left with its last weights. Average them with the first ones yourself",
     "train.data_weights": "the loader chooses the examples. Give it a WeightedRandomSampler",
-    "train.frozen": "that would round the module's own weights for good. Leave it out",
+    "train.frozen": "that would permanently round the module's own weights. Leave it out",
     "train.compile": "the module's layers are left as they are. Call layer.compile() yourself",
     "train.recompute": "the module's layers are left as they are. Use torch.utils.checkpoint",
 }

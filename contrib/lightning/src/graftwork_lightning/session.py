@@ -47,6 +47,8 @@ class Session:
         """Those that the module has left for its next step. The kernel clears the weights' own."""
         self.monitor_source = "task.monitor"
         """Where the user has named the metric that picks the best checkpoint."""
+        self.notes: list[str] = []
+        """Messages from before the kernel was called. They wait, since only the kernel shows notes on the console."""
         self._said: set[str] = set()
 
     # Before step 1
@@ -58,6 +60,8 @@ class Session:
         trainer._callback_connector._attach_model_callbacks()
         self.given_callbacks = trainer.callbacks
         trainer.callbacks = callbacks.those_that_run(self.given_callbacks, module)
+        if any(callbacks.is_a(callback, "ModelCheckpoint", module) for callback in self.given_callbacks):
+            self.notes.append('ModelCheckpoint saves into the run. For a .ckpt file, call run.export("ckpt", PATH).')
         self.callbacks = callbacks.by_name(trainer.callbacks)
         trainer._callback_connector._attach_model_logging_functions()
         if self.settings["train"]["evaluate_every"]:  # by this, EarlyStopping knows to check after each validation
@@ -73,8 +77,8 @@ class Session:
         self.total_steps = trainer.max_steps if trainer.max_epochs == -1 else trainer.max_epochs * self.steps_per_epoch
 
         self.optimization = Optimization(trainer)
-        others = callbacks.without_state_dict(self.callbacks)
-        self.attributes = attributes.Attributes(module, trainer.train_dataloader.dataset, datamodule, others)
+        undeclared = callbacks.without_state_dict(self.callbacks)
+        self.attributes = attributes.Attributes(module, trainer.train_dataloader.dataset, datamodule, undeclared)
         self.modes = attributes.modes(module)
         if not module.training:
             log.warning("%s is in eval mode, and trains so, as under Lightning. Call train() on it first.", self.name)
