@@ -38,7 +38,7 @@ def sharegpt(*said):
     ("row", "messages"),
     [
         ({"conversations": sharegpt(("human", "q"), ("gpt", "a")), "system": "Be brief."}, [SYSTEM, *turns("q", "a")]),
-        ({"messages": [SYSTEM | {"role": "developer"}, *turns("q", "a")], "prompt": "q"}, [SYSTEM, *turns("q", "a")]),
+        ({"messages": [SYSTEM | {"role": "Developer "}, *turns("q", "a")], "prompt": "q"}, [SYSTEM, *turns("q", "a")]),
         ({"messages": turns([{"type": "text", "text": text} for text in "pq"], "a")}, turns("p\nq", "a")),
         ({"messages": [each | {"refusal": None, "annotations": []} for each in turns("q", "a")]}, turns("q", "a")),
         ({"Instruction": "Add.", "Input": "1, 2", "Output": 3}, turns("Add.\n\n1, 2", "3")),
@@ -115,6 +115,7 @@ BAD_ROWS = {
         ({"messages": sharegpt(("narrator", "q"))}, 'message 1 has the role "narrator"'),
         ({"messages": turns([{"type": "image_url", "image_url": {"url": "a.png"}}], "a")}, "message 1 has a part"),
         ({"messages": [*turns("q"), BROKEN_CALL]}, 'message 2 calls "add" with arguments that are not'),
+        ({"messages": [*turns("q"), calling("")]}, "message 2 has a tool call without a name"),
         ({"messages": turns("q", "a"), "tools": ["add"]}, "tool 1 is not a function"),
         ({"messages": turns("q", "a"), "tools": [FUNCTION]}, "the model's chat template has no place for tools"),
         ({"messages": [*turns("q"), calling("add")]}, "the model's chat template has no place for tool calls"),

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from graftwork import Assets, Base, UserError
-from graftwork_hf import CausalLMTask, ChatTemplate, SamplingOptions, TokenBatch, generate, losses
+from graftwork_hf import CausalLMTask, ChatTemplate, SamplingOptions, TokenBatch, end_tokens, generate, losses
 
 KINDS = {"llama": {}, "gpt2": {}, "gemma2": {"final_logit_softcapping": 1.5}, "cohere": {}, "bloom": {}}
 PROMPTS = [[1, 40, 41], [7], [1, *range(60, 75)], [9, 9, 2, 30]]
@@ -79,6 +79,22 @@ def test_generation_stays_within_the_context(models):
     for prompt in ([], [5] * 160):
         with pytest.raises(UserError, match=f"prompt 2 has {len(prompt)} tokens"):
             generate(models[0], [[5], prompt], 9, context=160)
+
+
+def test_a_model_keeps_its_end_tokens_for_other_callers_while_it_generates(models):
+    model, seen = models[0], []
+    with model.lm_head.register_forward_pre_hook(lambda *_: seen.append(end_tokens(model))):
+        generate(model, [[5, 6]], 2, ends=[])
+    assert seen == [end_tokens(model)] * 2 and seen[0]
+
+
+@pytest.mark.parametrize(("opening", "end"), [("<|end|>", "<|end|>"), ("# ", "</s>")])
+def test_an_answer_that_the_template_does_not_close_ends_with_the_next_marker_or_the_end_of_text(opening, end):
+    turn = opening + "{{ m.role }}:{{ m.content }}"
+    prompt = "{% if add_generation_prompt %}" + opening + "assistant:{% endif %}"
+    tokenizer = chat_tokenizer("{% for m in messages %}" + turn + "{% endfor %}" + prompt)
+    ids, learned = ChatTemplate(tokenizer).encode(turns("q", "a"))
+    assert tokenizer.decode(ids[learned]) == f"a{end}" and ids[-1] == ChatTemplate(tokenizer).end_of_turn()
 
 
 def test_the_assistants_tokens_are_found_without_marks_in_the_template():

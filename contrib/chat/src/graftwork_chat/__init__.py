@@ -15,4 +15,4 @@ def graftwork_tasks() -> list[Component]:
 
 @hookimpl(optionalhook=True)
 def graftwork_routes() -> list[Component]:
-    return [Component("chat", "OpenAI's chat completions", "graftwork_chat.serving.route:add_routes")]
+    return [Component("completions", "OpenAI's chat completions", "graftwork_chat.serving.route:add_routes")]

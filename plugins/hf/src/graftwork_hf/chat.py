@@ -95,9 +95,10 @@ class ChatTemplate:
     @functools.cached_property
     def _end_of_turn(self) -> int | None:
         for later in ([], [_QUESTION]):
-            text = self._render([_QUESTION, {"role": "assistant", "content": _MARK}, *later])
-            if (token := self._first_added(text.partition(_MARK)[2])) is not None:
-                return token
+            with suppress(UserError):  # the template takes only conversations of a certain form
+                text = self._render([_QUESTION, {"role": "assistant", "content": _MARK}, *later])
+                if (token := self._first_added(text.partition(_MARK)[2])) is not None:
+                    return token
         end_of_text: int | None = self._tokenizer.eos_token_id
         return end_of_text
 

@@ -36,22 +36,33 @@ def read_messages(value: Any, role: str | None = None) -> list[Message]:
     return messages
 
 
-def without_nulls(value: Any) -> Any:
+def read_tools(value: Any) -> list[dict[str, Any]]:
+    """The descriptions of the functions that the assistant may call, each in OpenAI's wrapper."""
+    tools = []
+    for number, given in enumerate(_without_nulls(value) if isinstance(value, list) else [value], start=1):
+        if (function := _function(given)) is None:
+            form = '{"type": "function", "function": {"name": "…", "parameters": {…}}}'
+            raise UserError(f"tool {number} is not a function with a name. Write the tools as [{form}, …].")
+        tools.append({"type": "function", "function": function})
+    return tools
+
+
+def _without_nulls(value: Any) -> Any:
     """Parquet gives every object of a column the fields of all the others, as nulls."""
     if isinstance(value, Mapping):
-        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     if isinstance(value, list):
-        return [without_nulls(inner) for inner in value]
+        return [_without_nulls(inner) for inner in value]
     return value
 
 
 def _message(given: Any) -> Message:
     if not isinstance(given, Mapping):
         raise UserError(f"is not an object. Write it as {_FORM}.")
-    fields = {key: value for key, value in without_nulls(given).items() if value not in ([], "")}
+    fields = {key: value for key, value in _without_nulls(given).items() if value not in ([], "")}
     if "role" not in fields:
         raise UserError(f"has the fields [{', '.join(fields)}]. Write it as {_FORM}.")
-    role = str(fields.pop("role"))
+    role = str(fields.pop("role")).strip().lower()
     role = "system" if role == "developer" else role
     if role not in _FIELDS_BY_ROLE:
         raise UserError(f'has the role "{role}". Use {", ".join(_FIELDS_BY_ROLE)}.')
@@ -77,15 +88,18 @@ def _text(content: Any) -> str:
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise UserError("has no text as its content. Fill it in, in quotes.")
-    if content.encode(errors="replace").decode() != content:
-        raise UserError("holds bytes that are no characters. Save it as UTF-8.")
+    _require_characters(content)
     return normalize("NFC", content)
+
+
+def _require_characters(text: str) -> None:
+    if text.encode(errors="replace").decode() != text:
+        raise UserError("holds bytes that are no characters. Save it as UTF-8.")
 
 
 def _call(given: Any) -> dict[str, Any]:
     """OpenAI writes the arguments as a string of JSON, while templates expect an object."""
-    function = given.get("function", given) if isinstance(given, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+    if (function := _function(given)) is None:
         raise UserError(f"has a tool call without a name. Write each as {_CALL_FORM}.")
     arguments = function.get("arguments") or {}
     try:
@@ -94,18 +108,14 @@ def _call(given: Any) -> dict[str, Any]:
         arguments = None
     if not isinstance(arguments, Mapping):
         raise UserError(f'calls "{function["name"]}" with arguments that are not a JSON object. Correct them.')
-    _text(json.dumps([function["name"], arguments], ensure_ascii=False, default=str))
+    _require_characters(json.dumps([function["name"], arguments], ensure_ascii=False, default=str))
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     return {"id": str(given["id"]), **call} if "id" in given else call
 
 
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    """The descriptions of the functions that the assistant may call, each in OpenAI's wrapper."""
-    tools = []
-    for number, given in enumerate(without_nulls(value) if isinstance(value, list) else [value], start=1):
-        function = given.get("function", given) if isinstance(given, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            form = '{"type": "function", "function": {"name": "…", "parameters": {…}}}'
-            raise UserError(f"tool {number} is not a function with a name. Write the tools as [{form}, …].")
-        tools.append({"type": "function", "function": function})
-    return tools
+def _function(given: Any) -> Mapping[str, Any] | None:
+    """Of a tool or a call, with or without OpenAI's wrapper. `None` if it has no name."""
+    function = given.get("function", given) if isinstance(given, Mapping) else None
+    if isinstance(function, Mapping) and isinstance(function.get("name"), str) and function["name"].strip():
+        return function
+    return None
