@@ -3,8 +3,8 @@
 import importlib
 
 TASKS = ["chat", "dpo", "matcha", "rerank", "retrieval", "speech-lm", "static", "tabular", "text2semantic"]
-# All the weights of static are new. dpo has the model of chat, and a loss that is relative to its base.
-ADAPTABLE = [task for task in TASKS if task not in ("dpo", "static")]
+# All the weights of static are new. chat and dpo have the kind of model that speech-lm has.
+ADAPTABLE = [task for task in TASKS if task not in ("chat", "dpo", "static")]
 
 
 def arguments(task, folder, adapted=False):

@@ -126,6 +126,7 @@ BAD_ROWS = {
         (PAIR | {"prompt": ""}, "prompt: message 1 has no"),
         ({"chosen": turns("f", "g"), "rejected": turns("x", "h")}, "chosen and rejected must differ"),
         (PAIR | {"chosen": turns("q")}, "chosen: the last message is not"),
+        (PAIR | {"chosen": {"role": "assistant", "content": "a", "weight": 0}}, "chosen: the answer has the weight 0"),
         (PAIR | {"chosen": "<|end|>"}, "message 2 holds"),
     ],
 }

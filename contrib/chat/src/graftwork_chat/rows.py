@@ -82,6 +82,8 @@ class Row:
         with self._naming(field):
             if messages[-1]["role"] != "assistant":
                 raise UserError("the last message is not the assistant's. End with the answer.")
+            if not messages[-1].get("weight", 1):
+                raise UserError("the answer has the weight 0, so it would not be learned. Remove the weight.")
         return messages
 
     def with_system(self, messages: Messages) -> Messages:
