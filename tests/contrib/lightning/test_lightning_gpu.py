@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 @pytest.mark.gpu
 def test_a_module_trains_and_continues_on_the_gpu_and_comes_back(tmp_path, request):
     import lightning  # slow, and most processes that collect this file skip the test
+    import torchmetrics
 
     from graftwork_lightning import fit
 
@@ -17,9 +18,14 @@ def test_a_module_trains_and_continues_on_the_gpu_and_comes_back(tmp_path, reque
             super().__init__()
             torch.manual_seed(0)
             self.layer, self.seen = nn.Linear(3, 1), []
+            self.mean_error = torchmetrics.MeanSquaredError()
+            self.register_buffer("target", torch.ones(1), persistent=False)
 
         def training_step(self, batch, batch_idx):
             loss = (self.layer(batch[0]) - torch.ones(1, device=self.device)).square().mean()
+            self.mean_error.update(batch[0][:1, 0], self.target)
+            self.log("mean_error", self.mean_error, on_step=False, on_epoch=True)
+            assert self.target.device == self.mean_error.sum_squared_error.device == batch[0].device
             self.seen.append(loss.detach())
             self.log("error", loss, on_epoch=True)
             return loss + torch.stack(self.seen).mean()

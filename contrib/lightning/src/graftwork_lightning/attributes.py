@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
+from torchmetrics import Metric
 
 from graftwork_lightning import privacy
 from graftwork_lightning.values import copied, decode, digest, encode_plain
@@ -66,13 +68,16 @@ class Attributes:
         self.restore(changes, device)
 
     def restore(self, changes: Mapping[str, Any], device: torch.device) -> None:
-        """Make them the initial ones with these `changes`."""
+        """Set the attributes to their initial values, overridden by `changes`."""
         holders, now = self._holders(), self._now()
         self._restored.update(changes)
         for name, value in {**self.initial, **changes}.items():
             place, _, attribute = name.rpartition(".")
             if place in holders and (name not in now or _differ(value, now[name])):
-                setattr(holders[place], attribute, decode(value, device))
+                holder, restored = holders[place], decode(value, device)
+                if isinstance(holder, Metric) or attribute in getattr(holder, "_buffers", ()):
+                    restored = move_data_to_device(restored, device)  # these move with the module
+                setattr(holder, attribute, restored)
 
     def _holders(self) -> dict[str, Any]:
         holders = dict(self._module.named_modules(prefix="self")) | helpers(self._module) | dict(self._callbacks)

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch.utilities.memory import recursive_detach
+from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from graftwork import UserError
 from graftwork_lightning.refusals import package_of
@@ -105,8 +106,12 @@ def without_state_dict(callbacks: Mapping[str, Any]) -> dict[str, Any]:
 @contextmanager
 def keeping_states(callbacks: Sequence[Any]) -> Iterator[None]:
     """On leaving, give the callbacks back the states that they had on entering."""
-    states = [copy.deepcopy(recursive_detach(callback.state_dict())) for callback in callbacks]
+    states = [tree_map(_copy, callback.state_dict()) for callback in callbacks]
     yield
     for callback, state in zip(callbacks, states, strict=True):
         if digest(callback.state_dict()) != digest(state):
             callback.load_state_dict(state)
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
