@@ -26,6 +26,7 @@ BENCHMARKS = [
     "speech_lm_step --precision bf16",
     "text2semantic_step",
     "text2semantic_step --job digits --warm-up 10 --steps 100",
+    "chat_step",
     "generation",
     "kernel_overhead",
     "data_scale",

@@ -56,7 +56,7 @@ def test_every_task_has_the_losses_of_the_file(task, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a clip's path counts from here
     if task == "tabular":
         frame = pandas.read_csv(job["data"])
-    elif task in ("retrieval", "rerank", "static"):
+    elif task in ("retrieval", "rerank", "static", "chat", "dpo"):
         frame = pandas.DataFrame(rows_in(job["data"]))
     else:
         frame = pandas.read_csv(job["data"], sep="|", names=["audio", "speaker", "text"])
