@@ -54,7 +54,7 @@ def counting_waits():
             torch.cuda.set_sync_debug_mode("default")
 
 
-def test_a_task_gives_the_figures_of_the_cpu(job, tmp_path):
+def test_a_task_gives_the_metrics_of_the_cpu(job, tmp_path):
     job = jobs.changed(job[0], {"train.precision": "fp32", "task.dropout": 0, "train.steps": 2})
     run = graftwork.train(**job, out=tmp_path / "run")
     assert next(run.model.parameters()).is_cuda
@@ -95,7 +95,7 @@ def test_a_step_waits_for_the_device_once(job, adapter, tmp_path):
 
 @pytest.mark.parametrize("task", ["speech-lm", "text2semantic"])
 @pytest.mark.parametrize("codec", ["kmeans", "mimi"])
-def test_generation_waits_once_a_token_at_most(task, codec, tmp_path):
+def test_generation_waits_once_in_eight_tokens(task, codec, tmp_path):
     job, rows = jobs.arguments(task, tmp_path / "job")
     if codec == "mimi":
         write_codec(tmp_path / "mimi", "mimi")
@@ -103,15 +103,15 @@ def test_generation_waits_once_a_token_at_most(task, codec, tmp_path):
     job = jobs.changed(job, {"task.max_length": 128, "train.evaluate_every": 0, "train.cache": False})
     base = graftwork.train(**jobs.changed(job, {"train.steps": 10}), out=tmp_path / "base")  # learns not to end at once
     run = graftwork.train(**jobs.changed(job, ON_GPU | {"train.steps": 1}) | {"base": base.path}, out=tmp_path / "run")
-    options = ({"max_frames": 6, "seed": seed} for seed in range(30))
-    long = next(chosen for chosen in options if run.predict(rows[:1], chosen)[0].values["frames"] == 6)
+    options = ({"max_frames": 11, "seed": seed} for seed in range(60))
+    long = next(chosen for chosen in options if run.predict(rows[:1], chosen)[0].values["frames"] == 11)
     assert codec != "mimi" or run.task.codec.model.device.type == "cuda"
     waited = {}
-    for frames in (2, 6):
+    for frames in (3, 11):
         with counting_waits() as waited[frames]:
             run.predict(rows[:1], long | {"max_frames": frames})
     tokens_per_frame = 2 if task == "speech-lm" else 1
-    assert 0 < waited[6].total() - waited[2].total() <= 4 * tokens_per_frame, waited[6]
+    assert 0 < waited[11].total() - waited[3].total() <= tokens_per_frame, waited[11]
 
 
 @pytest.mark.parametrize("recompute", [False, True])

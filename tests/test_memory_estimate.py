@@ -1,6 +1,7 @@
 """`check` says whether a job fits before any weight is loaded."""
 
 import re
+from types import SimpleNamespace
 
 import jobs
 import pytest
@@ -47,7 +48,7 @@ def test_a_job_that_cannot_fit_is_told_what_would(large, gigabytes, settings, by
 
 @pytest.mark.gpu
 def test_more_gpus_are_offered_where_one_is_too_small(large, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (0, 24 * GIGABYTE))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(total_memory=24 * GIGABYTE))
     with pytest.raises(UserError, match=r"or 14[.\d]* GB with train\.strategy=fsdp train\.processes=8"):
         graftwork.check(**jobs.changed(large, {"device": "cuda"}))
 

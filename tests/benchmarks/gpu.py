@@ -11,6 +11,7 @@ import importlib.metadata
 import json
 import multiprocessing
 import os
+import platform
 import re
 import runpy
 import shlex
@@ -26,8 +27,8 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 SECONDS = 525
 """Nine minutes, less the time to start and to clean up."""
-TEST_SECONDS = 200
-_PRELOADED = ["transformers.modeling_utils", "sentence_transformers", "peft", "lightning_fabric"]
+TEST_SECONDS = 170
+_PRELOADED = "sentence_transformers peft bitsandbytes"
 
 
 @dataclass
@@ -70,23 +71,34 @@ def benchmarks(inputs, tiny):
             "matcha_step",
             "clips/s",
             ["padded, fp32", "graftwork"],
-            [*clips, "--set", "task.front_end=characters"],  # phonemes need espeak-ng
+            [*clips, "--set", "task.front_end=characters"],  # phonemes need espeak-ng's wheel
         ),
         Benchmark("text2semantic", "text2semantic_step", "clips/s", ["transformers", "graftwork"], clips + small_stack),
-        Benchmark("train.frozen, Llama 1 B", "large_models", "", ["fp32", "bf16", "nf4"], ["frozen", *llama]),
+        Benchmark(
+            "generation, Llama 1 B, LoRA",
+            "generation_lora",
+            "tokens/s",
+            ["transformers", "graftwork"] + ([] if tiny else ["graftwork, compiled"]),
+            [*llama, "--tokens", 8 if tiny else 64],
+        ),
+        Benchmark("train.frozen, Llama 1 B", "large_models", "", ["bf16", "nf4"], ["frozen", *llama]),
     ]
 
 
 def use_the_checkout(site):
-    """Put each member on the path, with the metadata by which plugins are found. Returns the absent libraries."""
-    paths, needed = [site], {"pytest", "hypothesis", "peft", "sentence-transformers", "datasets", "bitsandbytes"}
+    """Put each package on the path, with the metadata by which plugins are found. Returns the absent libraries."""
+    paths, needed = (
+        [site, HERE.parent],
+        {"pytest", "hypothesis", "peft", "sentence-transformers", "datasets", "bitsandbytes"},
+    )
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
     for file in [
         ROOT / "kernel/pyproject.toml",
         *ROOT.glob("plugins/*/pyproject.toml"),
         *ROOT.glob("contrib/*/pyproject.toml"),
     ]:
         project = tomllib.loads(file.read_text("utf-8"))["project"]
-        name, version = project["name"], project["version"]
+        name = project["name"]
         info = site / f"{name.replace('-', '_')}-{version}.dist-info"
         info.mkdir(parents=True)
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
@@ -137,7 +149,8 @@ class Part:
 
     def result(self):
         """Libraries may write more while the process ends."""
-        return json.loads(re.findall(r'\{"(?:rate|losses)".*', self.log.read_text(errors="replace"))[-1])
+        found = re.findall(r'\{"(?:rate|losses)".*\}', self.log.read_text(errors="replace"))
+        return json.loads(found[-1]) if found else None
 
 
 def _logged(log, function, *arguments):
@@ -161,8 +174,10 @@ def name_the_gpus():
     import torch
 
     if not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} finds no GPU. To rehearse without one, add --device cpu --tiny.")
-    print(f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}")
+        sys.exit(f"torch {torch.__version__} finds no GPU. To rehearse without one, add --pretend.")
+    capability = ".".join(map(str, torch.cuda.get_device_capability()))
+    gpu = f"{torch.cuda.get_device_name()} ({torch.cuda.get_device_properties(0).total_memory / 1e9:.0f} GB)"
+    print(f"{torch.cuda.device_count()} x {gpu}, compute capability {capability}, CUDA {torch.version.cuda}")
 
 
 def run_tests():
@@ -192,14 +207,19 @@ class Table:
 
     def __init__(self, file, heading):
         self.file, self.has_failure = file, False
-        self.lines = [heading, "", "| Part | Side | Speed | Peak memory | Notes |", "|---|---|---|---|---|"]
+        self.lines = [
+            heading,
+            "",
+            "| Part | Side | Speed | Peak memory | Attention | Notes |",
+            "|---|---|---|---|---|---|",
+        ]
         print(*self.lines, sep="\n", flush=True)
 
-    def add(self, part, side="", speed="", memory="", note="", failure=None):
+    def add(self, part, side="", speed="", memory="", attention="", note="", failure=None):
         if failure:
             self.has_failure, note = True, f"**{failure}**"
         self.lines.append(
-            "| " + " | ".join(cell.replace("|", r"\|") for cell in (part, side, speed, memory, note)) + " |"
+            "| " + " | ".join(cell.replace("|", r"\|") for cell in (part, side, speed, memory, attention, note)) + " |"
         )
         print(self.lines[-1], flush=True)
         self.file.write_text("\n".join(self.lines) + "\n", "utf-8")
@@ -211,22 +231,23 @@ def cells(result, peer, unit):
         speed = f"{result['rate']:.1f} {unit}"
         if peer:
             speed += f", x{result['rate'] / peer['rate']:.2f}"
-    if peer:
+    if peer and peer["megabytes"]:
         memory += f", x{result['megabytes'] / peer['megabytes']:.2f}"
-    return speed, memory, result["note"] if "note" in result else f"first loss {result['losses'][0]:.4f}"
+    note = result["note"] if "note" in result else f"first loss {result['losses'][0]:.4f}"
+    return speed, memory, result["attention"], note
 
 
 def run_all(args, inputs, table, deadline):
     # A forked process starts at once, but could not use CUDA if an import had touched it.
-    context = multiprocessing.get_context("spawn" if args.device == "cuda" else "forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    if args.device == "cuda":
-        naming = Part(context, args.out / "device.log", name_the_gpus)
-        failure = naming.wait(deadline)
-        table.add("device", note=naming.last_line(), failure=failure)
-        if failure:
-            return
-    writing = Part(context, args.out / "inputs.log", write_inputs, inputs, args.tiny)  # the tests are not timed
+    context = multiprocessing.get_context("forkserver" if args.pretend else "spawn")
+    os.environ["BEFORE_PRETENDING"] = _PRELOADED
+    context.set_forkserver_preload(["pretend_cuda.active"])
+    naming = Part(context, args.out / "device.log", name_the_gpus)
+    failure = naming.wait(deadline)
+    table.add("device", note=naming.last_line(), failure=failure)
+    if failure:
+        return
+    writing = Part(context, args.out / "inputs.log", write_inputs, inputs, args.pretend)  # the tests are not timed
     try:
         tests = Part(context, args.out / "tests.log", run_tests)
         failure = tests.wait(min(deadline, time.monotonic() + TEST_SECONDS))
@@ -235,9 +256,10 @@ def run_all(args, inputs, table, deadline):
     finally:
         writing.stop()
 
-    chosen = benchmarks(inputs, args.tiny)
+    chosen = benchmarks(inputs, args.pretend)
     shares = sum(each.weight * len(each.sides) for each in chosen)
-    where = ["--device", args.device, "--precision", "bf16" if args.device == "cuda" else "fp32"]
+    has_bf16 = int(re.search(r"capability (\d+)", naming.last_line())[1]) >= 8
+    where = ["--device", "cuda", "--precision", "bf16" if has_bf16 else "fp32"]
     for each in chosen:
         peer = None
         for number, side in enumerate(each.sides):
@@ -249,6 +271,9 @@ def run_all(args, inputs, table, deadline):
             if failure := part.wait(time.monotonic() + limit):
                 table.add(each.title, side, failure=f"{failure}; see {log.name}")
                 continue
+            if not part.result():
+                table.add(each.title, side, failure=f"no result; see {log.name}")
+                continue
             table.add(each.title, side, *cells(part.result(), peer, each.unit))
             if number == 0:
                 peer = part.result()
@@ -257,8 +282,7 @@ def run_all(args, inputs, table, deadline):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu", help="for table.md and each part's log")
-    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
-    parser.add_argument("--tiny", action="store_true", help="tiny models: a rehearsal, whose figures mean nothing")
+    parser.add_argument("--pretend", action="store_true", help="a dry run with tiny models, on the pretend GPU")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="for all parts together")
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds
@@ -269,11 +293,12 @@ def main():
         if absent := use_the_checkout(Path(scratch, "site")):
             print(f"Parts that need these will fail, as they are absent: {shlex.join(absent)}", file=sys.stderr)
         versions = ", ".join(
-            f"{name} {version_of(name) or 'absent'}" for name in ("torch", "transformers", "flash-attn")
+            f"{name} {version_of(name) or 'absent'}"
+            for name in ("graftwork", "torch", "transformers", "peft", "flash-attn")
         )
-        heading = f"On {args.device}; Python {sys.version.split()[0]}, {versions}."
-        if args.tiny:
-            heading += " A rehearsal with tiny models: the figures mean nothing."
+        heading = f"{platform.platform()}; Python {sys.version.split()[0]}, {versions}."
+        if args.pretend:
+            heading += " A dry run on the pretend GPU: the numbers mean nothing."
         table = Table(args.out / "table.md", heading)
         run_all(args, Path(scratch), table, deadline)
     print(f"\nThe table and the logs are in {args.out}.", file=sys.stderr)

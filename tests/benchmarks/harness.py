@@ -1,6 +1,7 @@
 """Side-by-side timing. Each side runs in a process of its own, in turns, so drift and memory are compared fairly."""
 
 import argparse
+import contextlib
 import json
 import os
 import resource
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 import types
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -46,7 +48,38 @@ def peak_megabytes(device, whose=resource.RUSAGE_SELF):
     return resource.getrusage(whose).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
+class AttentionKernels(TorchDispatchMode):
+    """Counts the calls of each attention kernel on the GPU, until the clock is first read, which is after step 1."""
+
+    watching = None
+
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    @classmethod
+    def watch(cls, device):
+        kernels = cls()
+        cls.watching = kernels.__enter__() if device == "cuda" else None
+        return kernels
+
+    def summary(self):
+        clock()
+        return ", ".join(f"{name} x{calls}" for name, calls in self.calls.most_common())
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        name = function.overloadpacket.__name__.lstrip("_")
+        if arguments and getattr(arguments[0], "is_cuda", False) and "backward" not in name:
+            if "attention" in name or "flash" in name:
+                self.calls[name.replace("scaled_dot_product", "sdpa").removesuffix("_forward")] += 1
+            elif name in ("safe_softmax", "softmax") and arguments[0].ndim == 4:
+                self.calls["plain formula"] += 1
+        return function(*arguments, **keywords or {})
+
+
 def clock():
+    if AttentionKernels.watching:
+        AttentionKernels.watching = AttentionKernels.watching.__exit__(None, None, None)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -56,10 +89,13 @@ def compare(title, unit, sides, args):
     """`sides` maps names to functions of `args`, the peer first. Each returns a rate in `unit`, or (rate, note)."""
     if args.side:
         with tempfile.TemporaryDirectory() as folder:
-            args.folder = Path(folder)
+            args.folder, kernels = Path(folder), AttentionKernels.watch(args.device)
             result = sides[args.side](args)
         rate, note = result if isinstance(result, tuple) else (result, "")
-        print(json.dumps({"rate": rate, "note": note, "megabytes": peak_megabytes(args.device)}))
+        attention = kernels.summary()
+        print(
+            json.dumps({"rate": rate, "note": note, "megabytes": peak_megabytes(args.device), "attention": attention})
+        )
         return
     results = {name: [] for name in sides}
     for _ in range(args.rounds):
@@ -164,7 +200,8 @@ class Products(TorchDispatchMode):
         elif "_linear_pointwise" in str(name):
             self.operations += 2 * arguments[0].numel() * len(arguments[1])
         elif name in flop_registry:
-            self.operations += flop_registry[name](*arguments, **keywords or {}, out_val=result)
+            with contextlib.suppress(AssertionError, RuntimeError, TypeError, ValueError):  # some refuse grouped heads
+                self.operations += flop_registry[name](*arguments, **keywords or {}, out_val=result)
         return result
 
 
@@ -172,7 +209,10 @@ def product_rate(name, precision):
     """Operations a second in a second of large products, by the kernel that training uses."""
     device = choose_device(name)
     precision = device.precisions()[0] if precision == "auto" else precision
-    dtype, scale = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision], 1 if name == "cpu" else 8
+    dtype, scale = (
+        {"fp32": torch.float32, "bf16": torch.bfloat16}[precision],
+        1 if name == "cpu" or "pretend_cuda.active" in sys.modules else 8,
+    )
     rows = torch.randn(scale * 2048, scale * 384, dtype=dtype, device=name)
     layer = torch.nn.Linear(scale * 384, scale * 1536, bias=False, dtype=dtype, device=name)
     with device.session(0, 1, precision), torch.no_grad():

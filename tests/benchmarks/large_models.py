@@ -53,9 +53,9 @@ def train(args, settings):
 
 
 def train_adapter(args):
-    return train(args, {"adapter": "lora", "train.frozen": args.side}) | {
-        "megabytes": harness.peak_megabytes(args.device)
-    }
+    kernels = harness.AttentionKernels.watch(args.device)
+    result = train(args, {"adapter": "lora", "train.frozen": args.side})
+    return result | {"megabytes": harness.peak_megabytes(args.device), "attention": kernels.summary()}
 
 
 def train_on_two(args):

@@ -12,10 +12,13 @@ from graftwork.builtin.cuda_attention import flash_kernel
 from graftwork_cpu import dropout, products
 
 
-def masked_attention(q, k, v, lengths, causal):
+def masked_attention(q, k, v, lengths, causal, window=None):
     """All rows at once under a block mask: the formula, with none of the packed code."""
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     allowed = torch.block_diag(*(torch.ones(n, n) for n in lengths)).to(q.device)
+    if window:
+        places = torch.arange(len(q), device=q.device)
+        allowed = allowed * ((places - places[:, None]).abs() < window)
     scores = torch.einsum("ihd,jhd->hij", q, k) / q.shape[-1] ** 0.5
     weights = scores.masked_fill((allowed.tril() if causal else allowed) == 0, -torch.inf).softmax(-1)
     return torch.einsum("hij,jhd->ihd", weights, v)
@@ -31,12 +34,13 @@ def inputs(rows, key_heads, **options):
     st.booleans(),
     st.sampled_from([1, 2]),
     st.sampled_from([0, 1e-9]),
+    st.sampled_from([None, 1, 3]),
 )
-def test_packed_attention_equals_masked_attention(lengths, causal, key_heads, dropout):
+def test_packed_attention_equals_masked_attention(lengths, causal, key_heads, dropout, window):
     qkv = inputs(sum(lengths), key_heads, dtype=torch.float64)
     ours, theirs = (
-        attention(*qkv, Packing(lengths), causal=causal, dropout=dropout),
-        masked_attention(*qkv, lengths, causal),
+        attention(*qkv, Packing(lengths), causal=causal, dropout=dropout, window=window),
+        masked_attention(*qkv, lengths, causal, window),
     )
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), qkv) for result in (ours, theirs)))
@@ -62,13 +66,44 @@ def test_dropped_attention_has_the_right_gradient_and_mean():
 @pytest.mark.gpu
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_packed_attention_on_cuda(causal, dtype):
-    lengths, qkv = [5, 1, 30], inputs(36, 1, device="cuda", dtype=dtype)
-    ours, theirs = attention(*qkv, Packing(lengths, "cuda"), causal=causal), masked_attention(*qkv, lengths, causal)
+@pytest.mark.parametrize(("lengths", "window"), [([5, 1, 30], None), ([40, 40], None), ([5, 1, 30], 4)])
+@pytest.mark.parametrize("as_a_t4", [False, True])
+def test_packed_attention_on_cuda(causal, dtype, lengths, window, as_a_t4, monkeypatch, capsys):
+    if as_a_t4:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    qkv = inputs(sum(lengths), 1, device="cuda", dtype=dtype)
+    ours = attention(*qkv, Packing(lengths, "cuda"), causal=causal, window=window)
+    theirs = masked_attention(*qkv, lengths, causal, window)
+    assert "one sequence at a time" not in capsys.readouterr().err
     torch.testing.assert_close(ours, theirs, atol=1e-2, rtol=1e-2)
     torch.testing.assert_close(
         *(torch.autograd.grad(result.sum(), qkv) for result in (ours, theirs)), atol=3e-2, rtol=3e-2
     )
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_compiled_attention_is_one_graph_for_all_lengths_with_the_right_gradients(dropout):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(attention, backend=counter, fullgraph=True, dynamic=True)
+    compilations = []
+    for lengths in ([4, 3], [9], [1, 2, 8]):
+        qkv = inputs(sum(lengths), 1, dtype=torch.float64)
+
+        def attend(*qkv, lengths=lengths):
+            torch.manual_seed(0)
+            return compiled(*qkv, Packing(lengths), causal=True, dropout=dropout)
+
+        assert torch.allclose(attend(*qkv), masked_attention(*qkv, lengths, True)) == (not dropout)
+        compilations.append(counter.frame_count)
+    assert compilations[0] == compilations[-1]
+    # Against finite differences, so backward has drawn the mask of forward.
+    directions = [torch.randn_like(x) for x in qkv]
+    gradients = torch.autograd.grad(attend(*qkv).square().sum(), qkv)
+    ends = [attend(*(x + h * d for x, d in zip(qkv, directions, strict=True))).square().sum() for h in (1e-6, -1e-6)]
+    slope = sum((gradient * d).sum() for gradient, d in zip(gradients, directions, strict=True))
+    torch.testing.assert_close(slope, (ends[0] - ends[1]) / 2e-6, rtol=1e-5, atol=0)
 
 
 def test_a_broken_flash_attn_is_said_once_and_an_error_only_if_demanded(monkeypatch, capsys):

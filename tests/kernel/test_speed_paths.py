@@ -119,7 +119,7 @@ def test_compiled_blocks_train_as_plain_ones(train, device, capsys):
     compiled = train("compiled", *settings, "train.compile=true")
     if "torch cannot compile here" in (said := capsys.readouterr().err):
         pytest.skip("needs a C++ compiler")
-    assert "given up" not in said
+    assert "turned off" not in said
     assert 1 < counters["stats"]["unique_graphs"] - before < 6  # the probe, and no graph for each length
     assert_same_curve(compiled, train("plain", *settings), 1e-4)
 
@@ -135,7 +135,7 @@ def test_byte_dropout_stays_inside_a_compiled_graph():
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize(("works", "said"), [(0, "is passed over"), (1, "is given up")])
+@pytest.mark.parametrize(("works", "said"), [(0, "is skipped"), (1, "is turned off")])
 def test_a_failing_compiler_is_said_once_and_the_run_goes_on(train, monkeypatch, capsys, works, said):
     calls, real = [], torch.compile
 

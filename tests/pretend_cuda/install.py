@@ -1,12 +1,13 @@
 """Makes this process believe in the device, for good."""
 
 import contextlib
+import types
 
 import torch
 import torch.nn.functional as F
 import transformers.modeling_utils
 from pretend_cuda import attention
-from pretend_cuda.tensors import EveryOperator, GpuTensor, state
+from pretend_cuda.tensors import EveryOperator, GpuTensor, as_one_kernel, state
 from torch.optim import optimizer
 from torch.utils import _foreach_utils, backend_registration
 
@@ -17,17 +18,24 @@ ANSWERS = {
     "is_current_stream_capturing": False,
     "device_count": 1,
     "current_device": 0,
-    "get_device_capability": (9, 0),
     "get_device_name": NAME,
+    "get_device_capability": (9, 0),
     "mem_get_info": (24 * 10**9, 24 * 10**9),
+    "get_device_properties": types.SimpleNamespace(total_memory=24 * 10**9, major=9, minor=0, name=NAME),
     **dict.fromkeys(["memory_allocated", "memory_reserved", "max_memory_allocated"], 0),
-    **dict.fromkeys(["_lazy_init", "set_device", "synchronize", "empty_cache", "reset_peak_memory_stats"]),
+    **dict.fromkeys(["_lazy_init", "set_device", "synchronize", "reset_peak_memory_stats"]),
 }
 kernels = torch.library.Library("aten", "IMPL")
 
 
 def answering(value):
     return lambda *_, **__: value
+
+
+def pin_memory(tensor):
+    if torch._debug_has_internal_overlap(tensor) == 1:
+        raise RuntimeError("more than one element of the written-to tensor refers to a single memory location")
+    return tensor
 
 
 def install():
@@ -40,10 +48,16 @@ def install():
     torch.cuda.device = type("device", (contextlib.nullcontext,), {})
     torch.backends.cuda.is_built = answering(True)
     torch.backends.cuda.preferred_blas_library = answering(None)
+    torch.cuda.get_per_process_memory_fraction = lambda device=None: state.memory_fraction
+    torch.cuda.set_per_process_memory_fraction = lambda share, device=None: setattr(state, "memory_fraction", share)
+    torch.cuda.empty_cache = lambda: setattr(state, "emptied", state.emptied + 1)
     transformers.modeling_utils.caching_allocator_warmup = answering(None)
-    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.Tensor.pin_memory = pin_memory
 
-    F.scaled_dot_product_attention = attention.scaled_dot_product
+    F.scaled_dot_product_attention = as_one_kernel(attention.scaled_dot_product)
+    F.rms_norm = as_one_kernel(F.rms_norm)
+    kernels.impl("_efficient_attention_forward", attention.efficient_forward, "CPU")
+    kernels.impl("_efficient_attention_backward", attention.efficient_backward, "CPU")
     kernels.impl("_flash_attention_forward", attention.flash_forward, "CPU")
     kernels.impl("_flash_attention_backward", attention.flash_backward, "CPU")
     optimizer._foreach_supported_types.append(GpuTensor)

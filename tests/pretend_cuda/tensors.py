@@ -1,6 +1,7 @@
 """A tensor "on the GPU" wraps one on the CPU. Every operator passes through `dispatch`, which applies CUDA's rules."""
 
 import contextlib
+import functools
 import types
 import warnings
 
@@ -10,10 +11,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 GPU = torch.device("cuda", 0)
-state = types.SimpleNamespace(generator=torch.Generator(), warns_of_waits=False)
+state = types.SimpleNamespace(
+    generator=torch.Generator(), warns_of_waits=False, memory_fraction=1.0, emptied=0, launched=None
+)
+"""`launched`, if it is a Counter, counts the device's operations."""
 
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 SIZED_BY_VALUES = {aten.nonzero, aten.masked_select, aten._unique2, aten.unique_consecutive, aten.bincount}
+WITHOUT_A_KERNEL = {aten._unsafe_view, aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided}
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward}
 SOFTMAX = {aten._softmax, aten._log_softmax}
 SOFTMAX_BACKWARD = {aten._softmax_backward_data, aten._log_softmax_backward_data}
@@ -73,6 +78,23 @@ class EveryOperator(TorchDispatchMode):
         return dispatch(operator, args, kwargs or {})
 
 
+def as_one_kernel(function):
+    """For what CUDA has as one kernel, and is computed here from several operations."""
+
+    @functools.wraps(function)
+    def call(tensor, *arguments, **keywords):
+        if state.launched is None or not tensor.is_cuda:
+            return function(tensor, *arguments, **keywords)
+        counts, state.launched = state.launched, None
+        try:
+            return function(tensor, *arguments, **keywords)
+        finally:
+            counts[function.__name__] += 1
+            state.launched = counts
+
+    return call
+
+
 def on_gpu(value):
     return isinstance(value, GpuTensor)
 
@@ -92,6 +114,8 @@ def dispatch(operator, args, kwargs):
 
     if from_gpu:
         require_one_device(operator, args, tensors)
+    if state.launched is not None and not operator.is_view and kind not in WITHOUT_A_KERNEL:
+        state.launched[kind.__name__] += 1
     if kwargs.get("generator") is not None:
         raise RuntimeError(f"{operator}: a generator of the CPU cannot fill a tensor on cuda:0")
     if state.warns_of_waits and waits(kind, args, kwargs, from_gpu, to_gpu):

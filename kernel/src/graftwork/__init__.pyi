@@ -1,7 +1,8 @@
 from .api import check, load, resume, train
 from .builtin.devices import Cpu
 from .contracts.adapter import Adapter
-from .contracts.device import Device, DeviceSettings, attention
+from .contracts.attention import attention
+from .contracts.device import Device, DeviceSettings
 from .contracts.exporter import Exporter
 from .contracts.optimizer import Optimizer, OptimizerSettings, Schedule, ScheduleSettings
 from .contracts.step import Context, Step

@@ -17,6 +17,8 @@ from graftwork.settings.layers import ConfigFiles, Overrides, to_layer, user_lay
 from graftwork.unpackaged import register
 
 if TYPE_CHECKING:
+    import torch
+
     from graftwork.contracts.task import Task
     from graftwork.events import Callback
     from graftwork.trained import Run
@@ -97,7 +99,7 @@ def load(
     run: PathLike,
     *,
     checkpoint: str | int = "best",
-    device: str = "auto",
+    device: str | torch.device = "auto",
     precision: str = "auto",
     base: PathLike | None = None,
 ) -> Run:

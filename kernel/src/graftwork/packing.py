@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import itertools
 from abc import ABC
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -24,6 +23,8 @@ def to_device(value: T, device: torch.device | str) -> T:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor) and leaf.is_cpu and device.type == "cuda":
+            if 0 in leaf.stride():  # `pin_memory` refuses an expanded tensor
+                leaf = leaf.contiguous()
             return leaf.pin_memory().to(device, non_blocking=True)
         if isinstance(leaf, range | bytes):  # sequences that cannot be made from a list of their entries
             return leaf
@@ -50,6 +51,8 @@ class Packing:
     def __init__(self, lengths: Sequence[int], device: torch.device | str = "cpu") -> None:
         self.lengths = [int(length) for length in lengths]
         self.device = torch.device(device)
+        self.host_offsets = torch.from_numpy(np.cumsum([0, *self.lengths], dtype=np.int32))
+        """`offsets` on the CPU. It is made here, so that compiled code can read it without reading `lengths`."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -64,7 +67,7 @@ class Packing:
     @functools.cached_property
     def offsets(self) -> Tensor:
         """[B + 1], int32: where each sequence starts, then N."""
-        return self._send(torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32))
+        return self._send(self.host_offsets)
 
     @functools.cached_property
     def sequence(self) -> Tensor:

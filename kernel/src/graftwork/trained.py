@@ -40,7 +40,7 @@ from graftwork.run.outputs import OutputFolder, write_output
 from graftwork.settings.compose import read_options
 from graftwork.settings.layers import Overrides
 from graftwork.training import evaluation
-from graftwork.training.objective import Objective
+from graftwork.training.objective import Objective, overrides
 from graftwork.training.split_reader import SplitReader
 
 log = logging.getLogger("graftwork")
@@ -61,7 +61,7 @@ class Run(RunFolder):
         trained, is_cpu = self._stored.job.config.train, device.torch_device(0).type == "cpu"
         if precision == "auto" and not is_cpu and trained.precision in device.inference_precisions():
             precision = trained.precision
-        self._inference = Inference(device, precision)
+        self._inference = Inference(device, "fp32" if precision == "auto" else precision)
         self.device: torch.device = self._inference.device
         self._frozen = trained.frozen
         if is_cpu and self._precision in ("fp32", "int8") and trained.frozen == trained.precision:
@@ -81,11 +81,14 @@ class Run(RunFolder):
 
     @functools.cached_property
     def predictor(self) -> nn.Module:
-        """What `predict` runs: `model`, but with the adapter merged where that costs neither memory nor accuracy."""
-        is_exact = self._frozen == "fp32" and self._precision in ("fp32", "int8")
-        if self.adapter is None or not is_exact or "model" in vars(self):
+        """What `predict` runs: a faster copy of `model`, with the adapter merged where that is exact.
+
+        If `model` is loaded already, it is used instead, to save the memory.
+        """
+        merges = self.adapter is not None and self._frozen == "fp32" and self._precision in ("fp32", "int8")
+        if "model" in vars(self) or not (merges or overrides(self.task, "speed_up_predict")):
             return self.model
-        return self._load(trained=True, merged=True)
+        return self._load(trained=True, merged=merges, for_predict=True)
 
     @functools.cached_property
     def identity(self) -> str:
@@ -210,13 +213,16 @@ class Run(RunFolder):
         return other
 
     @as_guest()
-    def _load(self, trained: bool, merged: bool = False) -> nn.Module:
+    def _load(self, trained: bool, merged: bool = False, for_predict: bool = False) -> nn.Module:
         with self._device.session(0, 1, self._precision), torch.autocast(self.device.type, enabled=False):
             model = self._stored.assemble(self.task, self._device, trained)
             if merged:
                 model = make_plain(model, self.adapter).eval()
             make_storage(self._frozen).compress(model, list(self.task.blocks(model)), self.device)
             self._device.tune(place(model, self.device))
+        if for_predict:
+            with self._inference.inferring():
+                self.task.speed_up_predict(model)
         return model_loaded(model)
 
     @functools.cached_property

@@ -155,3 +155,18 @@ def test_what_is_no_fitting_codec_is_refused(tmp_path, assets):
     for message, wanted in refused.items():
         with pytest.raises(UserError, match=f"(?s)^task.codec=.*{message}"):
             make_codec(wanted, (), assets)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "calls"), [("mimi", 1), pytest.param("encodec", 1, marks=pytest.mark.real_gpu), ("dac", 2)])
+def test_a_gpu_encodes_clips_together_where_padding_changes_no_code(kind, calls, tmp_path):
+    write_codec(tmp_path / kind, kind)
+    codec = make_codec(CodecRequest(str(tmp_path / kind)), [], Assets(tmp_path)).to(torch.device("cuda"))
+    clips = [noise(9 * codec.hop)[: frames * codec.hop - 5] for frames in (4, 9, 4)]
+    alone, seen = [codec.encode(clip) for clip in clips], []
+    codec.model.encoder.register_forward_hook(lambda *_: seen.append(1))
+    together = codec.encode_batch(clips)
+    assert len(seen) == calls
+    assert all(
+        one.shape == other.shape and (one == other).mean() > 0.9 for one, other in zip(alone, together, strict=True)
+    )

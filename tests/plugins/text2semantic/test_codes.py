@@ -92,11 +92,11 @@ def test_takes_begin_a_fraction_of_a_frame_apart():
     class FirstSample:
         hop = 8
 
-        def encode(self, samples):
-            return samples[:: self.hop, None]
+        def encode_batch(self, clips):
+            return [samples[:: self.hop, None] for samples in clips]
 
     samples = say("a")
-    assert np.array_equal(encode_takes(FirstSample(), samples, 4).ravel(), samples[::2])
+    assert np.array_equal(encode_takes(FirstSample(), [samples], 4)[0].ravel(), samples[::2])
 
 
 def test_unigram_entropy():

@@ -104,6 +104,9 @@ def _before_module(module: torch.nn.Module, inputs: Any) -> None:
         _this_thread.call.pause_if_due()
 
 
+_before_module.may_be_skipped = True  # type: ignore[attr-defined]  # so that graftwork_hf keeps its faster decoder
+
+
 class Calls:
     """The threads that run the model."""
 

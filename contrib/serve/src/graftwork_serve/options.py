@@ -90,4 +90,6 @@ def _alternatives(annotation: Any) -> Iterator[Any]:
 def _is_harmless(kind: Any, name: str) -> bool:
     if kind is str:
         return name == "speaker"
+    if name == "compile":  # it would hold the server for minutes
+        return False
     return kind in (bool, int, float, type(None)) or typing.get_origin(kind) is Literal

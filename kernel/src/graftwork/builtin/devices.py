@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graftwork import Device, Packing, UserError
-from graftwork.builtin import cuda_attention
+from graftwork.builtin import cuda_attention, cuda_heads
 
 log = logging.getLogger("graftwork")
 
@@ -37,7 +37,7 @@ class Cpu(Device):
 
     def peak_memory(self) -> int | None:
         if sys.platform == "win32":
-            return None
+            return int(psutil.Process().memory_info().peak_wset)
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -65,32 +65,38 @@ class Cuda(Device):
         return torch.device("cuda", ids[index])
 
     def precisions(self) -> Sequence[str]:
-        native = torch.cuda.get_device_capability(self.torch_device(0))[0] >= 8
-        return ("bf16", "fp32", "fp16") if native else ("fp32", "fp16")
+        generation = torch.cuda.get_device_capability(self.torch_device(0))[0]
+        if generation >= 8:
+            return ("bf16", "fp32", "fp16")
+        return ("fp16", "fp32") if generation == 7 else ("fp32", "fp16")  # the V100 and T4 have tensor cores
 
     def describe(self) -> str:
         return f"{super().describe()}; attention: {'flash-attn' if cuda_attention.flash_kernel() else 'built in'}"
 
     @contextmanager
     def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
-        device, cuda, cudnn = self.torch_device(index), torch.backends.cuda, torch.backends.cudnn
-        with ExitStack() as afterwards:
-            afterwards.callback(torch.cuda.empty_cache)
-            afterwards.callback(torch.cuda.set_device, torch.cuda.current_device())
-            torch.cuda.set_device(device)
-            afterwards.callback(cuda.preferred_blas_library, cuda.preferred_blas_library())
-            cuda.preferred_blas_library("cublaslt")
+        device, cuda = self.torch_device(index), torch.backends.cuda
+        # On leaving, `set_device` would create a context on the earlier GPU, and this does not.
+        with torch.cuda.device(device), ExitStack() as afterwards:
             # cuDNN's attention builds a plan for each new shape, and packed batches bring one in every step.
             afterwards.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
             cuda.enable_cudnn_sdp(False)
             if self.settings.deterministic:
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-                afterwards.enter_context(cudnn.flags(cudnn.enabled, benchmark=False, deterministic=True))
+                # Not `cudnn.flags`, which raises once a program has set `torch.backends.fp32_precision`.
+                afterwards.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+                torch.backends.cudnn.benchmark = False
             if self.settings.memory_fraction:
-                afterwards.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
+                before = torch.cuda.get_per_process_memory_fraction(device)
+                afterwards.callback(torch.cuda.set_per_process_memory_fraction, before, device)
                 torch.cuda.set_per_process_memory_fraction(self.settings.memory_fraction, device)
             with super().session(index, processes, precision):
                 yield
+
+    def tune(self, model: nn.Module) -> None:
+        cuda_heads.pad_products(model)
+
+    untune = staticmethod(cuda_heads.remove_padding)
 
     @classmethod
     def attention(
@@ -102,16 +108,17 @@ class Cuda(Device):
         causal: bool,
         dropout: float,
         scale: float | None,
+        window: int | None = None,
     ) -> Tensor:
         if torch.is_autocast_enabled("cuda"):
             query, key, value = (x.to(torch.get_autocast_dtype("cuda")) for x in (query, key, value))
-        if kernel := cuda_attention.varlen_kernel(query, packing):
+        if kernel := cuda_attention.varlen_kernel(query, packing, dropout, window):
             q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-            return kernel(q, k, v, packing, causal, dropout, scale)
-        return super().attention(query, key, value, packing, causal, dropout, scale)
+            return kernel(q, k, v, packing, causal, dropout, scale, window)
+        return super().attention(query, key, value, packing, causal, dropout, scale, window)
 
     def memory(self) -> int | None:
-        return torch.cuda.mem_get_info(self.torch_device(0))[1]
+        return int(torch.cuda.get_device_properties(self.torch_device(0)).total_memory)  # creates no context
 
     def seed(self, seed: int) -> None:
         super().seed(seed)

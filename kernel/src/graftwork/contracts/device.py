@@ -98,6 +98,7 @@ class Device(ABC):
         causal: bool,
         dropout: float,
         scale: float | None,
+        window: int | None = None,
     ) -> Tensor:
         """What `graftwork.attention` runs. By default, neighbours of equal length make one `dense_attention` call."""
         runs = [(length, len(list(same))) for length, same in itertools.groupby(packing.lengths) if length]
@@ -106,7 +107,11 @@ class Device(ABC):
         results = []
         for (length, count), *inputs in parts:
             q, k, v = (x.unflatten(0, (count, length)).transpose(1, 2) for x in inputs)
-            results.append(cls.dense_attention(q, k, v, causal, dropout, scale).transpose(1, 2).flatten(0, 1))
+            if window is not None and length > window:
+                attended = _within_window(q, k, v, causal, dropout, scale, window)
+            else:
+                attended = cls.dense_attention(q, k, v, causal, dropout, scale)
+            results.append(attended.transpose(1, 2).flatten(0, 1))
         return torch.cat(results) if results else query
 
     @staticmethod
@@ -144,6 +149,15 @@ class Device(ABC):
         return None
 
 
+def _within_window(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, scale: float | None, window: int
+) -> Tensor:
+    everything = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device)
+    visible = everything.triu_(1 - window).tril_(0 if causal else window - 1)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, visible, dropout, scale=scale)
+
+
 def device_of(tensor: Tensor) -> type[Device]:
     """The device whose session is open. Outside a session, the one that is named as the tensor's torch device is."""
     kind = tensor.device.type
@@ -153,26 +167,6 @@ def device_of(tensor: Tensor) -> type[Device]:
 @functools.lru_cache(maxsize=4)
 def _named(registry: Any, name: str) -> Any:
     return next((offer.load() for offer in registry.of_kind("device") if offer.component.name == name), Device)
-
-
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    packing: Packing,
-    *,
-    causal: bool = False,
-    dropout: float = 0.0,
-    scale: float | None = None,
-) -> Tensor:
-    """Attend within each packed sequence. N rows, H heads, G key heads (a divisor of H), D head width.
-
-    query [N, H, D], key and value [N, G, D] -> [N, H, D]
-    """
-    if torch.compiler.is_compiling():  # a graph would be tied to these very lengths
-        uncompiled = torch.compiler.disable(attention)
-        return uncompiled(query, key, value, packing, causal=causal, dropout=dropout, scale=scale)
-    return device_of(query).attention(query, key, value, packing, causal, dropout, scale)
 
 
 def seed_host(seed: int) -> None:

@@ -159,6 +159,12 @@ class Task(Stateful, ABC):
         """One output per row, in order, whatever the other rows. `--text` arrives as the field `text`."""
         raise UserError(f"{type(self).__name__} does not predict. Use `graftwork evaluate` on its runs.")
 
+    def speed_up_predict(self, model: Any) -> None:
+        """Rearrange a copy of the model that only `predict` will use, for example by joining its matrices.
+
+        It is on the device, and autocast is set as it will be in `predict`.
+        """
+
     def read_input(self, source: Source) -> Iterable[Record]:
         """The rows of `predict --input`. Reject bad ones before returning, so that nothing is half predicted."""
         return source._rows_to_predict()

@@ -18,6 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
+
 from graftwork import host
 from graftwork.distributed.stopping import Stopper
 from graftwork.errors import Interrupted, UserError, WorkerError
@@ -30,6 +32,8 @@ log = logging.getLogger("graftwork")
 
 T = TypeVar("T")
 
+_SIGNAL_FILE = "signal"
+_POLL_SECONDS = 0.05
 _is_starting_up = False
 
 
@@ -51,14 +55,16 @@ def spawn(*calls: Callable[[], T], on_line: Callable[[str], None] | None = None,
         try:
             for number, call in enumerate(calls):
                 with (folder / f"{number}.call").open("wb") as file:
-                    pickle.dump((sys.path, get_registry().unpackaged, log.level, graceful), file)
+                    pickle.dump((sys.path, get_registry().unpackaged, log.level, os.getpid(), graceful), file)
                     pickle.dump(call, file)
                 child = subprocess.Popen(
                     [sys.executable, "-P", "-m", __name__, folder / f"{number}.call"],
-                    stdin=subprocess.PIPE,
+                    stdin=subprocess.DEVNULL,
                     stderr=subprocess.PIPE if on_line else None,
                     errors="replace",
-                    start_new_session=True,  # so that the terminal's Ctrl-C reaches this process alone
+                    # So that the terminal's Ctrl-C reaches this process alone. Windows ignores the first.
+                    start_new_session=True,
+                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
                 )
                 children.append(child)
                 if on_line:
@@ -97,10 +103,8 @@ def _watch(children: list[subprocess.Popen[str]], folder: Path, stopper: Stopper
             return codes
         if stopper.signal and not told:
             told = True
-            for child in children:
-                with suppress(OSError):
-                    os.write(child.stdin.fileno(), bytes([stopper.signal]))  # type: ignore[union-attr]
-        time.sleep(0.05)
+            (folder / _SIGNAL_FILE).write_bytes(bytes([stopper.signal]))
+        time.sleep(_POLL_SECONDS)
 
 
 def _exit_code(child: subprocess.Popen[str], ending: Path) -> int | None:
@@ -120,10 +124,16 @@ def _death(number: int, code: int) -> str:
     return f"Process {number} exited with {code}."
 
 
-def _follow_parent(graceful: bool) -> None:
-    """A byte is a signal passed on. The end of the pipe means that the parent is dead."""
-    while byte := os.read(0, 1):
-        signal.raise_signal(byte[0])
+def _follow_parent(pid: int, signal_file: Path, graceful: bool) -> None:
+    """It polls, because on Windows a thread that waits on a pipe stalls the import of NumPy."""
+    told = b""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            with suppress(OSError):
+                if not told and (told := signal_file.read_bytes()):
+                    signal.raise_signal(told[0])
+            time.sleep(_POLL_SECONDS)
     if graceful:
         signal.raise_signal(signal.SIGTERM)
     else:
@@ -137,8 +147,10 @@ def _run_as_child(path: Path) -> None:
     error: BaseException | None = None
     try:
         with Stopper().listening(), path.open("rb") as file:
-            sys.path[:], plugins, level, graceful = pickle.load(file)
-            threading.Thread(target=_follow_parent, args=[graceful], daemon=True).start()
+            sys.path[:], plugins, level, parent, graceful = pickle.load(file)
+            threading.Thread(
+                target=_follow_parent, args=[parent, path.with_name(_SIGNAL_FILE), graceful], daemon=True
+            ).start()
             show_messages()
             log.setLevel(level or logging.INFO)
             gc.disable()  # collecting among the objects of torch's import takes a quarter of its time

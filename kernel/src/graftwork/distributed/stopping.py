@@ -38,7 +38,7 @@ class Stopper:
             raise Interrupted(number)
         if self.signal and number == signal.SIGINT:
             if host.is_ours:
-                os._exit(130)  # checkpoints are atomic, and workers end when their parent's pipe closes
+                os._exit(130)  # checkpoints are atomic, and workers end when their parent does
             raise KeyboardInterrupt
         if not self.signal:
             self.signal = number

@@ -27,13 +27,16 @@ def model_loaded(model: Model) -> Model:
 class Inference:
     """Runs a model that does not come from a graftwork run, such as a pretrained teacher.
 
-    `device` and `precision` are as for `graftwork.load`, and `auto` precision is fp32.
+    `device` and `precision` are as for `graftwork.load`. In a task, pass `self.device`, which is this process's own.
+    The precision `auto` is fp32 on a CPU, and elsewhere the device's usual one.
     """
 
-    def __init__(self, device: str | Device = "auto", precision: str = "auto") -> None:
-        self._device = choose_device(device) if isinstance(device, str) else device
+    def __init__(self, device: str | torch.device | Device = "auto", precision: str = "auto") -> None:
+        self._device = device if isinstance(device, Device) else choose_device(device)
         self.device: torch.device = self._device.torch_device(0)
-        self.precision = "fp32" if precision == "auto" else precision
+        if precision == "auto":
+            precision = "fp32" if self.device.type == "cpu" else self._device.precisions()[0]
+        self.precision = precision
         if self.precision not in (offered := self._device.inference_precisions()):
             hint = get_registry().hint("graftwork-cpu") if precision == "int8" else ""
             raise UserError(f"precision {precision}: choose from {', '.join(offered)}.{hint}")

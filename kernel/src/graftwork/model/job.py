@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from graftwork.contracts.device import Device
+from graftwork.contracts.device import Device, DeviceSettings
 from graftwork.contracts.storage import Defer, Storage
 from graftwork.contracts.task import Task
 from graftwork.contracts.values import Base
@@ -56,8 +56,10 @@ def make_device(config: Config) -> Device:
     return choose_device(config.names["device"], config.settings["device"])
 
 
-def choose_device(name: str, settings: Any = None) -> Device:
-    """For `auto`, the available device of the highest rank."""
+def choose_device(name: str | torch.device, settings: Any = None) -> Device:
+    """For `auto`, the available device of the highest rank. A `torch.device` also says which of several GPUs."""
+    if isinstance(name, torch.device):
+        name, settings = name.type, None if name.index is None else DeviceSettings(ids=[name.index])
     registry = get_registry()
     offers = [registry.find("device", name)]
     if name == "auto":
@@ -73,5 +75,5 @@ def choose_device(name: str, settings: Any = None) -> Device:
         except Exception as error:
             if name != "auto":
                 raise
-            log.warning("The device %s is passed over: %s", offer.component.name, error)
+            log.warning("The device %s is skipped: %s", offer.component.name, error)
     raise UserError(f"device={name}: {cause}. Choose another; `graftwork doctor` shows which work here.")

@@ -80,7 +80,7 @@ def set_aside(damaged: Mapping[Path, str], intact: Checkpoint | None) -> None:
         while aside.exists():
             aside = aside.with_name(f"{aside.name}-again")
         with files.writing(checkpoint):
-            checkpoint.rename(aside)
+            files.rename(checkpoint, aside)
         log.warning(
             "%s is damaged: %s. Falling back to %s.", checkpoint, cause, intact.path.name if intact else "the start"
         )

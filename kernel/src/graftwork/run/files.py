@@ -10,6 +10,7 @@ import re
 import shutil
 import socket
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +24,7 @@ from graftwork.errors import UserError
 
 PARTIAL = ".partial-"
 _SCRATCH = "graftwork-"
+_WAITS = (0.01, 0.05, 0.2, 0.5, 1, 2, 4) if os.name == "nt" else ()
 
 
 @contextmanager
@@ -66,15 +68,28 @@ def unfinished(path: Path) -> Iterator[Path]:
 def move_into_place(partial: Path, path: Path) -> None:
     for written in [*partial.rglob("*"), partial]:
         sync(written)
-    partial.replace(path)
+    if partial.is_dir() and path.is_dir():
+        path.rmdir()  # refuses one that is not empty. Windows does not rename onto an empty one
+    rename(partial, path)
     sync(path.parent)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Windows refuses while any program has one of the files open, as a reader or a virus scanner briefly does."""
+    for seconds in _WAITS:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(seconds)
+    source.replace(target)
 
 
 def remove(path: Path) -> None:
     """Delete in one step, as others see it: a kill leaves only litter that `sweep` clears."""
     doomed = path.with_name(_own_name(PARTIAL))
     with writing(path):
-        path.rename(doomed)
+        rename(path, doomed)
     _delete(doomed)
 
 

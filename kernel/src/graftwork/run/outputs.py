@@ -187,7 +187,7 @@ class OutputFolder:
         # The record has both the old and the new hash from here on, so a kill below leaves no file unaccounted for.
         self.adopt({name: hashes[name] for name in changed})
         for name in changed:
-            drafts[name].replace(self.path / name)
+            files.rename(drafts[name], self.path / name)
         for folder in {(self.path / name).parent for name in changed}:
             files.sync(folder)
 

@@ -119,6 +119,9 @@ class TrainSettings(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "auto: mixed bf16 where the device has it natively, else fp32. Trainable weights stay fp32."
     )
+    cpu_precision: Literal["fp32", "bf16"] | None = setting(
+        None, "What precision=auto chooses on a CPU. By default bf16 if the processor supports it, and otherwise fp32."
+    )
     frozen: str = setting(
         "auto",
         "How the weights under an adapter are stored: fp32, bf16, or nf4 (QLoRA). auto: bf16 if the precision is.",

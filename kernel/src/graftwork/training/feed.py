@@ -44,6 +44,11 @@ class Feed:
             if ahead:
                 ahead.exception()
 
+    def upload(self) -> None:
+        """Queue the copy of the next batch behind the work that the device is doing now, if it has been collated."""
+        if self._ready and self._device.type != "cpu" and not self._ready[1].exception():
+            self._ready[1].result()[0].on(self._device)
+
     def _make(self, collate: Collate, batch: np.ndarray) -> list[MicroBatch]:
         began = time.perf_counter()
         micros = collate(batch)

@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from graftwork import host
 from graftwork.contracts.device import Device, keeping_generators
 from graftwork.contracts.world import World
@@ -101,6 +103,7 @@ def _spawn_workers(spec: WorkerSpec, count: int, callbacks: Sequence[Callback]) 
         packed = cloudpickle.dumps(callbacks)
     except (TypeError, pickle.PicklingError) as error:
         raise UserError(f"callbacks: they cannot be sent to other processes ({error}). Use one process.") from error
+    torch.cuda.empty_cache()  # what a codec has used here, while preparing the data, is needed by a worker
     with files.scratch_folder() as scratch:
         processes = [launchers.ProcessInfo(rank, count, rank, 1, (scratch / "store").as_uri()) for rank in range(count)]
         try:

@@ -78,7 +78,7 @@ class Learner:
             self.strategy.place(model, [] if needs_all_weights else blocks)
         device.tune(model)
         if settings.compile:
-            compile_blocks(blocks, world.device)
+            compile_blocks(blocks, world.device, settings.precision)
         for block in blocks if settings.recompute else ():
             block.forward = functools.partial(recomputed, device, world.device, block.forward)
 

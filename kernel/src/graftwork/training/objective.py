@@ -51,13 +51,14 @@ class MicroBatch:
             item.update(fields)
         self.batch = task.collate(items, dataset)
         self.counts = {**task.counts(self.batch), EXAMPLES: len(indices)}
+        self._is_uploaded = False
         self.terms: dict[str, Term] = {}
         self.unmatched_counts = self.counts.keys() - {EXAMPLES}
         self.penalty: Tensor | None = None
 
     def on(self, device: torch.device) -> MicroBatch:
-        if device.type != "cpu":
-            self.batch = to_device(self.batch, device)
+        if device.type != "cpu" and not self._is_uploaded:
+            self.batch, self._is_uploaded = to_device(self.batch, device), True
         return self
 
 

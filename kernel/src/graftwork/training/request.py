@@ -103,7 +103,7 @@ class Request:
 def resolve(config: Config, device: Device) -> Config:
     """Decide each `auto` that depends on the machine, and refuse what cannot run on it. No data is read for this."""
     settings, offered = config.train, device.precisions()
-    precision = offered[0] if settings.precision == "auto" else settings.precision
+    precision = _usual_precision(config, device) if settings.precision == "auto" else settings.precision
     if precision not in offered:
         cause = f"the device {config.names['device']} cannot run it. Choose from: {', '.join(offered)}."
         raise UserError(cause, place=f"train.precision={precision}")
@@ -124,6 +124,16 @@ def resolve(config: Config, device: Device) -> Config:
     if settings.strategy != "auto" and (cause := component("strategy", settings.strategy).unsuited(config.train)):
         raise UserError(f"{cause}.", place=f"train.strategy={settings.strategy}")
     return config
+
+
+def _usual_precision(config: Config, device: Device) -> str:
+    """The device's first precision that the strategy takes."""
+    if config.train.cpu_precision and device.torch_device(0).type == "cpu":
+        return config.train.cpu_precision
+    strategy, offered = strategy_of(config.train), device.precisions()
+    return next(
+        (each for each in offered if not strategy.unsuited(config.with_train(precision=each).train)), offered[0]
+    )
 
 
 def strategy_of(settings: TrainSettings) -> type[Strategy]:

@@ -108,6 +108,7 @@ def _update(
         learner.strategy.gradients(parameters)
         learner.scaler.unscale_(phase.optimizer)
     norms = learner.strategy.gradient_norms(parameters)
+    learner.feed.upload()
     with beside_the_wait:
         totals, grad_norm = _add_up(learner, work, norms)
     outcome.totals.update(totals)

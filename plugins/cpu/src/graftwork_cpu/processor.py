@@ -17,4 +17,6 @@ def processor() -> Mapping[str, Any]:
 @functools.cache
 def native_bf16() -> bool:
     """Whether this processor multiplies bf16 matrices in hardware."""
-    return any(processor().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    has_instructions = any(processor().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    # Only oneDNN uses them. Without it, as on a Mac, bf16 is many times slower than fp32.
+    return has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -2,7 +2,7 @@
 
 from graftwork_hf.causal import TokenBatch
 from graftwork_hf.chat import ChatTemplate
-from graftwork_hf.decoding import Cache, joined
+from graftwork_hf.decoding import Cache, compiled_step, rms_norm, steps_between_reads
 from graftwork_hf.export import (
     TransformersExporter,
     relative_error,
@@ -12,6 +12,7 @@ from graftwork_hf.export import (
     with_true_ties,
 )
 from graftwork_hf.generation import end_tokens, generate
+from graftwork_hf.joining import join_layers, joined
 from graftwork_hf.loading import (
     find_file,
     load_config,
@@ -37,10 +38,12 @@ __all__ = [
     "SamplingOptions",
     "TokenBatch",
     "TransformersExporter",
+    "compiled_step",
     "cross_entropy",
     "end_tokens",
     "find_file",
     "generate",
+    "join_layers",
     "joined",
     "load_config",
     "load_model",
@@ -51,8 +54,10 @@ __all__ = [
     "read_json",
     "relative_error",
     "require_text_model",
+    "rms_norm",
     "save_for_export",
     "stated_context",
+    "steps_between_reads",
     "transformers_model",
     "with_true_ties",
 ]

@@ -49,7 +49,9 @@ class TokenBatch:
     def loss(self, model: Any) -> Tensor:
         """The cross-entropy, summed over the labels."""
         head = _Head(model)
-        total, _ = cross_entropy(head if head.scale != 1 or head.cap else head.linear, self._states(model), self.labels)
+        logits_of = head if head.scale != 1 or head.cap else head.linear
+        fused = getattr(model, "fused_cross_entropy", None)
+        total, _ = cross_entropy(logits_of, self._states(model), self.labels, fused=fused)
         return total
 
     def log_likelihoods(self, model: Any) -> Tensor:

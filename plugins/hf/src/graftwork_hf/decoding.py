@@ -1,106 +1,105 @@
-"""What makes a step of decoding cheap in any model: a cache that is written in place, and joined linear layers.
-
-N rows, B sequences, H heads, G key heads, E head width.
-"""
+"""The cache for decoding. N rows, B sequences, H heads, G key heads, E head width, C places in the cache."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from graftwork import Packing, attention, to_device
 
-_GROWTH = 128
+_LEAST_CAPACITY = 256
 
-Linear = Callable[[Tensor], Tensor]
+
+def steps_between_reads(device: torch.device) -> int:
+    """Reading tokens makes the host wait for an accelerator, which then stands idle until it has more work."""
+    return 1 if device.type == "cpu" else 8
+
+
+def compiled_step(step: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
+    """One graph for a step that uses a `Cache(compiled=True)`. On CUDA it is replayed as a CUDA graph."""
+    compiled = torch.compile(step, fullgraph=True, mode="reduce-overhead" if device.type == "cuda" else None)
+    return lambda *inputs: compiled(*inputs).clone()  # the next replay overwrites a CUDA graph's output
+
+
+def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """As `F.rms_norm` of [N, D]. On a CPU, where that is not one kernel, this takes fewer operations."""
+    if not states.is_cpu or states.dtype != torch.float32:
+        return F.rms_norm(states, states.shape[1:], weight, eps)
+    squares = torch.linalg.vecdot(states, states)[:, None]
+    return (states * squares.div_(states.shape[1]).add_(eps).rsqrt_()).mul_(weight)
 
 
 class Cache:
-    """The keys and values of B sequences: first their prompts, packed, then one row of each at a time."""
+    """The keys and values of B sequences: first their prompts, packed, then one row of each at a time.
 
-    def __init__(self) -> None:
+    Call `advance` before each step, and `attend` in each layer. On an accelerator, and for a compiled step, its tensors
+    keep their shapes and addresses from step to step. They change only when the capacity doubles, or in `keep`.
+    """
+
+    def __init__(self, compiled: bool = False) -> None:
         self.lengths: list[int] = []
-        self._held: dict[Hashable, Tensor] = {}  # each [B, 2 G, capacity, E]
+        self.is_prompt = True
+        self._is_compiled, self._capacity = compiled, 0
+        self._held: dict[int, Tensor] = {}  # by layer, each [B, 2 G, C, E]
+        self._mask: Tensor | None = None  # [B, 1, 1, C], added to the scores
 
     def advance(self, packing: Packing) -> Tensor:
         """Make room for the rows of `packing`, and return their positions."""
-        self._is_prompt, self._packing = not self.lengths, packing
-        self._positions = (
-            packing.positions if self._is_prompt else to_device(torch.tensor(self.lengths), packing.device)
-        )
-        self.lengths = packing.lengths if self._is_prompt else [length + 1 for length in self.lengths]
-        self._longest, self._visible = max(self.lengths), None
-        if not self._is_prompt and min(self.lengths) < self._longest:
-            self._visible = torch.arange(self._longest, device=packing.device) <= self._positions[:, None, None, None]
+        self.is_prompt = not self.lengths
+        self.lengths = packing.lengths if self.is_prompt else [length + 1 for length in self.lengths]
+        longest = max(self.lengths)
+        if longest >= self._capacity:
+            self._grow(max(_LEAST_CAPACITY, 1 << longest.bit_length()))
+        # On a CPU, attending to empty places would cost more than changing shapes does.
+        self._visible = longest if packing.device.type == "cpu" and not self._is_compiled else self._capacity
+        self._needs_mask = min(self.lengths) < self._visible
+        if self.is_prompt:
+            self._packing, self._rows, self._positions = packing, packing.sequence, packing.positions
+        elif self._mask is None:
+            self._start_steps(packing.device)
+        else:
+            self._positions += 1
+            self._mask.scatter_(3, self._positions.view(-1, 1, 1, 1), 0.0)
         return self._positions
 
-    def attend(self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Causal attention of the latest rows. query [N, H, E], key and value [N, G, E] -> [N, H E]"""
-        both, longest = torch.cat([key, value], 1), self._longest
-        held = self._held.get(layer)
-        if held is None or held.shape[2] < longest:
-            held = both.new_zeros(len(self.lengths), both.shape[1], 0, both.shape[2]) if held is None else held
-            held = self._held[layer] = F.pad(held, (0, 0, 0, longest - held.shape[2] + _GROWTH))
-        if self._is_prompt or self._visible is not None:
-            held[self._packing.sequence, :, self._positions] = both
+    def attend(self, layer: int, projected: Tensor, heads: int) -> Tensor:
+        """Causal attention of the latest rows. Their queries, keys and values [N, H + 2 G, E] -> [N, H E]"""
+        query, both = projected[:, :heads], projected[:, heads:]
+        if self.is_prompt:
+            self._held[layer] = both.new_zeros(len(self.lengths), both.shape[1], self._capacity, both.shape[2])
+            self._held[layer][self._rows, :, self._positions] = both
+            return attention(query, *both.chunk(2, 1), self._packing, causal=True).flatten(1)
+        held, mask = self._held[layer], None
+        if self._needs_mask:
+            assert self._mask is not None
+            held[self._rows, :, self._positions] = both
+            mask = self._mask.narrow(3, 0, self._visible)
         else:
-            held.select(2, longest - 1).copy_(both)
-        if self._is_prompt:
-            return attention(query, key, value, self._packing, causal=True).flatten(1)
-        keys, values = held.narrow(2, 0, longest).chunk(2, 1)
+            held.select(2, self._visible - 1).copy_(both)
+        keys, values = held.narrow(2, 0, self._visible).chunk(2, 1)
         # The heads that share a key head stand where its queries would, so no key is copied.
-        grouped = query.view(len(query), key.shape[1], -1, key.shape[2])  # [B, G, H / G, E]
-        return F.scaled_dot_product_attention(grouped, keys, values, self._visible).flatten(1)
+        grouped = query.unflatten(1, (keys.shape[1], -1))  # [B, G, H / G, E]
+        return F.scaled_dot_product_attention(grouped, keys, values, mask).flatten(1)
 
     def keep(self, rows: list[int], index: Tensor) -> None:
         """Go on with these sequences alone. `index` is `rows` on the device."""
-        self.lengths = [self.lengths[row] for row in rows]
-        self._held = {layer: held[index] for layer, held in self._held.items()}
+        self.lengths, self._mask = [self.lengths[row] for row in rows], None
+        for layer, held in self._held.items():
+            self._held[layer] = held[index]
 
+    def _grow(self, capacity: int) -> None:
+        for layer, held in self._held.items():
+            self._held[layer] = F.pad(held, (0, 0, 0, capacity - self._capacity))
+        self._capacity, self._mask = capacity, None
 
-def joined(*layers: Any, first: int = 0) -> Linear:
-    """The outputs of linear layers side by side, from column `first` on, for inference. [N, in] -> [N, out]
-
-    Under `--precision int8` that is one product, with a LoRA update merged in, and is kept with the first layer.
-    Otherwise a joined copy would double the weights' memory for little gain, so the layers run as they are.
-    """
-    prepare = getattr(getattr(layers[0], "product", None), "prepare", None)
-    if prepare is None:
-        return _as_they_are(layers, first)
-    kept = vars(layers[0]).setdefault("_joined", {})
-    if (key := (*layers[1:], first)) not in kept:
-        affine = _as_one(layers, first)
-        kept[key] = prepare(*affine) if affine else functools.partial(_each, layers, first)
-    linear: Linear = kept[key]
-    return linear
-
-
-def _as_they_are(layers: tuple[Any, ...], first: int) -> Linear:
-    if first and (affine := _as_one(layers, first)):  # a part of a head
-        return functools.partial(F.linear, weight=affine[0], bias=affine[1])
-    return functools.partial(_each, layers, first) if first or len(layers) > 1 else layers[0]
-
-
-def _each(layers: tuple[Any, ...], first: int, rows: Tensor) -> Tensor:
-    return torch.cat([layer(rows) for layer in layers], 1)[:, first:]
-
-
-def _as_one(layers: tuple[Any, ...], first: int) -> tuple[Tensor, Tensor | None] | None:
-    """A weight and a bias that do what the layers do; `None` where an adapter does more than add its `delta()`."""
-    if not all(isinstance(layer, nn.Linear) for layer in layers):
-        return None
-    # Where gradients are enabled, a layer multiplies exactly, whatever the precision.
-    with torch.autocast(layers[0].weight.device.type, enabled=False), torch.enable_grad():
-        weights = [layer.weight + layer.delta() if hasattr(layer, "delta") else layer.weight for layer in layers]
-        weight, bias = torch.cat([own[first:] for own in weights]).detach(), None
-        if layers[0].bias is not None:
-            bias = torch.cat([layer.bias[first:] for layer in layers]).detach()
-        probe = torch.arange(weight.shape[1], dtype=weight.dtype, device=weight.device).cos()[None]
-        expected = _each(layers, first, probe)
-        is_same = (F.linear(probe, weight, bias) - expected).abs().max() <= 1e-4 * expected.abs().max()
-    return (weight, bias) if is_same else None
+    def _start_steps(self, device: torch.device) -> None:
+        self._rows = torch.arange(len(self.lengths), device=device)
+        self._positions = to_device(torch.tensor(self.lengths) - 1, device)
+        is_empty = torch.arange(self._capacity, device=device) > self._positions.view(-1, 1, 1, 1)
+        self._mask = self._held[0].new_zeros(is_empty.shape).masked_fill_(is_empty, -torch.inf)
+        if self._is_compiled:
+            for tensor in (self._rows, self._positions, self._mask, *self._held.values()):
+                torch._dynamo.mark_static_address(tensor)

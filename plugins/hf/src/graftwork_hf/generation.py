@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from graftwork import Packing, UserError, pack, to_device
 from graftwork_hf import llama
-from graftwork_hf.decoding import Cache
+from graftwork_hf.decoding import steps_between_reads
 from graftwork_hf.loading import stated_context
 from graftwork_hf.sampling import Sampler, SamplingOptions
 
@@ -80,25 +80,32 @@ def _decode(
     model: Any, prompts: list[np.ndarray], limits: list[int], ends: list[int], sampler: Sampler
 ) -> list[list[int]]:
     """A row that has ended leaves the model's batch. The sampler still sees all, each with its last logits."""
-    decoder, cache, device = llama.Decoder(model, sampler.first_token), Cache(), model.device
+    decoder, device = llama.Decoder(model, sampler.first_token, sampler.options.compile), model.device
     seen, (ids, packing) = to_device((torch.from_numpy(_padded(prompts)), pack(prompts)), device)
     rows, index = list(range(len(prompts))), torch.arange(len(prompts), device=device)
     continued: list[list[int]] = [[] for _ in prompts]
-    logits = decoder(ids, packing, cache)
+    ending, unread = set(ends), 0
+    logits = decoder(ids, packing)
     packing = Packing([1] * len(rows), device)
     while True:
         chosen = sampler.choose(seen, logits.float())
-        seen, tokens = torch.cat([seen, chosen[:, None]], 1), chosen.tolist()  # the step's one wait for the device
-        for row in rows:
-            continued[row].append(tokens[row])
-        kept = [n for n, row in enumerate(rows) if tokens[row] not in ends and len(continued[row]) < limits[row]]
-        if not kept:
-            return continued
-        if len(kept) < len(rows):
-            cache.keep(kept, places := to_device(torch.tensor(kept), device))
-            rows, index, packing = [rows[n] for n in kept], index[places], Packing([1] * len(kept), device)
-        latest = decoder(chosen[index], packing, cache)
-        logits = latest if len(rows) == len(prompts) else logits.index_copy(0, index, latest)
+        seen, unread = torch.cat([seen, chosen[:, None]], 1), unread + 1
+        if unread == steps_between_reads(device) or all(len(continued[row]) + unread >= limits[row] for row in rows):
+            tokens, unread = seen[:, -unread:].tolist(), 0  # the only wait for the device
+            for row in rows:
+                continued[row] += tokens[row]
+            kept = [
+                n for n, row in enumerate(rows) if ending.isdisjoint(tokens[row]) and len(continued[row]) < limits[row]
+            ]
+            if not kept:
+                return continued
+            if len(kept) < len(rows):
+                decoder.cache.keep(kept, places := to_device(torch.tensor(kept), device))
+                rows, index, packing = [rows[n] for n in kept], index[places], Packing([1] * len(kept), device)
+        if len(rows) == len(prompts):
+            logits = decoder(chosen, packing)
+        else:
+            logits = logits.index_copy(0, index, decoder(chosen[index], packing))
 
 
 def _padded(prompts: list[np.ndarray]) -> np.ndarray:

@@ -12,15 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graftwork import Packing
-from graftwork_hf.decoding import Cache, joined
+from graftwork_hf.decoding import Cache, compiled_step, rms_norm
+from graftwork_hf.joining import join_layers, joined
 
 _KINDS = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def is_llama(model: Any) -> bool:
     """Whether its blocks are Llama's, as transformers itself writes them."""
-    is_known = model.config.model_type in _KINDS and type(model).__module__.startswith("transformers.")
-    return is_known and model.config.hidden_act == "silu"
+    return has_llama_blocks(model.config) and type(model).__module__.startswith("transformers.")
+
+
+def has_llama_blocks(config: Any) -> bool:
+    return config.model_type in _KINDS and config.hidden_act == "silu"
 
 
 def suits(model: Any, longest: int) -> bool:
@@ -29,40 +33,61 @@ def suits(model: Any, longest: int) -> bool:
         return False
     # Hooks would not be called, and a norm that an adapter has wrapped is no longer its weight alone.
     for name, module in model.named_modules():
-        if module._forward_hooks or module._forward_pre_hooks:
+        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        if not all(getattr(hook, "may_be_skipped", False) for hook in hooks):
             return False
         if name.endswith("norm") and not type(module).__name__.endswith("RMSNorm"):
             return False
     return longest <= (getattr(model.config, "sliding_window", None) or longest)
 
 
-class Decoder:
-    def __init__(self, model: Any, first_token: int) -> None:
-        self._body, self._eps = model.base_model, model.config.rms_norm_eps
-        self._blocks = [_Block(layer, model.config) for layer in self._body.layers]
-        self._head = joined(model.get_output_embeddings(), first=first_token)
+def join_projections(model: Any) -> None:
+    """In place, for a model that only predicts. Each block is then four matrix products."""
+    if not is_llama(model):
+        return
+    for layer in model.base_model.layers:
+        join_layers(layer.self_attn, "q_proj", "k_proj", "v_proj")
+        join_layers(layer.self_attn, "o_proj")
+        join_layers(layer.mlp, "gate_proj", "up_proj")
+        join_layers(layer.mlp, "down_proj")
+    join_layers(model, "lm_head")
 
-    def __call__(self, ids: Tensor, packing: Packing, cache: Cache) -> Tensor:
+
+class Decoder:
+    def __init__(self, model: Any, first_token: int, compile: bool = False) -> None:
+        self._body, self._eps = model.base_model, model.config.rms_norm_eps
+        self._blocks = [_Block(layer, number, model.config) for number, layer in enumerate(self._body.layers)]
+        self._head = joined(model.get_output_embeddings(), first=first_token)
+        self._step = compiled_step(self.step, model.device) if compile else self.step
+        self.cache = Cache(compiled=compile)
+
+    def __call__(self, ids: Tensor, packing: Packing) -> Tensor:
         """ids [N] -> each sequence's next logits, from `first_token` on."""
         states = self._body.embed_tokens(ids)
-        cos, sin = (each[0, :, None] for each in self._body.rotary_emb(states, cache.advance(packing)[None]))
-        half = sin.shape[2] // 2
-        sin = torch.cat([-sin[..., :half], sin[..., half:]], 2)  # [N, 1, E]
+        # Outside the step, because some kinds of RoPE branch on the positions.
+        cos, sin = (each[0, :, None] for each in self._body.rotary_emb(states, self.cache.advance(packing)[None]))
+        sin[..., : sin.shape[2] // 2].neg_()  # [N, 1, E]
+        if not self.cache.is_prompt:
+            return self._step(states, cos, sin)
         for block in self._blocks:
-            states = block(states, cos, sin, cache)
-        if len(states) > len(packing):
-            states = states[packing.offsets[1:] - 1]
-        return self._head(F.rms_norm(states, states.shape[1:], self._body.norm.weight, self._eps))
+            states = block(states, cos, sin, self.cache)
+        return self._logits(states[packing.offsets[1:] - 1])
+
+    def step(self, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """One token of each sequence. No shape depends on their lengths, and nothing is read from the device."""
+        for block in self._blocks:
+            states = block(states, cos, sin, self.cache)
+        return self._logits(states)
+
+    def _logits(self, states: Tensor) -> Tensor:
+        return self._head(rms_norm(states, self._body.norm.weight, self._eps))
 
 
 class _Block:
-    def __init__(self, layer: Any, config: Any) -> None:
+    def __init__(self, layer: Any, number: int, config: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self._heads, self._key_heads, self._eps = (
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            config.rms_norm_eps,
-        )
+        self._number, self._eps, self._silu = number, config.rms_norm_eps, mlp.act_fn
+        self._heads, self._key_heads = config.num_attention_heads, config.num_key_value_heads
         self._before_attention, self._before_mlp = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
         self._qkv, self._out = joined(attention.q_proj, attention.k_proj, attention.v_proj), joined(attention.o_proj)
         self._gate_and_up, self._down = joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj)
@@ -72,14 +97,16 @@ class _Block:
             self._head_norms = torch.stack(norms)
 
     def __call__(self, states: Tensor, cos: Tensor, sin: Tensor, cache: Cache) -> Tensor:
-        (rows, width), head_width = states.shape, cos.shape[2]
-        projected = self._qkv(F.rms_norm(states, (width,), self._before_attention, self._eps))
-        sizes = self._heads + self._key_heads, self._key_heads
-        turning, value = projected.view(rows, -1, head_width).split_with_sizes(sizes, 1)
+        head_width = cos.shape[2]
+        projected = self._qkv(rms_norm(states, self._before_attention, self._eps)).unflatten(1, (-1, head_width))
+        # Queries and keys are rotated in place, so that keys stay beside their values and enter the cache in one write.
+        rotated = projected[:, : self._heads + self._key_heads]
         if self._head_norms is not None:
-            turning = F.rms_norm(turning.float(), (head_width,), None, self._eps) * self._head_norms
-        turned = torch.addcmul(turning * cos, turning.roll(head_width // 2, 2), sin).to(value.dtype)
-        query, key = turned.split_with_sizes((self._heads, self._key_heads), 1)
-        states = states + self._out(cache.attend(self, query, key, value))
-        gate, up = self._gate_and_up(F.rms_norm(states, (width,), self._before_mlp, self._eps)).chunk(2, 1)
-        return states + self._down(F.silu(gate).mul_(up))
+            rotated.copy_(F.rms_norm(rotated.float(), (head_width,), None, self._eps) * self._head_norms)
+        swapped = rotated.roll(head_width // 2, 2)
+        rotated.mul_(cos).addcmul_(swapped, sin)
+        states = states + self._out(cache.attend(self._number, projected, self._heads))
+        gate, up = self._gate_and_up(rms_norm(states, self._before_mlp, self._eps)).chunk(2, 1)
+        # A server can pause a long prompt only where it calls a module.
+        gate = self._silu(gate) if cache.is_prompt else F.silu(gate)
+        return states + self._down(gate.mul_(up))

@@ -6,7 +6,7 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -121,20 +121,25 @@ def load_processor(base: Base) -> Any:
     return _load(AutoProcessor, base, "", "processor")
 
 
-def load_model(auto_class: Any, base: Base, dropout: float | None = None, subfolder: str = "") -> Any:
-    """In fp32 and eval mode, as `base.with_weights` and `base.defer` say. For `dropout`, see `load_config`."""
+def load_model(
+    auto_class: Any, base: Base, dropout: float | None = None, subfolder: str = "", handled: Sequence[str] = ()
+) -> Any:
+    """In fp32 and eval mode, as `base.with_weights` and `base.defer` say. For `dropout`, see `load_config`.
+
+    `handled` names the layers that the model's own code adds, if the caller implements them itself.
+    """
     config = load_config(base, subfolder, dropout)
     with torch.random.fork_rng([]), quiet():  # the task's own draws must not depend on the way of loading
         if not base.with_weights:
             return streaming.skeleton(auto_class, config)
         streamed = _streamed(auto_class, base, subfolder, config, base.defer) if base.defer else None
         model, unused = streamed or _whole(auto_class, base, subfolder, config)
-    if code := getattr(config, "auto_map", None):
+    if (code := getattr(config, "auto_map", None)) and not handled:
         _warn_once(
             f"{base.name}: its auto_map names code of its own ({next(iter(code.values()))}), which is never run. "
             f"It is loaded as transformers' {type(model).__name__}, which may compute something else."
         )
-    if left_out := sorted(key for key in unused if not _HEADS.search(key)):
+    if left_out := sorted(key for key in unused if not _HEADS.search(key) and not key.startswith(tuple(handled))):
         _warn_once(
             f"{base.name}: {type(model).__name__} has no place for {len(left_out)} of its weights, which are left out: "
             f"{', '.join(left_out[:4])}{', …' if left_out[4:] else ''}"

@@ -16,11 +16,14 @@ _BLOCK, _IN_CACHE = 4096, 2**19
 """Of `_InBlocks`: the classes in one product, and the logits in one softmax."""
 
 
-def cross_entropy(head: Any, states: Tensor, labels: Tensor, top: int = 0) -> tuple[Tensor, Tensor]:
+def cross_entropy(
+    head: Any, states: Tensor, labels: Tensor, top: int = 0, *, fused: Any = None
+) -> tuple[Tensor, Tensor]:
     """The summed loss, and how many labels are among the `top` likeliest classes.
 
     `head` is any module with `out_features`, an adapted layer included: states [N, D] -> [N, out_features].
     Every one of `labels` [N] counts, so select the rows that have a label first.
+    `fused(logits, labels)` is a kernel for the summed loss, used in training where `top` is 0.
     """
     device, rows = states.device.type, _rows_at_once(head, states)
     trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
@@ -35,7 +38,7 @@ def cross_entropy(head: Any, states: Tensor, labels: Tensor, top: int = 0) -> tu
                 getattr(head, "product", F.linear), labels, rows, top, states, *head.weight_parts()
             )
         else:
-            result = _GradientsInForward.apply(head, labels, rows, top, states, *trained)
+            result = _GradientsInForward.apply(head, labels, rows, top, fused, states, *trained)
         return result
 
     def measure(part: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,12 +78,27 @@ def _measure(log_probabilities: Tensor, labels: Tensor, top: int) -> tuple[Tenso
     return -own.sum(), hits
 
 
+def _by_torch(logits: Tensor, labels: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed loss, the hits, and the loss's gradient by the logits."""
+    slope = _log_probabilities(logits)
+    loss, hits = _measure(slope, labels, top)
+    slope.exp_()[torch.arange(len(labels), device=labels.device), labels] -= 1
+    return loss, hits, slope.to(logits.dtype)
+
+
+def _by_kernel(fused: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    with torch.enable_grad():
+        leaf = logits.detach().requires_grad_()
+        loss = fused(leaf, labels)
+    return loss.detach().float(), labels.new_zeros(()), torch.autograd.grad(loss, leaf)[0]
+
+
 class _GradientsInForward(torch.autograd.Function):
     """A sum's gradient is known up to one factor, so each chunk's is taken at once and nothing is recomputed."""
 
     @staticmethod
     def forward(
-        ctx: Any, head: Any, labels: Tensor, rows: int, top: int, states: Tensor, *trained: Tensor
+        ctx: Any, head: Any, labels: Tensor, rows: int, top: int, fused: Any, states: Tensor, *trained: Tensor
     ) -> tuple[Tensor, Tensor]:
         losses, hits, by_state = [], [], []
         by_parameter: list[Tensor] = []
@@ -88,10 +106,9 @@ class _GradientsInForward(torch.autograd.Function):
             with torch.enable_grad():
                 part = part.detach().requires_grad_()
                 logits = head(part)
-            slope = _log_probabilities(logits)
-            loss, hit = _measure(slope, wanted, top)
-            slope.exp_()[torch.arange(len(wanted), device=wanted.device), wanted] -= 1
-            slope = slope.to(logits.dtype)
+            loss, hit, slope = (
+                _by_kernel(fused, logits, wanted) if fused and not top else _by_torch(logits, wanted, top)
+            )
             first, *rest = torch.autograd.grad(logits, [part, *trained], slope, materialize_grads=True)
             if by_parameter:
                 torch._foreach_add_(by_parameter, rest)
@@ -107,7 +124,7 @@ class _GradientsInForward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, None, *(gradient * grads[0] for gradient in ctx.saved_tensors)
+        return None, None, None, None, None, *(gradient * grads[0] for gradient in ctx.saved_tensors)
 
 
 class _InBlocks(torch.autograd.Function):

@@ -20,7 +20,7 @@ _IMPLEMENTATION = "graftwork_packed_sdpa"
 _ROWS_ON_CPU = 2048
 """Rows in one call, so that a layer's activations stay in the processor's cache."""
 _ROWS_PADDED = 8192
-_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window")
+_WINDOWS = ("attention_chunk_size", "window_size", "attention_window")
 
 _is_packed_call: ContextVar[bool] = ContextVar("is_packed_call", default=False)
 
@@ -33,7 +33,9 @@ class Packed:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        windows = (getattr(model.config, name, None) for name in _WINDOWS)
+        # A model that supports flash attention tells each layer's sliding window to the attention function.
+        names = _WINDOWS if getattr(model, "_supports_flash_attn", False) else (*_WINDOWS, "sliding_window")
+        windows = (getattr(model.config, name, None) for name in names)
         self._longest = min((window for window in windows if isinstance(window, int) and window > 0), default=2**31)
         self._first_position = 0 if model.device.type == "meta" else self._probe()  # there, only its size is asked
         if not self.is_packed:
@@ -45,7 +47,7 @@ class Packed:
         return self._first_position is not None
 
     def __call__(self, ids: Tensor, packing: Packing) -> Tensor:
-        # Packed attention has no window, so it is right only for sequences that fit in one.
+        # Packed attention knows no other kind of window, so it is right only for sequences that fit in one.
         if self._first_position is None or max(packing.lengths) > self._longest:
             return self._padded(ids, packing)
         in_parts = ids.device.type == "cpu" and not self._needs_one_call
@@ -169,10 +171,8 @@ def _register() -> None:
         causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
         # RoPE widens queries and keys, and backward would keep them so.
         q, k, v = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))  # -> [N, H, D]
-        attended = attention(
-            q, k, v, packing, causal=causal, dropout=options.get("dropout", 0.0), scale=options.get("scaling")
-        )
-        return attended[None], None
+        dropout, scale, window = options.get("dropout", 0.0), options.get("scaling"), options.get("sliding_window")
+        return attention(q, k, v, packing, causal=causal, dropout=dropout, scale=scale, window=window)[None], None
 
     def mask(*arguments: Any, **options: Any) -> Any:
         if _is_packed_call.get():

@@ -11,12 +11,14 @@ import numpy as np
 from torch import nn
 
 import graftwork
-from graftwork import Exporter, Output, Record, UserError, setting
+from graftwork import Dataset, Exporter, Output, Record, UserError, setting
 from graftwork_hf.activations import keep_less
 from graftwork_hf.causal import attach_packed
 from graftwork_hf.chat import ChatTemplate
 from graftwork_hf.export import TransformersExporter
 from graftwork_hf.generation import end_tokens, generate
+from graftwork_hf.liger import check_liger, use_liger
+from graftwork_hf.llama import join_projections
 from graftwork_hf.loading import load_config, load_model, load_tokenizer, pin_revision, stated_context
 from graftwork_hf.sampling import SamplingOptions
 
@@ -26,6 +28,7 @@ _CONTEXT_IF_UNSTATED = 2048
 class CausalLMSettings(graftwork.Settings):
     max_length: int | None = setting(None, "The context, in tokens. null: the model's.", ge=4)
     dropout: float | None = setting(None, "Replaces every dropout rate of the model. null: its own.", ge=0, lt=1)
+    liger: bool = setting(False, "Train with Liger's fused kernels, on a GPU. Needs `graftwork install liger`.")
 
 
 class TextOptions(SamplingOptions):
@@ -82,14 +85,29 @@ class CausalLMTask(graftwork.Task):
     def build(self) -> nn.Module:
         model: nn.Module = self.load_model()
         attach_packed(model)
-        keep_less(model)
+        if self._uses_liger:
+            use_liger(model)
+        else:
+            keep_less(model)
         return model
+
+    def validate(self, dataset: Dataset, batch_size: int) -> None:
+        super().validate(dataset, batch_size)
+        if self._uses_liger:
+            check_liger(self.load_config(), self.device)
+
+    @property
+    def _uses_liger(self) -> bool:
+        return bool(getattr(self.settings, "liger", False))  # a subclass may have settings of its own
 
     def adapter_targets(self, model: nn.Module) -> Sequence[str]:
         from transformers.pytorch_utils import Conv1D
 
         inner = {module for block in self.blocks(model) for module in block.modules()}
         return [name for name, layer in model.named_modules() if layer in inner and type(layer) in (nn.Linear, Conv1D)]
+
+    def speed_up_predict(self, model: Any) -> None:
+        join_projections(model)
 
     def prompt_ids(self, row: Record) -> Sequence[int] | np.ndarray:
         """The tokens that `predict` continues, or a `UserError` without a place. By default the field `text`."""

@@ -72,7 +72,7 @@ class PeftExporter(Exporter):
         }
         stored = {f"base_model.model.{k}": v.detach().cpu().contiguous().clone() for k, v in (tensors | others).items()}
         safetensors.torch.save_file(stored, path / "adapter_model.safetensors", metadata={"format": "pt"})
-        if causal:
+        if model.can_generate():
             save_for_export(path, model.generation_config)
         if described.processor is not None:
             save_for_export(path, described.processor)

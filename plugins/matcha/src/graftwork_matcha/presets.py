@@ -40,7 +40,7 @@ SMALL: dict[str, Any] = {
     "train.average": 0.998,
     "train.clip_norm": 1.0,
     "train.batch_size": 8,
-    "train.precision": "fp32",  # at this width, casting costs more than bf16 saves
+    "train.cpu_precision": "fp32",  # at this width, casting costs more than bf16 saves
     "train.steps": 20_000,
     "train.evaluate_every": 500,
     "train.log_every": 50,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import posixpath
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -180,15 +181,17 @@ def _load_stage(base: Base, stage: Stage, width: int) -> nn.Module:
         module = Dense(
             width, config["out_features"], config.get("bias", True), activation, bool(config.get("use_residual"))
         )
-    if path := find_file(base, f"{stage.folder}/model.safetensors"):
+    if path := find_file(base, posixpath.join(stage.folder, "model.safetensors")):
         weights = safetensors.torch.load_file(path)
-    elif path := find_file(base, f"{stage.folder}/pytorch_model.bin"):
+    elif path := find_file(base, posixpath.join(stage.folder, "pytorch_model.bin")):
         weights = torch.load(path, "cpu", weights_only=True)
     else:
         raise UserError(f"--base {base.name}: {stage.folder} holds no weights. Copy the whole model again.")
     try:
+        if prefix := config.get("weights"):  # they are among the encoder's, under this name
+            weights = {name: weights[f"{prefix}.{name.rpartition('.')[2]}"] for name in module.state_dict()}
         module.load_state_dict(weights)
-    except RuntimeError as error:
+    except (RuntimeError, KeyError) as error:
         raise UserError(
             f"--base {base.name}: the weights in {stage.folder} do not fit its {width} inputs and its config.json. "
             "Leave task.pooling as the base has it, or copy the model again."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -122,11 +122,15 @@ def fit_codes(
     return codebooks
 
 
-def encode_takes(codec: Codec, samples: np.ndarray, takes: int) -> np.ndarray:
-    """[frames, takes, codebooks]. Begun a fraction of a frame later, the same sound has other codes."""
-    shifts = (codec.hop * take // takes for take in range(takes))
-    padded = np.pad(samples, (0, codec.hop), "reflect")
-    return np.stack([codec.encode(padded[shift : shift + len(samples)]) for shift in shifts], 1)
+def encode_takes(codec: Codec, clips: Sequence[np.ndarray], takes: int) -> list[np.ndarray]:
+    """For each clip [frames, takes, codebooks]. Begun a fraction of a frame later, the same sound has other codes."""
+    shifts = [codec.hop * take // takes for take in range(takes)]
+    shifted = []
+    for samples in clips:
+        padded = np.pad(samples, (0, codec.hop), "reflect")
+        shifted += [padded[shift : shift + len(samples)] for shift in shifts]
+    codes = codec.encode_batch(shifted)
+    return [np.stack(codes[start : start + takes], 1) for start in range(0, len(codes), takes)]
 
 
 def frame_places(ends: np.ndarray, frames: int, takes: int) -> np.ndarray:

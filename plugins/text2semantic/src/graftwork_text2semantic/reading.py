@@ -48,6 +48,7 @@ _FASTEST_SPEECH = 80
 """Characters a second, several times what anyone can say."""
 _FRAMES_FOR_ENTROPY = 2_000_000
 _MOST_TAKES, _SECONDS_OF_TAKES = 8, 3600
+_CLIPS_AT_ONCE = 16
 _SECONDS_WITHOUT_ALIGNMENT = 50 * 3600
 _TEACHER_NAME = "the teacher"
 
@@ -195,8 +196,7 @@ class ReadingTask(TextTask):
 
     def _encode_taught(self, examples: list[Example]) -> None:
         items = []
-        for example in track(examples, "Encoding the teacher's clips", len(examples)):
-            codes = self._encode(example.values["audio"], takes=1)
+        for example, codes in track(self._with_codes(examples, 1), "Encoding the teacher's clips", len(examples)):
             with suppress(UserError):  # one that is too long is not missed
                 items.append(self._item(example, codes, TEACHER))
         if 2 * len(items) < len(examples):
@@ -212,18 +212,22 @@ class ReadingTask(TextTask):
         return int(self.settings.takes or self.assets.load("takes")["count"])
 
     def prepare(self, examples: Sequence[Example]) -> Iterator[Mapping[str, Any] | Problem]:
-        for example in examples:
-            values = example.values
-            # A fault of the codec is no fault of the row.
-            codes = self._encode(values["audio"], self._takes) if "audio" in values and self.codec else None
+        for example, codes in self._with_codes(examples, self._takes):  # a fault of the codec is no fault of a row
             try:
                 yield self._item(example, codes, self.speakers.of_example(example))
             except UserError as error:
                 yield Problem(example.place, str(error))
 
-    def _encode(self, path: str, takes: int) -> np.ndarray:
-        assert self.codec is not None
-        return encode_takes(self.codec, load_audio(path, self.codec.sample_rate), takes)
+    def _with_codes(self, examples: Sequence[Example], takes: int) -> Iterator[tuple[Example, np.ndarray | None]]:
+        """`None` for a row without audio, or if the run has no codec."""
+        for start in range(0, len(examples), _CLIPS_AT_ONCE):
+            group, codes = examples[start : start + _CLIPS_AT_ONCE], {}
+            paths = [example.values["audio"] for example in group if "audio" in example.values]
+            if paths and self.codec:
+                clips = [load_audio(path, self.codec.sample_rate) for path in paths]
+                codes = dict(zip(paths, encode_takes(self.codec, clips, takes), strict=True))
+            for example in group:
+                yield example, codes.get(example.values.get("audio"))
 
     def _item(self, example: Example, codes: np.ndarray | None, speaker: int) -> dict[str, Any]:
         values = example.values
@@ -249,6 +253,7 @@ class ReadingTask(TextTask):
         return item | {"text": values["text"], "speaker": speaker, "seconds": seconds, "audio": values.get("audio", "")}
 
     def validate(self, dataset: Dataset, batch_size: int) -> None:
+        super().validate(dataset, batch_size)
         if self.settings.word_errors and not self.codec:
             raise UserError("task.word_errors: without a codec there is nothing to hear. Set task.codec.")
         self._judge.check(self.language)

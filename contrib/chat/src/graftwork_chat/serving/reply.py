@@ -13,7 +13,7 @@ from graftwork import Record, UserError
 from graftwork_chat.base import ChatModelTask
 from graftwork_chat.rows import Row
 from graftwork_chat.serving.tool_calls import Call, CallFormat
-from graftwork_hf import Sampler, end_tokens, generate
+from graftwork_hf import Sampler, end_tokens, generate, steps_between_reads
 
 
 @dataclass
@@ -40,14 +40,25 @@ def write_reply(
     ends = end_tokens(model)
     answer = _Answer(task.tokenizer, ends, stops, call_format)
 
+    unread: list[Tensor] = []
+
+    def read() -> None:
+        for token in torch.cat(unread).tolist() if unread else ():
+            if not answer.has_stopped:
+                answer.add(token)
+                send(answer.take_settled())
+        unread.clear()
+
     class Watching(Sampler):
         def choose(self, ids: Tensor, logits: Tensor) -> Tensor:
             chosen = super().choose(ids, logits)
-            answer.add(int(chosen))
-            send(answer.take_settled())
+            unread.append(chosen)
+            if len(unread) == steps_between_reads(self.device):
+                read()
             return torch.full_like(chosen, ends[0]) if answer.has_stopped else chosen
 
     generate(model, [prompt], options.max_new_tokens, options, context=task.context, sampler=Watching)
+    read()
     rest = answer.text[answer.taken :]
     calls = []
     if call_format and answer.has_stopped and call_format.marker in rest:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,6 +64,10 @@ class Codec(ABC):
     def encode(self, samples: np.ndarray) -> np.ndarray:
         """Mono at `sample_rate` -> [T, K]. Clips of equal length give equally many frames."""
 
+    def encode_batch(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """`encode` of each. A codec overrides it if it is faster on several clips at once."""
+        return [self.encode(clip) for clip in clips]
+
     @abstractmethod
     def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
         """[T, K] -> [T × hop]. `options` matter to a codec that goes through mels."""
@@ -114,9 +118,8 @@ def load_codec(assets: Assets) -> Codec:
 
 @contextmanager
 def in_fp32(device: torch.device) -> Iterator[None]:
-    """For a pretrained codec, so that its codes do not depend on the run's precision."""
-    no_tf32 = torch.backends.cudnn.flags(torch.backends.cudnn.enabled, deterministic=True, allow_tf32=False)
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), no_tf32:
+    """For a pretrained codec, so that its codes do not depend on the run's precision. A GPU convolves in TF32."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
 

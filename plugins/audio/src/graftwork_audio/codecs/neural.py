@@ -1,4 +1,4 @@
-"""Pretrained codecs from transformers. They run in fp32, a clip at a time, so that codes do not depend on a batch."""
+"""Pretrained codecs from transformers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import importlib.util
 import math
 import os
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,6 +20,7 @@ from graftwork_audio.vocoders import VocoderOptions
 
 _FOLDER = "codec"
 _USUAL_CODEBOOKS = 8
+_SECONDS_AT_ONCE = 60
 
 
 class Neural(Codec):
@@ -68,14 +69,34 @@ class Neural(Codec):
         return self
 
     def encode(self, samples: np.ndarray) -> np.ndarray:
+        return self._encode_together([samples])[0]
+
+    def encode_batch(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self.model.device.type == "cpu":  # it gains nothing there, and takes memory
+            return super().encode_batch(clips)
+        codes: dict[int, np.ndarray] = {}
+        for batch in self._batches([math.ceil(len(clip) / self.hop) for clip in clips]):
+            codes.update(zip(batch, self._encode_together([clips[index] for index in batch]), strict=True))
+        return [codes[index] for index in range(len(clips))]
+
+    def _batches(self, frames: list[int]) -> Iterator[list[int]]:
+        """Padding would change the codes of a codec that looks ahead, so its batches have clips of one length."""
+        is_causal = getattr(self.model.config, "use_causal_conv", False)
+        waiting = sorted(range(len(frames)), key=lambda index: -frames[index])
+        while waiting:
+            longest = frames[waiting[0]]
+            room = max(1, _SECONDS_AT_ONCE * self.sample_rate // (max(1, longest) * self.hop))
+            batch = [index for index in waiting[:room] if is_causal or frames[index] == longest]
+            waiting = waiting[len(batch) :]
+            yield batch
+
+    def _encode_together(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         # Whole frames: left to themselves, some codecs round up and some drop the end.
-        whole = torch.from_numpy(np.pad(samples.astype(np.float32), (0, -len(samples) % self.hop)))
+        frames = [math.ceil(len(clip) / self.hop) for clip in clips]
+        padded = np.stack([np.pad(clip, (0, max(frames) * self.hop - len(clip))) for clip in clips], dtype=np.float32)
         with in_fp32(self.model.device):
-            return (
-                self._encode(to_device(whole, self.model.device))[: self.codebooks, : len(whole) // self.hop]
-                .T.cpu()
-                .numpy()
-            )
+            codes = self._encode(to_device(torch.from_numpy(padded), self.model.device)).cpu().numpy()
+        return [own[: self.codebooks, :count].T for own, count in zip(codes, frames, strict=True)]
 
     def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
         refuse_vocoder(options)
@@ -93,7 +114,7 @@ class Neural(Codec):
 
     @abstractmethod
     def _encode(self, samples: Tensor) -> Tensor:
-        """[samples] -> [at least K, T]"""
+        """[B, samples] -> [B, at least K, T]"""
 
     def _decode(self, codes: Tensor) -> Any:
         return self.model.decode(audio_codes=codes).audio_values
@@ -111,7 +132,7 @@ class Encodec(Neural):
     def _encode(self, samples: Tensor) -> Tensor:
         count = self.model.quantizer.get_num_quantizers_for_bandwidth
         bandwidth = min(rate for rate in self.model.config.target_bandwidths if count(rate) >= self.codebooks)
-        codes: Tensor = self.model.encode(samples[None, None], bandwidth=bandwidth).audio_codes[0, 0]
+        codes: Tensor = self.model.encode(samples[:, None], bandwidth=bandwidth).audio_codes[0]
         return codes
 
     def _decode(self, codes: Tensor) -> Any:
@@ -126,7 +147,7 @@ class Mimi(Neural):
 
     def _encode(self, samples: Tensor) -> Tensor:
         count = max(self.codebooks, self.model.config.num_semantic_quantizers)
-        codes: Tensor = self.model.encode(samples[None, None], num_quantizers=count).audio_codes[0]
+        codes: Tensor = self.model.encode(samples[:, None], num_quantizers=count).audio_codes
         return codes
 
 
@@ -137,7 +158,7 @@ class Dac(Neural):
         return math.prod(config.downsampling_ratios), config.codebook_size, config.n_codebooks
 
     def _encode(self, samples: Tensor) -> Tensor:
-        codes: Tensor = self.model.encode(samples[None, None], n_quantizers=self.codebooks).audio_codes[0]
+        codes: Tensor = self.model.encode(samples[:, None], n_quantizers=self.codebooks).audio_codes
         return codes
 
 
@@ -151,11 +172,11 @@ class Xcodec2(Neural):
 
     def _encode(self, samples: Tensor) -> Tensor:
         # The extractor adds a sample before it rounds up to whole frames.
-        inputs = to_device(self._features(samples[:-1].cpu().numpy()), samples.device)
-        codes: Tensor = self.model.encode(inputs["input_values"], inputs["input_features"]).audio_codes[0]
+        inputs = to_device(self._features(list(samples[:, :-1].cpu().numpy())), samples.device)
+        codes: Tensor = self.model.encode(inputs["input_values"], inputs["input_features"]).audio_codes
         return codes
 
-    def _features(self, samples: np.ndarray) -> Any:
+    def _features(self, samples: list[np.ndarray]) -> Any:
         try:
             from transformers import Xcodec2FeatureExtractor
 
@@ -186,8 +207,8 @@ class NeuCodec(Neural):
         from transformers import SeamlessM4TFeatureExtractor
 
         rate, hop = self.model.config.input_sampling_rate, self.model.config.encoder_hop_length
-        heard = np.pad(soxr.resample(samples.cpu().numpy(), self.sample_rate, rate), (0, hop))
+        heard = [np.pad(soxr.resample(clip, self.sample_rate, rate), (0, hop)) for clip in samples.cpu().numpy()]
         features = SeamlessM4TFeatureExtractor(sampling_rate=rate)(heard, sampling_rate=rate, return_tensors="pt")
-        inputs = to_device([torch.from_numpy(heard)[None, None], features["input_features"]], samples.device)
-        codes: Tensor = self.model.encode(*inputs).audio_codes[0]
+        inputs = to_device([torch.from_numpy(np.stack(heard))[:, None], features["input_features"]], samples.device)
+        codes: Tensor = self.model.encode(*inputs).audio_codes
         return codes

@@ -25,7 +25,7 @@ class Reranker:
         self,
         name: str | os.PathLike[str],
         *,
-        device: str = "auto",
+        device: str | torch.device = "auto",
         precision: str = "auto",
         max_length: int | None = None,
         place: str = "--rerank",

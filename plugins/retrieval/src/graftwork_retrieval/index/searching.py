@@ -178,7 +178,7 @@ class Index:
             rankings = generation.bm25.search(queries, top, among)
         else:
             asked = self._encoder(generation).embed(queries, "query", manifest["dimensions"])
-            if mode == "exact" or manifest["faiss_recall"] is None:
+            if mode == "exact" or manifest["faiss_recall"] is None or neighbours.faiss_conflicts():
                 rankings = neighbours.exact(vectors, asked, depth, among)
             else:
                 rankings = neighbours.approximate(generation.faiss, vectors, asked, depth, among)

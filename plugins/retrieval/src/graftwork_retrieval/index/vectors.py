@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
+import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,7 +62,18 @@ def approximate(
     return rankings
 
 
+def faiss_conflicts() -> bool:
+    """On macOS, FAISS's wheel and torch each bring an OpenMP library, and a process that loads both can crash."""
+    found = importlib.util.find_spec("faiss") if sys.platform == "darwin" else None
+    return bool(found and found.origin and any(Path(found.origin).parent.glob(".dylibs/libomp*")))
+
+
 def import_faiss() -> Any:
+    if faiss_conflicts():
+        raise UserError(
+            "--faiss: on macOS, PyPI's FAISS crashes beside torch. "
+            "Build the index without --faiss, or install both FAISS and torch from conda-forge."
+        )
     try:
         import faiss
     except ImportError:

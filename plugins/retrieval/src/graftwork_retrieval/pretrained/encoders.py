@@ -44,6 +44,9 @@ def load_encoder(base: Base, recipe: TowerRecipe, dropout: float | None) -> Any:
         encoder = _load_dpr(holder, folder, config, dropout)
     elif config.model_type in _ENCODER_HALVES:
         encoder = load_model(getattr(transformers, _ENCODER_HALVES[config.model_type]), holder, dropout, folder)
+    elif handled := [stage.config["weights"] for stage in recipe.stages if "weights" in stage.config]:
+        encoder = load_model(transformers.AutoModel, holder, dropout, folder, handled=handled)
+        vars(encoder.config).pop("auto_map", None)  # it is a plain BERT now, and is exported as one
     elif config.is_encoder_decoder:
         raise refusal(base, f"this is an encoder-decoder model ({config.model_type}). Use an encoder, or a T5.")
     else:

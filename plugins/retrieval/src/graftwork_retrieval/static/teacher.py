@@ -22,7 +22,7 @@ _SMOOTHING = 1e-3
 
 class Teacher:
     def __init__(self, task: Retrieval, device: torch.device) -> None:
-        self._task, self._runtime = task, Inference(device.type)
+        self._task, self._runtime = task, Inference(device)
         with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
             model = task.build().eval()
         if "base" in task.assets:  # a run's

@@ -39,7 +39,9 @@ class Generator:
                     "Give a language model, such as google/flan-t5-base."
                 )
             kind = transformers.AutoModelForCausalLM if self.continues else transformers.AutoModelForSeq2SeqLM
-            self.runtime = Inference(device.type)
+            self.runtime = Inference(device)
+            if self.runtime.precision == "fp16" and not self.continues:  # T5's activations overflow in it
+                self.runtime = Inference(device, "fp32")
             self.model: Any = self.runtime.place(load_model(kind, base))
             self.tokenizer = tokenizer = load_tokenizer(base)
         tokenizer.padding_side = "left" if self.continues else "right"

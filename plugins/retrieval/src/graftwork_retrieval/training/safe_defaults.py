@@ -61,7 +61,7 @@ class Probe:
         """How often the base, and BM25, rank first the passage from which a few words are taken."""
         openings = [text.split()[:48] for text in passages]  # a corpus's row may go on beyond what the model sees
         queries = [" ".join(words[len(words) // 2 :][:12]) for words in openings]
-        runtime, unpooled = Inference(self.device.type), {side: self.tokens[side].unpooled() for side in SIDES}
+        runtime, unpooled = Inference(self.device), {side: self.tokens[side].unpooled() for side in SIDES}
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)  # for the layers that settings add
             model = runtime.place(BiEncoder(self.base, self.recipe, self.settings, unpooled))

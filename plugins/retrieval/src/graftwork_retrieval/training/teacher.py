@@ -15,7 +15,7 @@ from graftwork_retrieval.data import prepared
 
 class Teacher:
     def __init__(self, name: str, device: torch.device, max_length: int) -> None:
-        self.reranker = Reranker(name, device=device.type, max_length=max_length, place="task.teacher")
+        self.reranker = Reranker(name, device=device, max_length=max_length, place="task.teacher")
         self._last: tuple[list[tuple[int, int]], Tensor] | None = None
 
     def scores(self, dataset: Dataset, shared: Mapping[str, Tensor], limit: int | None, context: Context) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from graftwork import Packing, pack, to_device
-from graftwork_hf import Cache
+from graftwork_text2semantic.llama.decoding import Decoder
 from graftwork_text2semantic.llama.model import FIRST_CODE, NO_CODE, NO_UNIT, CodebookLlama
 from graftwork_text2semantic.pace import Pace
 from graftwork_text2semantic.sampling import CodeSampler, SamplingOptions, guided
@@ -42,7 +42,8 @@ def generate_aligned(
     units, unit_packing = pack([pace.said for pace in paces])
     text = model.encode_text(*to_device((units, unit_packing), device))
     first_units = unit_packing.offsets.tolist()
-    sampler, cache = CodeSampler([pace.said for pace in paces], options, device), Cache()
+    sampler = CodeSampler([pace.said for pace in paces], options, device)
+    decoder = Decoder(model.slow, options.compile)
     none_seen = torch.zeros(len(paces), 0, dtype=torch.long, device=device)  # the pace keeps a sound from being held
 
     def draw(logits: Tensor, codebook: int) -> Tensor:
@@ -55,7 +56,7 @@ def generate_aligned(
         places = [first_units[row] + paces[row].unit for row in rows] + [NO_UNIT] * (len(rows) * (copies - 1))
         speakers = [requests[row].speaker for row in rows] * copies
         inputs = to_device([torch.tensor(each) for each in (columns, speakers, places)], device)
-        states = model(inputs[0], inputs[1], Packing([1] * len(columns), device), cache, text[inputs[2]])
+        states = model(inputs[0], inputs[1], Packing([1] * len(columns), device), decoder, text[inputs[2]])
         chances = model.output(states[: len(rows)]).float().softmax(1)
         codes = model.draw_frame(states, draw)[: len(rows)]
 
@@ -66,7 +67,7 @@ def generate_aligned(
         kept = [n for n, row in enumerate(rows) if not paces[row].has_ended and len(frames[row]) < requests[row].limit]
         if 0 < len(kept) < len(rows):
             both = [copy * len(rows) + place for copy in range(copies) for place in kept]
-            cache.keep(both, to_device(torch.tensor(both), device))
+            decoder.cache.keep(both, to_device(torch.tensor(both), device))
             sampler.keep(kept)
         rows = [rows[place] for place in kept]
     return [Speech(np.array(own), pace.has_ended, pace.fault()) for own, pace in zip(frames, paces, strict=True)]

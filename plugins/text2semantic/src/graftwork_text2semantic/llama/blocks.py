@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork import Packing, attention
-from graftwork_hf import Cache, joined
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,20 @@ class Shape:
 
 
 def rotations(positions: Tensor, shape: Shape) -> Tensor:
-    """[N] -> [N, 1, E / 2], complex: RoPE's turn of each adjacent pair of features."""
+    """[N] -> [N, 1, E / 2, 2]: the cosine and sine of RoPE's turn of each adjacent pair of features."""
     exponents = torch.arange(0, shape.head_width, 2, device=positions.device) / shape.head_width
     angles = positions[:, None, None] * (1 / shape.rope_base**exponents)
     turns = torch.stack([angles.cos(), angles.sin()], -1)
-    return torch.view_as_complex(turns.bfloat16().float() if shape.rounded_rope else turns)
+    return turns.bfloat16().float() if shape.rounded_rope else turns
+
+
+def rotate(heads: Tensor, turns: Tensor) -> Tensor:
+    """[N, any, E], in fp32."""
+    pairs = heads.float().unflatten(2, (-1, 2))
+    if torch.compiler.is_compiling():  # it generates no code for complex numbers
+        (x, y), (cos, sin) = pairs.unbind(3), turns.unbind(3)
+        return torch.stack([x * cos - y * sin, x * sin + y * cos], 3).flatten(2)
+    return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns)).flatten(2)
 
 
 class Attention(nn.Module):
@@ -44,18 +52,12 @@ class Attention(nn.Module):
         self.wqkv = nn.Linear(shape.width, (shape.heads + 2 * shape.kv_heads) * shape.head_width, bias=False)
         self.wo = nn.Linear(shape.width, shape.width, bias=False)
 
-    def forward(self, states: Tensor, turns: Tensor, packing: Packing, cache: Cache | None) -> Tensor:
+    def forward(self, states: Tensor, turns: Tensor, packing: Packing) -> Tensor:
         heads, kv_heads = self.shape.heads, self.shape.kv_heads
-        wqkv, wo = (self.wqkv, self.wo) if cache is None else (joined(self.wqkv), joined(self.wo))
-        projected = wqkv(states).unflatten(1, (-1, self.shape.head_width))
+        projected = self.wqkv(states).unflatten(1, (-1, self.shape.head_width))
         turning, value = projected.split([heads + kv_heads, kv_heads], 1)
-        pairs = torch.view_as_complex(turning.float().unflatten(2, (-1, 2)))
-        query, key = torch.view_as_real(pairs * turns).flatten(2).to(value.dtype).split([heads, kv_heads], 1)
-        if cache is None:
-            attended = attention(query, key, value, packing, causal=True)
-        else:
-            attended = cache.attend(self, query, key, value)
-        result: Tensor = wo(attended.flatten(1))
+        query, key = rotate(turning, turns).to(value.dtype).split([heads, kv_heads], 1)
+        result: Tensor = self.wo(attention(query, key, value, packing, causal=True).flatten(1))
         return result
 
 
@@ -66,10 +68,7 @@ class FeedForward(nn.Module):
         self.w3 = nn.Linear(shape.width, shape.feed_forward, bias=False)
         self.w2 = nn.Linear(shape.feed_forward, shape.width, bias=False)
 
-    def forward(self, states: Tensor, is_decoding: bool = False) -> Tensor:
-        if is_decoding:
-            gate, up = joined(self.w1, self.w3)(states).chunk(2, 1)
-            return joined(self.w2)(F.silu(gate).mul_(up))
+    def forward(self, states: Tensor) -> Tensor:
         result: Tensor = self.w2(F.silu(self.w1(states)) * self.w3(states))
         return result
 
@@ -81,9 +80,9 @@ class Block(nn.Module):
         self.ffn_norm, self.feed_forward = nn.RMSNorm(shape.width, shape.norm_eps), FeedForward(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, states: Tensor, turns: Tensor, packing: Packing, cache: Cache | None) -> Tensor:
-        states = states + self.dropout(self.attention(self.attention_norm(states), turns, packing, cache))
-        result: Tensor = states + self.dropout(self.feed_forward(self.ffn_norm(states), cache is not None))
+    def forward(self, states: Tensor, turns: Tensor, packing: Packing) -> Tensor:
+        states = states + self.dropout(self.attention(self.attention_norm(states), turns, packing))
+        result: Tensor = states + self.dropout(self.feed_forward(self.ffn_norm(states)))
         return result
 
 
@@ -100,9 +99,9 @@ class Stack(nn.Module):
                 writes = name.endswith(("wo.weight", "w2.weight"))
                 nn.init.normal_(weight, std=0.6 * (weight.shape[1] * (2 * layers if writes else 1)) ** -0.5)
 
-    def forward(self, states: Tensor, packing: Packing, cache: Cache | None = None) -> Tensor:
-        turns = rotations(packing.positions if cache is None else cache.advance(packing), self.shape)
+    def forward(self, states: Tensor, packing: Packing) -> Tensor:
+        turns = rotations(packing.positions, self.shape)
         for layer in self.layers:
-            states = layer(states, turns, packing, cache)
+            states = layer(states, turns, packing)
         result: Tensor = self.norm(states)
         return result

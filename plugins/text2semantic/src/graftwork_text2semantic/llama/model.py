@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork import Packing
-from graftwork_hf import Cache
 from graftwork_text2semantic.llama.blocks import Shape, Stack
+from graftwork_text2semantic.llama.decoding import Decoder
 from graftwork_text2semantic.llama.text import UnitEncoder
 from graftwork_text2semantic.starting_rows import project
 
@@ -84,7 +84,7 @@ class CodebookLlama(nn.Module):
         columns: Tensor,
         speakers: Tensor,
         packing: Packing,
-        cache: Cache | None = None,
+        decoder: Decoder | None = None,
         text: Tensor | None = None,
     ) -> Tensor:
         """columns [N, 1 + K], speakers [B] -> [N, D]: the state from which each column's successor is predicted.
@@ -101,7 +101,7 @@ class CodebookLlama(nn.Module):
             states = states + (self._look_up(self.codebook_embeddings, codes) * (codes != NO_CODE)[..., None]).sum(1)
         if self.speakers is not None:
             states = states + self.speakers(speakers.clamp(min=0))[packing.sequence]
-        result: Tensor = self.slow(states, packing, cache)
+        result: Tensor = (decoder or self.slow)(states, packing)
         return result
 
     def codebook_states(self, states: Tensor, earlier: Tensor) -> Tensor:

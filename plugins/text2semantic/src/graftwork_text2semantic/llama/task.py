@@ -36,6 +36,7 @@ from graftwork_text2semantic.codes import fit_codes
 from graftwork_text2semantic.llama.aligned import TOKENS, aligned_columns, generate_aligned
 from graftwork_text2semantic.llama.blocks import Block, Shape
 from graftwork_text2semantic.llama.columns import FishLayout, Layout
+from graftwork_text2semantic.llama.decoding import join_projections
 from graftwork_text2semantic.llama.fish import import_fish
 from graftwork_text2semantic.llama.generation import generate
 from graftwork_text2semantic.llama.model import NO_CODE, NO_UNIT, CodebookLlama
@@ -235,6 +236,9 @@ class Text2Semantic(SpeakingTask):
         return _Columns(inputs, columns[1:], np.arange(1, len(columns)) >= len(prompt), speaker + 1, units, places)
 
     # Use
+
+    def speed_up_predict(self, model: Any) -> None:
+        join_projections(model.slow)
 
     def generate(self, model: Any, requests: list[Request], options: Any) -> list[Speech]:
         can_guide = self.settings.dropout and self.settings.prompt_dropout and self.settings.prompt == "plain"

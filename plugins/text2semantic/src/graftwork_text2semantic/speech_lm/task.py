@@ -74,6 +74,7 @@ class SpeechLMSettings(SpeakingSettings):
     )
     max_length: int | None = setting(None, "The context, in tokens. null: the model's.", ge=4)
     dropout: float | None = setting(None, "Replaces every dropout rate of the model. null: its own.", ge=0, lt=1)
+    liger: bool = setting(False, "Train with Liger's fused kernels, on a GPU. Needs `graftwork install liger`.")
 
 
 class SpeechLMOptions(SpeakingOptions):

@@ -27,6 +27,11 @@ def kind_of(type_name: str) -> str:
     return type_name.rpartition(".")[2]
 
 
+def is_relik(config: dict[str, Any]) -> bool:
+    """A retriever that ReLiK or golden-retriever has saved: a BERT, with layers that follow the pooling."""
+    return "GoldenRetrieverModel" in (config.get("architectures") or ())
+
+
 def is_e5(base: Base) -> bool:
     pattern = r"(^|[/\\]|--)(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?($|[/\\])"
     origin = config_of(base, "").get("_name_or_path") or ""

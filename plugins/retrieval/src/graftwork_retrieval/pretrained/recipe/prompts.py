@@ -8,7 +8,7 @@ from typing import Any
 
 from graftwork import Base
 from graftwork_retrieval.pretrained.recipe import SIDES, Side
-from graftwork_retrieval.pretrained.recipe.files import is_e5, refusal
+from graftwork_retrieval.pretrained.recipe.files import config_of, is_e5, is_relik, refusal
 from graftwork_retrieval.settings import EncoderSettings
 
 _NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
@@ -19,7 +19,7 @@ def choose_prefixes(base: Base, about: dict[str, Any], settings: EncoderSettings
     """As `encode_query` and `encode_document` choose. Where the author may have meant another, the user must say."""
     stated = about.get("prompts") or {}
     prompts = {name: text for name, text in stated.items() if text}
-    if not prompts and is_e5(base):  # e5's published folders state none
+    if not prompts and is_e5(base) and not is_relik(config_of(base, "")):  # e5's published folders state none
         return {"query": "query: ", "document": "passage: "}
 
     prefixes = {side: next((stated[name] or "" for name in _NAMES[side] if name in stated), "") for side in SIDES}

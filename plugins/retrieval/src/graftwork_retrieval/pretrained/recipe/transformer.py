@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from graftwork import Base
 from graftwork_hf import load_tokenizer
 from graftwork_retrieval.pretrained import encoders
-from graftwork_retrieval.pretrained.recipe import Chat, Side, TowerRecipe
-from graftwork_retrieval.pretrained.recipe.files import config_of, positions_of, refusal
+from graftwork_retrieval.pretrained.recipe import Chat, Side, Stage, TowerRecipe
+from graftwork_retrieval.pretrained.recipe.files import config_of, is_relik, positions_of, refusal
 from graftwork_retrieval.settings import EncoderSettings
 
 log = logging.getLogger("graftwork")
@@ -46,6 +46,13 @@ def read_plain(base: Base, settings: EncoderSettings) -> tuple[TowerRecipe, str]
     if config.model_type == "dpr":
         log.warning("--base %s: this is one of DPR's two encoders, and both sides start from it.", base.name)
         return replace(tower, pooling=("cls",)), "dot"
+    if is_relik(config.to_dict()):
+        stages = [Stage("LayerNorm", "", {"weights": "layer_norm_layer"})]
+        if width := getattr(config, "projection_dim", None):
+            dense = {"in_features": config.hidden_size, "out_features": width, "activation_function": "Identity"}
+            stages += [Stage("Dense", "", dense | {"weights": "projection.0"})]
+            stages += [Stage("LayerNorm", "", {"weights": "projection.1"})]
+        return replace(tower, stages=stages), "dot"
     if architecture.endswith("ForCausalLM") and getattr(config, "is_causal", True):
         return replace(tower, pooling=("lasttoken",)), "cosine"
     return tower, "cosine"

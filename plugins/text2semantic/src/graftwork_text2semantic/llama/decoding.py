@@ -1,0 +1,61 @@
+"""A `Stack` with a cache, in as few operations as possible. N rows, D width."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from graftwork import Packing
+from graftwork_hf import Cache, compiled_step, join_layers, joined, rms_norm
+from graftwork_text2semantic.llama.blocks import Stack, rotate, rotations
+
+
+def join_projections(stack: Stack) -> None:
+    layer: Any
+    for layer in stack.layers:
+        join_layers(layer.attention, "wqkv")
+        join_layers(layer.attention, "wo")
+        join_layers(layer.feed_forward, "w1", "w3")
+        join_layers(layer.feed_forward, "w2")
+
+
+class Decoder:
+    """Call it with the prompts, and then with one row of each sequence at a time."""
+
+    def __init__(self, stack: Stack, compile: bool = False) -> None:
+        self._shape, self._norm = stack.shape, stack.norm.weight
+        self._blocks = [_Block(layer, number) for number, layer in enumerate(stack.layers)]
+        self._step = compiled_step(self.step, self._norm.device) if compile else self.step
+        self.cache = Cache(compiled=compile)
+
+    def __call__(self, states: Tensor, packing: Packing) -> Tensor:
+        """[N, D] -> [N, D]"""
+        positions = self.cache.advance(packing)
+        return self.step(states, positions) if self.cache.is_prompt else self._step(states, positions)
+
+    def step(self, states: Tensor, positions: Tensor) -> Tensor:
+        turns = rotations(positions, self._shape)
+        for block in self._blocks:
+            states = block(states, turns, self.cache)
+        return rms_norm(states, self._norm, self._shape.norm_eps)
+
+
+class _Block:
+    def __init__(self, layer: Any, number: int) -> None:
+        attention, mlp = layer.attention, layer.feed_forward
+        self._number, self._shape = number, attention.shape
+        self._before_attention, self._before_mlp = layer.attention_norm.weight, layer.ffn_norm.weight
+        self._qkv, self._out = joined(attention.wqkv), joined(attention.wo)
+        self._gate_and_up, self._down = joined(mlp.w1, mlp.w3), joined(mlp.w2)
+
+    def __call__(self, states: Tensor, turns: Tensor, cache: Cache) -> Tensor:
+        shape = self._shape
+        projected = self._qkv(rms_norm(states, self._before_attention, shape.norm_eps))
+        projected = projected.view(len(states), -1, shape.head_width)
+        rotated = projected[:, : shape.heads + shape.kv_heads]
+        rotated.copy_(rotate(rotated, turns))
+        states = states + self._out(cache.attend(self._number, projected, shape.heads))
+        gate, up = self._gate_and_up(rms_norm(states, self._before_mlp, shape.norm_eps)).chunk(2, 1)
+        return states + self._down(F.silu(gate).mul_(up))
