@@ -50,8 +50,8 @@ def measure(task, run, peer, args):
         rounds = [[rate(generate, rows) for generate in sides] for _ in range(args.rounds)]
         for side, name in enumerate(runs, start=1):
             rates, ratios = [each[side] for each in rounds], [each[side] / each[0] for each in rounds]
-            figures = f"{harness.spread(rates, 0):>22} tokens/s  speed x{harness.spread(ratios)}"
-            print(f"  {task:<14} {name:<5} batch {rows:<3}{figures}", flush=True)
+            speeds = f"{harness.spread(rates, 0):>22} tokens/s  speed x{harness.spread(ratios)}"
+            print(f"  {task:<14} {name:<5} batch {rows:<3}{speeds}", flush=True)
 
 
 if __name__ == "__main__":

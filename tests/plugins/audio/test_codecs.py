@@ -158,7 +158,9 @@ def test_what_is_no_fitting_codec_is_refused(tmp_path, assets):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "calls"), [("mimi", 1), pytest.param("encodec", 1, marks=pytest.mark.real_gpu), ("dac", 2)])
+@pytest.mark.parametrize(
+    ("kind", "calls"), [("mimi", 1), pytest.param("encodec", 1, marks=pytest.mark.real_gpu), ("dac", 2)]
+)
 def test_a_gpu_encodes_clips_together_where_padding_changes_no_code(kind, calls, tmp_path):
     write_codec(tmp_path / kind, kind)
     codec = make_codec(CodecRequest(str(tmp_path / kind)), [], Assets(tmp_path)).to(torch.device("cuda"))

@@ -6,6 +6,7 @@ import types
 from collections import Counter
 
 import jobs
+import numpy as np
 import pytest
 import torch.nn.functional as F
 from runs import assert_same_curve
@@ -65,7 +66,16 @@ def test_the_real_kernels_train_as_the_plain_layers(device, train, monkeypatch):
     if device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("needs TRITON_INTERPRET=1")
     pytest.importorskip(MODULE)
-    if device == "cpu":  # the interpreter lacks CUDA's libdevice
+    if device == "cpu":  # the interpreter lacks CUDA's libdevice, and passes floats as Python's
         language = pytest.importorskip("triton.language")
         monkeypatch.setattr("liger_kernel.ops.rms_norm.rsqrt", lambda x: 1 / language.sqrt(x))
+        interpreter = pytest.importorskip("triton.runtime.interpreter")
+        convert = interpreter._implicit_cvt
+
+        def with_floats(value):
+            if not isinstance(value, float):
+                return convert(value)
+            return language.tensor(interpreter.TensorHandle(np.float32([value]), language.float32), language.float32)
+
+        monkeypatch.setattr(interpreter, "_implicit_cvt", with_floats)
     assert_same_curve(train(True, device=device), train(False, device=device), 1e-3)

@@ -54,7 +54,7 @@ def test_conformance(tmp_path):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("guidance", [1, 2.5])
 def test_generation_is_the_same_without_the_cache_and_alone(form, guidance, monkeypatch):
-    monkeypatch.setattr("graftwork_hf.decoding._GROWTH", 2)
+    monkeypatch.setattr("graftwork_hf.decoding._LEAST_CAPACITY", 2)
     model, layout = untrained(form)
     none = np.zeros((0, layout.rows or 1), np.int64)
     requests = [

@@ -32,7 +32,7 @@ class TunedCpu(graftwork.Cpu):
         is_wanted = os.environ.get("GRAFTWORK_PLAIN_KERNELS") != "1"
         if is_wanted and graftwork.owns_process():
             heap.tune_process()
-        self._has_faster_products = is_wanted and (precision != "fp32" or products.prefers_onednn())
+        self._has_faster_products = is_wanted and (precision != "fp32" or products.is_mkl_on_amd())
         self._is_int8 = precision == "int8"
         with super().session(index, processes, precision):
             yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -20,6 +21,13 @@ _IN_CACHE = 2**19
 """Below so many entries in the three matrices, it costs more than widening them from bf16."""
 _FEW_ROWS = 64
 """Generation multiplies the same few rows again and again, and waits for the weights, not the arithmetic."""
+_WORTH_THREADS = 2**16
+"""A smaller weight is read faster than a second thread starts."""
+
+
+@functools.cache
+def is_mkl_on_amd() -> bool:
+    return torch.backends.mkl.is_available() and "AMD" in processor().get("cpu_name", "")
 
 
 @functools.cache
@@ -28,8 +36,7 @@ def prefers_onednn() -> bool:
 
     Decided by what the processor is, never by timing: a resumed run must round as it did before.
     """
-    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return bool(has_both and "AMD" in processor().get("cpu_name", "") and processor().get("avx512_f"))
+    return bool(is_mkl_on_amd() and torch.backends.mkldnn.is_available() and processor().get("avx512_f"))
 
 
 def swap_linear(model: nn.Module) -> None:
@@ -52,10 +59,30 @@ def product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """As `F.linear`."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or not input.is_cpu:
         return F.linear(input, weight, bias)
-    dtype, rows = frugal.product_dtype(input), input.shape[:-1].numel()
+    dtype, rows = frugal.product_dtype(input), math.prod(input.shape[:-1])
+    is_decoding = not torch.is_grad_enabled() and dtype == torch.float32
+    if is_decoding and 0 < rows <= _FEW_ROWS and _suits_splitting(weight):
+        return _split_among_threads(input, rows, weight, bias)
     if _suits_widening(dtype, rows, weight) or _suits_onednn(dtype, rows, weight):
         return frugal.linear(input, weight, bias, _multiply)
     return F.linear(input, weight, bias)
+
+
+def _suits_splitting(weight: Tensor) -> bool:
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.is_contiguous()
+    return is_plain and weight.numel() >= _WORTH_THREADS and is_mkl_on_amd()
+
+
+def _split_among_threads(input: Tensor, rows: int, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """MKL multiplies a few rows on one thread of an AMD processor. As a batch of products, they use every thread."""
+    outputs, inputs = weight.shape
+    parts = math.gcd(outputs, torch.get_num_threads())
+    columns = (input if input.ndim == 2 else input.reshape(rows, inputs)).T.expand(parts, inputs, rows)
+    result = torch.bmm(weight.view(parts, -1, inputs), columns)  # [parts, outputs / parts, rows]
+    if rows > 1:
+        result = result.view(outputs, rows).T.contiguous()
+    result = result.view(*input.shape[:-1], outputs)
+    return result if bias is None else result.add_(bias)
 
 
 def _suits_onednn(dtype: torch.dtype, rows: int, weight: Tensor) -> bool:

@@ -24,12 +24,12 @@ def compiled_step(step: Callable[..., Tensor], device: torch.device) -> Callable
     return lambda *inputs: compiled(*inputs).clone()  # the next replay overwrites a CUDA graph's output
 
 
-def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """As `F.rms_norm` of [N, D]. On a CPU, where that is not one kernel, this takes fewer operations."""
-    if not states.is_cpu or states.dtype != torch.float32:
-        return F.rms_norm(states, states.shape[1:], weight, eps)
-    squares = torch.linalg.vecdot(states, states)[:, None]
-    return (states * squares.div_(states.shape[1]).add_(eps).rsqrt_()).mul_(weight)
+def rms_norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
+    """`F.rms_norm` of [N, D], for inference. On a CPU, where that is six operations, this takes half its time."""
+    if not weight.is_cpu:
+        return lambda states: F.rms_norm(states, weight.shape, weight, eps)
+    gain, floor = weight * len(weight) ** 0.5, torch.tensor(eps * len(weight)).sqrt()
+    return lambda states: (states / torch.linalg.vector_norm(states, dim=1, keepdim=True).hypot_(floor)).mul_(gain)
 
 
 class Cache:

@@ -55,7 +55,8 @@ def join_projections(model: Any) -> None:
 
 class Decoder:
     def __init__(self, model: Any, first_token: int, compile: bool = False) -> None:
-        self._body, self._eps = model.base_model, model.config.rms_norm_eps
+        self._body = model.base_model
+        self._norm = rms_norm(self._body.norm.weight, model.config.rms_norm_eps)
         self._blocks = [_Block(layer, number, model.config) for number, layer in enumerate(self._body.layers)]
         self._head = joined(model.get_output_embeddings(), first=first_token)
         self._step = compiled_step(self.step, model.device) if compile else self.step
@@ -80,7 +81,7 @@ class Decoder:
         return self._logits(states)
 
     def _logits(self, states: Tensor) -> Tensor:
-        return self._head(rms_norm(states, self._body.norm.weight, self._eps))
+        return self._head(self._norm(states))
 
 
 class _Block:
@@ -88,7 +89,8 @@ class _Block:
         attention, mlp = layer.self_attn, layer.mlp
         self._number, self._eps, self._silu = number, config.rms_norm_eps, mlp.act_fn
         self._heads, self._key_heads = config.num_attention_heads, config.num_key_value_heads
-        self._before_attention, self._before_mlp = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
+        self._before_attention = rms_norm(layer.input_layernorm.weight, self._eps)
+        self._before_mlp = rms_norm(layer.post_attention_layernorm.weight, self._eps)
         self._qkv, self._out = joined(attention.q_proj, attention.k_proj, attention.v_proj), joined(attention.o_proj)
         self._gate_and_up, self._down = joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj)
         self._head_norms = None  # [H + G, E]
@@ -98,7 +100,7 @@ class _Block:
 
     def __call__(self, states: Tensor, cos: Tensor, sin: Tensor, cache: Cache) -> Tensor:
         head_width = cos.shape[2]
-        projected = self._qkv(rms_norm(states, self._before_attention, self._eps)).unflatten(1, (-1, head_width))
+        projected = self._qkv(self._before_attention(states)).unflatten(1, (-1, head_width))
         # Queries and keys are rotated in place, so that keys stay beside their values and enter the cache in one write.
         rotated = projected[:, : self._heads + self._key_heads]
         if self._head_norms is not None:
@@ -106,7 +108,7 @@ class _Block:
         swapped = rotated.roll(head_width // 2, 2)
         rotated.mul_(cos).addcmul_(swapped, sin)
         states = states + self._out(cache.attend(self._number, projected, self._heads))
-        gate, up = self._gate_and_up(rms_norm(states, self._before_mlp, self._eps)).chunk(2, 1)
+        gate, up = self._gate_and_up(self._before_mlp(states)).chunk(2, 1)
         # A server can pause a long prompt only where it calls a module.
         gate = self._silu(gate) if cache.is_prompt else F.silu(gate)
         return states + self._down(gate.mul_(up))

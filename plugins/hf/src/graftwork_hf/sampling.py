@@ -18,7 +18,7 @@ class SamplingOptions(Settings):
     top_p: float = setting(1.0, "Draw among the fewest tokens that hold this much probability.", gt=0, le=1)
     repetition_penalty: float = setting(1.0, "Above 1, tokens that have occurred become less likely.", ge=0.1, le=10)
     seed: int = setting(0, "The same seed and prompt give the same text.", ge=0, lt=2**63)
-    compile: bool = setting(False, "Compile the decoding step, as a CUDA graph on a GPU. The first call is slow.")
+    compile: bool = setting(False, "For a GPU: run each decoding step as a CUDA graph. The first call is slow.")
 
 
 def probabilities(logits: Tensor, options: SamplingOptions) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -25,37 +26,41 @@ class Decoder:
     """Call it with the prompts, and then with one row of each sequence at a time."""
 
     def __init__(self, stack: Stack, compile: bool = False) -> None:
-        self._shape, self._norm = stack.shape, stack.norm.weight
+        self._shape, self._norm = stack.shape, rms_norm(stack.norm.weight, stack.shape.norm_eps)
+        self._turns = rotations(torch.arange(0, device=stack.norm.weight.device), stack.shape)  # of each position
         self._blocks = [_Block(layer, number) for number, layer in enumerate(stack.layers)]
-        self._step = compiled_step(self.step, self._norm.device) if compile else self.step
+        self._step = compiled_step(self.step, stack.norm.weight.device) if compile else self.step
         self.cache = Cache(compiled=compile)
 
     def __call__(self, states: Tensor, packing: Packing) -> Tensor:
         """[N, D] -> [N, D]"""
         positions = self.cache.advance(packing)
-        return self.step(states, positions) if self.cache.is_prompt else self._step(states, positions)
+        if (longest := max(self.cache.lengths)) > len(self._turns):
+            self._turns = rotations(torch.arange(2 * longest, device=states.device), self._shape)
+        turns = self._turns.index_select(0, positions)
+        return self.step(states, turns) if self.cache.is_prompt else self._step(states, turns)
 
-    def step(self, states: Tensor, positions: Tensor) -> Tensor:
-        turns = rotations(positions, self._shape)
+    def step(self, states: Tensor, turns: Tensor) -> Tensor:
         for block in self._blocks:
             states = block(states, turns, self.cache)
-        return rms_norm(states, self._norm, self._shape.norm_eps)
+        return self._norm(states)
 
 
 class _Block:
     def __init__(self, layer: Any, number: int) -> None:
         attention, mlp = layer.attention, layer.feed_forward
         self._number, self._shape = number, attention.shape
-        self._before_attention, self._before_mlp = layer.attention_norm.weight, layer.ffn_norm.weight
+        self._before_attention = rms_norm(layer.attention_norm.weight, self._shape.norm_eps)
+        self._before_mlp = rms_norm(layer.ffn_norm.weight, self._shape.norm_eps)
         self._qkv, self._out = joined(attention.wqkv), joined(attention.wo)
         self._gate_and_up, self._down = joined(mlp.w1, mlp.w3), joined(mlp.w2)
 
     def __call__(self, states: Tensor, turns: Tensor, cache: Cache) -> Tensor:
         shape = self._shape
-        projected = self._qkv(rms_norm(states, self._before_attention, shape.norm_eps))
+        projected = self._qkv(self._before_attention(states))
         projected = projected.view(len(states), -1, shape.head_width)
         rotated = projected[:, : shape.heads + shape.kv_heads]
         rotated.copy_(rotate(rotated, turns))
         states = states + self._out(cache.attend(self._number, projected, shape.heads))
-        gate, up = self._gate_and_up(rms_norm(states, self._before_mlp, shape.norm_eps)).chunk(2, 1)
+        gate, up = self._gate_and_up(self._before_mlp(states)).chunk(2, 1)
         return states + self._down(F.silu(gate).mul_(up))
