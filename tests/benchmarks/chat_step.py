@@ -61,7 +61,7 @@ def trl(args, packing=False):
         logging_first_step=True,
     )
     trainer = SFTTrainer(
-        AutoModelForCausalLM.from_pretrained(args.base, dtype=torch.float32),
+        AutoModelForCausalLM.from_pretrained(args.base, dtype=torch.float32, use_kernels=False),
         config,
         train_dataset=Dataset.from_list(rows(args)),
         peft_config=LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"),

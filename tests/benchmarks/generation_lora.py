@@ -24,7 +24,7 @@ def peer(args):
     from transformers import AutoModelForCausalLM
 
     dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(args.base, dtype=dtype).to(args.device)
+    model = AutoModelForCausalLM.from_pretrained(args.base, dtype=dtype, use_kernels=False).to(args.device)
     ids = torch.tensor([PROMPT], device=args.device)
     options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
     return timed(args, lambda count: model.generate(ids, min_new_tokens=count, max_new_tokens=count, **options))

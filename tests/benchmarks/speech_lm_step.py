@@ -43,7 +43,7 @@ def peer(args):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(args.start)
-    model = AutoModelForCausalLM.from_pretrained(args.start, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(args.start, dtype=torch.float32, use_kernels=False)
     model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).to(args.device).train()
     model.get_input_embeddings().requires_grad_(True)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -77,6 +77,11 @@ def test_a_worker_that_crashes_after_delivering_its_result_costs_the_others_noth
     assert graftwork.spawn(crashes, functools.partial(time.sleep, 2)) == ["done", None]
 
 
+def test_torch_prints_no_warning_about_unused_parameters(train, capfd):
+    train("run", "train.processes=2", "train.steps=2")
+    assert "find_unused_parameters" not in capfd.readouterr().err
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -50,7 +50,7 @@ def install():
     torch.backends.cuda.preferred_blas_library = answering(None)
     torch.cuda.get_per_process_memory_fraction = lambda device=None: state.memory_fraction
     torch.cuda.set_per_process_memory_fraction = lambda share, device=None: setattr(state, "memory_fraction", share)
-    torch.cuda.empty_cache = lambda: setattr(state, "emptied", state.emptied + 1)
+    torch.cuda.empty_cache = torch.accelerator.empty_cache = answering(None)
     transformers.modeling_utils.caching_allocator_warmup = answering(None)
     torch.Tensor.pin_memory = pin_memory
 

@@ -11,9 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 GPU = torch.device("cuda", 0)
-state = types.SimpleNamespace(
-    generator=torch.Generator(), warns_of_waits=False, memory_fraction=1.0, emptied=0, launched=None
-)
+state = types.SimpleNamespace(generator=torch.Generator(), warns_of_waits=False, memory_fraction=1.0, launched=None)
 """`launched`, if it is a Counter, counts the device's operations."""
 
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}

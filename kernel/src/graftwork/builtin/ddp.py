@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -29,6 +30,11 @@ class Ddp(Strategy):
         for parameter in model.parameters():  # DDP's own broadcast would expand what is frozen in fewer bits
             if not isinstance(parameter, LazyWeight):
                 dist.broadcast(parameter.detach(), src=0)
+
+    def wrap(self, fabric: Any, objective: nn.Module, optimizers: Sequence[Any]) -> None:
+        # DDP prints a warning in every process if it looks for unused parameters and finds none.
+        objective.unused = nn.Parameter(torch.zeros(1, device=self.world.device))
+        super().wrap(fabric, objective, optimizers)
 
     def backward(self, last: bool, *arguments: Any) -> None:
         with nullcontext() if last else self.fabric.no_backward_sync(self.module):  # type: ignore[arg-type]

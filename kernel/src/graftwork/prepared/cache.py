@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from graftwork.contracts.task import Task
+from graftwork.data.source import Example
 from graftwork.data.store import Dataset, DatasetWriter
 from graftwork.data.unpacked import cache_root
 from graftwork.errors import Problem, UserError
@@ -82,17 +84,12 @@ def _write(task: Task, reading: Reading, folder: Path) -> None:
     problems: dict[str, dict[int, str]] = {}
     for number, (name, table) in enumerate(reading.tables.items()):
         writer, causes = DatasetWriter(folder / str(number)), problems.setdefault(name, {})
-        examples = track(table, f"Preparing {name}", len(table))
         try:
-            while chunk := list(itertools.islice(examples, CHUNK)):
-                items = list(task.prepare(chunk))
-                if len(items) != len(chunk):
-                    raise TypeError(f"prepare gave {len(items)} results for {len(chunk)} examples; it owes one each")
-                for item in items:
-                    if isinstance(item, Problem):
-                        causes[writer.count + len(causes)] = item.cause
-                    else:
-                        writer.add(item)
+            for item in track(_prepared_items(task, table), f"Preparing {name}", len(table)):
+                if isinstance(item, Problem):
+                    causes[writer.count + len(causes)] = item.cause
+                else:
+                    writer.add(item)
         finally:
             writer.close()
         if reading.names:
@@ -100,6 +97,17 @@ def _write(task: Task, reading: Reading, folder: Path) -> None:
     index = {"tables": list(reading.tables), "problems": problems, "checksums": _checksums(folder)}
     (folder / _CODE).write_text(json.dumps(code_stamps.stamps(type(task))), encoding="utf-8")
     (folder / "index.json").write_text(json.dumps(index), encoding="utf-8")
+
+
+def _prepared_items(task: Task, table: Iterable[Example]) -> Iterator[Mapping[str, Any] | Problem]:
+    examples = iter(table)
+    while chunk := list(itertools.islice(examples, CHUNK)):
+        count = 0
+        for item in task.prepare(chunk):
+            count += 1
+            yield item
+        if count != len(chunk):
+            raise TypeError(f"prepare gave {count} results for {len(chunk)} examples; it owes one each")
 
 
 def _index(folder: Path) -> Any:

@@ -59,7 +59,9 @@ class SentenceTransformersExporter(Exporter):
         from sentence_transformers import SentenceTransformer
 
         with quiet():
-            loaded = SentenceTransformer(str(path), device="cpu", local_files_only=True)
+            loaded = SentenceTransformer(
+                str(path), device="cpu", local_files_only=True, model_kwargs={"use_kernels": False}
+            )
         encoders = {"query": loaded.encode_query, "document": loaded.encode_document}
         return max(export.difference(run, side, encoders[side](export.TEXTS, convert_to_tensor=True)) for side in SIDES)
 

@@ -64,8 +64,10 @@ def approximate(
 
 def faiss_conflicts() -> bool:
     """On macOS, FAISS's wheel and torch each bring an OpenMP library, and a process that loads both can crash."""
-    found = importlib.util.find_spec("faiss") if sys.platform == "darwin" else None
-    return bool(found and found.origin and any(Path(found.origin).parent.glob(".dylibs/libomp*")))
+    if sys.platform != "darwin":
+        return False
+    found = importlib.util.find_spec("faiss")
+    return found is None or any(Path(found.origin or "").parent.glob(".dylibs/libomp*"))
 
 
 def import_faiss() -> Any:

@@ -35,7 +35,7 @@ class CrossEncoderExporter(Exporter):
         model: Any = run.model
         pairs = list(itertools.product(export.TEXTS[::2], export.TEXTS))
         with quiet():
-            loaded = CrossEncoder(str(path), device="cpu", local_files_only=True)
+            loaded = CrossEncoder(str(path), device="cpu", local_files_only=True, model_kwargs={"use_kernels": False})
         theirs = loaded.predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True)
         with run.inferring():
             ours = score_texts(model, task.tokens, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
