@@ -31,7 +31,7 @@ def theirs(args):
         def on_step_end(self, *_, **__):
             ends.append(harness.clock())
 
-    model = st.SentenceTransformer(args.base, device=args.device)
+    model = st.SentenceTransformer(args.base, device=args.device, model_kwargs={"use_kernels": False})
     model.max_seq_length = 256
     with tempfile.TemporaryDirectory() as out:
         quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}

@@ -64,6 +64,7 @@ def install():
     _foreach_utils._foreach_supported_types.append(GpuTensor)
 
     backend_registration._setup_privateuseone_for_python_backend("pretend")  # autograd wants to know of some device
+    torch.accelerator.current_accelerator = answering(torch.device("cuda"))
     torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(device=) builds on the CPU, and then copies
     torch.autograd.set_multithreading_enabled(False)  # the mode holds in this thread only
     EveryOperator().__enter__()

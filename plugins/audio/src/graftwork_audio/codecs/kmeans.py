@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -46,8 +45,8 @@ class KMeans(Codec):
         order = [clips[index] for index in torch.randperm(len(clips), generator=generator).tolist()]
         needed = min(_FRAMES_PER_CODE * max(size, _SIZE), _MOST_FRAMES) * mel.hop / mel.sample_rate
         count = 1 + sum(total < needed for total in itertools.accumulate(seconds for _, seconds in order))
-        recordings = (load_audio(path, mel.sample_rate) for path, _ in order[:count])
-        analysed = list(in_parallel(functools.partial(cls.analyse, mel), recordings))
+        paths = [path for path, _ in order[:count]]
+        analysed = list(in_parallel(lambda path: cls.analyse(mel, load_audio(path, mel.sample_rate)), paths))
         rest = torch.cat(analysed)
         if len(rest) < 2:
             raise UserError(f"the clips are too short for frames of {mel.hop} samples. Lower task.mel.hop.")

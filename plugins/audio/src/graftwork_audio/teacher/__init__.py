@@ -108,8 +108,10 @@ class Teacher:
 
 def or_teacher(item: Item, clips: Sequence[Mapping[str, Any]], settings: TeacherSettings) -> Mapping[str, Any]:
     """For `Task.collate`. In training, a share of the examples give their place to one of the teacher's `clips`."""
+    if not (clips and item.step):
+        return item
     generator = np.random.default_rng(item.generator().initial_seed())
-    if not (clips and item.step) or generator.random() >= settings.teacher_share:
+    if generator.random() >= settings.teacher_share:
         return item
     return clips[int(generator.integers(len(clips)))]
 
