@@ -110,6 +110,20 @@ def test_auto_divides_a_batch_for_the_cpus_cache_unless_that_costs_or_changes_so
     assert_same_curve(runs[0], train("whole", *settings), 1e-4)
 
 
+def test_a_limit_on_tokens_divides_micro_batches_and_changes_no_gradient(train):
+    seen = []
+
+    class Measuring(Toy):
+        def loss(self, model, batch, step):
+            seen.append(batch[1].lengths)
+            return super().loss(model, batch, step)
+
+    settings = ["task.dropout=0", "optimizer=sgd", "train.evaluate_every=0"]
+    limited = train("limited", *settings, "train.micro_batch_tokens=12", task=Measuring)
+    assert all(sum(lengths) <= 12 or len(lengths) == 1 for lengths in seen) and max(map(len, seen)) > 1
+    assert_same_curve(limited, train("whole", *settings), 1e-4)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_gpu])])
 def test_compiled_blocks_train_as_plain_ones(train, device, capsys):
     from torch._dynamo.utils import counters

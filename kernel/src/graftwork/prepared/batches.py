@@ -99,3 +99,14 @@ def divide(batch: np.ndarray, rank: int, processes: int, micro_batch_size: int |
         share = batch[np.minimum(turn, 2 * processes - 1 - turn) == rank]
     size = micro_batch_size or max(1, len(share))
     return [share[start : start + size] for start in range(0, len(share), size)]
+
+
+def within_tokens(batch: np.ndarray, lengths: np.ndarray, most: int) -> list[np.ndarray]:
+    """Consecutive parts, each of one example or of at most `most` tokens."""
+    starts, tokens = [], 0
+    for place, length in enumerate(lengths[batch].tolist()):
+        if place and tokens + length > most:
+            starts.append(place)
+            tokens = 0
+        tokens += length
+    return np.split(batch, starts)

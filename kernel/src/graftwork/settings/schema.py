@@ -111,6 +111,9 @@ class TrainSettings(Settings):
         "Examples a process runs at once (gradient accumulation). Bounds memory, never changes the gradient. "
         "auto: what fits a CUDA device's memory, or a CPU's cache.",
     )
+    micro_batch_tokens: int | None = setting(
+        None, "The most tokens in a micro-batch of several examples. micro_batch_size=auto sets it on a CPU.", ge=1
+    )
     group_size: int = setting(
         1, "Examples that share work (the queries of one passage) come into a batch together, up to so many.", ge=1
     )

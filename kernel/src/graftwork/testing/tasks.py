@@ -196,7 +196,7 @@ def _check_neighbours(learner: Learner, batch: np.ndarray) -> None:
 
 def _gradients(learner: Learner, batch: np.ndarray, size: int | None) -> dict[str, Tensor]:
     """Of the parameters that the backward passes reach."""
-    learner.settings = learner.settings.model_copy(update={"micro_batch_size": size})
+    learner.settings = learner.settings.model_copy(update={"micro_batch_size": size, "micro_batch_tokens": None})
     work = fetch_work(learner, 1, batch)
     for phase in learner.phases:
         with learner.training_only(phase):

@@ -94,7 +94,10 @@ class Learner:
         self.buffers = list(persistent_buffers(model).values())
         if settings.micro_batch_size == "auto":
             chosen = min(world.gather(self._choose_micro_batch_size()))
-            self.settings = settings.model_copy(update={"micro_batch_size": chosen})
+            tokens = settings.micro_batch_tokens
+            if micro_batches.is_divided_for_a_cpu(self.objective, world.device) and not settings.recompute:
+                tokens = tokens or micro_batches.tokens_on_cpu(blocks)
+            self.settings = settings.model_copy(update={"micro_batch_size": chosen, "micro_batch_tokens": tokens})
             if chosen * world.size < settings.batch_size:
                 log.info("Micro-batch size: %d", chosen)
         chosen_phases: Any = task.phases(model) or {None: self.weights.values()}

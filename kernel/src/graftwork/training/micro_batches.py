@@ -16,19 +16,33 @@ from graftwork.training.objective import MicroBatch, Objective
 
 ROWS_ON_CPU = 2048
 """Enough for full speed in a matrix product, and few enough for a layer's activations to stay in cache."""
+_ACTIVATION_BYTES = 1_100_000_000
+_LEAST_TOKENS = 512
+"""With fewer, matrix products are much slower."""
 
 
 def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
+def is_divided_for_a_cpu(objective: Objective, device: torch.device) -> bool:
+    """Dividing a coupled batch would cost a second forward pass."""
+    return device.type == "cpu" and not objective.task.coupled and not has_batch_norm(objective.model)
+
+
 def size_without_a_trial(objective: Objective, device: torch.device, lengths: np.ndarray, share: int) -> int:
     """At most a process's `share` of the batch. For devices on which running out of memory is fatal."""
-    # Dividing a coupled batch costs a second forward pass.
-    if device.type != "cpu" or objective.task.coupled or has_batch_norm(objective.model):
+    if not is_divided_for_a_cpu(objective, device):
         return share
     parts = max(1, round(share * float(lengths.mean()) / ROWS_ON_CPU))
     return -(-share // parts)
+
+
+def tokens_on_cpu(blocks: list[nn.Module]) -> int | None:
+    """How many tokens' activations fit in the budget. Backward keeps about each linear layer's input and output."""
+    layers = [layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)]
+    bytes_for_each = 4 * sum(layer.in_features + layer.out_features for layer in layers)
+    return max(_LEAST_TOKENS, _ACTIVATION_BYTES // bytes_for_each) if layers else None
 
 
 def largest_that_fits(

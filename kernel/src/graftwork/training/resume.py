@@ -33,7 +33,18 @@ from graftwork.training.start import data_paths, prepare_run, say_how_to_resume
 log = logging.getLogger("graftwork")
 
 _CHANGEABLE = (
-    *("steps", "epochs", "minutes", "micro_batch_size", "precision", "recompute", "compile", "cache", "follow_links"),
+    *(
+        "steps",
+        "epochs",
+        "minutes",
+        "micro_batch_size",
+        "micro_batch_tokens",
+        "precision",
+        "recompute",
+        "compile",
+        "cache",
+        "follow_links",
+    ),
     *("processes", "nodes", "strategy", "zero_stage", "keep", "patience"),
     *("checkpoint_every", "checkpoint_minutes", "evaluate_every", "log_every", "log_grad_norms"),
 )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from graftwork.errors import UserError
-from graftwork.prepared.batches import divide
+from graftwork.prepared.batches import divide, within_tokens
 from graftwork.seeds import derive_seed
 from graftwork.training import memory
 from graftwork.training.learner import Learner
@@ -146,13 +146,22 @@ def _apply(learner: Learner, phase: Phase, parameters: Sequence[Tensor], rate_fa
 
 
 def _micro_batches(learner: Learner, number: int, batch: np.ndarray) -> list[MicroBatch]:
-    world, limit = learner.world, None if learner.task.coupled else learner.micro_batch_size
+    world = learner.world
     collate = functools.partial(MicroBatch, learner.task, learner.dataset, learner.settings.seed, number)
-    micros = [collate(part.tolist()) for part in divide(batch, world.rank, world.size, limit)]
+    micros = [collate(part.tolist()) for part in _parts(learner, batch, world.rank)]
     needed = 1  # a process without examples must still take part in the collectives
     if learner.strategy.equal_micro_batches:
-        needed = max(len(divide(batch, rank, world.size, limit)) for rank in range(world.size))
+        needed = max(len(_parts(learner, batch, rank)) for rank in range(world.size))
     return micros + [collate(batch[-1:].tolist(), is_dummy=True) for _ in range(needed - len(micros))]
+
+
+def _parts(learner: Learner, batch: np.ndarray, rank: int) -> list[np.ndarray]:
+    if learner.task.coupled:
+        return divide(batch, rank, learner.world.size, None)
+    parts = divide(batch, rank, learner.world.size, learner.micro_batch_size)
+    if tokens := learner.settings.micro_batch_tokens:
+        return [smaller for part in parts for smaller in within_tokens(part, learner.lengths, tokens)]
+    return parts
 
 
 def _add_up(learner: Learner, work: Work, norms: Tensor) -> tuple[Totals, float]:

@@ -19,6 +19,10 @@ from graftwork_cpu.processor import processor
 _SMALL = 2**15
 """A layer with fewer weights, such as a head with one output, would gain no time and only lose accuracy."""
 
+# `op` skips the checks that torch makes in Python on each call, which take as long as a small product.
+_round_rows = torch.ops.quantized.embedding_bag_byte_prepack.op
+_by_fbgemm = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.op
+
 
 @functools.cache
 def is_native() -> bool:
@@ -71,7 +75,7 @@ class _Bytes:
         weight = weight / self._balance
         self._scales = self._peaks(weight).clamp_(min=1e-30) / 127  # [N]
         self._codes = (weight / self._scales[:, None]).round_().to(torch.int8).T  # [K, N]
-        self._sums = self._codes.sum(0) * self._scales  # [N]
+        self._sums = (self._codes.sum(0) * self._scales).numpy()  # [N]
 
     def _peaks(self, weight: Tensor) -> Tensor:
         """What each row's greatest code stands for. [N]"""
@@ -80,12 +84,18 @@ class _Bytes:
     def multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         """[M, K] -> [M, N]"""
         # One pass rounds each row between its least and greatest entry; the step and the least follow the bytes.
-        rounded = torch.ops.quantized.embedding_bag_byte_prepack(rows * self._balance).numpy()  # [M, K + 8]
+        rounded = _round_rows(rows * self._balance).numpy()  # [M, K + 8]
         # In NumPy, whose calls cost a fraction of torch's. In decoding they outweigh the work.
         codes, ends = rounded[:, :-8], rounded[:, -8:].copy().view(np.float32)
-        steps, middles = torch.from_numpy(ends[:, :1]), torch.from_numpy(ends[:, 1:] + 128 * ends[:, :1])  # [M, 1]
-        multiply = self._multiply_few if len(codes) <= self._few_rows else self._multiply_many
-        result = multiply(codes).mul_(steps).addcmul_(middles, self._sums)
+        steps, middles = ends[:, :1], ends[:, 1:] + 128 * ends[:, :1]  # [M, 1]
+        if len(codes) <= self._few_rows:
+            result = self._multiply_few(codes)
+            values = result.numpy()
+            values *= steps
+            values += middles * self._sums
+        else:
+            result = self._multiply_many(codes).mul_(torch.from_numpy(steps))
+            result.addcmul_(torch.from_numpy(middles), torch.from_numpy(self._sums))
         return result if bias is None else result.add_(bias)
 
     def _multiply_few(self, codes: np.ndarray) -> Tensor:
@@ -116,7 +126,7 @@ class _BytesWithoutVnni(_Bytes):
 
     def _multiply_few(self, codes: np.ndarray) -> Tensor:
         input = torch.from_numpy(np.subtract(codes, 128, dtype=np.float32)), 1.0, 128
-        result: Tensor = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32(*input, self._for_few_rows)
+        result: Tensor = _by_fbgemm(*input, self._for_few_rows)
         return result
 
     @functools.cached_property

@@ -67,7 +67,7 @@ class Cache:
 
     def attend(self, layer: int, projected: Tensor, heads: int) -> Tensor:
         """Causal attention of the latest rows. Their queries, keys and values [N, H + 2 G, E] -> [N, H E]"""
-        query, both = projected[:, :heads], projected[:, heads:]
+        query, both = projected.split_with_sizes((heads, projected.shape[1] - heads), 1)
         if self.is_prompt:
             self._held[layer] = both.new_zeros(len(self.lengths), both.shape[1], self._capacity, both.shape[2])
             self._held[layer][self._rows, :, self._positions] = both
@@ -81,7 +81,7 @@ class Cache:
             held.select(2, self._visible - 1).copy_(both)
         keys, values = held.narrow(2, 0, self._visible).chunk(2, 1)
         # The heads that share a key head stand where its queries would, so no key is copied.
-        grouped = query.unflatten(1, (keys.shape[1], -1))  # [B, G, H / G, E]
+        grouped = query.view(*keys.shape[:2], -1, keys.shape[3])  # [B, G, H / G, E]
         return F.scaled_dot_product_attention(grouped, keys, values, mask).flatten(1)
 
     def keep(self, rows: list[int], index: Tensor) -> None:

@@ -100,7 +100,7 @@ class _Block:
 
     def __call__(self, states: Tensor, cos: Tensor, sin: Tensor, cache: Cache) -> Tensor:
         head_width = cos.shape[2]
-        projected = self._qkv(self._before_attention(states)).unflatten(1, (-1, head_width))
+        projected = self._qkv(self._before_attention(states)).view(states.shape[0], -1, head_width)
         # Queries and keys are rotated in place, so that keys stay beside their values and enter the cache in one write.
         rotated = projected[:, : self._heads + self._key_heads]
         if self._head_norms is not None:

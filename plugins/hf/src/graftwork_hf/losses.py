@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
 """Every chunk writes the head's whole gradient once, which a GPU's faster products hide less well."""
-_BLOCK, _IN_CACHE = 4096, 2**19
+_BLOCK, _IN_CACHE = 2048, 2**19
 """Of `_InBlocks`: the classes in one product, and the logits in one softmax."""
 
 
@@ -34,8 +34,9 @@ def cross_entropy(
         result: tuple[Tensor, Tensor]
         # A head with new rows under an adapter gives its frozen and its trained rows apart.
         if device == "cpu" and hasattr(head, "weight_parts") and head.bias is None and not head._forward_hooks:
+            # It holds one copy of the logits in place of three, so its chunks can be larger, which is faster.
             result = _InBlocks.apply(
-                getattr(head, "product", F.linear), labels, rows, top, states, *head.weight_parts()
+                getattr(head, "product", F.linear), labels, 3 * rows, top, states, *head.weight_parts()
             )
         else:
             result = _GradientsInForward.apply(head, labels, rows, top, fused, states, *trained)
@@ -164,7 +165,7 @@ class _InBlocks(torch.autograd.Function):
                 slope.exp_()[torch.arange(len(some)), their_labels] -= 1
                 some.copy_(slope)
             for weight, gradient, columns in blocks:
-                slope = logits[:, columns].contiguous()
+                slope = logits[:, columns]
                 by_chunk += product(slope, weight.T)
                 if gradient is not None:
                     gradient += product(slope.T, chunk.T)

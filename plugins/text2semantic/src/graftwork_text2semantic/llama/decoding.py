@@ -58,9 +58,12 @@ class _Block:
     def __call__(self, states: Tensor, turns: Tensor, cache: Cache) -> Tensor:
         shape = self._shape
         projected = self._qkv(self._before_attention(states))
-        projected = projected.view(len(states), -1, shape.head_width)
+        projected = projected.view(states.shape[0], -1, shape.head_width)
         rotated = projected[:, : shape.heads + shape.kv_heads]
-        rotated.copy_(rotate(rotated, turns))
+        if projected.dtype == torch.float32 and not torch.compiler.is_compiling():
+            rotated.view(torch.complex64).mul_(torch.view_as_complex(turns))
+        else:
+            rotated.copy_(rotate(rotated, turns))
         states = states + self._out(cache.attend(self._number, projected, shape.heads))
         gate, up = self._gate_and_up(self._before_mlp(states)).chunk(2, 1)
         return states + self._down(F.silu(gate).mul_(up))
