@@ -34,9 +34,8 @@ def cross_entropy(
         result: tuple[Tensor, Tensor]
         # A head with new rows under an adapter gives its frozen and its trained rows apart.
         if device == "cpu" and hasattr(head, "weight_parts") and head.bias is None and not head._forward_hooks:
-            # It holds one copy of the logits in place of three, so its chunks can be larger, which is faster.
             result = _InBlocks.apply(
-                getattr(head, "product", F.linear), labels, 3 * rows, top, states, *head.weight_parts()
+                getattr(head, "product", F.linear), labels, rows, top, states, *head.weight_parts()
             )
         else:
             result = _GradientsInForward.apply(head, labels, rows, top, fused, states, *trained)
