@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from dataclasses import dataclass
@@ -9,6 +10,11 @@ from hypothesis import settings
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """The imported libraries hold a million objects, and each full garbage collection would walk through them all."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

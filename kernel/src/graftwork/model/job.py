@@ -59,7 +59,8 @@ def make_device(config: Config) -> Device:
 def choose_device(name: str | torch.device, settings: Any = None) -> Device:
     """For `auto`, the available device of the highest rank. A `torch.device` also says which of several GPUs."""
     if isinstance(name, torch.device):
-        name, settings = name.type, None if name.index is None else DeviceSettings(ids=[name.index])
+        settings = None if name.index is None else DeviceSettings(ids=[name.index])
+        name = name.type
     registry = get_registry()
     offers = [registry.find("device", name)]
     if name == "auto":

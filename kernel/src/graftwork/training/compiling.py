@@ -53,7 +53,7 @@ def _compiled_in_training(block: nn.Module, failures: list[Exception]) -> Callab
         if block.training and torch.is_grad_enabled() and not failures:
             try:
                 # Otherwise, sizes that happen to be equal in the first step are assumed to stay equal.
-                with shapes.patch(use_duck_shape=False):
+                with shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
                     return compiled(*arguments, **keywords)
             except TorchDynamoException as error:
                 failures.append(error)

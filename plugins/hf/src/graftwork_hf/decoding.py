@@ -71,7 +71,8 @@ class Cache:
         if self.is_prompt:
             self._held[layer] = both.new_zeros(len(self.lengths), both.shape[1], self._capacity, both.shape[2])
             self._held[layer][self._rows, :, self._positions] = both
-            return attention(query, *both.chunk(2, 1), self._packing, causal=True).flatten(1)
+            key, value = both.chunk(2, 1)
+            return attention(query, key, value, self._packing, causal=True).flatten(1)
         held, mask = self._held[layer], None
         if self._needs_mask:
             assert self._mask is not None
