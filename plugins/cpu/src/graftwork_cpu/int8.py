@@ -75,7 +75,7 @@ class _Bytes:
         weight = weight / self._balance
         self._scales = self._peaks(weight).clamp_(min=1e-30) / 127  # [N]
         self._codes = (weight / self._scales[:, None]).round_().to(torch.int8).T  # [K, N]
-        self._sums = (self._codes.sum(0) * self._scales).numpy()  # [N]
+        self._sums = self._codes.sum(0) * self._scales  # [N]
 
     def _peaks(self, weight: Tensor) -> Tensor:
         """What each row's greatest code stands for. [N]"""
@@ -87,15 +87,9 @@ class _Bytes:
         rounded = _round_rows(rows * self._balance).numpy()  # [M, K + 8]
         # In NumPy, whose calls cost a fraction of torch's. In decoding they outweigh the work.
         codes, ends = rounded[:, :-8], rounded[:, -8:].copy().view(np.float32)
-        steps, middles = ends[:, :1], ends[:, 1:] + 128 * ends[:, :1]  # [M, 1]
-        if len(codes) <= self._few_rows:
-            result = self._multiply_few(codes)
-            values = result.numpy()
-            values *= steps
-            values += middles * self._sums
-        else:
-            result = self._multiply_many(codes).mul_(torch.from_numpy(steps))
-            result.addcmul_(torch.from_numpy(middles), torch.from_numpy(self._sums))
+        steps, middles = torch.from_numpy(ends[:, :1]), torch.from_numpy(ends[:, 1:] + 128 * ends[:, :1])  # [M, 1]
+        multiply = self._multiply_few if len(codes) <= self._few_rows else self._multiply_many
+        result = multiply(codes).mul_(steps).addcmul_(middles, self._sums)
         return result if bias is None else result.add_(bias)
 
     def _multiply_few(self, codes: np.ndarray) -> Tensor:
