@@ -145,7 +145,12 @@ def test_an_empty_folder_and_files_that_cannot_be_read_are_named(cli, docs, tmp_
         (docs / name).write_bytes(b"PK\x03\x04 and no more")
     result = cli("check", "retrieval", "--data-only", "--data", docs)
     assert result.code == 2
-    for cause in ("scan.pdf: this PDF holds no text", "no readable PDF", "no readable Word", "binary.txt: this is a"):
+    for cause in (
+        "scan.pdf: this PDF holds no text",
+        "not a readable PDF",
+        "not a readable Word",
+        "binary.txt: this is a",
+    ):
         assert result.err.count(cause) == 1
     assert cli("check", "retrieval", "--data-only", "--data", docs, "--skip-bad").code == 0
 
@@ -282,7 +287,7 @@ def test_generated_queries_are_filtered_and_trained_on(train, write, base, monke
         "Di runs.": "Di?",
     }
     data = write("corpus.jsonl", [{"text": text} for text in written])
-    with pytest.raises(UserError, match=r"task\.generator .* writes no text"):
+    with pytest.raises(UserError, match=r"task\.generator .* cannot generate text"):
         train(data, f"task.generator={base}")
 
     def load(self, name, prompt, device):

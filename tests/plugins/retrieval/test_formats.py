@@ -175,7 +175,7 @@ def test_a_separate_corpus_adds_documents_to_search(write):
         ({"data": [{"query": "a", "pos": "b"}, {"query": ["a"], "pos": "b"}]}, 'data:2: "query" holds a list'),
         ({"data": FORMATS["tevatron by id"]["data"]}, "Give task.corpus=FILE"),
         ({"data": FORMATS["trec"]["data"]}, "Give task.queries=FILE"),
-        ({"data": "query,positive,split\na,b,test\nc,d,\n"}, 'data:3: "" is no split'),
+        ({"data": "query,positive,split\na,b,test\nc,d,\n"}, 'data:3: "" is not a split'),
         (FORMATS["beir"] | {"data/corpus.jsonl": [{"number": "7", "text": "x"}]}, "holds the id"),
         ({"data/pairs.csv": "query,positive\na,b\n"}, "holds neither"),
         (

@@ -79,7 +79,12 @@ def test_labels_as_people_type_them_and_those_that_name_nothing(index, cli, writ
     clean = evaluate("guide/café.md").out
     for typed in ("guide\\Cafe\u0301.MD", "./site/guide/café.md", "café.md", ["guide/café.md"], hit.id):
         assert json.loads(evaluate(typed).out)["hybrid/mrr@10"] == json.loads(clean)["hybrid/mrr@10"]
-    causes = {"b.mdx": 'Did you mean "b.md"', "other/b.md": "names no file", "index.md": "could be", "": "is empty"}
+    causes = {
+        "b.mdx": 'Did you mean "b.md"',
+        "other/b.md": "does not match any file",
+        "index.md": "could be",
+        "": "is empty",
+    }
     for typed, cause in causes.items():
         result = evaluate(typed)
         assert result.code == 2 and "rows.jsonl:1: " in result.err and cause in result.err

@@ -81,7 +81,7 @@ def test_an_update_encodes_what_changed_and_equals_a_new_index(base, cli, write,
     other = tiny.encoder_folder(tmp_path / "other", seed=1)
     for arguments, message in {
         (other,): "another model",
-        ("--dimensions", 8): "built otherwise",
+        ("--dimensions", 8): "built with a different value",
         ("--data", write("empty/.keep", "").parent): "there is no document",
         ("--data", write("bad.jsonl", '{"text": "a"}\n{"text": \n')): "--skip-bad",
     }.items():

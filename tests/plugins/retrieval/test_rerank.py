@@ -134,5 +134,5 @@ def test_each_mistake_gets_one_clear_error(train_rerank, base, beir, write):
     ]:
         with pytest.raises(UserError, match=message):
             train_rerank(data, setting)
-    with pytest.raises(UserError, match=r"--rerank .*: this is no cross-encoder"):
+    with pytest.raises(UserError, match=r"--rerank .*: this is not a cross-encoder"):
         Reranker(base)

@@ -56,7 +56,7 @@ def test_ratings_under_a_threshold_are_labels_with_a_decimal_comma_too(write):
     ratings = write("ratings.csv", table("query document rating", RATED, ";").replace(".", ","))
     assert fingerprint(ratings, "task.threshold=0.5") == fingerprint(labels)
     assert fingerprint(ratings) == fingerprint(write("plain.csv", table("query document score", RATED)))
-    with pytest.raises(UserError, match=r'bad\.csv:7: the score "high" is no number'):
+    with pytest.raises(UserError, match=r'bad\.csv:7: the score "high" is not a number'):
         fingerprint(write("bad.csv", table("query document score", [*RATED, ("d", "p", "high")])))
 
 

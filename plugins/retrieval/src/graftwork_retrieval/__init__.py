@@ -42,7 +42,7 @@ def graftwork_retrieval_layouts() -> list[Component]:
         Component("folder", "BEIR, MTEB, MS MARCO, or a file for each split", f"{own}.folder:Folder", rank=-10),
         Component("squad", "SQuAD's JSON", f"{own}.squad:Squad", rank=-20),
         Component("llamaindex", "LlamaIndex's fine-tuning JSON", f"{own}.llamaindex:LlamaIndex", rank=-20),
-        Component("trec", "Judgments without a header", f"{own}.id_lists:TrecJudgments", rank=-30),
+        Component("trec", "Relevance judgments (qrels) without a header", f"{own}.id_lists:TrecJudgments", rank=-30),
         Component("id-tuples", "Pairs or triples of ids without a header", f"{own}.id_lists:IdTuples", rank=-40),
         Component("nested", "Rows inside one field, such as `set`", f"{own}.nested:Nested", rank=-50),
         Component("judgments", "A table of query id, document id and grade", f"{own}.judgments:Judgments", rank=-60),

@@ -16,21 +16,30 @@ from graftwork import UserError
 log = logging.getLogger("graftwork")
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A retrieval run.")]
-Checkpoint = Annotated[str, typer.Option(help="best, last, or a step.")]
-Device = Annotated[str, typer.Option(help="See `graftwork list devices`.")]
-Precision = Annotated[str, typer.Option(help="fp32, bf16, fp16 or int8. auto: fp32 on a CPU, else as trained.")]
+Checkpoint = Annotated[str, typer.Option(help="The checkpoint to use: best, last, or a step number.")]
+Device = Annotated[str, typer.Option(help="The device to run on. See `graftwork list devices`.")]
+Precision = Annotated[
+    str,
+    typer.Option(help="fp32, bf16, fp16 or int8. auto means fp32 on a CPU, and otherwise the precision of training."),
+]
 IndexPath = Annotated[Path, typer.Argument(metavar="INDEX", help="A folder made by `graftwork index`.")]
-Rerank = Annotated[str | None, typer.Option(help="A cross-encoder's name or folder, or a rerank run.")]
-RerankDepth = Annotated[int, typer.Option(min=1, help="Candidates that it orders; at least --top.")]
+Rerank = Annotated[
+    str | None, typer.Option(help="Rerank the hits with this cross-encoder: a name, a folder, or a rerank run.")
+]
+RerankDepth = Annotated[int, typer.Option(min=1, help="How many candidates to rerank. At least --top are reranked.")]
 QueryModel = Annotated[
-    Path | None, typer.Option(help="Where the index's model is now; or a static run of it, for faster queries.")
+    Path | None,
+    typer.Option(
+        help="The index's model, if it has moved. Or a static run distilled from that model, for faster queries."
+    ),
 ]
 Columns = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[KEY=VALUE]...",
-        help="columns.ROLE=NAME names the id, title, text, or an extra to append. "
-        "A model that is no run takes task.query_prefix, task.document_prefix, task.pooling and task.similarity.",
+        help="columns.ROLE=NAME names the column for id, title, text, or extra (a field to append). "
+        "A model that does not come from a graftwork run also takes task.query_prefix, "
+        "task.document_prefix, task.pooling and task.similarity.",
     ),
 ]
 _OF_A_MODEL = ("query_prefix", "document_prefix", "pooling", "similarity")
@@ -44,31 +53,40 @@ def index(
     columns: Columns = None,
     data: Annotated[Path | None, typer.Option(help="A folder of documents, or a file of records.")] = None,
     update: Annotated[
-        bool, typer.Option("--update", help="Encode what is new or changed, and drop what is gone.")
+        bool, typer.Option("--update", help="Encode new and changed documents, and remove deleted ones.")
     ] = False,
     skip_bad: Annotated[
-        bool, typer.Option("--skip-bad", help="Go on without bad files and rows, and list them.")
+        bool, typer.Option("--skip-bad", help="Skip files and rows that cannot be read, and list them.")
     ] = False,
     allow_delete: Annotated[
-        bool, typer.Option("--allow-delete", help="Delete every passage that is not read now, however many they are.")
+        bool,
+        typer.Option(
+            "--allow-delete", help="Allow large deletions, and delete the passages of files that can no longer be read."
+        ),
     ] = False,
     follow_links: Annotated[
         bool, typer.Option("--follow-links", help="Also read links that lead out of the --data folder.")
     ] = False,
     fields: Annotated[
         str | None,
-        typer.Option(help="The fields to store and return with hits: year,author. Default: all but likely secrets."),
+        typer.Option(
+            help="The fields to store and return with hits, such as year,author. "
+            "By default, all that do not look like secrets."
+        ),
     ] = None,
     hybrid: Annotated[
-        bool, typer.Option("--hybrid", help="Add BM25, at the weight that is best in validation.")
+        bool, typer.Option("--hybrid", help="Add BM25 keyword search, with a weight tuned on validation data.")
     ] = False,
-    val: Annotated[Path | None, typer.Option(help="Labelled queries for that. Default: the run's own.")] = None,
-    faiss: Annotated[bool, typer.Option("--faiss", help="Add approximate search, for a large corpus.")] = False,
-    dimensions: Annotated[int | None, typer.Option(min=1, help="Keep only the leading dimensions.")] = None,
-    max_length: Annotated[
-        int | None, typer.Option(min=4, help="Tokens kept of a document. Default: as in training.")
+    val: Annotated[
+        Path | None,
+        typer.Option(help="Labelled queries for tuning the hybrid weight. By default, the run's validation data."),
     ] = None,
-    header: Annotated[str, typer.Option(help="The columns of a list without a header: id,-,title,text.")] = "",
+    faiss: Annotated[bool, typer.Option("--faiss", help="Add approximate search, for a large corpus.")] = False,
+    dimensions: Annotated[int | None, typer.Option(min=1, help="Truncate embeddings to this many dimensions.")] = None,
+    max_length: Annotated[
+        int | None, typer.Option(min=4, help="The most tokens in a passage. By default, as in training.")
+    ] = None,
+    header: Annotated[str, typer.Option(help="The columns of a file without a header, such as id,-,title,text.")] = "",
     checkpoint: Checkpoint = "best",
     device: Device = "auto",
     precision: Precision = "auto",
@@ -80,7 +98,7 @@ def index(
     for text in columns or ():
         key, equals, value = text.removeprefix("task.").partition("=")
         if not equals:
-            raise UserError(f'"{text}" names no column. Write columns.text=NAME.')
+            raise UserError(f'"{text}" does not name a column. Write columns.text=NAME.')
         if key in _OF_A_MODEL:
             settings[key] = value
         else:
@@ -116,18 +134,29 @@ def _names(listed: str) -> list[str]:
 def search(
     index: IndexPath,
     query: Annotated[str | None, typer.Argument(metavar="[QUERY]", help="What to search for.")] = None,
-    input: Annotated[Path | None, typer.Option(help="A file of queries: records, or a .txt with one a line.")] = None,
-    top: Annotated[int, typer.Option("--top", "-k", min=1, help="Hits per query.")] = 10,
-    mode: Annotated[str | None, typer.Option(help="dense, exact, bm25 or hybrid. Default: the best it has.")] = None,
+    input: Annotated[
+        Path | None, typer.Option(help="A file of queries: records, or a .txt with one on each line.")
+    ] = None,
+    top: Annotated[int, typer.Option("--top", "-k", min=1, help="How many hits to return for each query.")] = 10,
+    mode: Annotated[
+        str | None,
+        typer.Option(
+            help="dense, exact, bm25 or hybrid. By default, hybrid if the index has BM25, and otherwise dense."
+        ),
+    ] = None,
     where: Annotated[
-        list[str] | None, typer.Option(metavar="FIELD=VALUE", help="Only such documents; may be repeated.")
+        list[str] | None,
+        typer.Option(metavar="FIELD=VALUE", help="Search only documents with this field value. May be repeated."),
     ] = None,
     rerank: Rerank = None,
     rerank_depth: RerankDepth = 20,
     run: QueryModel = None,
     device: Device = "auto",
     precision: Precision = "auto",
-    as_json: Annotated[bool, typer.Option("--json", help="An array of hits; for --input, a line per query.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option("--json", help="Print the hits as a JSON array. With --input, print one JSON line per query."),
+    ] = False,
 ) -> None:
     """Search an index."""
     if (query is None) == (input is None):
@@ -189,12 +218,22 @@ def one_line(text: str) -> str:
 
 def mine(
     run: Run,
-    data: Annotated[Path | None, typer.Option(help="Labelled queries. Default: the run's training data.")] = None,
-    out: Annotated[Path | None, typer.Option(help="A JSON lines file. Default: standard output.")] = None,
-    count: Annotated[int | None, typer.Option(min=1, help="Negatives per query. Default: task.mine, or 5.")] = None,
-    depth: Annotated[int | None, typer.Option(min=1, help="As task.mine_depth.")] = None,
-    margin: Annotated[float | None, typer.Option(help="As task.mine_margin.")] = None,
-    held_out: Annotated[bool, typer.Option("--held-out", help="As task.mine_held_out.")] = False,
+    data: Annotated[Path | None, typer.Option(help="Labelled queries. By default, the run's training data.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A JSON lines file. By default, standard output.")] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="How many negatives to mine for each query. By default, task.mine, or 5.")
+    ] = None,
+    depth: Annotated[int | None, typer.Option(min=1, help="Mine from this many top results (task.mine_depth).")] = None,
+    margin: Annotated[
+        float | None,
+        typer.Option(
+            help="Mine only passages that score at least this far below the best positive (task.mine_margin)."
+        ),
+    ] = None,
+    held_out: Annotated[
+        bool,
+        typer.Option("--held-out", help="Also mine documents that are relevant only to validation or test queries."),
+    ] = False,
     checkpoint: Checkpoint = "best",
     device: Device = "auto",
 ) -> None:

@@ -39,15 +39,15 @@ class EmbeddingTask(graftwork.Task):
     settings: EncoderSettings
 
     formats = """
-        Documents alone: a folder of Markdown, text, HTML, PDF and Word files, or records with a text
+        Documents alone: a folder of Markdown, text, HTML, PDF and Word files, or records with a text field
         A table (CSV, TSV, JSON lines, Parquet) with query, positive and, if you have them, negative_1, negative_2, …
         Questions with the file that answers each: question and source
         Scored pairs: query, document and score; or sentence1, sentence2 and score
         A BEIR, MTEB or MS MARCO folder: corpus, queries and qrels
-        A folder of files named train, dev and test, perhaps with a corpus; a Hugging Face data set on disk
+        A folder of files named train, dev and test, perhaps with a corpus; a Hugging Face dataset on disk
         DPR or ReLiK, Tevatron, FlagEmbedding, SQuAD, LlamaIndex
         TREC qrels, or pairs and triples of ids, with task.queries and task.corpus
-        Any list without a header, with task.header=query,positive,negative
+        Any table without a header, with task.header=query,positive,negative
     """
     needs_base = True
     checks_monitor = True
@@ -125,7 +125,7 @@ class EmbeddingTask(graftwork.Task):
         self.assets["queries"] = {"made_up": sum(bool(example.values["made_from"]) for example in examples)}
 
     def _lengths(self) -> dict[str, int | None]:
-        """As set; else as in a run that is the base."""
+        """The lengths that are set, or else those of the run given as `--base`."""
         inherited = self.assets.get("lengths", {})
         return {name: getattr(self.settings, name) or inherited.get(name) for name in ("max_length", "query_length")}
 
@@ -154,7 +154,7 @@ class EmbeddingTask(graftwork.Task):
             yield item | {"tokens": ids, "cut": was_cut, "same": key(ids.tobytes())}
 
     def _without_quotation(self, passage: str, query: str) -> np.ndarray:
-        """The tokens of a made-up query's passage without that query, for two in three (inverse cloze); else none."""
+        """The tokens of a synthetic query's passage without that query, for two in three (inverse cloze); else none."""
         if len(passage) < 3 * len(query) or query not in passage or not key(query) % 3:
             return np.empty(0, np.int32)
         return self.tokens["document"]([passage.replace(query, "", 1)])[0][0]

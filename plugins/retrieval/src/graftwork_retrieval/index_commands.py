@@ -33,7 +33,7 @@ def evaluate(
     run: QueryModel = None,
     device: Device = "auto",
     precision: Precision = "auto",
-    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Go on without bad rows, and list them.")] = False,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip bad rows, and list them.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
     out: Annotated[Path | None, typer.Option(help="A JSON lines file for each question's ranks and hits.")] = None,
 ) -> None:
@@ -47,7 +47,7 @@ def evaluate(
     for text in columns or ():
         role, equals, name = text.removeprefix("task.").removeprefix("columns.").partition("=")
         if not equals:
-            raise UserError(f'"{text}" names no column. Write columns.query=NAME or columns.positive=NAME.')
+            raise UserError(f'"{text}" does not name a column. Write columns.query=NAME or columns.positive=NAME.')
         chosen[role] = name
     generation, source = Generation(index), Source(data)
     questions = read_labelled(generation, source, chosen)
@@ -86,7 +86,7 @@ def _print(results: Results) -> None:
 def export(
     index: IndexPath,
     out: Annotated[Path, typer.Option(help="A new file, or an earlier export.")],
-    format: Annotated[str, typer.Option(help="parquet is the only one.")] = "parquet",
+    format: Annotated[str, typer.Option(help="The file format. Only parquet is supported.")] = "parquet",
 ) -> None:
     """Write an index's ids, texts, fields and embeddings to one file, for a vector database."""
     from graftwork import write_output

@@ -73,7 +73,7 @@ class Tower(nn.Module):
         self.packed, self.pooling = packed or Packed(self.encoder), recipe.pooling
         width = self.encoder.config.hidden_size * len(recipe.pooling)
         self.stages = nn.Sequential()
-        """The base's own."""
+        """The base model's own."""
         for stage in recipe.stages:
             self.stages.append(_load_stage(base, stage, width))
             if stage.kind == "Truncate":
@@ -86,7 +86,7 @@ class Tower(nn.Module):
             self.head.append(LayerNorm(width))
         if settings.projection:
             self.head.append(projection := Dense(width, width := settings.projection))
-            nn.init.orthogonal_(projection.linear.weight)  # so that the base's similarities survive at first
+            nn.init.orthogonal_(projection.linear.weight)  # so that the base model's similarities survive at first
             nn.init.zeros_(projection.linear.bias)
             if settings.layer_norm:
                 self.head.append(LayerNorm(width))
@@ -130,7 +130,7 @@ class BiEncoder(nn.Module):
         self.width = query.width
         if too_wide := [width for width in settings.matryoshka if width > self.width]:
             raise UserError(
-                f"task.matryoshka: {too_wide[0]} is more than the vectors' {self.width} dimensions. Remove it."
+                f"task.matryoshka: {too_wide[0]} is more than the embeddings' {self.width} dimensions. Remove it."
             )
         if any(self.tower(side).width != self.width for side in SIDES):
             raise UserError(f"--base {base.name}: its towers differ in width. Set task.projection.")
@@ -148,7 +148,7 @@ class BiEncoder(nn.Module):
     def narrow(self, vectors: Tensor, width: int | None) -> Tensor:
         """The leading dimensions, such that a dot product is the similarity."""
         if width and width > self.width:
-            raise UserError(f"dimensions: the vectors have {self.width}, not {width}. Lower it.")
+            raise UserError(f"dimensions: the embeddings have {self.width}, not {width}. Lower it.")
         return F.normalize(vectors[:, :width], dim=-1) if self.cosine else vectors[:, :width]
 
     @torch.no_grad()
@@ -176,7 +176,7 @@ def _load_stage(base: Base, stage: Stage, width: int) -> nn.Module:
         if activation not in ACTIVATIONS or config["in_features"] != width:
             raise UserError(
                 f"--base {base.name}: {stage.folder} takes {config['in_features']} features into {activation}; here it "
-                f"gets {width}, and may use {', '.join(ACTIVATIONS)}. Leave task.pooling as the base has it."
+                f"gets {width}, and may use {', '.join(ACTIVATIONS)}. Leave task.pooling as the base model has it."
             )
         module = Dense(
             width, config["out_features"], config.get("bias", True), activation, bool(config.get("use_residual"))
@@ -194,6 +194,6 @@ def _load_stage(base: Base, stage: Stage, width: int) -> nn.Module:
     except (RuntimeError, KeyError) as error:
         raise UserError(
             f"--base {base.name}: the weights in {stage.folder} do not fit its {width} inputs and its config.json. "
-            "Leave task.pooling as the base has it, or copy the model again."
+            "Leave task.pooling as the base model has it, or copy the model again."
         ) from error
     return module

@@ -24,44 +24,77 @@ class EncoderSettings(Settings):
 
     columns: dict[str, str] = setting(
         {},
-        "Other column names: task.columns.query=…, .positive, .negative, .grade, .score, .teacher, .split; "
-        "of documents, .id, .title, .text. "
+        "Names the columns if they are not recognised: task.columns.query=NAME, .positive, "
+        ".negative, .grade, .score, .teacher, .split; "
+        "and for documents, .id, .title and .text. "
         "The fields that .query_extra and .document_extra name are appended to the text.",
         reading=True,
     )
     header: list[str] = setting(
-        [], "The columns of a list without a header: query,positive,negative. - skips one.", reading=True
+        [],
+        "The columns of a file without a header, such as query,positive,negative. Write - to skip a column.",
+        reading=True,
     )
     corpus: Path | None = setting(
-        None, "A file or folder of documents, for data that has none, or names them by id or by file.", reading=True
+        None,
+        "A file or folder of documents to search. It is needed if the data refers to documents by id or file name.",
+        reading=True,
     )
-    queries: Path | None = setting(None, "A file of queries, for data that names them by id.", reading=True)
+    queries: Path | None = setting(None, "A file of queries, for data that refers to queries by id.", reading=True)
     threshold: float | None = setting(
-        None, "The lowest rating of a relevant pair. null: ratings are learned as they are (CoSENT).", reading=True
+        None,
+        "The lowest rating at which a pair counts as relevant. "
+        "By default, the model learns the order of the ratings (CoSENT).",
+        reading=True,
     )
-    made_up_queries: int = setting(3072, "How many to make where the data has none; at most 8 a passage.", ge=2)
-    generator: str | None = setting(None, "A language model that writes those queries. null: spans of the passages.")
+    made_up_queries: int = setting(
+        3072, "How many synthetic queries to create when the data has only documents. A passage gets at most 8.", ge=2
+    )
+    generator: str | None = setting(
+        None, "A language model that writes the synthetic queries. By default, they are spans of the passages."
+    )
     generator_url: str | None = setting(
         None,
         "An OpenAI-compatible server that runs task.generator, such as http://localhost:11434/v1. It is sent your "
         "passages, and any key in the environment variable GRAFTWORK_GENERATOR_KEY.",
     )
-    generator_prompt: str | None = setting(None, "What it is asked, with {passage}. null: one that suits its kind.")
-    max_length: int | None = setting(None, "Tokens kept of a document. null: the base's own.", ge=4)
+    generator_prompt: str | None = setting(
+        None, "The generator's prompt, which must contain {passage}. By default, one that suits the kind of model."
+    )
+    max_length: int | None = setting(
+        None, "Documents are truncated to this many tokens. By default, the base model's limit.", ge=4
+    )
     query_length: int | None = setting(
-        None, "Tokens kept of a query. null: the base's own, else as of a document.", ge=4
+        None,
+        "Queries are truncated to this many tokens. "
+        "By default, the base model's limit for queries, or else the limit for documents.",
+        ge=4,
     )
 
-    query_prefix: str | None = setting(None, "Put before each query. null: the base's own.", architecture=True)
-    document_prefix: str | None = setting(None, "Put before each document. null: the base's own.", architecture=True)
-    pooling: Pooling | None = setting(None, "How token states become one vector. null: the base's.", architecture=True)
-    separate_towers: bool = setting(False, "Give queries and documents an encoder each.", architecture=True)
+    query_prefix: str | None = setting(
+        None, "Text to put before each query. By default, the base model's query prompt.", architecture=True
+    )
+    document_prefix: str | None = setting(
+        None, "Text to put before each document. By default, the base model's document prompt.", architecture=True
+    )
+    pooling: Pooling | None = setting(
+        None, "How token states are pooled into one embedding. By default, as in the base model.", architecture=True
+    )
+    separate_towers: bool = setting(False, "Use separate encoders for queries and documents.", architecture=True)
     layer_norm: bool = setting(False, "Add a LayerNorm after pooling, and after the projection.", architecture=True)
-    projection: int | None = setting(None, "Add a linear map to this width.", architecture=True, ge=1)
-    similarity: Literal["cosine", "dot"] | None = setting(None, "null: the base's, else cosine.", architecture=True)
-    monitor: str = setting("ndcg@10", "The figure that picks the best checkpoint: MEASURE@DEPTH, spearman, loss.")
+    projection: int | None = setting(None, "Add a linear projection to this many dimensions.", architecture=True, ge=1)
+    similarity: Literal["cosine", "dot"] | None = setting(
+        None,
+        "How embeddings are compared. By default, as the base model specifies, or else by cosine.",
+        architecture=True,
+    )
+    monitor: str = setting(
+        "ndcg@10", "The metric that selects the best checkpoint: a ranking metric such as recall@100, spearman or loss."
+    )
     validation_documents: int = setting(
-        20_000, "Documents that validation searches besides the relevant ones. `evaluate` searches all.", ge=0
+        20_000,
+        "How many documents validation searches in addition to the relevant ones. `evaluate` searches all of them.",
+        ge=0,
     )
 
     @pydantic.field_validator("corpus", "queries")
@@ -104,42 +137,81 @@ class EncoderSettings(Settings):
 
 
 class RetrievalSettings(EncoderSettings):
-    layer_norm_lr: float | None = setting(None, "The rate of those LayerNorms. null: the optimizer's.", gt=0)
-    embedding_lr: float | None = setting(None, "The rate of the token embeddings. null: the optimizer's.", gt=0)
-    dropout: float | None = setting(None, "Every dropout rate of the encoder. null: the base's.", ge=0, lt=1)
+    layer_norm_lr: float | None = setting(
+        None, "The learning rate of the layers that task.layer_norm adds. By default, optimizer.lr.", gt=0
+    )
+    embedding_lr: float | None = setting(
+        None, "The learning rate of the token embeddings. If unset, they use optimizer.lr.", gt=0
+    )
+    dropout: float | None = setting(
+        None, "Overrides every dropout probability in the encoder. If unset, the base model's are kept.", ge=0, lt=1
+    )
 
-    temperature: float | None = setting(None, "Divides scores. null: 0.05 for cosine (e5: 0.01), 1 for dot.", gt=0)
-    matryoshka: list[pydantic.PositiveInt] = setting([], "Also train these leading widths of the vector: [64,128].")
-    negatives: int | None = setting(None, "Listed negatives per example and epoch, taken in turn. null: all.", ge=0)
-    mine: int = setting(0, "Hard negatives per query, mined anew before each epoch.", ge=0)
-    mine_depth: int = setting(100, "How far down each query's ranking mining looks.", ge=1)
-    mine_probability: float = setting(1.0, "The chance that a query gets its mined negatives in an epoch.", ge=0, le=1)
+    temperature: float | None = setting(
+        None,
+        "The loss divides similarities by this. "
+        "By default, 0.05 for cosine (0.01 for e5 models) and 1 for dot product.",
+        gt=0,
+    )
+    matryoshka: list[pydantic.PositiveInt] = setting(
+        [], "Also train embeddings that are truncated to these numbers of dimensions, such as [64,128]."
+    )
+    negatives: int | None = setting(
+        None,
+        "How many of an example's listed negatives to use in each epoch, in rotation. By default, all of them.",
+        ge=0,
+    )
+    mine: int = setting(0, "How many hard negatives to mine for each query before each epoch.", ge=0)
+    mine_depth: int = setting(100, "Negatives are mined from this many top results of each query.", ge=1)
+    mine_probability: float = setting(
+        1.0, "The probability that a query gets its mined negatives in an epoch.", ge=0, le=1
+    )
     mine_margin: float | None = setting(
-        None, "Mine only what scores this far below the query's best positive; the rest may be unlabelled positives."
+        None,
+        "Mine only passages that score at least this far below the query's best positive, since "
+        "closer ones may be unlabelled positives.",
     )
     mine_held_out: bool = setting(False, "Also mine documents that are relevant only to validation or test queries.")
 
-    teacher: str | None = setting(None, "A cross-encoder or a rerank run to distil from. null: scores in the data.")
-    teacher_weight: float = setting(1.0, "Of the KL divergence from the teacher, beside the contrastive loss.", ge=0)
-    teacher_temperature: float = setting(1.0, "Divides the teacher's scores.", gt=0)
+    teacher: str | None = setting(
+        None, "A cross-encoder or a rerank run to distil from. By default, any teacher scores in the data are used."
+    )
+    teacher_weight: float = setting(
+        1.0, "The weight of the distillation loss (KL divergence), relative to the contrastive loss.", ge=0
+    )
+    teacher_temperature: float = setting(1.0, "The teacher's scores are divided by this before the softmax.", gt=0)
 
     _teacher_is_absolute = pydantic.field_validator("teacher")(_absolute_if_a_folder)
 
 
 class PredictOptions(Settings):
     side: Literal["query", "document"] | None = setting(
-        None, "Which tower and prefix. null: by the text's own prefix, else by its field: `text`, `query`, `document`."
+        None,
+        "Whether to encode texts as queries or as documents. "
+        "By default, the field's name decides, and a `text` is a query unless it starts with the document prefix.",
     )
-    dimensions: int | None = setting(None, "Keep only the leading dimensions.", ge=1)
+    dimensions: int | None = setting(None, "Truncate embeddings to this many dimensions.", ge=1)
 
 
 class EvaluateOptions(Settings):
-    depths: list[pydantic.PositiveInt] = setting([1, 10, 100], "The depths of each measure.", min_length=1)
-    baselines: bool = setting(True, "Also measure the untrained base, BM25 and, given validation data, their hybrid.")
-    dimensions: int | None = setting(None, "Keep only the leading dimensions.", ge=1)
-    columns: dict[str, str] | None = setting(None, "As task.columns, for this data. null: the run's, where they fit.")
-    header: list[str] = setting([], "As task.header. Empty: the run's, where this data has no header.")
-    corpus: Path | None = setting(None, "As task.corpus. null: the run's, else the data's own.")
-    queries: Path | None = setting(None, "As task.queries. null: the run's, else the data's own.")
-    threshold: float | None = setting(None, "As task.threshold. null: the run's.")
+    depths: list[pydantic.PositiveInt] = setting(
+        [1, 10, 100], "The cutoffs k at which each ranking metric is computed.", min_length=1
+    )
+    baselines: bool = setting(
+        True, "Also evaluate the base model, BM25 and, if there is validation data, a hybrid of the run and BM25."
+    )
+    dimensions: int | None = setting(None, "Truncate embeddings to this many dimensions.", ge=1)
+    columns: dict[str, str] | None = setting(
+        None, "Like task.columns, for this data. By default, the run's column names are used where this data has them."
+    )
+    header: list[str] = setting(
+        [], "Like task.header. By default, the run's setting is used if this data has no header."
+    )
+    corpus: Path | None = setting(
+        None, "Like task.corpus. By default, the run's corpus, or else the one that comes with the data."
+    )
+    queries: Path | None = setting(
+        None, "Like task.queries. By default, the run's file, or else the one that comes with the data."
+    )
+    threshold: float | None = setting(None, "Like task.threshold. By default, the run's value.")
     trec_run: Path | None = setting(None, "Write the rankings to this new file, in TREC's format.")

@@ -108,18 +108,18 @@ class Retrieval(EmbeddingTask):
             yield f"{name}: {median:.0f} tokens (median), {cut:.0%} cut at {tower.max_length}{prefix}"
         poolings = dict.fromkeys(" and ".join(tower.pooling) for tower in recipe.towers.values())
         template = ", through the chat template" if any(tower.chat for tower in recipe.towers.values()) else ""
-        yield f"Vectors: {' / '.join(poolings)} pooling{template}; {'cosine' if recipe.cosine else 'dot product'}"
+        yield f"Embeddings: {' / '.join(poolings)} pooling{template}; {'cosine' if recipe.cosine else 'dot product'}"
         if listed := prepared.links_of(dataset).listed.mean():
             fact = f"Listed negatives: {listed:.1f} per example"
             if listed > 8 and self.settings.negatives is None:
-                fact += "; task.negatives bounds them, and the time of a step"
+                fact += "; task.negatives limits them, which makes steps faster"
             yield fact
         if made_up := int(prepared.links_of(dataset).is_made_up.sum()):
             written = int(dataset.column("generated").sum())
             origin = "spans of the passages; task.generator has a language model write them"
             if self.settings.generator:
                 origin = f"{written:,} by {self.settings.generator}; spans replace those that failed the filter"
-            yield f"Made-up queries: {made_up:,} ({origin})"
+            yield f"Synthetic queries: {made_up:,} ({origin})"
         elif self.settings.generator:
             yield "task.generator is not used: the data has queries. Give the documents as another --data."
 
@@ -127,7 +127,7 @@ class Retrieval(EmbeddingTask):
         links = prepared.links_of(dataset)
         queries, same = np.unique(dataset.column("same")), links.same
         if self.settings.teacher:
-            self._teacher  # noqa: B018  loaded now, so that a wrong name is told before step 1
+            self._teacher  # noqa: B018  loaded now, so that a wrong name is reported before step 1
         if links.is_scored.all():
             if batch_size == 1 or not np.ptp(dataset.column("similarity")):
                 raise UserError(
@@ -152,7 +152,7 @@ class Retrieval(EmbeddingTask):
             return
         if batch_size == 1:
             raise UserError(
-                "train.batch_size: alone in its batch, with no negative listed or mined, a query meets no negative, "
+                "train.batch_size: with one pair in a batch and no listed or mined negatives, a query has no negative, "
                 "so nothing would be learned. Raise it, or set task.mine."
             )
         if not is_negative_for_some_query(links.positives):

@@ -64,7 +64,9 @@ def load_classifier(base: Base, dropout: float | None = None) -> Any:
     config = load_config(base, dropout=dropout)
     if is_classifier(config):
         if config.num_labels > 2:
-            raise UserError(f"{base.name}: it tells {config.num_labels} classes apart. Give a model with one score.")
+            raise UserError(
+                f"{base.name}: it is a classifier with {config.num_labels} classes. Give a model with one score."
+            )
         return load_model(AutoModelForSequenceClassification, base, dropout)
     config.num_labels = 1
     try:

@@ -42,7 +42,7 @@ class Reranker:
                 base = as_base(name)
                 if not is_classifier(load_config(base)):
                     raise UserError(
-                        f"{place} {name}: this is no cross-encoder; it has no head that scores a pair. "
+                        f"{place} {name}: this is not a cross-encoder; it has no head that scores a pair. "
                         "Give one such as cross-encoder/ms-marco-MiniLM-L6-v2, or train one with the task rerank."
                     )
                 self._runtime = Inference(device, precision)

@@ -65,7 +65,7 @@ def searches(task: Any, run: Run, sample: Sample) -> Iterator[str]:
     with run.inferring():
         documents = task.embed(model, [row["positive"]["text"] for row in rows], "document")
         queries = task.embed(model, [row["query"] for row in rows[:3]], "query")
-    yield f"Searching {len(rows)} functions of modules that training never saw (* marks the docstring's own):"
+    yield f"Searching {len(rows)} functions of modules that training never saw (* marks the correct function):"
     for number, scores in enumerate(queries @ documents.T):
         yield f'\n  "{rows[number]["query"]}"'
         for score, found in zip(*(each.tolist() for each in scores.topk(min(3, len(rows)))), strict=True):

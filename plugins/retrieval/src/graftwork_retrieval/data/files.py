@@ -162,7 +162,7 @@ class DataFile:
         path = self.companion("queries")
         if path is None:
             raise UserError(
-                f"{self.path}: its queries are ids, and no queries.jsonl or queries.tsv lies beside it. "
+                f"{self.path}: its queries are ids, and no queries.jsonl or queries.tsv is next to it. "
                 "Give task.queries=FILE."
             )
         if path not in self._queries:
@@ -183,7 +183,7 @@ class DataFile:
             # Silently: a file that happens to lie nearby may have nothing to do with this data.
             texts = read_texts(SilentSource(path), path, "documents" if kind == "corpus" else "queries", by_id=True)
             return len(list(itertools.islice((text for text in texts if text.id in wanted), needed))) == needed
-        except (UserError, OSError):  # where the file is needed, reading it in earnest says what is wrong
+        except (UserError, OSError):  # where the file is needed, the real read reports what is wrong
             return False
 
 

@@ -36,7 +36,7 @@ def parse_grade(text: str, threshold: float | None = None) -> int | None:
 
 
 def find_grade(source: Source, path: Path, rows: Iterable[Record], columns: Sequence[str], query: str) -> str | None:
-    """Among `columns`, one of 0 and 1 whose name or content shows that its rows with 0 are no positives."""
+    """Among `columns`, one of 0 and 1 whose name or content shows that its rows with 0 are not positives."""
     values, count = _few_values(rows, columns)
     binary = [name for name in values if _is_binary(values[name])]
     for name in _LABELS:

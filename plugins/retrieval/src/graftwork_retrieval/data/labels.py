@@ -58,7 +58,7 @@ class Labels:
             raise UserError(f'"{label[:200]}" could be {files[0]} or {files[1]}. Write its path in full.')
         if not files:
             hint = suggest(label[:200], list(self._by_file)[:_MOST_SUGGESTED_FROM])
-            raise UserError(f'"{label[:200]}" names no file and no passage among the documents. {hint}')
+            raise UserError(f'"{label[:200]}" does not match any file or passage among the documents. {hint}')
         return files[0], self._by_file[files[0]]
 
 

@@ -13,20 +13,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Passage:
-    """A document by its text, by its id in a corpus, or both."""
+    """A document, given by its text, by its id in a corpus, or by both."""
 
     text: str | None = None
     id: str = ""
     grade: int = 1
     score: float | None = None
-    """A teacher's."""
+    """A teacher model's score for this passage, if there is one."""
     alike: tuple[Passage, ...] = ()
-    """Of a positive: passages that would do as well, such as the rest of its file. Finding any one of them counts."""
+    """For a positive, other passages that count as equally correct, such as the rest of its file."""
 
 
 @dataclass
 class Judged:
-    """A query with what is known about it."""
+    """A query with its positive and negative passages. `place` says where it was read, for error messages."""
 
     query: str
     place: str
@@ -36,9 +36,9 @@ class Judged:
     positives: list[Passage] = field(default_factory=list)
     negatives: list[Passage] = field(default_factory=list)
     similarity: float | None = None
-    """Of a scored pair, whose one passage is then no more relevant than this says."""
+    """The score of a scored pair. Its one passage is then not assumed to be relevant."""
     made_from: Passage | None = None
-    """Of a made-up query: the passage that it comes from, which is never its negative. Its figures are marked."""
+    """For a synthetic query, its source passage, which is never used as its negative. Its metrics start `made_up_`."""
 
 
 class SharedNegatives(list[Passage]):
@@ -49,16 +49,16 @@ class SharedNegatives(list[Passage]):
 
 
 class Layout(ABC):
-    """One way to lay out queries and documents in files.
+    """A reader for one way of arranging queries and documents in files.
 
-    `data.path` is a file or a folder, and `data.source` reads it. `data.split` is what its name says, if anything.
+    `data.path` is a file or a folder, and `data.source` reads it. `data.split` is the split in its name, if any.
     """
 
     uses_corpus = False
-    """Whether to look for a corpus beside the data, as passages that have only an id need."""
+    """Whether to look for a corpus beside the data, which is needed if passages have only an id."""
 
     brings_corpus = False
-    """Whether `documents` gives all of them, so that `task.corpus` is the layout's own to read."""
+    """Whether `documents` returns the whole corpus. If so, the layout must read `task.corpus` itself."""
 
     def __init__(self, data: DataFile) -> None:
         self.data = data
@@ -66,12 +66,15 @@ class Layout(ABC):
     @classmethod
     @abstractmethod
     def recognises(cls, data: DataFile) -> bool:
-        """Asked of all data, so look at little of it."""
+        """Return whether this layout can read `data`. It is called for every dataset, so read as little as possible."""
 
     @abstractmethod
     def rows(self) -> Iterable[Judged]:
-        """May be called more than once. Name a bad row with `data.source.reject`."""
+        """Yield each query with its passages.
+
+        This may be called more than once. Report a bad row with `data.source.reject`.
+        """
 
     def documents(self) -> Iterable[Passage]:
-        """Documents to search, besides those in the rows."""
+        """Return any documents to search in addition to those in the rows."""
         return ()

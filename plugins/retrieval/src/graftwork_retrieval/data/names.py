@@ -23,7 +23,7 @@ EXTRAS = ("query_extra", "document_extra")
 """Roles of `task.columns` that name a field to append to the text."""
 TEACHER = "teacher"
 SKIPPED = "skipped_"
-"""Starts the name of a column that `task.header` passes over."""
+"""Starts the name of a column that `task.header` skips."""
 HEADER_HINT = (
     "If the file has no header, state its columns in their order with task.header=…, "
     "from query, positive, negative, grade, query_id, and - for one to skip."

@@ -85,8 +85,8 @@ def _report(source: Source, has_passages: bool, empty: list[Path], of_other_type
     tables = [path for path in empty if path.suffix.lower() in RECORD_SUFFIXES]
     documents = [path for path in empty if path.suffix.lower() in READERS]
     notes = {
-        "no passage comes from": documents,
-        "not read, as they have no column `text`, `content` or `body` (the role `text` can name another):": tables,
+        "no text was found in": documents,
+        "not read, as they have no column `text`, `content` or `body` (task.columns.text names another):": tables,
         "not read, as they are not Markdown, text, HTML, PDF, .docx or records:": of_other_types,
     }
     lines = [f"{note} {some_of(top, paths)}." for note, paths in notes.items() if paths and top.is_dir()]

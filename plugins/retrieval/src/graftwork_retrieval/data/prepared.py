@@ -29,7 +29,7 @@ class Links:
         self.same = self.corpus.column("same")
         self.positives = self.find(dataset.column("positive"))
         """The corpus row of each example's positive."""
-        # The passage that a made-up query is taken from answers it too.
+        # The passage that a synthetic query is taken from answers it too.
         quotes = np.flatnonzero(dataset.column("quoted") != dataset.column("positive"))
         asked = dataset.column("same")
         queries = np.concatenate([asked, asked[quotes], asked.repeat(dataset.lengths("alike"))])

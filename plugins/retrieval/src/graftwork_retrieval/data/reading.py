@@ -113,7 +113,7 @@ class _Pairs:
                 own["quoted"] = (quoted or found)[0]
                 if row.similarity is not None or (passage.score is not None and listing.found):
                     content += [row.similarity, passage.score, scores]
-                # Held out by passage: another made-up query of the same one would give the answer away.
+                # Held out by passage: another synthetic query of the same one would give the answer away.
                 group = passage.text if row.made_from else row.query
                 yield Example(query | own, row.place, row.split, group, content)
 

@@ -1,4 +1,4 @@
-"""Searching the whole corpus with a split's queries, beside the untrained base and BM25."""
+"""Searching the whole corpus with a split's queries, compared with the base model and BM25."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ log = logging.getLogger("graftwork")
 
 HEADLINE = "ndcg@10"
 MADE_UP = "made_up_"
-"""Begins the name of each figure and file that comes from made-up queries."""
+"""Begins the name of each metric and file that comes from synthetic queries."""
 MAIN_METRICS = (HEADLINE, "mrr@10", "recall@1", "recall@10", "recall@100")
-_MADE_UP_DOCUMENTS = 500
+_DOCUMENTS_FOR_SYNTHETIC_QUERIES = 500
 _FOR_TIES = 10
 """Searched beyond the deepest measure, so that equal scores at its edge are ordered as trec_eval orders them."""
 
@@ -162,7 +162,9 @@ def during_training(
     settings: EncoderSettings,
 ) -> dict[str, float]:
     names, mark = [name for name in dict.fromkeys((*MAIN_METRICS, settings.monitor)) if "@" in name], mark_of(dataset)
-    others = min(settings.validation_documents, _MADE_UP_DOCUMENTS) if mark else settings.validation_documents
+    others = (
+        min(settings.validation_documents, _DOCUMENTS_FOR_SYNTHETIC_QUERIES) if mark else settings.validation_documents
+    )
     trial, queries = Trial(dataset, context, others), queries_of(dataset)
     found = search(trial, queries, _depth(names))
     return {mark + name: values.mean() for name, values in trial.measure(queries, found, names).items()}
@@ -195,7 +197,9 @@ def in_full(model: Any, dataset: Dataset, context: Context, baselines: Baselines
     own = trial.measure(queries, found, names)
     metrics = {name: values.mean() for name, values in own.items()}
     if mark:
-        log.warning("These queries are made up, and say little about real ones. Label a few dozen, and evaluate those.")
+        log.warning(
+            "These queries are synthetic, and say little about real ones. Label a few dozen, and evaluate those."
+        )
     rows = query_details.describe(trial, queries, found, own[HEADLINE])
     if not options.baselines or context.untrained is None:
         return Evaluation(_marked(metrics, mark), query_details.as_files(rows, None, mark))

@@ -1,4 +1,4 @@
-"""trec_eval's measures, through pytrec_eval, and how sure a difference between two systems is."""
+"""trec_eval's measures, through pytrec_eval, and confidence intervals for the difference between two systems."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ def per_query(
 
     qrels = {str(number): dict(judged) for number, judged in enumerate(judgments)}
     ordered = [in_trec_order(ranking) for ranking in rankings]
-    figures = {}
+    metrics = {}
     for name in names:
         measure, depth = name.split("@")
         asked = "recip_rank" if measure == "mrr" else f"{_TREC_NAMES[measure]}.{depth}"  # recip_rank has no depth
         run = {str(number): dict(hits[: int(depth)]) for number, hits in enumerate(ordered) if hits}
         results = pytrec_eval.RelevanceEvaluator(qrels, {asked}).evaluate(run)
-        figures[name] = np.array([results.get(query, {}).get(asked.replace(".", "_"), 0.0) for query in qrels])
-    return figures
+        metrics[name] = np.array([results.get(query, {}).get(asked.replace(".", "_"), 0.0) for query in qrels])
+    return metrics
 
 
 def once_per_label(ranking: Mapping[str, float], labels: Mapping[str, str]) -> dict[str, float]:
@@ -44,7 +44,7 @@ def once_per_label(ranking: Mapping[str, float], labels: Mapping[str, str]) -> d
 def compared(gains: np.ndarray) -> tuple[str, str]:
     """The gain on each query -> such as "better than", and the mean gain with its interval."""
     low, high = paired_interval(gains)
-    comparison = "not surely different from"
+    comparison = "not significantly different from"
     if low > 0:
         comparison = "better than"
     if high < 0:

@@ -28,7 +28,7 @@ def describe(
         text = "(not in the corpus)" if row is None else str(corpus.get("text", row))
         return text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS - 1]}…"
 
-    for query, ranking, figure in zip(queries, found, ndcg.tolist(), strict=True):
+    for query, ranking, score in zip(queries, found, ndcg.tolist(), strict=True):
         row_of = {corpus.get("id", row): row for row in ranking}
         order = [name for name, _ in in_trec_order(trial.named(ranking))]
         wanted = [name for name, grade in query.judged.items() if grade > 0]
@@ -39,7 +39,7 @@ def describe(
                 "rank": next(
                     (rank for rank, name in enumerate(order, start=1) if query.alike.get(name, name) in wanted), None
                 ),
-                "ndcg@10": round(figure, 4),
+                "ndcg@10": round(score, 4),
                 "relevant": [shown(relevant.get(name)) for name in wanted],
                 "found": [shown(row_of[name]) for name in order[:_FOUND]],
                 "relevant_ids": wanted,

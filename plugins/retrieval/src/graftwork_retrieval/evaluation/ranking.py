@@ -62,7 +62,7 @@ def search(
 def search_rows(
     encode: Callable[[np.ndarray], Tensor], queries: Tensor, rows: np.ndarray, depth: int, context: Context
 ) -> tuple[Tensor, Tensor]:
-    """Each process encodes its share of the corpus `rows`, a block at a time; no vector is kept."""
+    """Each process encodes its share of the corpus `rows`, a block at a time; no embedding is kept."""
     own = rows[context.share(len(rows))]
     starts = range(0, len(own), _DOCUMENTS_AT_ONCE)
     parts = (own[start : start + _DOCUMENTS_AT_ONCE] for start in track(starts, "Searching", len(starts)))

@@ -9,7 +9,7 @@ from graftwork import Run
 
 
 def model_card(run: Run, width: int) -> str:
-    """States only what the run measured. A local base's path stays private."""
+    """States only what the run measured. A local base model's path stays private."""
     manifest = run.manifest()
     base = manifest["base"]
     hub_name = base["name"] if base.get("revision") else None

@@ -76,7 +76,7 @@ class GgufExporter(Exporter):
         writer.close()
         for side, recipe in task.recipe.towers.items():
             if recipe.prefix:
-                log.info('GGUF holds no prefixes. Put "%s" before each %s yourself.', recipe.prefix, side)
+                log.info('GGUF does not store prefixes. Put "%s" before each %s yourself.', recipe.prefix, side)
 
     def verify(self, run: Run, path: Path) -> float:
         task: Any = run.task

@@ -1,4 +1,4 @@
-"""ONNX graphs from token ids to finished vectors, with their tokenizers."""
+"""ONNX graphs from token ids to embeddings, with their tokenizers."""
 
 from __future__ import annotations
 
@@ -25,11 +25,17 @@ log = logging.getLogger("graftwork")
 
 FORMAT_VERSION = 1
 _INT8_TOLERANCE = 0.2
-"""As a share of the mean distance between different texts. MiniLM and e5 models give 0.08 to 0.17."""
+"""As a share of the mean distance between different texts.
+
+all-MiniLM-L6-v2 gives 0.16, e5-small-v2 0.12 and paraphrase-multilingual-MiniLM-L12-v2 0.08. With shuffled weights,
+each gives over 1. all-mpnet-base-v2 gives 0.73, and so is refused.
+"""
 
 
 class OnnxOptions(Settings):
-    precision: Literal["fp32", "int8"] = setting("fp32", "int8: a smaller, faster graph, with slightly other vectors.")
+    precision: Literal["fp32", "int8"] = setting(
+        "fp32", "int8 quantization makes the graph smaller and faster, and changes the embeddings slightly."
+    )
 
 
 class _Graph(nn.Module):
@@ -60,7 +66,7 @@ class OnnxExporter(Exporter):
             return
         if any(tower.chat for tower in task.recipe.towers.values()):
             raise UserError(
-                "--format onnx: this run's texts go through a chat template, which the folder cannot state. Use "
+                "--format onnx: this run's texts go through a chat template, which the export cannot store. Use "
                 "--format sentence-transformers; or write the graph alone with --out NAME.onnx."
             )
         path.mkdir()
@@ -75,7 +81,7 @@ class OnnxExporter(Exporter):
             tower = task.recipe.towers[side]
             sides[side] = {"graph": graph, "tokenizer": tokenizer}
             sides[side] |= {"prefix": tower.prefix, "max_length": tower.max_length}
-            sides[side]["lower_case"] = False  # where the base asks for it, the tokenizer does it
+            sides[side]["lower_case"] = False  # where the base model asks for it, the tokenizer does it
             sides[side]["truncation_side"] = task.tokens[side].tokenizer.truncation_side
         about = {"format_version": FORMAT_VERSION, "dimensions": model.width, "similarity": "dot", **sides}
         (path / "retrieval.json").write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""`--format peft` is the adapter's. It stands aside where PEFT could not load the base's encoder by the base's name."""
+"""Refuses the adapter's `--format peft` where PEFT could not load the encoder by the base model's name."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ def peft_finds_encoder(base: Base, tower: TowerRecipe) -> bool:
 class NoPeftExporter(Exporter):
     def write(self, run: Run, path: Path) -> None:
         raise UserError(
-            "--format peft: this run's encoder is only a part of its base (a Router, DPR, or another adapter), so "
+            "--format peft: this run's encoder is only a part of its base model (a Router, DPR, "
+            "or another adapter), so "
             "PEFT could not load it. Use --format sentence-transformers, which holds the whole model."
         )
 

@@ -116,7 +116,7 @@ def _transformer_config(recipe: TowerRecipe) -> dict[str, Any]:
 
 
 def _as_dense(stage: Truncate) -> Dense:
-    """`truncate_dim` would cut the vector last of all, after the added layers and the normalising."""
+    """`truncate_dim` would cut the embedding last of all, after the added layers and the normalising."""
     with torch.random.fork_rng([]):
         dense = Dense(stage.inputs, stage.outputs, bias=False)
     nn.init.eye_(dense.linear.weight)

@@ -1,4 +1,4 @@
-"""An index on disk: vectors, documents, and perhaps BM25 and FAISS. Nothing in it is a pickle.
+"""An index on disk: embeddings, documents, and perhaps BM25 and FAISS. Nothing in it is a pickle.
 
 No file is ever changed. An update writes the next generation under new names, and then replaces the manifest.
 """

@@ -62,11 +62,14 @@ def build_index(
 ) -> Index:
     """Index the documents of `data`: a folder or file of them, or a list, DataFrame or Dataset.
 
-    `run` is a run, or a model's name or folder; such a model takes the task's `settings`: `{"query_prefix": "q: "}`.
-    With `hybrid`, BM25 is stored too, at the weight that is best on `val`: by default the run's own validation data.
-    Documents are cut at `max_length` tokens, by default as in training. `header` states a bare list's columns.
+    `run` is a run, or a pretrained model's name or folder. A pretrained model also takes task `settings`, such as
+    `{"query_prefix": "q: "}`.
+    With `hybrid`, BM25 is stored too, with a weight tuned on `val`, which defaults to the run's validation data.
+    Documents are cut at `max_length` tokens, by default as in training. `header` names the columns of a file
+    that has no header.
     `fields` names the fields to store; by default, all that do not look like secrets.
-    With `update`, an index at `out` follows `data`; what is not given, `run` and `data` too, stays as it was.
+    With `update`, the index at `out` is brought up to date. Arguments that you leave out, including `run` and
+    `data`, keep the values that it was built with.
     Without it, an index at `out` is built again. Either way, deleting a large share of it needs `allow_delete`.
     """
     out = Path(os.path.abspath(out))
@@ -90,7 +93,10 @@ def build_index(
                 run, checkpoint=checkpoint, device=device, precision=precision, settings=settings
             )
         if val is not None and not retriever.run:
-            raise UserError("--val: labelled queries are read through a run. Make one with `train … train.steps=0`.")
+            raise UserError(
+                "--val: labelled queries can only be used with a graftwork run. "
+                "Create one with `train … train.steps=0`."
+            )
         tokens = copy.copy(retriever.task.tokens["document"])
         if length := before.get("max_length") if is_update else max_length:
             tokens.recipe = tokens.recipe.with_length(length, "--max-length")
@@ -184,7 +190,7 @@ def _refuse_changes(
     checkpoint: str | int,
     settings: Mapping[str, Any],
 ) -> None:
-    """Of what every vector depends on."""
+    """Refuse changes to anything that every embedding depends on."""
     step = (manifest["run"] or {}).get("step")
     changes = {
         f"--dimensions {dimensions}": dimensions not in (None, manifest["dimensions"]),
@@ -195,7 +201,8 @@ def _refuse_changes(
     changes |= {f"task.{name}={value}": built_with.get(name) != str(value) for name, value in settings.items()}
     if changed := [flag for flag, differs in changes.items() if differs]:
         raise UserError(
-            f"{changed[0]}: the index was built otherwise. Leave it out, or build the index again without --update."
+            f"{changed[0]}: the index was built with a different value. "
+            "Leave it out, or build the index again without --update."
         )
 
 
@@ -218,7 +225,7 @@ def _read(draft: Draft, reading: Reading, retriever: Retriever, tokens: Tokens, 
         try:
             source.raise_problems()
         except UserError as error:
-            fix = " Fix the data, or pass --skip-bad to go on without them." if len(draft) else ""
+            fix = " Fix the data, or pass --skip-bad to skip them." if len(draft) else ""
             raise UserError(f"{error}{fix}") from None
     if not len(draft):
         raise UserError(f"{source.path}:1: the corpus is empty: no row has a text. Check that it is the right file.")
@@ -301,14 +308,14 @@ def _validate(retriever: Retriever, val: Data | None, width: int, hybrid: bool) 
     data = (stored["val"] or stored["path"]) if val is None else val
     if val is None and not (os.path.exists(data) and "val" in stored["examples"]):
         if hybrid:
-            log.warning("The run has no validation data at hand, so the model and BM25 get equal weight. Give --val.")
+            log.warning("The run has no validation data available, so the model and BM25 get equal weight. Give --val.")
         return 0.5 if hybrid else None, None
     is_all_synthetic = task.assets.get("queries", {}).get("made_up") == stored["examples"]["train"]
     has_no_labels = is_all_synthetic and val is None and not stored["val"]
     dataset = None if has_no_labels else run.dataset(data, "val", skip_bad=stored["skip_bad"])
     if dataset is None or mark_of(dataset):  # words copied from the passages would favour BM25
         if hybrid:
-            log.info("Hybrid: the model and BM25 get equal weight. Labelled queries, as --val, would choose it.")
+            log.info("Hybrid: the model and BM25 get equal weight. To tune the weight, give labelled queries as --val.")
         return 0.5 if hybrid else None, None
     model = retriever.model
     queries, weight = queries_of(dataset), None

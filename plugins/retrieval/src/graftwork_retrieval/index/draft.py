@@ -30,7 +30,7 @@ log = logging.getLogger("graftwork")
 CHUNK = 256
 """Documents encoded and saved at a time: the most that an interruption loses."""
 PROGRESS = "progress.json"
-"""What the vectors in the work folder depend on, and how many of the new ones are safely there."""
+"""What the embeddings in the work folder depend on, and how many of the new ones are safely there."""
 MAX_TITLE = 1000
 """Characters. A title is stored with each of its passages."""
 _SHARED_FROM = 500
@@ -125,7 +125,7 @@ class Draft:
             yield part, [next(documents)["text"] for _ in part]
 
     def encode(self, embed: Callable[[list[str]], Tensor], rows: np.ndarray, width: int, depends_on: list[Any]) -> None:
-        """Embed the texts of `rows`. Every other row gets the vector that its text has in the old generation."""
+        """Embed the texts of `rows`. Every other row gets the embedding that its text has in the old generation."""
         path, size = self.path(index.VECTORS), 4 * width
         inputs = [*depends_on, width, self.digest, len(rows), self._old and self._old.manifest["files"]]
         try:

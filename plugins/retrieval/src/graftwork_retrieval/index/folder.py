@@ -25,7 +25,7 @@ class IndexFolder(OutputFolder):
 
     @contextmanager
     def work(self) -> Iterator[Path]:
-        """A work folder for the next generation. After a failure it stays, if it holds vectors to continue from."""
+        """A work folder for the next generation. After a failure it stays, if it holds embeddings to continue from."""
         if self.has_index:
             # An index of an earlier release, or one copied without hidden files, has only its manifest as a record.
             self.adopt(read_manifest(self.path)["files"])
@@ -40,7 +40,7 @@ class IndexFolder(OutputFolder):
                     shutil.rmtree(work, ignore_errors=True)
 
     def next_generation(self) -> int:
-        """The next number whose file names are all free."""
+        """The next number whose file names are all unused."""
         first = read_manifest(self.path)["generation"] + 1 if self.has_index else 0
         return next(
             number

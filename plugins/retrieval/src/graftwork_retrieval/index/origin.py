@@ -1,4 +1,4 @@
-"""The model that an index was built with. Another one's vectors would give plausible and wrong results."""
+"""The model that an index was built with. Another one's embeddings would give plausible and wrong results."""
 
 from __future__ import annotations
 

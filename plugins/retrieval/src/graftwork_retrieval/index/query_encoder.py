@@ -61,7 +61,7 @@ class QueryEncoder:
 
 
 def save_query_encoder(retriever: Retriever, path: Path) -> None:
-    """Writes nothing for a model that it cannot follow, or where the copy gives other vectors."""
+    """Writes nothing for a model that it cannot follow, or where the copy gives different embeddings."""
     from graftwork_retrieval.export import TEXTS
 
     if not hasattr(retriever.model, "tower"):

@@ -72,7 +72,7 @@ class Retriever:
 
     @classmethod
     def of_pretrained(cls, pretrained: dict[str, Any], device: str, precision: str) -> Retriever:
-        """With the recipe that was read when it was first opened, so that a later release gives the same vectors."""
+        """With the recipe that was read when it was first opened, so that a later release gives the same embeddings."""
         base = Base(pretrained["name"], pretrained["revision"])
         with tempfile.TemporaryDirectory() as folder:
             task = Retrieval(Retrieval.Settings(), Assets(Path(folder)), base)

@@ -34,21 +34,23 @@ _ROWS_FOR_A_HINT = 5000
 
 @dataclass(frozen=True)
 class Hit:
+    """One search result: a passage, its stored fields and its scores."""
+
     id: str
     score: float
-    """What the hits are ordered by: the similarity, BM25's score, the hybrid's, or a reranker's from 0 to 1."""
+    """The score that orders the hits: the similarity, the BM25 or hybrid score, or a reranker's from 0 to 1."""
     text: str
     title: str = ""
     fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
     similarity: float | None = None
-    """The plain one between the vectors. Unlike a hybrid score, it compares across queries. `None` in mode bm25."""
+    """The similarity of the embeddings, which is comparable across queries. It is `None` in mode bm25."""
 
 
 class Index:
     """An index, opened for search. Each search sees the latest update.
 
     `run` says where its model is, if the index cannot find it. It may also be a `static` run of that model, which
-    then encodes the queries. With `in_memory`, the vectors are read into memory
+    then encodes the queries. With `in_memory`, the embeddings are read into memory
     instead of being mapped, so that overwriting the files during a search cannot crash the process.
     """
 
@@ -73,7 +75,7 @@ class Index:
         return len(self._latest())
 
     def health(self) -> str | None:
-        """Why a search would fail now, or `None`. This loads no model."""
+        """Return the reason why a search would fail now, or `None`. This does not load a model."""
         try:
             return self._model_errors.get(self._latest().manifest["model"])
         except UserError as error:
@@ -89,10 +91,13 @@ class Index:
         rerank: PathLike | None = None,
         rerank_depth: int = 20,
     ) -> list[Hit]:
-        """`mode`: dense (through FAISS where the index has it), exact, bm25 or hybrid. By default the best it has.
+        """Return the `top` best hits for a query.
 
-        `where` admits documents that have each field's value, or one of a list of values. `rerank`, a cross-encoder's
-        name or folder or a run, orders the best `rerank_depth` anew, and at least `top`.
+        `mode` is dense (through FAISS if the index has it), exact, bm25 or hybrid. By default it is hybrid if the
+        index has BM25, and otherwise dense.
+
+        `where` keeps documents that have each field's value, or one of a list of values. `rerank`, a cross-encoder's
+        name or folder or a run, reranks the best `rerank_depth` hits, or the best `top` if that is more.
         """
         return self.search_many([query], top, mode, where=where, rerank=rerank, rerank_depth=rerank_depth)[0]
 
@@ -106,6 +111,7 @@ class Index:
         rerank: PathLike | None = None,
         rerank_depth: int = 20,
     ) -> list[list[Hit]]:
+        """Like `search`, for several queries at once. Returns a list of hits for each query."""
         if mode not in (None, "", *_MODES) or top < 1:
             raise UserError(f"--mode {mode} --top {top}: choose a mode of {', '.join(_MODES)}, and at least one hit.")
         for number, query in enumerate(queries, start=1):
@@ -130,13 +136,13 @@ class Index:
         return found
 
     def embed(self, texts: Sequence[str], side: Side = "query") -> Tensor:
-        """[texts, dimensions], comparable with the index's own. Documents need its model, and not only the index."""
+        """Return embeddings [texts, dimensions] that match the index's. Embedding documents needs the index's model."""
         generation = self._latest()
         embeddings: Tensor = self._encoder(generation, side).embed(texts, side, generation.manifest["dimensions"])
         return embeddings
 
     def filter_hint(self, where: Mapping[str, Sequence[str]]) -> str:
-        """For a filter that matches nothing: which of its conditions fails, and values that the field does have."""
+        """Explain a filter that matches nothing, by suggesting values that the failing field does have."""
         generation = self._latest()
         for name, values in where.items():
             if not len(generation.rows_where({name: values})):
@@ -199,7 +205,7 @@ class Index:
         return [[hit(number, *entry) for entry in each.items()] for number, each in enumerate(rankings)]
 
     def _encoder(self, generation: Generation, side: Side = "query") -> Any:
-        """By the model, since the folder may be built anew with another."""
+        """By the model, since the folder may be rebuilt with another."""
         model = generation.manifest["model"]
         if (model, side) not in self._encoders:
             try:

@@ -147,7 +147,7 @@ class Generation:
         if not self.manifest["fields"]:
             raise UserError(
                 f"--where {next(iter(where))}: this index was built before fields were kept. "
-                "Add them with `graftwork index --update`, which encodes nothing anew."
+                "Add them with `graftwork index --update`, which does not encode anything again."
             )
         return rows_where(self._postings, self.manifest["fields"], where, len(self))
 

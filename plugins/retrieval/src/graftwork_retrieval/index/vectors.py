@@ -1,4 +1,4 @@
-"""Nearest neighbours among memory-mapped vectors: exact, or through FAISS with its recall measured."""
+"""Nearest neighbours among memory-mapped embeddings: exact, or through FAISS with its recall measured."""
 
 from __future__ import annotations
 

@@ -86,7 +86,9 @@ def _without_derived(source: Source, folder: Path, files: dict[Path, str | None]
     """Names what is not read."""
     others = [file for file in data_files(source, folder) if file not in files and not _is_companion(file)]
     if others:
-        source.note(f"{folder}: not read, since the name says no split: {', '.join(f.name for f in others[:5])}")
+        source.note(
+            f"{folder}: not read, since the name does not contain a split: {', '.join(f.name for f in others[:5])}"
+        )
     judged = {split for file, split in files.items() if "qrels" in words_of(file)}
     derived = [file for file, split in files.items() if judged and words_of(file)[0] in _DERIVED and split in judged]
     if derived:

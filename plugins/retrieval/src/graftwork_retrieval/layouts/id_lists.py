@@ -83,7 +83,8 @@ class IdTuples(Table):
             for number, values in enumerate(zip(*rows, strict=False), start=1):
                 if number > 2 and data.companion("corpus") and not _may_be_documents(data, values):
                     raise UserError(
-                        f'{data.path}:1: column {number} ("{values[0]}") holds no ids of documents. {names.HEADER_HINT}'
+                        f'{data.path}:1: column {number} ("{values[0]}") does not hold document ids. '
+                        f"{names.HEADER_HINT}"
                     )
 
         def records() -> Iterator[Record]:

@@ -69,7 +69,7 @@ class Questions(Layout):
         return (Passage(passage.text, passage.id) for passage in self._passages)
 
     def rows(self) -> Iterator[Judged]:
-        """A file's positive is the passage that BM25 likes best. Its other passages count too, and are no negatives."""
+        """A file's positive is its best passage by BM25. Its other passages count too, and are not negatives."""
         data, documents = self.data, list(self.documents())
         labels = Labels(((each.id, each.fields) for each in self._passages), (path.name for path in self._places))
         search = Bm25.of(passage.text for passage in self._passages)

@@ -41,9 +41,7 @@ class Squad(Layout):
     def _objects(self, holder: Mapping[str, Any], name: str, place: str) -> Iterator[Record]:
         listed = holder.get(name)
         if not isinstance(listed, list) or not all(isinstance(each, Mapping) for each in listed):
-            self.data.source.reject(
-                f"{place}{name}", "a list of objects belongs here. Fix it, or remove what holds it."
-            )
+            self.data.source.reject(f"{place}{name}", "expected a list of objects. Fix it, or remove what holds it.")
             return
         for number, each in enumerate(listed):
             yield Record(each, f"{place}{name}[{number}]")

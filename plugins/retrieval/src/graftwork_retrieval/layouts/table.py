@@ -42,7 +42,7 @@ class Table(Layout):
                 raise UserError(f"{data.path}:1: its rows are lists of more than three values. {names.HEADER_HINT}")
             for number, values in enumerate(zip(*data.arrays, strict=False), start=1):
                 if _most(_is_id_or_label, [str(value) for value in values]):
-                    raise UserError(f"{data.path}:1: value {number} of its rows is no text. {names.HEADER_HINT}")
+                    raise UserError(f"{data.path}:1: value {number} of its rows is not a text. {names.HEADER_HINT}")
             data.source.warn(f"{data.path}:1: rows without names, so they are taken as query, positive, negative")
         return data.records
 
@@ -160,7 +160,7 @@ class Table(Layout):
         if _most(_SURELY_ID.fullmatch, queries) and _most(_SURELY_ID.fullmatch, suspects):
             raise UserError(
                 f'{data.path}:1: "{query}" and "{positive}" hold ids and no texts, and no file of queries with those '
-                "ids lies beside it. Give task.queries=FILE and task.corpus=FILE."
+                "ids is next to it. Give task.queries=FILE and task.corpus=FILE."
             )
         if _most(_PERHAPS_ID.fullmatch, suspects):
             data.source.warn(
@@ -221,7 +221,7 @@ class Table(Layout):
             written = record.text(columns["grade"])
             if (grade := parse_grade(written, self.data.threshold)) is None:
                 fix = "Write 0 for irrelevant." if parse_score(written) is None else "For ratings, set task.threshold."
-                raise UserError(f'the grade "{written}" is no whole number. {fix}')
+                raise UserError(f'the grade "{written}" is not a whole number. {fix}')
             row.positives = [replace(passage, grade=grade) for passage in row.positives]
         for name in self.negatives:
             row.negatives += self.passages.read(record, name, self.uses_corpus or name.endswith("_ids"))
@@ -230,21 +230,21 @@ class Table(Layout):
         if "score" in columns:
             row.similarity = parse_score(written := record.text(columns["score"]))
             if row.similarity is None:
-                raise UserError(f'the score "{written}" is no number. Fill it in, or remove the row.')
+                raise UserError(f'the score "{written}" is not a number. Fill it in, or remove the row.')
         if columns["positive"] == "pos" and isinstance(prompt := record.get("prompt"), str) and prompt:
             row.prefix = prompt  # FlagEmbedding's own, with its trailing space
         return row
 
 
 def has_splits(records: Records | MadeRecords) -> bool:
-    """One such value is enough: passing the column over would train on the test."""
+    """One such value is enough: ignoring the column would train on the test split."""
     return "split" in records.columns and any(Source.split_named(str(record.get("split"))) for record in records)
 
 
 def split_in(record: Record, column: str) -> str:
     if split := Source.split_named(record.text(column)):
         return split
-    raise UserError(f'"{record.text(column)}" is no split. Write train, val or test.')
+    raise UserError(f'"{record.text(column)}" is not a split. Write train, val or test.')
 
 
 def _is_id_or_label(value: str) -> bool:

@@ -1,4 +1,4 @@
-"""Documents alone. The queries are made up: each is a few consecutive words of a passage, or of one beside it."""
+"""Documents alone. The queries are synthetic: each is a few consecutive words of a passage, or of one beside it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from graftwork_retrieval.data.selection import is_prose
 
 _TEXT = {"text", "contents", "content", "body", "document_text"}
 _BARE = {"id", "_id", "title", "source", "url", *names.DOCUMENT_ID}
-"""Beside these alone, a column `passage` or `document` is no half of a pair."""
+"""Beside these alone, a column `passage` or `document` is not half of a pair."""
 _OF_LABELLED = {*names.QUERY, *names.QUERY_ID, *names.FIRST, *names.POSITIVE_LISTS, "positive", "pos", "queries"}
 _ROWS_TO_TRY = 20
 _WORDS = (7, 16)
@@ -72,7 +72,9 @@ class Unlabelled(Layout):
             raise UserError(f"--data {data.path}: a search needs at least two passages to tell apart. Add documents.")
         count = min(data.settings.made_up_queries, _PER_PASSAGE * len(numbers))
         hint = "" if data.path.is_dir() else " If a column holds real ones, name it with task.columns.query=NAME."
-        data.source.note(f"{data.path}: {len(passages):,} passages and no queries, so {count:,} are made up.{hint}")
+        data.source.note(
+            f"{data.path}: {len(passages):,} passages and no queries, so {count:,} synthetic queries are created.{hint}"
+        )
         for turn, number in itertools.islice(itertools.product(range(_PER_PASSAGE), numbers), count):
             passage = passages[number]
             draw = random.Random(key(passage.text, str(turn)))

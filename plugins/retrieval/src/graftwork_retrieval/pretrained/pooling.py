@@ -1,4 +1,4 @@
-"""From the states of a text's tokens to one vector."""
+"""From the states of a text's tokens to one embedding."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def pool(
     total: Callable[[Tensor], Tensor],
     highest: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """Token states to one vector per text, packed or padded: `total` and `highest` reduce over a text's tokens.
+    """Token states to one embedding per text, packed or padded: `total` and `highest` reduce over a text's tokens.
 
     `positions` and `lengths` are per token, shaped to broadcast over `states`. Tokens before `first` are left out.
     """

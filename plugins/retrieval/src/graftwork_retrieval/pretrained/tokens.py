@@ -46,7 +46,7 @@ class Tokens:
         return np.array([len(ids) for ids in self._encode(texts, self.recipe.prefix, None)["input_ids"]])
 
     def unpooled(self) -> int:
-        """How many leading tokens pooling leaves out: the prefix's, where the base says so."""
+        """How many leading tokens pooling leaves out: the prefix's, where the base model says so."""
         if self.recipe.pools_prefix or not self.recipe.prefix or self.recipe.chat:
             return 0
         ids = self.tokenizer(self.recipe.prefix)["input_ids"]

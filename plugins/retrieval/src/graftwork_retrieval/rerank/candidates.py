@@ -47,7 +47,7 @@ def retrieve(
 def draw_negatives(dataset: Dataset, queries: Sequence[Query], found: Sequence[Ranking], count: int) -> Tensor:
     """[examples, count]: document keys, 0 where there are too few. The chance falls with the rank, as 1 / rank.
 
-    Always the very hardest would teach the reranker to turn the retriever's order round.
+    Always the very hardest would teach the reranker to reverse the retriever's order.
     """
     links, mined = links_of(dataset), np.zeros((len(dataset), count), np.int64)
     keys = links.corpus.column("key")

@@ -75,9 +75,13 @@ def evaluate(
         metrics |= {f"{system}/{mark}gain{end}": x for end, x in (("", gain.mean()), ("_low", low), ("_high", high))}
         if not context.seen_in_training and not mark:
             beside = "the retriever alone" if system == "retriever" else "the untrained reranker"
-            log.info("Beside %s: %s %+.3f (95%% interval %+.3f to %+.3f).", beside, HEADLINE, gain.mean(), low, high)
+            log.info(
+                "Compared with %s: %s %+.3f (95%% interval %+.3f to %+.3f).", beside, HEADLINE, gain.mean(), low, high
+            )
     if mark:
-        log.warning("These queries are made up, and say little about real ones. Label a few dozen, and evaluate those.")
+        log.warning(
+            "These queries are synthetic, and say little about real ones. Label a few dozen, and evaluate those."
+        )
     after = query_details.describe(trial, queries, reranked, own[HEADLINE])
     before = query_details.describe(trial, queries, found, measured["retriever"][HEADLINE])
     return Evaluation(metrics, query_details.as_files(after, before, mark))

@@ -20,7 +20,7 @@ class CrossEncoderExporter(Exporter):
         export.require("sentence-transformers", "sentence_transformers")
         task: Any = run.task
         classifier: Any = run.merged().classifier
-        # So that `predict` gives our scores, whatever the base asked for.
+        # So that `predict` gives our scores, whatever the base model asked for.
         classifier.config.sentence_transformers = {"activation_fn": "torch.nn.modules.activation.Sigmoid"}
         vars(classifier.config).pop("sbert_ce_default_activation_function", None)
         tokenizer = copy.deepcopy(task.tokenizer)
@@ -45,7 +45,7 @@ class CrossEncoderExporter(Exporter):
 class NoPeftExporter(Exporter):
     def write(self, run: Run, path: Path) -> None:
         raise UserError(
-            "--format peft: the base is a plain encoder, so it has no head for the adapter to be loaded under. "
+            "--format peft: the base model is a plain encoder, so it has no head for the adapter to be loaded under. "
             "Use --format sentence-transformers."
         )
 

@@ -25,19 +25,34 @@ class RerankSettings(Settings):
     header: list[str] = _as_in(retrieval.RetrievalSettings, "header")
     corpus: Path | None = _as_in(retrieval.RetrievalSettings, "corpus")
     queries: Path | None = _as_in(retrieval.RetrievalSettings, "queries")
-    threshold: float | None = setting(None, "The lowest rating of a relevant pair.", reading=True)
-    max_length: int | None = setting(None, "Tokens kept of a query and its passage. null: the base's own.", ge=8)
+    threshold: float | None = setting(None, "The lowest rating at which a pair counts as relevant.", reading=True)
+    max_length: int | None = setting(
+        None,
+        "A query and its passage together are truncated to this many tokens. By default, the base model's limit.",
+        ge=8,
+    )
     dropout: float | None = _as_in(retrieval.RetrievalSettings, "dropout")
 
     retriever: str = setting(
-        BM25, "What finds the candidates: bm25, a retrieval run, or a bi-encoder's name or folder."
+        BM25, "The retriever that finds the candidates: bm25, a retrieval run, or a bi-encoder's name or folder."
     )
-    depth: int = setting(20, "How many of its candidates are reranked, and mined from.", ge=1)
-    mine: int = setting(3, "Negatives per example and epoch, drawn from those candidates.", ge=0)
+    depth: int = setting(
+        20, "How many of the retriever's top results are reranked. Negatives are also mined from these.", ge=1
+    )
+    mine: int = setting(
+        3, "How many negatives to sample from the retriever's results for each example in each epoch.", ge=0
+    )
     mine_held_out: bool = _as_in(retrieval.RetrievalSettings, "mine_held_out")
-    negatives: int | None = setting(4, "Listed negatives per example and epoch, taken in turn. null: all.", ge=0)
-    loss: Literal["softmax", "bce"] = setting("softmax", "Over a query's passages; or bce, each pair by itself.")
-    validation_queries: int = setting(200, "Queries that validation reranks. `evaluate` takes all.", ge=1)
+    negatives: int | None = setting(
+        4,
+        "How many of an example's listed negatives to use in each epoch, in rotation. "
+        "Set it to null to use all of them.",
+        ge=0,
+    )
+    loss: Literal["softmax", "bce"] = setting(
+        "softmax", "softmax is cross-entropy over a query's passages; bce is binary cross-entropy on each pair."
+    )
+    validation_queries: int = setting(200, "How many queries validation uses. `evaluate` uses all of them.", ge=1)
 
     @pydantic.field_validator("corpus", "queries", "retriever")
     @classmethod
@@ -48,9 +63,9 @@ class RerankSettings(Settings):
 
 
 class EvaluateOptions(Settings):
-    retriever: str | None = setting(None, "As task.retriever. null: the run's.")
-    depth: int | None = setting(None, "As task.depth. null: the run's.", ge=1)
-    baselines: bool = setting(True, "Also measure the untrained reranker.")
+    retriever: str | None = setting(None, "Like task.retriever. By default, the run's value.")
+    depth: int | None = setting(None, "Like task.depth. By default, the run's value.", ge=1)
+    baselines: bool = setting(True, "Also evaluate the reranker as it was before training.")
     columns: dict[str, str] | None = _as_in(retrieval.EvaluateOptions, "columns")
     header: list[str] = _as_in(retrieval.EvaluateOptions, "header")
     corpus: Path | None = _as_in(retrieval.EvaluateOptions, "corpus")

@@ -104,7 +104,7 @@ class Rerank(graftwork.Task):
             if example.values.get("similarity") is not None:
                 raise UserError(
                     f"{example.place}: these pairs are rated, and a reranker learns which are relevant. "
-                    "Give the lowest rating that is, as task.threshold."
+                    "Give the lowest relevant rating as task.threshold."
                 )
             yield example
 
@@ -135,9 +135,9 @@ class Rerank(graftwork.Task):
         yield f"Pairs: {median:.0f} tokens (median), {(lengths > limit).mean():.0%} cut at {limit}"
         yield f"Candidates: the top {self.settings.depth} of {self.settings.retriever}"
         if self._has_new_head and "base" not in self.assets:
-            yield "The base is no cross-encoder, so it gets a new head, which needs many examples"
+            yield "The base model is not a cross-encoder, so it gets a new head, which needs many examples"
         if made_up := int(links.is_made_up.sum()):
-            yield f"Made-up queries: {made_up:,} (spans of the passages)"
+            yield f"Synthetic queries: {made_up:,} (spans of the passages)"
         if links.has_teacher:
             yield "The teacher's scores in the data are not used"
 

@@ -37,7 +37,7 @@ _TIMED, _TIMED_WITH_THE_TEACHER = 2000, 64
 
 class StaticSettings(EncoderSettings):
     passages: int = setting(1500, "The most passages that the teacher embeds for the model to imitate.", ge=2)
-    spans: int = setting(16_000, "How many short spans of those passages it embeds as queries.", ge=2)
+    spans: int = setting(16_000, "How many short spans of those passages the teacher embeds as queries.", ge=2)
 
 
 class Static(EmbeddingTask):
@@ -197,7 +197,7 @@ class Static(EmbeddingTask):
             yield f"Quality: {ours / theirs:.0%} of the teacher's nDCG@10 ({ours:.3f} against {theirs:.3f})."
         if name != measuring.HEADLINE:
             yield (
-                "That is on synthetic queries, which quote the documents. Questions in other words lose more, so "
+                "That is on synthetic queries, which quote the documents. Questions in different words lose more, so "
                 "check a few dozen with `graftwork evaluate` before you ship."
             )
         corpus, model = validation.tables[CORPUS], self.build().to(self.device)

@@ -72,7 +72,7 @@ class Endpoint:
             fix = fixes.get(error.status_code, f'Check the address, and that it has the model "{self._model}".')
             raise self._failure(f"it answers with status {error.status_code}. {fix}") from None
         if not hasattr(reply, "choices"):
-            raise self._failure("its answer is no chat completion. The address usually ends in /v1.")
+            raise self._failure("its answer is not a chat completion. The address usually ends in /v1.")
         message = reply.choices[0].message if reply.choices else None
         return str(getattr(message, "content", None) or "")
 

@@ -35,7 +35,7 @@ class Generator:
             is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
             if self.continues and (is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
                 raise UserError(
-                    f"task.generator {name}: a {config.model_type} model writes no text. "
+                    f"task.generator {name}: a {config.model_type} model cannot generate text. "
                     "Give a language model, such as google/flan-t5-base."
                 )
             kind = transformers.AutoModelForCausalLM if self.continues else transformers.AutoModelForSeq2SeqLM

@@ -1,7 +1,7 @@
-"""How far to move from the base, and which of its weights.
+"""How far training moves from the base model, and which of its weights it changes.
 
-Made-up queries help a base that is weak on the documents, and harm one that is strong. Figures on them rise in
-both cases, so the base is judged by two other signs: whether its tokenizer knows the language, and whether it can
+Synthetic queries help a base model that is weak on the documents, and harm one that is strong. Metrics on them rise
+in both cases, so the model is judged by two other signs: whether its tokenizer knows the language, and whether it can
 search at all.
 """
 
@@ -31,7 +31,7 @@ _FOR_A_WEAK_BASE = _ALWAYS | {"train.keep_base": 0.25, "task.embedding_lr": 7e-4
 _FOR_A_STRONG_BASE = _ALWAYS | {"train.keep_base": 0.9}
 _SPANS_FOR_A_STRONG_BASE = 512
 _FOR_A_FOREIGN_LANGUAGE = {"optimizer.lr": 3e-5, "task.embedding_lr": 2e-3, "task.dropout": 0.0}
-"""What the base lacks is the meaning of its word pieces; its layers only overfit at the usual rate."""
+"""What the base model lacks is the meaning of its word pieces; its layers only overfit at the usual learning rate."""
 _QUERIES_PROBED, _LEAST_QUERIES = 2000, 50
 _FOREIGN, _FOREIGN_TO_A_MULTILINGUAL, _MULTILINGUAL_TOKENS = 0.42, 0.7, 100_000
 """The share of short words that are split into pieces, from which the language counts as unknown.
@@ -39,14 +39,14 @@ _FOREIGN, _FOREIGN_TO_A_MULTILINGUAL, _MULTILINGUAL_TOKENS = 0.42, 0.7, 100_000
 A vocabulary that many languages share splits up to half the words of those that it knows.
 """
 _NO_RETRIEVER = 0.6
-"""The share of BM25's hits below which a base has not learned to search."""
+"""The share of BM25's hits below which a base model has not learned to search."""
 _PROBED, _WIDEST_PROBED = 96, 1024
 _SHORT_WORD = re.compile(r"\b[^\W\d_\u0e00-\u109f\u2e80-\ud7ff]{3,8}\b")
 """Long words are split in any language, and scripts without spaces have none to count."""
 
 
 class Probe:
-    """The base, before there is a run."""
+    """The base model, before there is a run."""
 
     def __init__(self, base: Base, recipe: Recipe, settings: RetrievalSettings, device: torch.device) -> None:
         self.base, self.recipe, self.settings, self.device = base, recipe, settings, device
@@ -58,7 +58,7 @@ class Probe:
         return bool(load_encoder_config(self.base, tower.folder, tower.adapted).hidden_size <= _WIDEST_PROBED)
 
     def quotations_found(self, passages: Sequence[str]) -> tuple[float, float]:
-        """How often the base, and BM25, rank first the passage from which a few words are taken."""
+        """How often the base model, and BM25, rank first the passage from which a few words are taken."""
         openings = [text.split()[:48] for text in passages]  # a corpus's row may go on beyond what the model sees
         queries = [" ".join(words[len(words) // 2 :][:12]) for words in openings]
         runtime, unpooled = Inference(self.device), {side: self.tokens[side].unpooled() for side in SIDES}
@@ -74,7 +74,7 @@ class Probe:
 
 
 def defaults(passages: Iterable[str], probe: Probe, is_run: bool) -> Mapping[str, Any]:
-    """A base that `is_run` has learned to search."""
+    """A base model that `is_run` has learned to search."""
     texts = [text[:2000] for text in dict.fromkeys(passages) if re.search(r"\w", text[:2000])]
     tokenizer = probe.tokens["document"].tokenizer
     split = share_split(tokenizer, texts)
@@ -85,10 +85,11 @@ def defaults(passages: Iterable[str], probe: Probe, is_run: bool) -> Mapping[str
         evidence += f", and it finds the source of {own:.0%} of quotations (BM25: {lexical:.0%})"
         is_weak = own < _NO_RETRIEVER * lexical
     if is_weak:
-        log.info("The base seems weak on these documents: %s. So it is trained in earnest.", evidence)
+        log.info("The base model seems weak on these documents: %s. So it gets full training.", evidence)
         return _FOR_A_WEAK_BASE
     log.info(
-        "The base seems to suit these documents: %s. Made-up queries could harm it, so by default the run stays close "
+        "The base model seems to suit these documents: %s. "
+        "Synthetic queries could harm it, so by default the run stays close "
         "to it (train.keep_base), and will search much as it does. To gain more, train on real queries.",
         evidence,
     )
@@ -101,7 +102,7 @@ def for_real_queries(queries: Iterable[str], probe: Probe) -> Mapping[str, Any]:
     if len(texts) < _LEAST_QUERIES or not _is_foreign(split, tokenizer) or not probe.is_small():
         return {}
     log.info(
-        "The base's tokenizer splits %.0f%% of the queries' short words, as in a language that it does not know. "
+        "The base model's tokenizer splits %.0f%% of the queries' short words, as in a language that it does not know. "
         "So by default mostly its token embeddings learn (task.embedding_lr), unless an adapter freezes them.",
         100 * split,
     )
@@ -113,7 +114,7 @@ def _is_foreign(split: float, tokenizer: Any) -> bool:
 
 
 def share_split(tokenizer: Any, texts: Iterable[str]) -> float:
-    """Of the running words, those that are no single token."""
+    """Of the running words, those that are not a single token."""
     counts = Counter(word for text in texts for word in _SHORT_WORD.findall(text))
     if not counts:
         return 0.0

@@ -51,7 +51,7 @@ def _extract(path: Path) -> list[tuple[str, str]]:
         raise UserError(f"this PDF was not read within its limit of {memory / 1e6:,.0f} MB of memory. {fix}")
     result = json.loads(process.stdout)
     if "error" in result:
-        raise UserError(f"this is no readable PDF ({result['error']}). Save it again, without a password.")
+        raise UserError(f"this is not a readable PDF ({result['error']}). Save it again, without a password.")
     if result["characters"] > characters:
         raise UserError(f"this PDF has more than its limit of {characters:,} characters. {fix}")
     return [(text, margins) for text, margins in result["pages"]]

@@ -28,7 +28,9 @@ def read_word(source: Source, path: Path) -> Iterator[Section]:
         except anydoc.ResourceLimitError as error:
             raise UserError(f"this Word file is too large or too deeply nested ({error}). Split it up.") from error
         except Exception as error:  # a damaged archive can fail anywhere in the libraries
-            cause = f"this is no readable Word file ({first_line(error)}). Save it again as .docx, without a password."
+            cause = (
+                f"this is not a readable Word file ({first_line(error)}). Save it again as .docx, without a password."
+            )
             raise UserError(cause) from error
     footnotes = [_text(note.blocks) for note in document.notes]
     return by_heading([*_parts(document.blocks), *footnotes], {})

@@ -1,4 +1,4 @@
-"""How text becomes a vector. It is read from the base once, and kept with the run, whose meaning then never changes."""
+"""How text becomes an embedding. This is read from the base model once and stored with the run, so it never changes."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class TowerRecipe:
 
     def with_length(self, length: int, setting: str) -> TowerRecipe:
         if length > self.positions:
-            raise UserError(f"{setting}: the base has only {self.positions} positions, not {length}. Lower it.")
+            raise UserError(f"{setting}: the base model has only {self.positions} positions, not {length}. Lower it.")
         return replace(self, max_length=length)
 
 
@@ -82,7 +82,7 @@ class Recipe:
     shares_encoder: bool = False
     """Separate towers that differ only after the encoder."""
     limits_queries: bool = False
-    """Whether the base states a length for queries in particular, which `task.max_length` does not raise."""
+    """Whether the base model states a length for queries in particular, which `task.max_length` does not raise."""
 
     def save(self, assets: Assets) -> None:
         assets.save(ASSET, asdict(self))
@@ -102,7 +102,7 @@ class Recipe:
         return replace(self, towers=self.towers | {side: replace(self.towers[side], prefix=prefix)})
 
     def with_settings(self, settings: EncoderSettings) -> Recipe:
-        """The user's settings, laid over what the base says."""
+        """Apply the user's settings, which override what the base model specifies."""
         query, document = self.towers["query"], self.towers["document"]
         if settings.max_length:
             document = document.with_length(settings.max_length, "task.max_length")

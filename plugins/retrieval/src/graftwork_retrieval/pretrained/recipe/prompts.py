@@ -1,4 +1,4 @@
-"""Which of a base's prompts goes before queries, and which before documents."""
+"""Which of a base model's prompts goes before queries, and which before documents."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A base's recipe, as sentence-transformers reads the folder. What cannot be followed is refused or named."""
+"""A base model's recipe, as sentence-transformers reads the folder. What cannot be followed is refused or named."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _read(base: Base, settings: EncoderSettings, unused: list[str]) -> Recipe:
     modules = [(kind_of(module["type"]), module["path"]) for module in read_json(base, "modules.json") or []]
     about = config_of(base, "", _ABOUT) if modules else {}
     if (kind := about.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
-        raise refusal(base, f"this is a {kind}, which gives no dense vector for a text. Use a bi-encoder.")
+        raise refusal(base, f"this is a {kind}, which does not produce a dense embedding for a text. Use a bi-encoder.")
     unused += [f"{key} in {_ABOUT}" for key, value in about.items() if value and key not in _KNOWN_KEYS]
     similarity = about.get("similarity_fn_name")
     if similarity not in (None, "cosine", "dot") and not settings.similarity:

@@ -26,7 +26,7 @@ _HARMLESS = {
     *("padding", "padding_side", "pad_to_multiple_of", "return_tensors"),
     *("trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "use_cache"),
 }
-"""Options that change how a vector is computed, and not which."""
+"""Options that change how an embedding is computed, but not its value."""
 _SIGNS_OF_PARTS = ("content[0]", ".type", "'type'", '"type"', "message.content[")
 _ALWAYS_FLAT = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
 
@@ -38,8 +38,8 @@ def read_plain(base: Base, settings: EncoderSettings) -> tuple[TowerRecipe, str]
     if architecture.endswith("ForSequenceClassification") and not settings.pooling:
         raise refusal(
             base,
-            f"this is a cross-encoder or a classifier ({architecture}), which gives scores and no vectors. "
-            "Use a bi-encoder; or, to make one of its backbone, set task.pooling=mean.",
+            f"this is a cross-encoder or a classifier ({architecture}), which gives scores and no embeddings. "
+            "Use a bi-encoder; or, to build one from its backbone, set task.pooling=mean.",
         )
     if tokenizer.chat_template:
         tower = replace(tower, chat=Chat(_wants_parts(config, tokenizer), {}, keeps_ending=True))

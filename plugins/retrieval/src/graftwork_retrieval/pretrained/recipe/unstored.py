@@ -1,4 +1,4 @@
-"""The recipe of a run that holds none, as the release that trained it read its base.
+"""The recipe of a run that holds none, as the release that trained it read its base model.
 
 Some of this differs from sentence-transformers. It must never be corrected: the run's weights were fitted to it.
 """
