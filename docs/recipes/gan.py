@@ -18,7 +18,9 @@ class Gan(graftwork.Task):
     class Settings(graftwork.Settings):
         width: int = setting(64, "Width of the hidden layers.", architecture=True, ge=1)
         penalty: float = setting(0.1, "Weight of the gradient penalty.", ge=0)
-        generator_lr: float = setting(1e-3, "Well below optimizer.lr, or the critic cannot keep up.", gt=0)
+        generator_lr: float = setting(
+            1e-3, "The generator's learning rate. Keep it well below optimizer.lr, or the critic cannot keep up.", gt=0
+        )
 
     formats = "A table with the columns x and y, scaled to about 1."
     defaults = {

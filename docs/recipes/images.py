@@ -1,4 +1,4 @@
-"""An image classifier with augmentation, whose layers thaw one after another. Needs `pip install pillow`."""
+"""An image classifier with augmentation and gradual unfreezing. Needs `pip install pillow`."""
 
 import hashlib
 
@@ -15,9 +15,11 @@ from graftwork import Example, Monitor, Output, Problem, Sample, Sum, UserError,
 class Images(graftwork.Task):
     class Settings(graftwork.Settings):
         size: int = setting(32, "Side of the square that each image is scaled and cropped to.", ge=8)
-        shift: int = setting(4, "Training moves an image by up to so many pixels.", ge=0)
+        shift: int = setting(4, "Training shifts each image by up to this many pixels.", ge=0)
         flip: bool = setting(True, "Training mirrors half of the images.")
-        thaw_every: int = setting(1, "Epochs until the next stage trains, from the top; 0: all train at once.", ge=0)
+        thaw_every: int = setting(
+            1, "Unfreeze one more stage, from the top, after this many epochs. Use 0 to train all from the start.", ge=0
+        )
 
     formats = "A folder with a folder of images for each class: DATA/cat/1.jpg."
     defaults = {"optimizer.lr": 3e-3, "train.epochs": 20}

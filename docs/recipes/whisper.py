@@ -25,7 +25,7 @@ IGNORED = -100
 class Whisper(graftwork.Task):
     class Settings(CorpusSettings):
         language: str = setting("en", "The language that is spoken, as Whisper names it: en, de, zh.")
-        dropout: float | None = setting(None, "Replaces the model's dropout rates. By default its own.", ge=0, lt=1)
+        dropout: float | None = setting(None, "Overrides the model's dropout. By default it is unchanged.", ge=0, lt=1)
 
     formats = FORMATS
     needs_base = True

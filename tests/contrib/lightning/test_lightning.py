@@ -570,7 +570,7 @@ def assigning(self):
         (variant(on_save_checkpoint=lambda self, stored: stored.update(path=Path())), "on_save_checkpoint"),
         (variant(configure_optimizers=lambda self: [adam(self), adam(self)]), "2 optimizers"),
         (variant(configure_optimizers=lambda self: None), "no optimizer"),
-        (variant(configure_optimizers=lambda self: adam(nn.Linear(1, 1))), "no parameter of the module"),
+        (variant(configure_optimizers=lambda self: adam(nn.Linear(1, 1))), "not a parameter of the module"),
         (variant(configure_optimizers=lambda self: {"optimizer": adam(self), "scheduler": 1}), '"lr_scheduler"'),
         (variant(training_step=lambda self, batch: self(batch[0])), "Variant.training_step: it must return"),
         (variant(setup=lambda self, stage: self.net.append(nn.Embedding(2, 2, sparse=True))), "net.3: sparse"),

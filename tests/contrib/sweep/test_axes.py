@@ -53,13 +53,13 @@ def test_glob_chooses_among_components():
 @pytest.mark.parametrize(
     "arguments, cause",
     [
-        ("a.x", "no setting"),
+        ("a.x", "not a setting"),
         ("a.x=1 a.x=2", "twice"),
         ("a.x=é,ü", "in quotes"),
-        ("a.x=1,", "no sweep"),
-        ("a.x=range(1", "no sweep"),
+        ("a.x=1,", "not Hydra's sweep syntax"),
+        ("a.x=range(1", "not Hydra's sweep syntax"),
         ("a.x=range(5,1)", "no value"),
-        ("a.x=range(1,5,0)", "counted through"),
+        ("a.x=range(1,5,0)", "cannot be enumerated"),
         ("a.x=range(0,1000000000000)", "over 10,000"),
         ("a.x=interval(2,1)", "lower end first"),
         ("a.x=tag(log,interval(0,1))", "above 0"),

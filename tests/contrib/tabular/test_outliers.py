@@ -84,7 +84,7 @@ def test_an_outlier_between_the_sampled_rows_is_found(monkeypatch):
 def test_a_failed_calculation_is_no_class(label, tmp_path):
     rows = [(number, number % 2) for number in range(40)]
     rows[5] = (5, label)
-    with pytest.raises(UserError, match=f't.csv:7: "{label}" in the target y is no class'):
+    with pytest.raises(UserError, match=f't.csv:7: "{label}" in the target y is not a class'):
         train(tmp_path, rows)
 
 

@@ -216,11 +216,11 @@ def test_the_objective(labels, settings, kind, column):
 @pytest.mark.parametrize(
     ("cell", "cause"),
     [
-        ("about 5", "is no number.*task.kinds.x=category"),
-        ("#DIV/0!", "is no number"),
-        ("inf", "is no number"),
-        ("12,34,5", "is no number"),
-        ("5²", "is no number|another unit"),
+        ("about 5", "is not a number.*task.kinds.x=category"),
+        ("#DIV/0!", "is not a number"),
+        ("inf", "is not a number"),
+        ("12,34,5", "is not a number"),
+        ("5²", "is not a number|another unit"),
         ("1e99", "too large"),
         ("5k", "another unit"),
     ],

@@ -159,7 +159,7 @@ def test_a_runs_spelling_is_not_forced_on_other_files(tmp_path, capsys):
     ("text", "message"),
     [
         ("id,area,zip,sold,share\na,1,7,,\n", "not here: size. Columns found: id, area"),
-        (HEADER + "a,900,7,,5%\nb,large,7,,5%\n", 'new.csv:3: "large" in size is no number'),
+        (HEADER + "a,900,7,,5%\nb,large,7,,5%\n", 'new.csv:3: "large" in size is not a number'),
         (HEADER + "a,900,7,,25\n", "another unit than in training (%)"),
         (HEADER + "a,90 sqm,7,,25%\n", "another unit than in training (none)"),
         (HEADER, "a header, but no row"),

@@ -126,7 +126,7 @@ def test_what_a_template_puts_before_an_answer_is_learned_with_it():
         ([{"role": "user", "content": "a", "weight": 0}], 'message 1 has the field "weight"'),
         ([{"role": "bot", "content": "a"}], 'the role "bot"'),
         (turns("a", " "), "message 2 has no text"),
-        (turns("a\udce9", "b"), "no characters"),
+        (turns("a\udce9", "b"), "not characters"),
         (turns("a"), "then its answer"),
         (turns("a", "b<|end|>"), r'message 2 holds "<\|end\|>"'),
         (turns("a", "b" * 40), "has 61 tokens, and the context 50"),

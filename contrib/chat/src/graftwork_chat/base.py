@@ -17,7 +17,9 @@ SAMPLE_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class ChatModelTask(CausalLMTask):
     class PredictOptions(CausalLMTask.PredictOptions):  # type: ignore[misc,valid-type]
         # Without an upper limit of its own, a server would refuse what chat clients commonly ask for.
-        max_new_tokens: int = setting(256, "The most tokens in an answer. The context limits it too.", ge=1, le=2**24)
+        max_new_tokens: int = setting(
+            256, "The maximum number of tokens in an answer. The context length also limits it.", ge=1, le=2**24
+        )
 
     presets = {"qlora": {"adapter": "lora", "train.frozen": "nf4", "train.recompute": True}}
 

@@ -10,7 +10,7 @@ from graftwork import component
 
 
 def activation(name: str | None) -> nn.Module:
-    """A new module of the activation that some plugin offers as `name`; `None` is the identity."""
+    """Create the activation that a plugin has registered as `name`. `None` gives the identity."""
     module: nn.Module = nn.Identity() if name is None else component("activation", name)()
     return module
 

@@ -10,7 +10,7 @@ from graftwork_layers.layer import Layer
 
 
 class Dense(Layer):
-    """[..., inputs] -> [..., outputs]; or [...] where there is one output."""
+    """A linear layer with named initializers: [..., inputs] -> [..., outputs], or [...] if there is one output."""
 
     def __init__(
         self,

@@ -8,12 +8,12 @@ from torch import nn
 
 
 def freeze(module: nn.Module) -> None:
-    """Turn off the gradients of all its parameters. Dropout and running statistics go on; see `Frozen`."""
+    """Turn off the gradients of all parameters. To stop dropout and running statistics too, use `Frozen`."""
     module.requires_grad_(False)
 
 
 class Frozen(nn.Module):
-    """Holds `module` without gradients and in eval mode for good. With `frozen=False` it trains as usual."""
+    """Wraps `module` and keeps it in eval mode, without gradients. With `frozen=False` it trains as usual."""
 
     def __init__(self, module: nn.Module, frozen: bool = True) -> None:
         super().__init__()

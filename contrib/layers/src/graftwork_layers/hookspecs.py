@@ -11,11 +11,11 @@ from graftwork import Component, hookspec
 
 @hookspec
 def graftwork_activations() -> list[Component]:
-    """Offer activations. A target, called without arguments, returns a new `nn.Module`."""
+    """Register activations. Each target is called without arguments, and returns a new `nn.Module`."""
     return []
 
 
 @hookspec
 def graftwork_initializers() -> list[Component]:
-    """Offer initializers. A target is `function(tensor, **arguments)`, and fills the tensor in place."""
+    """Register initializers. Each target is `function(tensor, **arguments)`, and fills the tensor in place."""
     return []

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 class Layer(nn.Module):
-    """A subclass gives `input_shape`, and `input_dtype` where that is not float32."""
+    """A module with auxiliary losses. A subclass defines `input_shape`, and `input_dtype` if that is not float32."""
 
     _marker: Tensor
 
@@ -23,12 +23,12 @@ class Layer(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        """Known even without a parameter."""
+        """The device that the layer is on, even if it has no parameters."""
         return self._marker.device
 
     @property
     def input_shape(self) -> Sequence[int]:
-        """Of one example, without the batch axis."""
+        """The shape of one example's input, without the batch axis."""
         raise NotImplementedError(f"{type(self).__name__} must define input_shape for its output shape to be found.")
 
     @property
@@ -37,14 +37,14 @@ class Layer(nn.Module):
 
     @property
     def output_shape(self) -> torch.Size:
-        """Of one example. Found anew each time, by running the layer."""
+        """The shape of one example's output. Each access runs the layer to find it."""
         return output_shape(self, self.input_shape, self.input_dtype)
 
     def before_training(self) -> None:
-        """For set-up that needs the whole model. The task that builds the model calls it."""
+        """Override this for set-up that needs the whole model. The task that builds the model must call it."""
 
     def record_loss(self, key: str, loss: Tensor) -> None:
-        """From `forward`: keep an auxiliary loss until it is collected, or the layer runs again."""
+        """Call this in `forward` to keep an auxiliary loss until it is collected or the layer runs again."""
         self._losses[key] = loss
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def _forget_losses(layer: Any, _: Any) -> None:
 
 
 def collect_losses(module: nn.Module) -> dict[str, Tensor]:
-    """Take the losses recorded anywhere inside `module`, a parent's before its children's, as `path.key`."""
+    """Remove and return the losses recorded inside `module`, named `path.key`, with parents before children."""
     losses: dict[str, Tensor] = {}
     for path, layer in module.named_modules():
         if isinstance(layer, Layer):
@@ -66,7 +66,7 @@ def collect_losses(module: nn.Module) -> dict[str, Tensor]:
 
 
 def output_shape(module: nn.Module, input_shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Size:
-    """What any module makes of one example. Leaves modes, statistics, losses and random generators as they were."""
+    """Find the output shape for one example. Modes, statistics, losses and random generators are left unchanged."""
     held = next(itertools.chain(module.parameters(), module.buffers()), None)
     device = torch.device("cpu") if held is None else held.device
     modes = {inner: inner.training for inner in module.modules()}

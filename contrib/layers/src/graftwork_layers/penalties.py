@@ -1,4 +1,4 @@
-"""Costs of the weights themselves, for `Task.penalty`."""
+"""Regularization penalties on the weights, for `Task.penalty`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _KINDS = ("l1", "l2", "l1_l2")
 
 
 def penalty(module: nn.Module, kind: str, *, l1: float = 0.01, l2: float = 0.01) -> Tensor:
-    """`l1` Σ|w|, `l2` Σw², or both (`l1_l2`), over the trainable parameters; a tied one counts once."""
+    """Return `l1` Σ|w|, `l2` Σw² or both (`l1_l2`) over the trainable parameters. Tied weights count once."""
     if kind not in _KINDS:
         raise UserError(f'There is no penalty "{kind}". {suggest(kind, _KINDS)}')
     parameters = list(module.parameters())

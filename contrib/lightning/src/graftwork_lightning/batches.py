@@ -96,7 +96,7 @@ class Batches:
         if self._order_digest() != state["order"]:
             raise UserError(
                 f"its sampler gives other batches for epoch {self._epoch} than before the run was stopped. Make the "
-                "loader anew, as it was then. A sampler with a generator of its own needs the same seed.",
+                "loader again, as it was then. A sampler with a generator of its own needs the same seed.",
                 place=self.name,
             )
 

@@ -47,7 +47,7 @@ class Optimization:
         groups = [group["params"] for group in optimizer.param_groups]
         if any(weight not in names for group in groups for weight in group):
             raise self._refusal(
-                "it optimizes a tensor that is no parameter of the module, and so would be in no checkpoint. "
+                "it optimizes a tensor that is not a parameter of the module, so no checkpoint would hold it. "
                 "Make it an nn.Parameter of the module."
             )
         return [[names[weight] for weight in group] for group in groups]

@@ -98,7 +98,7 @@ def reveal(stored: Mapping[str, Any], given: Collection[str], now: Mapping[str, 
     if lost:
         log.warning(
             "The checkpoint has only a hash of the text in %s, as it may be secret, so that text is not restored. "
-            "If it is no secret and training needs it, save it in on_save_checkpoint.",
+            "If it is not a secret and training needs it, save it in on_save_checkpoint.",
             ", ".join(sorted(lost)),
         )
     return {name: value for name, value in revealed.items() if value is not None or stored[name] is None}

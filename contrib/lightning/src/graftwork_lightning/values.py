@@ -105,7 +105,7 @@ def copied(stored: Any) -> Any:
 
 
 def digest(value: Any) -> str:
-    """Equal for equal data. Of an object that is no data, only the type's name counts."""
+    """Equal for equal data. For an object that is not data, only the type's name counts."""
     found = hashlib.blake2b(digest_size=8)
 
     def add(part: Any) -> None:

@@ -18,19 +18,25 @@ log = logging.getLogger("graftwork")
 
 Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
-# Tables, and the layer that gives the scores, have rows that are used apart from each other.
+# The rows of an embedding or an output layer are used independently of each other.
 _NOT_HIDDEN_TYPES = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 _NOT_HIDDEN_NAMES = ("*embed*", "*head", "*heads", "classifier")
 
 
 class MuonSettings(OptimizerSettings):
-    weight_decay: float = setting(0.01, "Decoupled weight decay; biases and norms get none.", ge=0)
-    momentum: Decay = setting(0.95, "Muon: decay of the gradient's mean.")
-    nesterov: bool = setting(True, "Muon: look ahead along the momentum.")
-    iterations: int = setting(5, "Muon: Newton-Schulz steps that orthogonalise an update.", ge=1, lt=100)
-    betas: tuple[Decay, Decay] = setting((0.9, 0.999), "AdamW: decay of the gradient's mean, and of its square's.")
-    eps: float = setting(1e-8, "AdamW: added to the denominator.", gt=0)
-    exclude: list[str] = setting([], "Further layers or weights for AdamW: names, parts of names, or with *.")
+    weight_decay: float = setting(0.01, "Decoupled weight decay. It is not applied to biases and norms.", ge=0)
+    momentum: Decay = setting(0.95, "Muon's momentum.")
+    nesterov: bool = setting(True, "Whether Muon uses Nesterov momentum.")
+    iterations: int = setting(
+        5, "How many Newton-Schulz iterations Muon uses to orthogonalise each update.", ge=1, lt=100
+    )
+    betas: tuple[Decay, Decay] = setting(
+        (0.9, 0.999), "AdamW's decay factors for the running means of the gradient and its square."
+    )
+    eps: float = setting(1e-8, "The term that AdamW adds to its denominator for numerical stability.", gt=0)
+    exclude: list[str] = setting(
+        [], "More layers or weights that AdamW should update. Give names, parts of names, or patterns with *."
+    )
 
 
 class Muon(Optimizer):
@@ -55,7 +61,7 @@ class Muon(Optimizer):
 
 
 def hidden_matrices(model: nn.Module, exclude: Sequence[str]) -> set[nn.Parameter]:
-    """Matrices and convolution kernels, but for embeddings, heads and whatever is tied to one."""
+    """Matrices and convolution kernels, except embeddings, heads and whatever is tied to one."""
     named = list(model.named_parameters(remove_duplicate=False))
     for pattern in exclude:
         if not any(_matches(name, pattern) for name, _ in named):

@@ -1,4 +1,4 @@
-"""torch's Muon and AdamW behind one optimizer, so that there is one state to save and one list of rates."""
+"""torch's Muon and AdamW as one optimizer, with one state to save and one list of learning rates."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
         matrix, momentum = _as_matrix(parameter), _as_matrix(state["momentum_buffer"])
         matrix.grad = _as_matrix(parameter.grad)
         options = {key: group[key] for key in ("lr", "weight_decay", "momentum", "nesterov", "ns_steps")}
-        # Updates of the size of AdamW's, so that one rate serves both, and a task's default rate suits Muon.
+        # Updates are scaled to the size of AdamW's, so that a task's default learning rate suits both.
         muon = torch.optim.Muon([matrix], adjust_lr_fn="match_rms_adamw", **options)
         muon.state[matrix]["momentum_buffer"] = momentum
         muon.step()

@@ -8,6 +8,8 @@ __all__: list[str] = []
 @hookimpl
 def graftwork_adapters() -> list[Component]:
     return [
-        Component("dora", "Low-rank updates of direction, and a learned length", "graftwork_peft.adapters:Dora"),
-        Component("ia3", "A learned scale for each channel of a layer", "graftwork_peft.adapters:Ia3"),
+        Component(
+            "dora", "DoRA: low-rank updates of direction, and a learned magnitude", "graftwork_peft.adapters:Dora"
+        ),
+        Component("ia3", "(IA)³: a learned scale for each channel of a layer", "graftwork_peft.adapters:Ia3"),
     ]

@@ -11,19 +11,23 @@ from graftwork import Adapter, Settings, UserError, setting
 
 log = logging.getLogger("graftwork")
 
-_TARGETS = "Layers by name, ending or pattern: [query,value]. null: the task's."
+_TARGETS = "The layers to adapt, by full name, ending or pattern, such as [query,value]. By default the task chooses."
 
 
 class DoraSettings(Settings):
-    rank: int = setting(16, "Rank of each update.", ge=1)
-    alpha: float | None = setting(None, "Updates are scaled by alpha / rank. null: twice the rank.", gt=0)
-    dropout: float = setting(0.0, "Dropout on the updates' inputs; embeddings take none.", ge=0, lt=1)
+    rank: int = setting(16, "The rank of each update.", ge=1)
+    alpha: float | None = setting(
+        None, "Updates are scaled by alpha / rank. By default, alpha is twice the rank.", gt=0
+    )
+    dropout: float = setting(0.0, "Dropout on the adapter's inputs. It is not applied to embeddings.", ge=0, lt=1)
     targets: list[str] | None = setting(None, _TARGETS)
 
 
 class Ia3Settings(Settings):
     targets: list[str] | None = setting(None, _TARGETS)
-    feed_forward: list[str] = setting([], "Linear layers whose inputs are scaled, not their outputs; targets or not.")
+    feed_forward: list[str] = setting(
+        [], "Linear layers whose inputs are scaled instead of their outputs. They need not be in adapter.targets."
+    )
 
 
 class _Wrapping(Adapter):

@@ -9,7 +9,7 @@ __all__: list[str] = []
 
 @hookimpl
 def graftwork_commands() -> list[Component]:
-    return [Component("report", "Write one HTML page about a run, or several.", "graftwork_report.command:report")]
+    return [Component("report", "Write an HTML report on one or several runs.", "graftwork_report.command:report")]
 
 
 @hookimpl

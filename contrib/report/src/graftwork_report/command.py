@@ -19,13 +19,14 @@ log = logging.getLogger("graftwork")
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or a folder of runs such as a sweep.")],
     out: Annotated[
-        Path | None, typer.Option(help="The page. Default: report.html, inside the folder if one is given.")
+        Path | None,
+        typer.Option(help="The file to write. By default it is report.html, inside the folder if you name just one."),
     ] = None,
     follow_links: Annotated[
         bool, typer.Option("--follow-links", help="Follow symbolic links that lead out of a given folder.")
     ] = False,
 ) -> None:
-    """Write one self-contained HTML page about a run, or comparing several. They may still be training."""
+    """Write a self-contained HTML page that shows one run or compares several. They may still be training."""
     found = _find_runs(runs, follow_links)
     out = out or default_page(runs[0] if len(runs) == 1 else Path())
     if os.path.isdir(out):
@@ -35,11 +36,11 @@ def report(
 
 
 def _find_runs(paths: list[Path], follow_links: bool) -> list[Path]:
-    """What is no run stays in the list, for `RunFolder` to say so."""
+    """A path that is not a run stays in the list, so that `RunFolder` reports it."""
     found: dict[str, Path] = {}
     for path in paths:
         if os.path.isfile(path) and any(map(os.path.isdir, paths)):  # `DIR/*` matches a sweep's own files too
-            log.info("Passing over the file %s.", path)
+            log.info("Skipping the file %s.", path)
             continue
         is_parent = os.path.isdir(path) and not os.path.exists(path / "run.json")
         inside = sorted(manifest.parent for manifest in path.glob("*/run.json")) if is_parent else []

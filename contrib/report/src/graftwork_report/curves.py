@@ -35,7 +35,7 @@ class Stretch:
 
 
 class Curve:
-    """One figure over the steps, in at most `limit` stretches of equally many values."""
+    """One metric over the steps, in at most `limit` stretches of equally many values."""
 
     def __init__(self, limit: int) -> None:
         self.stretches: list[Stretch] = []

@@ -83,7 +83,7 @@ class Forwarder:
     def _work(self, start_step: int) -> None:
         try:
             known = self._read_progress()
-            sent = min(known.get("step", -1), start_step)  # later steps were lost, and are taken again
+            sent = min(known.get("step", -1), start_step)  # later steps were lost, and are repeated
             tracker, status = self._open(known.get("id"), sent), "failed"
             try:
                 self._write_progress(tracker, sent)
@@ -139,7 +139,7 @@ class Forwarder:
             return {}
         except (ValueError, KeyError, TypeError):
             pass
-        raise UserError(f"{file} is damaged, or from a later release. Remove it to forward the run anew.")
+        raise UserError(f"{file} is damaged, or from a later release. Remove it to forward the run again.")
 
     def _write_progress(self, tracker: Tracker, step: int) -> None:
         with atomic(_progress_file(self._run, self._name)) as partial:

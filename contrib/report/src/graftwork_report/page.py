@@ -50,8 +50,8 @@ def write_report(paths: Sequence[Path], out: Path, follow_links: bool = False) -
 
 
 def _one_run(run: Summary) -> str:
-    figures, charts = _figures([run]), []
-    for name in figures[:MOST_CHARTS]:
+    metrics, charts = _metrics([run]), []
+    for name in metrics[:MOST_CHARTS]:
         lines = [
             Line(_SPLITS[split], run.curves[split, name], pen)
             for pen, split in enumerate(("train", "val"))
@@ -73,7 +73,7 @@ def _one_run(run: Summary) -> str:
         run=run,
         settings=run.settings,
         charts=charts,
-        figures_left_out=len(figures[MOST_CHARTS:]),
+        metrics_left_out=len(metrics[MOST_CHARTS:]),
         gallery=read_gallery(run.files, run.best_step, MEDIA_BYTES),
         evaluations=read_evaluations(run.files, MEDIA_BYTES),
         parameter_norms=sorted(parameter_norms, reverse=True),
@@ -81,9 +81,9 @@ def _one_run(run: Summary) -> str:
 
 
 def _several_runs(runs: list[Summary]) -> str:
-    figures, charts = _figures(runs), []
+    metrics, charts = _metrics(runs), []
     last_step = max(run.latest.get("step", 0) for run in runs)
-    for name in figures[:MOST_CHARTS]:
+    for name in metrics[:MOST_CHARTS]:
         for split, split_in_words in _SPLITS.items():
             lines = [
                 Line(run.name, run.curves[split, name], pen)
@@ -105,7 +105,7 @@ def _several_runs(runs: list[Summary]) -> str:
         differing_settings=_differing([run.settings for run in runs]),
         differing_versions=_differing([run.versions for run in runs]),
         charts=charts,
-        figures_left_out=len(figures[MOST_CHARTS:]),
+        metrics_left_out=len(metrics[MOST_CHARTS:]),
         galleries={pen: gallery for pen, gallery in enumerate(galleries) if gallery},
     )
 
@@ -117,8 +117,8 @@ def _rank(run: Summary) -> tuple[str, str, float]:
     return run.task, run.monitor, -run.best_value if run.higher_is_better else run.best_value
 
 
-def _figures(runs: Sequence[Summary]) -> list[str]:
-    """The monitored figure and the loss, then the rest in the order of the log."""
+def _metrics(runs: Sequence[Summary]) -> list[str]:
+    """The monitored metric and the loss, then the rest in the order of the log."""
     names = dict.fromkeys(name for run in runs for split, name in run.curves if split in _SPLITS)
     first = [name for name in (*(run.monitor for run in runs), "loss") if name in names]
     return [name for name in dict.fromkeys([*first, *names]) if not name.startswith(_PER_PARAMETER)]

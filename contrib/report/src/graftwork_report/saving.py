@@ -28,7 +28,7 @@ def save(page: str, out: Path) -> None:
             folder.write(copy, earlier)
             folder.adopt({out.name: hashlib.sha256(earlier).hexdigest()})
             log.info("An earlier release wrote %s. That page is kept as %s.", out, copy)
-        folder.write(out.name, page.encode(errors="replace"))  # a file's name may be no Unicode
+        folder.write(out.name, page.encode(errors="replace"))  # a file's name may not be valid Unicode
 
 
 def _is_from_an_early_release(page: Path) -> bool:

@@ -50,7 +50,7 @@ class Summary:
                 self._take(rows)
         except (KeyError, TypeError, OSError) as error:
             raise UserError(
-                f"{path / 'metrics.jsonl'}: this is unreadable, or no run's metrics. Restore it from a copy."
+                f"{path / 'metrics.jsonl'}: this is not a run's readable metrics file. Restore it from a copy."
             ) from error
 
     @property
@@ -80,7 +80,7 @@ class Summary:
 
     @property
     def results(self) -> Row:
-        """The evaluation of the best checkpoint, or else the latest; the monitored figure first."""
+        """The evaluation of the best checkpoint, or else the latest; the monitored metric first."""
         names = sorted(self._evaluation, key=lambda name: name != self.monitor)
         return {name: self._evaluation[name] for name in names if name not in _BOOKKEEPING}
 

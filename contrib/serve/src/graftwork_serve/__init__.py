@@ -28,4 +28,4 @@ def graftwork_addhooks(manager: pluggy.PluginManager) -> None:
 
 @hookimpl
 def graftwork_commands() -> list[Component]:
-    return [Component("serve", "Offer a run's predictions, or an index, over HTTP.", "graftwork_serve.command:serve")]
+    return [Component("serve", "Serve a run's predictions, or an index, over HTTP.", "graftwork_serve.command:serve")]

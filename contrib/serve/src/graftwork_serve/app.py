@@ -39,7 +39,7 @@ def build_app(service: BaseService, api_key: str | None, local_only: bool) -> Fa
 
     @app.get("/health")
     async def health() -> Response:
-        """Answers once the model is loaded, and while it works. Counts the rows `waiting` and `running`."""
+        """Report whether the server can answer, and how many rows are `waiting` and `running`."""
         batcher = service.batcher
         about = service.about() | {"waiting": batcher.waiting, "running": batcher.running}
         if batcher.seconds_of_this_turn > STALLED_SECONDS:
@@ -66,7 +66,7 @@ def build_app(service: BaseService, api_key: str | None, local_only: bool) -> Fa
 def _add_routes_of_a_run(router: APIRouter, service: Service) -> None:
     @router.post("/predict", response_model=Predictions)
     async def predict(asked: PredictRequest, request: Request) -> Response:
-        """What `graftwork predict` gives for each row."""
+        """Return what `graftwork predict` gives for each row."""
         if (asked.text is None) == (asked.rows is None):
             raise Refusal('Give either "text" or "rows".')
         rows: list[Any] = [asked.text] if asked.rows is None else asked.rows

@@ -26,7 +26,7 @@ MOST_CALLS = 4
 
 
 class _Dropped(BaseException):
-    """No `Exception`, so that a task's own handlers let it pass."""
+    """Not an `Exception`, so that a task's own handlers let it pass."""
 
 
 class Call:

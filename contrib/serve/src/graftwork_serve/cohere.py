@@ -20,8 +20,10 @@ class RerankRequest(Body):
     model: str | None = Field(None, description="Ignored: a server has one reranker.")
     top_n: int | None = Field(None, ge=1, description="How many results. Default: all.")
     return_documents: bool = False
-    rank_fields: list[str] = Field(["text"], min_length=1, max_length=100, description="What is read of an object.")
-    max_tokens_per_doc: int | None = Field(None, ge=1, description="Documents are cut after so many words.")
+    rank_fields: list[str] = Field(
+        ["text"], min_length=1, max_length=100, description="The fields to read from documents that are objects."
+    )
+    max_tokens_per_doc: int | None = Field(None, ge=1, description="Documents are truncated to this many words.")
     max_chunks_per_doc: int | None = Field(None, description="Ignored: only the start of a long document is read.")
     priority: int | None = Field(None, description="Ignored.")
 
@@ -33,7 +35,9 @@ class EmbedRequest(Body):
     model: str | None = Field(None, description="Ignored: a server has one model.")
     input_type: Literal["search_query", "search_document", "classification", "clustering"] = "search_query"
     embedding_types: Annotated[list[Literal["float"]], Field(fail_fast=True)] = []
-    output_dimension: int | None = Field(None, description="Fewer, where the task has the option dimensions.")
+    output_dimension: int | None = Field(
+        None, description="Shortens the embeddings, if the task has the option `dimensions`."
+    )
     truncate: Literal["END"] = Field("END", description="A long text is always cut at its end.")
     priority: int | None = Field(None, description="Ignored.")
 
@@ -42,7 +46,7 @@ def add_rerank(router: APIRouter, service: BaseService) -> None:
     @router.post("/v1/rerank")
     @router.post("/v2/rerank")
     async def rerank(asked: RerankRequest, request: Request) -> Response:
-        """As Cohere's and Jina's: the documents' places in the request, the most relevant first."""
+        """Cohere's and Jina's reranking: returns the documents' indices, with the most relevant first."""
         texts = [_text_of(document, number, asked) for number, document in enumerate(asked.documents)]
         rows = [{"query": asked.query, "document": text} for text in texts]
         scores = [output.values["score"] for output in await service.predict(request, rows, {})] if rows else []
@@ -72,10 +76,10 @@ def add_embed(router: APIRouter, service: BaseService) -> None:
     @router.post("/v1/embed")
     @router.post("/v2/embed")
     async def embeddings(asked: EmbedRequest, request: Request) -> Response:
-        """As Cohere's. Its clients always say whether a text is a query or a document."""
+        """Cohere's embeddings. Its clients always say whether a text is a query or a document."""
         options = {"side": SIDES.get(asked.input_type, "query")} if service.has_sides else {}
-        vectors, tokens = await embed(service, request, asked.texts, options, asked.output_dimension)
+        embeddings, tokens = await embed(service, request, asked.texts, options, asked.output_dimension)
         answer = {"id": service.name, "texts": asked.texts, "meta": {"billed_units": {"input_tokens": tokens}}}
         if asked.embedding_types or request.url.path.endswith("/v2/embed"):
-            return json_response(answer | {"response_type": "embeddings_by_type", "embeddings": {"float": vectors}})
-        return json_response(answer | {"response_type": "embeddings_floats", "embeddings": vectors})
+            return json_response(answer | {"response_type": "embeddings_by_type", "embeddings": {"float": embeddings}})
+        return json_response(answer | {"response_type": "embeddings_floats", "embeddings": embeddings})

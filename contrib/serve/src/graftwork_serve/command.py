@@ -22,40 +22,61 @@ log = logging.getLogger("graftwork")
 def serve(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or an index.")],
     options: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Options of predict, for every request.")
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Options of predict that apply to every request."),
     ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on. Beyond loopback it needs a key.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0: any that is free.")] = 8000,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but a loopback address needs an API key or --no-auth.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. Use 0 for any free port.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="GRAFTWORK_API_KEY", help="Clients must send it as a bearer token.")
+        str | None,
+        typer.Option(envvar="GRAFTWORK_API_KEY", help="An API key, which clients must send as a bearer token."),
     ] = None,
     no_auth: Annotated[bool, typer.Option("--no-auth", help="Answer anyone, on any address, without a key.")] = False,
     checkpoint: Annotated[str, typer.Option(help="best, last, or a step.")] = "best",
-    device: Annotated[str, typer.Option(help="See `graftwork list devices`.")] = "auto",
+    device: Annotated[str, typer.Option(help="The device to run on. See `graftwork list devices`.")] = "auto",
     precision: Annotated[
-        str, typer.Option(help="fp32, bf16, fp16 or int8. auto: the fast path on a GPU, else fp32.")
+        str,
+        typer.Option(help="fp32, bf16, fp16 or int8. With auto, a GPU uses its fast precision and a CPU uses fp32."),
     ] = "auto",
-    rerank: Annotated[str | None, typer.Option(help="For an index: a cross-encoder, or a rerank run.")] = None,
+    rerank: Annotated[
+        str | None, typer.Option(help="For an index: the cross-encoder or rerank run that reranks the hits.")
+    ] = None,
     model: Annotated[
         Path | None, typer.Option("--run", help="For an index: its model or run, if the index cannot find it.")
     ] = None,
-    max_batch: Annotated[int | None, typer.Option(min=1, help="Rows predicted at once. Default: 64; speech 8.")] = None,
-    max_queue: Annotated[int | None, typer.Option(min=1, help="Rows that may wait. Default: 2048; speech 64.")] = None,
+    max_batch: Annotated[
+        int | None, typer.Option(min=1, help="The most rows in one batch. The default is 64, or 8 for speech.")
+    ] = None,
+    max_queue: Annotated[
+        int | None,
+        typer.Option(min=1, help="The most rows that may wait in the queue. The default is 2048, or 64 for speech."),
+    ] = None,
     max_chars: Annotated[
-        int | None, typer.Option(min=1, help="Characters in one text. Default: 32768; speech 4096.")
+        int | None,
+        typer.Option(min=1, help="The most characters in one text. The default is 32768, or 4096 for speech."),
     ] = None,
     max_body: Annotated[
-        int | None, typer.Option(min=1, help="Bytes in one request. Default: 2 MiB; 8 MiB with files.")
+        int | None,
+        typer.Option(
+            min=1, help="The most bytes in one request. The default is 2 MiB, or 8 MiB for tasks that take files."
+        ),
     ] = None,
     max_answer: Annotated[
-        int | None, typer.Option(min=1, help="Bytes of files, sound or hits in one answer. Default: 134217728.")
+        int | None,
+        typer.Option(min=1, help="The most bytes of files, audio or hits in one response. The default is 128 MiB."),
     ] = None,
     max_seconds: Annotated[
-        float | None, typer.Option(min=0.001, help="The model's time for one request. Default: 600.")
+        float | None,
+        typer.Option(min=0.001, help="How many seconds the model may spend on one request. The default is 600."),
     ] = None,
-    grace: Annotated[float, typer.Option(min=1, max=86400, help="Seconds from SIGTERM or Ctrl-C to the exit.")] = 8,
+    grace: Annotated[
+        float,
+        typer.Option(min=1, max=86400, help="How many seconds the server may take to exit after SIGTERM or Ctrl-C."),
+    ] = 8,
 ) -> None:
-    """Offer a run's predictions or an index's search over HTTP, and print the address once it answers."""
+    """Serve a run's predictions or an index's search over HTTP. The address is printed once the server is ready."""
     searchers = () if (run / "run.json").exists() or not run.is_dir() else graftwork.components("searcher").values()
     searcher = next((each for each in searchers if each.opens(run)), None)
     if searcher is None:
@@ -77,7 +98,7 @@ def serve(
             "--api-key, or pass --no-auth to answer anyone."
         )
 
-    with listen(address) as listener:  # first, so that a port in use is told before a model is loaded
+    with listen(address) as listener:  # first, so that a port in use is reported before a model is loaded
         from graftwork_serve.app import build_app
         from graftwork_serve.searching import SearchService
         from graftwork_serve.server import Server

@@ -30,12 +30,12 @@ def add_models(router: APIRouter, service: BaseService) -> None:
 
     @router.get("/v1/models")
     async def models() -> Response:
-        """The model, named as its run's folder is, and its sides."""
+        """List the model, which is named after the run's folder, and its query and document sides."""
         return json_response({"object": "list", "data": list(known.values())})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        """One of those."""
+        """Describe one of the models that `/v1/models` lists."""
         if name not in known:
             raise Refusal(f'There is no model "{name[:100]}". This server has: {", ".join(known)}.', 404)
         return json_response(known[name])
@@ -62,10 +62,10 @@ async def embed(
     if dimensions is not None and service.takes_dimensions:
         options = options | {"dimensions": dimensions}
     outputs = await service.predict(request, texts, options)
-    vectors = [output.values["embedding"] for output in outputs]
-    if dimensions not in (None, len(vectors[0])):
-        raise Refusal(f"dimensions: this model's embeddings have {len(vectors[0])}. Leave the field out.")
-    return vectors, sum(output.values.get("tokens", 0) for output in outputs)
+    embeddings = [output.values["embedding"] for output in outputs]
+    if dimensions not in (None, len(embeddings[0])):
+        raise Refusal(f"dimensions: this model's embeddings have {len(embeddings[0])}. Leave the field out.")
+    return embeddings, sum(output.values.get("tokens", 0) for output in outputs)
 
 
 def add_embeddings(router: APIRouter, service: BaseService) -> None:
@@ -76,9 +76,12 @@ def add_embeddings(router: APIRouter, service: BaseService) -> None:
         options, name = dict(asked.options), service.name
         if service.has_sides and (side := _side(asked, service.name)):
             options["side"], name = side, f"{name}:{side}"
-        vectors, tokens = await embed(service, request, texts, options, asked.dimensions)
+        embeddings, tokens = await embed(service, request, texts, options, asked.dimensions)
         if asked.encoding_format == "base64":
-            vectors = [base64.b64encode(np.asarray(vector, "<f4").tobytes()) for vector in vectors]
-        data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+            embeddings = [base64.b64encode(np.asarray(embedding, "<f4").tobytes()) for embedding in embeddings]
+        data = [
+            {"object": "embedding", "index": index, "embedding": embedding}
+            for index, embedding in enumerate(embeddings)
+        ]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return json_response({"object": "list", "data": data, "model": name, "usage": usage})

@@ -46,7 +46,7 @@ class Searcher(Protocol):
 
     @staticmethod
     def opens(path: Path) -> bool:
-        """Whether this folder, which is no run, is one of its indexes."""
+        """Whether this folder, which is not a run, is an index that this class can serve."""
 
     def __init__(self, path: Path, *, device: str, precision: str, rerank: str | None, run: Path | None = None) -> None:
         """Load all that a search needs. The keywords are the command's flags; `run` is passed only if given."""
@@ -55,10 +55,10 @@ class Searcher(Protocol):
         """Each query's hits, as JSON objects. `options` are the other fields of a request to `/search`."""
 
     def score(self, queries: Sequence[str], documents: Sequence[str]) -> Sequence[float]:
-        """Of each pair, from 0 to 1. Called only where `rerank` was given."""
+        """Score each pair from 0 to 1. This is called only if `rerank` was given."""
 
     def embed(self, texts: Sequence[str], side: str) -> Sequence[Sequence[float]]:
-        """Optional. Each text as a `query` or a `document`, comparable with the index's own embeddings."""
+        """Optional. Embed each text as a `query` or a `document`, comparably with the index's own embeddings."""
 
     def health(self) -> str | None:
         """Optional. Why a search would fail now, such as a damaged file, or `None` if it would work.
@@ -71,7 +71,7 @@ class Searcher(Protocol):
 
 @hookspec
 def graftwork_routes() -> list[Component]:
-    """Offer functions `add(router, served)`, which add routes to a FastAPI router. Use `optionalhook=True`.
+    """Register functions `add(router, served)`, which add routes to a FastAPI router. Use `optionalhook=True`.
 
     Each is called once before a run is served, whatever its task, with a `Served`. It should add nothing for a task
     that it does not know. A `UserError` that a route raises is the client's answer, with the status 422.
@@ -81,7 +81,7 @@ def graftwork_routes() -> list[Component]:
 
 @hookspec
 def graftwork_searchers() -> list[Component]:
-    """Offer classes that follow `Searcher`. Implement it with `optionalhook=True`: this package may be absent.
+    """Register classes that follow `Searcher`. Implement it with `optionalhook=True`: this package may be absent.
 
     Called once per process: import nothing heavy. The one of the highest rank that `opens` a folder serves it.
     """

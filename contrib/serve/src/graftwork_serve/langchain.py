@@ -8,7 +8,7 @@ import langchain_openai
 
 
 class GraftworkEmbeddings(langchain_openai.OpenAIEmbeddings):
-    """`OpenAIEmbeddings` sends a query just as it sends a document. This says which each is, and sends text."""
+    """An `OpenAIEmbeddings` that tells the server whether it embeds a query or a document, and sends plain text."""
 
     def __init__(self, base_url: str = "http://127.0.0.1:8000/v1", api_key: Any = "none", **options: Any) -> None:
         usual: dict[str, Any] = {"model": "graftwork", "chunk_size": 64, "check_embedding_ctx_length": False}

@@ -27,7 +27,7 @@ def resolve(host: str, port: int) -> Address:
     try:
         found = socket.getaddrinfo(host.strip("[]") or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     except (OSError, UnicodeError) as error:
-        raise UserError(f"--host {host}: this is no address. Give one of this machine's, such as 127.0.0.1.") from error
+        raise UserError(f"--host {host}: this is not an address. Give a local one, such as 127.0.0.1.") from error
     family, *_, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     return Address(family, where)
 

@@ -55,13 +55,15 @@ class Predictions(BaseModel):
 class EmbeddingsRequest(_Request):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["one", "two"]}]})
 
-    input: str | Annotated[list[str], Field(fail_fast=True)] = Field(description="Texts. Token ids are not taken.")
-    model: str = Field("", description="NAME:query or NAME:document chooses the side, where the task has two.")
+    input: str | Annotated[list[str], Field(fail_fast=True)] = Field(
+        description="The texts to embed. Token ids are not accepted."
+    )
+    model: str = Field("", description="NAME:query or NAME:document says whether the texts are queries or documents.")
     input_type: Literal["query", "document", "passage", "search_query", "search_document"] | None = Field(
-        None, description="Another way to choose the side."
+        None, description="Another way to say whether the texts are queries or documents."
     )
     encoding_format: Literal["float", "base64"] = Field("float", description="base64 is little-endian float32.")
-    dimensions: int | None = Field(None, description="Fewer, where the task has an option of this name.")
+    dimensions: int | None = Field(None, description="Shortens the embeddings, if the task has an option of this name.")
     user: str | None = Field(None, description="Ignored.")
 
     @field_validator("input", mode="before")
@@ -87,7 +89,7 @@ class SpeechRequest(_Request):
     model: str | None = Field(None, description="Ignored: a server has one model.")
     voice: str | Voice = Field("default", description="One of the run's speakers.")
     response_format: Literal["mp3", "opus", "flac", "wav", "pcm"] = Field("mp3", description="pcm is 16 bits, 24 kHz.")
-    speed: float = Field(1.0, ge=0.25, le=4, description="Where the task has the option length_scale.")
+    speed: float = Field(1.0, ge=0.25, le=4, description="The speaking speed, if the task has the option length_scale.")
     instructions: str | None = Field(None, description="Ignored.")
     stream_format: Literal["audio"] = "audio"
 

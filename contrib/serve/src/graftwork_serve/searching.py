@@ -30,12 +30,16 @@ class SearchRequest(Body):
 
     query: str
     top: int = Field(10, ge=1, le=1000, description="How many hits.")
-    mode: Literal["dense", "exact", "bm25", "hybrid"] | None = Field(None, description="Default: the best it has.")
+    mode: Literal["dense", "exact", "bm25", "hybrid"] | None = Field(
+        None, description="The kind of search. By default, the best that the index supports."
+    )
     where: dict[str, Value | Annotated[list[Value], Field(max_length=1000, fail_fast=True)]] = Field(
-        {}, description="Only documents that have, in each field, the value or one of the list."
+        {}, description="Keep only documents in which each field has the given value, or one in the given list."
     )
     rerank: bool | None = Field(None, description="Default: true, if the server was started with --rerank.")
-    rerank_depth: int = Field(20, ge=1, le=1000, description="Candidates that are reranked; at least `top`.")
+    rerank_depth: int = Field(
+        20, ge=1, le=1000, description="How many candidates are reranked. At least `top` of them are."
+    )
 
 
 class SearchService(BaseService):
@@ -88,8 +92,8 @@ class SearchService(BaseService):
     def _run_batch(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
         """Rows to score come without options, and rows to embed with their side."""
         if "side" in options:
-            vectors = self._searcher.embed([row["text"] for row in rows], options["side"])
-            return [Output({"embedding": vector}) for vector in vectors]
+            embeddings = self._searcher.embed([row["text"] for row in rows], options["side"])
+            return [Output({"embedding": embedding}) for embedding in embeddings]
         queries = [row["query"] for row in rows]
         if not options:
             scores = self._searcher.score(queries, [row["document"] for row in rows])
@@ -113,5 +117,5 @@ class SearchService(BaseService):
 def add_search(router: APIRouter, service: SearchService) -> None:
     @router.post("/search")
     async def search(asked: SearchRequest, request: Request) -> Response:
-        """What `graftwork search --json` gives, as `hits`."""
+        """Return what `graftwork search --json` gives, as `hits`."""
         return response_of([await service.search(request, asked)], "application/json")

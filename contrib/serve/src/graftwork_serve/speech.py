@@ -32,7 +32,7 @@ def add_speech(router: APIRouter, service: Service) -> None:
 
     @router.post("/v1/audio/speech", response_class=Response, responses=documented)
     async def speech(asked: SpeechRequest, request: Request) -> Response:
-        """As OpenAI's. `default`, or one of OpenAI's voices that is no speaker here, means the server's own."""
+        """OpenAI's speech. `default`, or an OpenAI voice that the run lacks, selects the server's own speaker."""
         options, format = dict(asked.options), asked.response_format
         voice = asked.voice if isinstance(asked.voice, str) else asked.voice.id
         if asked.speed != 1:

@@ -16,7 +16,7 @@ def add_transcription(router: APIRouter, service: Service) -> None:
     async def transcriptions(
         request: Request, file: UploadFile, response_format: Annotated[Literal["json", "text"], Form()] = "json"
     ) -> Response:
-        """As OpenAI's. The run decides the language, and the other fields are ignored."""
+        """OpenAI's transcriptions. The run decides the language, and the other fields are ignored."""
         with Uploads(["audio"]) as uploads:
             (output,) = await service.predict(request, [{"audio": uploads.store(await file.read(), "file")}], {})
         if "text" not in output.values:

@@ -54,7 +54,7 @@ def read_arguments(arguments: Iterable[str]) -> tuple[dict[str, str], dict[str, 
         key = key.strip().lstrip("+")
         if not equals or not key:
             raise UserError(
-                f'"{argument}" is no setting. Write KEY=VALUE,VALUE without spaces: optimizer.lr=1e-4,3e-4.'
+                f'"{argument}" is not a setting. Write KEY=VALUE,VALUE without spaces: optimizer.lr=1e-4,3e-4.'
             )
         key = key.removesuffix(".name") if key.removesuffix(".name") in COMPONENTS else key
         if key in read:
@@ -74,7 +74,7 @@ def _read_value(key: str, typed: str) -> str | Axis:
         if not is_call and ("," not in typed or re.fullmatch(r"\[[^][]*\]|\{[^{}]*\}", typed)):
             return typed  # one value, and the kernel reads more than Hydra's grammar does
         raise UserError(
-            f"{key}={typed}: this is no sweep in Hydra's syntax ({str(error).splitlines()[0]}). Write a,b or "
+            f"{key}={typed}: this is not Hydra's sweep syntax ({str(error).splitlines()[0]}). Write a,b or "
             f"range(1,5) or interval(0,1). Text with commas, brackets or accents goes in quotes: \"{key}='a, b','ç'\"."
         ) from error
     if not parsed.is_sweep_override():
@@ -103,7 +103,7 @@ def _choices(key: str, typed: str, parsed: Override) -> Choices:
     try:
         values = list(itertools.islice(parsed.sweep_iterator(), _MOST_VALUES + 1))
     except (HydraException, ValueError, ArithmeticError) as error:
-        raise UserError(f"{key}={typed}: this cannot be counted through. Write range(START,STOP,STEP).") from error
+        raise UserError(f"{key}={typed}: this range cannot be enumerated. Write range(START,STOP,STEP).") from error
     if parsed.is_range_sweep():  # 0.1 + 0.2 is meant to be 0.3
         return Choices(tuple(_text(float(f"{v:.12g}") if isinstance(v, float) else v) for v in values), ordered=True)
     # Numbers stay as they were typed: 1e-4 is not spelt 0.0001, and the text 1.10 does not become 1.1.

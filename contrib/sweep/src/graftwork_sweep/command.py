@@ -20,19 +20,21 @@ log = logging.getLogger("graftwork")
 
 
 def sweep(
-    task: Annotated[str, typer.Argument(metavar="TASK", help="See `graftwork list tasks`.")],
+    task: Annotated[str, typer.Argument(metavar="TASK", help="The task to train. See `graftwork list tasks`.")],
     data: Annotated[Path, typer.Option(help="As for train.")],
     out: Annotated[Path, typer.Option(help="A folder for the trials: a new one, or that of a sweep to continue.")],
     settings: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="KEY=VALUES...", help="a,b,c or range(1,5) or tag(log,interval(1e-5,1e-3)), or one value."
+            metavar="KEY=VALUES...",
+            help="The values to try, written as a,b,c or range(1,5) or tag(log,interval(1e-5,1e-3)). A single value "
+            "applies to every trial.",
         ),
     ] = None,
     trials: Annotated[
-        int | None, typer.Option(min=1, help="Search with Optuna for so many trials, not a grid.")
+        int | None, typer.Option(min=1, help="Search with Optuna for this many trials, instead of trying a whole grid.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Seeds the search. The trials' own seed is train.seed.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed of the search. The trials themselves use train.seed.")] = 0,
     val: Annotated[Path | None, typer.Option(help="As for train.")] = None,
     base: Annotated[str | None, typer.Option(help="As for train.")] = None,
     preset: Annotated[str | None, typer.Option(help="As for train.")] = None,

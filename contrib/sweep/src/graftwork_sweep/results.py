@@ -63,15 +63,15 @@ def read_result(run: Path, trial: Trial, settings: Point) -> Result:
 
 
 def rank(results: Sequence[Result]) -> list[tuple[int | None, Result]]:
-    """Best first. A trial that failed, or was measured by another figure than most, gets no rank."""
+    """Best first. A trial gets no rank if it failed, or monitors a different metric from most others."""
     measured = [result for result in results if math.isfinite(result.cost)]
-    figures = collections.Counter(result.monitor for result in measured)
-    usual = max(figures, key=figures.__getitem__, default=None)
+    metrics = collections.Counter(result.monitor for result in measured)
+    usual = max(metrics, key=metrics.__getitem__, default=None)
     ranked = sorted((result for result in measured if result.monitor == usual), key=lambda result: result.cost)
-    if len(figures) > 1:
-        log.warning("The trials are measured by different figures. Only those with %s are ranked.", usual)
+    if len(metrics) > 1:
+        log.warning("The trials are measured by different metrics. Only those with %s are ranked.", usual)
     if len({result.fingerprint for result in ranked}) > 1:
-        log.warning("The trials did not all read the same data, so their figures may not be comparable.")
+        log.warning("The trials did not all read the same data, so their metrics may not be comparable.")
     return [*enumerate(ranked, start=1), *((None, result) for result in results if result not in ranked)]
 
 
@@ -85,13 +85,13 @@ def as_json(ranking: Sequence[tuple[int | None, Result]]) -> list[dict[str, Any]
 
 def as_table(ranking: Sequence[tuple[int | None, Result]]) -> str:
     results = [result for _, result in ranking]
-    monitor = results[0].monitor or "figure"
+    monitor = results[0].monitor or "metric"
     named_by_settings = all(r.run.name == spelt_out(dict(sorted(r.settings.items()))) for r in results)
     keys = [] if named_by_settings else list(dict.fromkeys(key for result in results for key in result.settings))
     rows = [["rank", monitor, "step", "status", *keys, "trial"]]
     for place, result in ranking:
-        figures = [str(place), f"{result.value:#.5g}", str(result.step)] if place else ["-"] * 3
-        rows.append([*figures, result.status, *(_cell(result.settings.get(key, "-")) for key in keys), result.run.name])
+        cells = [str(place), f"{result.value:#.5g}", str(result.step)] if place else ["-"] * 3
+        rows.append([*cells, result.status, *(_cell(result.settings.get(key, "-")) for key in keys), result.run.name])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

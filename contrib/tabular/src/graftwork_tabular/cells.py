@@ -70,7 +70,7 @@ class CellReader:
     def _number(self, name: str, cell: Cell, place: str) -> float:
         numeral = cell.numeral
         if numeral is None:
-            raise ValueError(f"is no number. {self._fix(name)}")
+            raise ValueError(f"is not a number. {self._fix(name)}")
         unit, here, learned = numeral.unit, self._columns[name].unit, self._layout.units.get(name, "")
         if unit != here and any(numeral.readings.values()):
             raise ValueError(f"has another unit than the column's other numbers ({here or 'none'}). {self._fix(name)}")

@@ -1,4 +1,4 @@
-"""What a Hugging Face data set says of its own columns."""
+"""What a Hugging Face dataset says about its own columns."""
 
 from __future__ import annotations
 

@@ -94,7 +94,7 @@ class Encoding:
                 self.quantiles[name] = outliers.quantiles(values)
 
     def widen_limits(self, rows: Rows, settings: TabularSettings) -> None:
-        """For a run that starts from another one: what is usual in its own rows is no outlier."""
+        """For a run that starts from another one: values that are usual in its own rows are not outliers."""
         sample = outliers.NumberSample(list(self.limits), self.layout.target)
         for cells in rows():
             sample.add(cells)

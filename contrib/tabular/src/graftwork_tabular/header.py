@@ -15,7 +15,7 @@ SKIP = "-"
 _SAMPLE_ROWS = 200
 _MOST_COLUMNS_OF_GLOB = 2000
 _SPOILT_NUMBER = re.compile(r"#.*[!?]|[-+]?inf(inity)?|(.* |[<>~])\d+[.,]\d+", re.IGNORECASE)
-"""#DIV/0!, inf, about 0.3: no number, but no name either."""
+"""#DIV/0!, inf, about 0.3: neither a number nor a name."""
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def find_layout(survey: Survey, settings: TabularSettings, source: Source, class
         for name in names:
             if name not in columns:
                 advice = f"{suggest(name, columns)} {found}" if difflib.get_close_matches(name, columns) else found
-                raise UserError(f'{where}: task.{key} names "{name}", which is no column. {advice}')
+                raise UserError(f'{where}: task.{key} names "{name}", which is not a column. {advice}')
     targets = targets or [name for name in TARGET_NAMES if name in columns]
     if len(targets) != 1:
         cause = f"{' and '.join(targets)} could each be" if targets else f"no column ({listed(TARGET_NAMES)}) holds"
@@ -109,7 +109,7 @@ def find_layout(survey: Survey, settings: TabularSettings, source: Source, class
 
 
 def why_unused(name: str, survey: Survey, settings: TabularSettings) -> str | None:
-    """Why a column other than the target is no feature; None if it is one."""
+    """Why a column other than the target is not a feature; None if it is one."""
     given = by_column(settings.kinds)
     if given.get(name) == "ignore":
         return "task.kinds"

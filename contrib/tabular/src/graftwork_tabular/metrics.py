@@ -1,4 +1,4 @@
-"""Figures of a whole split."""
+"""Metrics over a whole split."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def regression(predicted: np.ndarray, true: np.ndarray, deviation: float) -> dic
     """From standardised values, in the target's own unit. R² is left out where the targets do not vary."""
     errors = predicted.astype(np.float64) - true
     squared = float(np.square(errors).mean())
-    figures = {"rmse": deviation * squared**0.5, "mae": deviation * float(np.abs(errors).mean())}
+    metrics = {"rmse": deviation * squared**0.5, "mae": deviation * float(np.abs(errors).mean())}
     if true.min() < true.max():
-        figures["r2"] = 1 - squared / float(true.var())
-    return figures
+        metrics["r2"] = 1 - squared / float(true.var())
+    return metrics

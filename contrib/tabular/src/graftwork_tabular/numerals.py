@@ -41,7 +41,7 @@ def is_currency(unit: str) -> bool:
 
 @functools.lru_cache(maxsize=2**14)
 def read_numeral(text: str) -> Numeral | None:
-    """`1 234,5`, `(12.50)`, `$1,200`, `7-`, `25%`, `3 kg`; None for what is no number."""
+    """`1 234,5`, `(12.50)`, `$1,200`, `7-`, `25%`, `3 kg`; None for anything that is not a number."""
     text = text.translate(_PLAIN)
     bracketed = text.startswith("(") and text.endswith(")")
     parts = _PARTS.fullmatch(text[1:-1] if bracketed else text) if len(text) < _LONGEST else None

@@ -128,7 +128,9 @@ class Table:
         if self._learned and cell.label in self._learned.labels.get(target, ()):
             return True
         if _SPREADSHEET_ERROR.fullmatch(cell.text) or (is_among_numbers and cell.infinite):
-            self._source.reject(place, f'"{cell.text}" in the target {target} is no class. Fix it, or remove the row.')
+            self._source.reject(
+                place, f'"{cell.text}" in the target {target} is not a class. Fix it, or remove the row.'
+            )
             return False
         column = self._survey.columns[target]
         is_alone = column.labels[cell.label] == 1 and column.filled >= 20 * len(column.labels)

@@ -1,4 +1,4 @@
-"""Made-up bicycle rentals, with a column of each kind."""
+"""Synthetic bicycle rentals, with a column of each kind."""
 
 from __future__ import annotations
 

@@ -16,50 +16,61 @@ class ReadingOptions(Settings):
 
     header: list[str] | None = setting(
         None,
-        "The columns of a table that has no header, in order; - leaves one out: sex,length,-,rings.",
+        "The column names of a table without a header, in order. Write - to leave a column out, as in "
+        "sex,length,-,rings.",
         min_length=1,
         reading=True,
     )
     decimal: Literal["auto", "point", "comma"] = setting(
-        "auto", "The decimal mark, where the file does not show it.", reading=True
+        "auto", "The decimal mark to assume if the file does not make it clear.", reading=True
     )
     dates: Literal["auto", "day-first", "month-first"] = setting(
-        "auto", "How to read 01/02/2024, where the file does not show it.", reading=True
+        "auto", "How to read a date such as 01/02/2024 if the file does not make it clear.", reading=True
     )
 
 
 class TabularSettings(ReadingOptions):
     target: str | None = setting(
-        None, "The column to predict. null: the one named target, label, class or y.", architecture=True
+        None, "The column to predict. By default it is the one named target, label, class or y.", architecture=True
     )
     objective: Literal["auto", "classification", "regression"] = setting(
-        "auto", "auto: regression for numbers, unless they are at most 20 whole ones that repeat.", architecture=True
+        "auto",
+        "With auto, a numeric target means regression, unless it has at most 20 distinct whole numbers that repeat.",
+        architecture=True,
     )
     features: list[str] | None = setting(
-        None, "The columns to learn from. null: all but ids and constants.", architecture=True
+        None, "The columns to learn from. By default, all except ids and constant columns.", architecture=True
     )
     kinds: dict[str, Kind] = setting(
-        {}, "A column's kind, as in task.kinds.zip=category: number, category, text, date, ignore.", architecture=True
+        {},
+        "Sets a column's kind to number, category, text, date or ignore, as in task.kinds.zip=category.",
+        architecture=True,
     )
     periods: dict[str, pydantic.PositiveFloat] = setting(
-        {}, "Numbers that wrap around, as in task.periods.hour=24.", architecture=True
+        {}, "The periods of numeric columns that wrap around, as in task.periods.hour=24.", architecture=True
     )
     limit_outliers: bool = setting(
-        True, "Clip numbers that lie far from all others, and leave rows with such a target out of the loss."
+        True, "Clip outliers in the features, and leave rows whose target is an outlier out of the loss."
     )
-    min_count: int = setting(2, "Categories and words that are rarer in training count as unknown.", ge=1)
-    max_vocabulary: int = setting(50_000, "The most categories, and the most words, that are learned.", ge=1)
-    max_length: int = setting(256, "Words kept of a text cell.", ge=1)
+    min_count: int = setting(
+        2, "Categories and words that occur fewer times than this in training are treated as unknown.", ge=1
+    )
+    max_vocabulary: int = setting(50_000, "The maximum number of categories to learn, and likewise of words.", ge=1)
+    max_length: int = setting(256, "How many words of a text cell are kept.", ge=1)
     hidden: list[Annotated[int, pydantic.Field(ge=2)]] = setting(
-        [128, 128], "Widths of the hidden layers; []: a linear model.", architecture=True
+        [128, 128], "The widths of the hidden layers. An empty list gives a linear model.", architecture=True
     )
-    embedding_width: int = setting(16, "Width of a category or a word.", architecture=True, ge=1)
-    activation: str = setting("relu", "One of `graftwork list activations`.", architecture=True)
-    initializer: str = setting("xavier_uniform", "Of the hidden weights; one of `graftwork list initializers`.")
+    embedding_width: int = setting(16, "The size of a category's or a word's embedding.", architecture=True, ge=1)
+    activation: str = setting(
+        "relu", "The activation of the hidden layers. See `graftwork list activations`.", architecture=True
+    )
+    initializer: str = setting(
+        "xavier_uniform", "The initializer of the hidden weights. See `graftwork list initializers`."
+    )
     initializer_arguments: dict[str, float] = setting({}, "As in task.initializer_arguments.gain=2.")
     dropout: float = setting(0.1, "Dropout after each hidden layer.", ge=0, lt=1)
-    l1: float = setting(0.0, "Penalty on the sum of the trainable weights' sizes.", ge=0)
-    l2: float = setting(0.0, "Penalty on the sum of their squares.", ge=0)
+    l1: float = setting(0.0, "The strength of the L1 penalty on the trainable weights.", ge=0)
+    l2: float = setting(0.0, "The strength of the L2 penalty on the trainable weights.", ge=0)
 
     @pydantic.field_validator("activation", "initializer")
     @classmethod

@@ -72,7 +72,7 @@ def shortest(value: float) -> float:
 @dataclass
 class Column:
     filled: int = 0
-    """Cells that are not empty. `present` ones are no marker of a missing value either."""
+    """How many cells are not empty. `present` also leaves out the markers of a missing value."""
     present: int = 0
     words: int = 0
     phrases: int = 0
@@ -144,7 +144,7 @@ class Column:
 
     @property
     def numeric(self) -> bool:
-        """A stray word must not turn numbers into categories; but 1st, 2nd and 3rd are no numbers with units."""
+        """A stray word must not turn numbers into categories; but 1st, 2nd and 3rd are not numbers with units."""
         return bool(self.units) and self.units[self.unit] >= (0.9 if self.unit else 0.5) * self.present
 
 

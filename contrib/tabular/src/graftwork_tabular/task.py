@@ -63,7 +63,7 @@ class Tabular(Task):
     }
     prepared_by = ("max_length",)  # the other settings reach `prepare` through the examples and the assets
     formats = """
-        One table: CSV, TSV, JSON, JSON lines, Parquet, or a Hugging Face data set on disk.
+        One table: CSV, TSV, JSON, JSON lines, Parquet, or a Hugging Face dataset on disk.
         task.header names the columns of a table that has no header.
         task.target names the column to predict. The others are numbers, categories, texts or dates,
         as their cells show or task.kinds says. A column `split` may hold train, val or test.
@@ -178,7 +178,7 @@ class Tabular(Task):
         return {"squared_error": Sum(errors.square().sum()), **collect_losses(model)}
 
     def _is_usual(self, targets: Tensor) -> Tensor:
-        """Which of a regression's standardised targets are no outliers."""
+        """Which of a regression's standardised targets are not outliers."""
         name = self.encoding.layout.target
         low, high = (self.encoding.target({name: limit}) for limit in self.encoding.limits.get(name, NO_LIMITS))
         return (low <= targets) & (targets <= high)

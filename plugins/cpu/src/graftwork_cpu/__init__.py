@@ -19,4 +19,4 @@ def graftwork_devices() -> Generator[None, Any, list[list[Component]]]:
 
 
 def _tuned(plain: Component) -> Component:
-    return replace(plain, summary="The processor, with faster kernels", target="graftwork_cpu.device:TunedCpu")
+    return replace(plain, summary="The CPU, with faster kernels", target="graftwork_cpu.device:TunedCpu")

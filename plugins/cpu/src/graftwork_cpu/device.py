@@ -43,7 +43,7 @@ class TunedCpu(graftwork.Cpu):
             int8.swap_linear(model)
             return
         if self._is_int8:
-            log.warning("precision int8: this processor lacks AVX2, so fp32, which is faster here, is used.")
+            log.warning("precision int8: this processor lacks AVX2, so the model runs in fp32, which is faster here.")
         if self._has_faster_products:
             products.swap_linear(model)
 

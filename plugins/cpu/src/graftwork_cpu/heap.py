@@ -1,4 +1,4 @@
-"""Fewer page faults. Touching fresh memory costs ten times as much as filling it, on a virtual machine."""
+"""Fewer page faults. Touching a new page costs ten times as much as filling it, on a virtual machine."""
 
 from __future__ import annotations
 

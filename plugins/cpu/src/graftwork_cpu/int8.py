@@ -1,4 +1,4 @@
-"""`--precision int8`: linear layers that multiply bytes, for inference. M rows, K inputs, N outputs.
+"""`--precision int8`: linear layers with int8 quantization, for inference. M rows, K inputs, N outputs.
 
 Each row of the input and each of the weight has a scale of its own, so no result depends on its neighbours.
 """
@@ -26,7 +26,7 @@ _by_fbgemm = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.o
 
 @functools.cache
 def is_native() -> bool:
-    """Without AVX2, torch multiplies bytes in a plain loop, many times slower than it does fp32."""
+    """Without AVX2, torch's int8 product is a plain loop, many times slower than fp32."""
     return bool(processor().get("avx2") and torch.backends.mkldnn.is_available())
 
 
@@ -55,7 +55,7 @@ class _Product:
 
     @staticmethod
     def prepare(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        """The product with a matrix that a task has made, of several layers say. It keeps the bytes alone."""
+        """The product with a matrix that a task has made, of several layers say. It keeps only the int8 weights."""
         return functools.partial(_quantize(weight).multiply, bias=bias)
 
     @functools.cached_property
@@ -69,7 +69,7 @@ class _Bytes:
 
     def __init__(self, weight: Tensor) -> None:
         weight = weight.detach().float()
-        # An input that the weights hardly heed is often a huge one, and would take most of its row's 256 levels.
+        # An input that the weights hardly use is often a huge one, and would take most of its row's 256 levels.
         # Each side takes half of that imbalance, which changes no product.
         self._balance = weight.norm(dim=0).sqrt_().clamp_(min=1e-15)  # [K]
         weight = weight / self._balance

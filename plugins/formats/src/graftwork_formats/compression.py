@@ -31,6 +31,6 @@ def require_modest_expansion(file: InputFile) -> None:
         content.seek(max(file.max_record, MAX_EXPANSION * file.path.stat().st_size))
         if content.read(1):
             raise UserError(
-                f"{file.path}:1: it unpacks to over {MAX_EXPANSION} times its size, which data does not. "
+                f"{file.path}:1: it unpacks to over {MAX_EXPANSION} times its size, which is implausible for data. "
                 "If it is the right file, unpack it first."
             )

@@ -1,4 +1,4 @@
-"""One table in several files: a Hugging Face data set on disk, or a glob."""
+"""One table in several files: a Hugging Face dataset on disk, or a glob."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from graftwork import Source
 
 
 def find_shards(path: Path) -> dict[Path, str | None]:
-    """The files, each with the split that its name or its folder's gives. Empty where `path` is no such table."""
+    """The files, each with the split that its name or its folder's gives. Empty where `path` is not such a table."""
     if not os.path.exists(path):
         try:
             return _matches(path) if glob.has_magic(str(path)) else {}

@@ -159,7 +159,7 @@ def find_layout(file: InputFile, known: frozenset[str], stated: Sequence[str] = 
         raise UserError(f"{file.path}:1: the file holds no rows. Check that it is the right file, and whole.")
     layout = best[1]
     if len(layout.cells) == 1:
-        # One column: a comma in its text is no separator.
+        # One column: a comma in its text is not a separator.
         rows_quoted = all(isinstance(cells, list) for _, cells in split_rows(iter(sample), "\x1f", True))
         return Layout("\x1f", rows_quoted, layout.first_line, layout.cells)
     if layout.separator in "\t|":

@@ -31,7 +31,7 @@ class TokenBatch:
 
     @classmethod
     def pack(cls, sequences: Sequence[np.ndarray], learned: Sequence[np.ndarray] | None = None) -> TokenBatch:
-        """`learned` has a flag for each token; by default all are. Nothing predicts a sequence's first token."""
+        """Pack token sequences. `learned` flags the tokens that count in the loss; by default all but the first do."""
         if learned is None:
             learned = [np.ones(len(sequence), bool) for sequence in sequences]
         for sequence, flags in zip(sequences, learned, strict=True):
@@ -55,7 +55,7 @@ class TokenBatch:
         return total
 
     def log_likelihoods(self, model: Any) -> Tensor:
-        """[B]: the log-probability of each sequence's labels. The head runs once more than for `loss`."""
+        """Return the log-probability of each sequence's labels, [B]. The head runs once more than for `loss`."""
         return self.label_packing.sum(label_log_probabilities(_Head(model), self._states(model), self.labels))
 
     def _states(self, model: Any) -> Tensor:

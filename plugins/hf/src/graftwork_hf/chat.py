@@ -30,7 +30,7 @@ class _Rewritten(UserError):
 
 
 class ChatTemplate:
-    """What a row gets wrong is a `UserError` without a place, for the caller to make a `Problem` of."""
+    """Turns conversations into tokens. A bad row raises a `UserError` without a place, to be made a `Problem`."""
 
     messages = staticmethod(read_messages)
     tools = staticmethod(read_tools)
@@ -66,7 +66,7 @@ class ChatTemplate:
         return self._tokens(text, spans, max_length)
 
     def sequences(self, messages: Messages, *, tools: Tools = None, max_length: int | None = None) -> list[Encoded]:
-        """As `encode`, but with a sequence for each answer where one cannot teach every answer and its end."""
+        """Like `encode`, but returns one sequence per answer if a single one cannot teach every answer and its end."""
         answers = _answers(messages)
         with suppress(_Rewritten):
             text, spans = self._locate(messages, answers, tools)
@@ -168,7 +168,7 @@ class ChatTemplate:
         if not is_framed:
             raise _Rewritten(
                 f"the chat template rewrites message {index + 1} or what precedes it, so the answer's tokens "
-                "cannot be told. Use a template that continues its own prompt with the answer as it is."
+                "cannot be found. Use a template that continues its own prompt with the answer as it is."
             )
         written = _squeezed(text[len(before) : stop])
         if lost := next((part for part in expected if _squeezed(part) not in written), None):

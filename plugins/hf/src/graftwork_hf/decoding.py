@@ -14,12 +14,12 @@ _LEAST_CAPACITY = 256
 
 
 def steps_between_reads(device: torch.device) -> int:
-    """Reading tokens makes the host wait for an accelerator, which then stands idle until it has more work."""
+    """How many steps to decode before reading the tokens, since each read leaves an accelerator idle."""
     return 1 if device.type == "cpu" else 8
 
 
 def compiled_step(step: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
-    """One graph for a step that uses a `Cache(compiled=True)`. On CUDA it is replayed as a CUDA graph."""
+    """Compile a step that uses a `Cache(compiled=True)` into one graph. On CUDA it is replayed as a CUDA graph."""
     compiled = torch.compile(step, fullgraph=True, mode="reduce-overhead" if device.type == "cuda" else None)
     return lambda *inputs: compiled(*inputs).clone()  # the next replay overwrites a CUDA graph's output
 
@@ -86,7 +86,7 @@ class Cache:
         return F.scaled_dot_product_attention(grouped, keys, values, mask).flatten(1)
 
     def keep(self, rows: list[int], index: Tensor) -> None:
-        """Go on with these sequences alone. `index` is `rows` on the device."""
+        """Keep only these sequences. `index` holds `rows` on the device."""
         self.lengths, self._mask = [self.lengths[row] for row in rows], None
         for layer, held in self._held.items():
             self._held[layer] = held[index]

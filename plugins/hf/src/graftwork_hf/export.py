@@ -65,7 +65,7 @@ class TransformersExporter(Exporter):
 
 
 def transformers_model(whole: nn.Module, format: str) -> tuple[str, Any]:
-    """The outermost transformers model in `whole`, and its name there. It must hold everything that trained."""
+    """Find the outermost transformers model in `whole`, and its name. It must hold all the trained weights."""
     from transformers import PreTrainedModel
 
     place, model = next(((n, m) for n, m in whole.named_modules() if isinstance(m, PreTrainedModel)), ("", None))
@@ -93,7 +93,7 @@ def require_text_model(model: Any, format: str) -> None:
 
 
 def with_true_ties(model: Any) -> Any:
-    """Merging an adapter into one of two tied layers unties them, and the configuration has to say so."""
+    """Merging an adapter can untie the head from the embeddings. This records that in the model's configuration."""
     if (head := model.get_output_embeddings()) is not None:
         model.config.tie_word_embeddings = head.weight is model.get_input_embeddings().weight
     return model

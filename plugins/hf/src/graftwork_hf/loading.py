@@ -27,12 +27,12 @@ _HEADS = re.compile(
 
 
 def pin_revision(name: str) -> str:
-    """The commit that the hub has for `name` now; without a network, the cached one."""
+    """Return the hub's current commit for `name`, or the cached one if there is no network."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise _refusal(name, "there is no such folder, and it is no hub name. Check the path.")
+        raise _refusal(name, "there is no such folder, and it is not a hub name. Check the path.")
     failures = []
     for file in ("config.json", "modules.json", "adapter_config.json"):  # a model, a router of several, an adapter
         try:
@@ -63,7 +63,7 @@ def _status(error: Exception) -> int | None:
 
 
 def find_file(base: Base, name: str) -> Path | None:
-    """One of the base's files, downloaded if need be; `None` if it has no such file."""
+    """Return one of the base model's files, downloading it if necessary, or `None` if there is no such file."""
     if base.revision is None:
         path = Path(base.name) / name
         return path if path.is_file() else None
@@ -86,7 +86,7 @@ def find_file(base: Base, name: str) -> Path | None:
 
 
 def read_json(base: Base, name: str) -> Any:
-    """The content of one of the base's JSON files; `None` if it has no such file."""
+    """Read one of the base model's JSON files, or return `None` if there is no such file."""
     path = find_file(base, name)
     try:
         return path and json.loads(path.read_text(encoding="utf-8-sig"))
@@ -95,7 +95,7 @@ def read_json(base: Base, name: str) -> Any:
 
 
 def load_config(base: Base, subfolder: str = "", dropout: float | None = None) -> Any:
-    """`dropout` replaces every dropout rate, and turns the dropping of whole layers off."""
+    """Load the base model's configuration. `dropout` overrides every dropout probability, and turns LayerDrop off."""
     from transformers import AutoConfig
 
     config = _load(AutoConfig, base, subfolder, "configuration")
@@ -109,13 +109,13 @@ def load_tokenizer(base: Base, subfolder: str = "") -> Any:
     from transformers import AutoTokenizer
 
     tokenizer = _load(AutoTokenizer, base, subfolder, "tokenizer")
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up where the files are missing
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers invents where the files are missing
         raise _refusal(base.name, "it holds no tokenizer. Save the model's tokenizer beside it.")
     return tokenizer
 
 
 def load_processor(base: Base) -> Any:
-    """What turns audio or images, and any text that goes with them, into the model's inputs."""
+    """Load the processor that turns audio or images, and any text that goes with them, into the model's inputs."""
     from transformers import AutoProcessor
 
     return _load(AutoProcessor, base, "", "processor")
@@ -124,7 +124,7 @@ def load_processor(base: Base) -> Any:
 def load_model(
     auto_class: Any, base: Base, dropout: float | None = None, subfolder: str = "", handled: Sequence[str] = ()
 ) -> Any:
-    """In fp32 and eval mode, as `base.with_weights` and `base.defer` say. For `dropout`, see `load_config`.
+    """Load a model in fp32 and eval mode, following `base.with_weights` and `base.defer`. See `load_config` too.
 
     `handled` names the layers that the model's own code adds, if the caller implements them itself.
     """
@@ -173,7 +173,7 @@ def _whole(auto_class: Any, base: Base, subfolder: str, config: Any) -> tuple[An
     options = {"config": config, "dtype": torch.float32, "output_loading_info": True, "use_kernels": False}
     model, report = _load(auto_class, base, subfolder, "weights", **options)
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        # They would be drawn at random, and drawn anew wherever a run with an adapter is loaded.
+        # They would be drawn at random, and drawn again wherever a run with an adapter is loaded.
         raise _refusal(base.name, f"it lacks the weight {missing[0]}. Use a whole model of the task's kind.")
     for tensor in (*model.parameters(), *model.buffers()):
         # Off the mapped file: how a matrix is aligned decides how its products round.
@@ -199,13 +199,13 @@ def _load(auto_class: Any, base: Base, subfolder: str, what: str, **options: Any
         raise _refusal(
             base.name,
             f"cannot load its {what} ({first_line(error)}). "
-            "It must be a model that transformers itself knows, whole, on this machine or within reach.",
+            "It must be a model that transformers itself knows, whole, on this machine or on the hub.",
         ) from error
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Without transformers' progress bars and loading reports."""
+    """A context in which transformers shows no progress bars or loading reports."""
     from transformers.utils import logging as theirs
 
     verbosity, bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
@@ -220,7 +220,7 @@ def quiet() -> Iterator[None]:
 
 
 def stated_context(config: Any) -> int | None:
-    """The most tokens that a model takes, where its configuration says."""
+    """Return the context length that the configuration states, or `None` if it states none."""
     stated = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))
     positions = next((value for value in stated if isinstance(value, int) and value > 0), None)
     if positions and re.search("roberta|camembert|mpnet", config.model_type):  # these count from their padding id

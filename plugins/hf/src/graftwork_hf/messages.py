@@ -22,7 +22,7 @@ _CALL_FORM = '{"type": "function", "function": {"name": "…", "arguments": {…
 
 
 def read_messages(value: Any, role: str | None = None) -> list[Message]:
-    """A row's field as checked messages, in NFC. With a `role`, a plain text is one message in that role."""
+    """Check a row's messages, and normalise them to NFC. With a `role`, a plain text is one message in that role."""
     if role and isinstance(value, str):
         value = [{"role": role, "content": value}]
     if not isinstance(value, list) or not value:
@@ -94,7 +94,7 @@ def _text(content: Any) -> str:
 
 def _require_characters(text: str) -> None:
     if text.encode(errors="replace").decode() != text:
-        raise UserError("holds bytes that are no characters. Save it as UTF-8.")
+        raise UserError("holds bytes that are not characters. Save it as UTF-8.")
 
 
 def _call(given: Any) -> dict[str, Any]:

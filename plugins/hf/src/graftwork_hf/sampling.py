@@ -13,12 +13,18 @@ from graftwork import Settings, setting, to_device
 
 
 class SamplingOptions(Settings):
-    temperature: float = setting(0.0, "Higher is more varied; 0 takes the likeliest token.", ge=0, le=10)
-    top_k: int = setting(0, "Draw among so many of the likeliest tokens; 0: among all.", ge=0)
-    top_p: float = setting(1.0, "Draw among the fewest tokens that hold this much probability.", gt=0, le=1)
-    repetition_penalty: float = setting(1.0, "Above 1, tokens that have occurred become less likely.", ge=0.1, le=10)
+    temperature: float = setting(
+        0.0, "Higher values give more varied output. At 0, the most likely token is always chosen.", ge=0, le=10
+    )
+    top_k: int = setting(0, "Sample only from this many of the most likely tokens. 0 turns this off.", ge=0)
+    top_p: float = setting(
+        1.0, "Sample only from the most likely tokens whose probabilities add up to this value.", gt=0, le=1
+    )
+    repetition_penalty: float = setting(
+        1.0, "Values above 1 make tokens that have already occurred less likely.", ge=0.1, le=10
+    )
     seed: int = setting(0, "The same seed and prompt give the same text.", ge=0, lt=2**63)
-    compile: bool = setting(False, "For a GPU: run each decoding step as a CUDA graph. The first call is slow.")
+    compile: bool = setting(False, "On a GPU, run each decoding step as a CUDA graph. The first call is slow.")
 
 
 def probabilities(logits: Tensor, options: SamplingOptions) -> Tensor:
@@ -43,7 +49,7 @@ def probabilities(logits: Tensor, options: SamplingOptions) -> Tensor:
 
 
 class Sampler:
-    """Chooses for the rows of one batch, on the device and without waiting for it."""
+    """Chooses the next token for each row of a batch. It works on the device, without synchronising."""
 
     first_token = 0
     """A sampler that never chooses the tokens before this one is given no logits for them, which saves their work."""
@@ -58,7 +64,7 @@ class Sampler:
         return self.draw(logits, ids)
 
     def draw(self, logits: Tensor, seen: Tensor) -> Tensor:
-        """A column of each row of `logits` [B, C], by the options. The penalty is on the columns `seen` [B, T]."""
+        """Sample a column of each row of `logits` [B, C]. The repetition penalty applies to `seen` [B, T]."""
         logits = logits.float()
         if (penalty := self.options.repetition_penalty) != 1:
             own = logits.gather(1, seen)
@@ -72,5 +78,5 @@ class Sampler:
         return to_device(torch.tensor([stream.random() for stream in self._streams], dtype=self._exact), self.device)
 
     def keep(self, rows: list[int]) -> None:
-        """Go on with these rows alone, for a loop that drops those that have ended."""
+        """Keep only these rows, for a loop that drops the rows that have ended."""
         self._streams = [self._streams[row] for row in rows]

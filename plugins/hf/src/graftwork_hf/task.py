@@ -26,18 +26,22 @@ _CONTEXT_IF_UNSTATED = 2048
 
 
 class CausalLMSettings(graftwork.Settings):
-    max_length: int | None = setting(None, "The context, in tokens. null: the model's.", ge=4)
-    dropout: float | None = setting(None, "Replaces every dropout rate of the model. null: its own.", ge=0, lt=1)
+    max_length: int | None = setting(
+        None, "The maximum length of a sequence, in tokens. By default it is the model's context length.", ge=4
+    )
+    dropout: float | None = setting(
+        None, "Overrides every dropout probability in the model. By default they are unchanged.", ge=0, lt=1
+    )
     liger: bool = setting(False, "Train with Liger's fused kernels, on a GPU. Needs `graftwork install liger`.")
 
 
 class TextOptions(SamplingOptions):
-    max_new_tokens: int = setting(256, "The most tokens to write for a row.", ge=1)
-    batch_size: int = setting(16, "Rows generated at once. Bounds memory.", ge=1, le=1024)
+    max_new_tokens: int = setting(256, "The maximum number of tokens to generate for a row.", ge=1)
+    batch_size: int = setting(16, "How many rows are generated at once. Lower it to save memory.", ge=1, le=1024)
 
 
 class CausalLMTask(graftwork.Task):
-    """Loads the `--base`, predicts text and exports. A subclass reads its data, and gives the loss."""
+    """Loads the base model, generates text and exports. A subclass reads the data and defines the loss."""
 
     Settings: ClassVar[type[graftwork.Settings]] = CausalLMSettings
     PredictOptions: ClassVar[type[graftwork.Settings]] = TextOptions
@@ -50,11 +54,11 @@ class CausalLMTask(graftwork.Task):
 
     @functools.cached_property
     def context(self) -> int:
-        """The most tokens in a sequence."""
+        """The maximum number of tokens in a sequence."""
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
         if type(config := self.load_config()) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-            raise UserError(f"--base: a {config.model_type} model is no causal language model. Give one like Llama.")
+            raise UserError(f"--base: a {config.model_type} model is not a causal language model. Try Llama.")
         longest = stated_context(config)
         if longest and (self.settings.max_length or 0) > longest:
             raise UserError(f"task.max_length: the model's context is {longest:,} tokens. Lower it, or leave it out.")
@@ -69,7 +73,7 @@ class CausalLMTask(graftwork.Task):
         return load_config(self.base, dropout=self.settings.dropout)
 
     def load_model(self) -> Any:
-        """The transformers model, in eval mode. Override this, not `build`, to change it: to add tokens, say."""
+        """Load the transformers model in eval mode. To change it, such as to add tokens, override this, not `build`."""
         from transformers import AutoModelForCausalLM
 
         assert self.base is not None

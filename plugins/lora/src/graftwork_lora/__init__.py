@@ -5,4 +5,4 @@ from graftwork import Component, hookimpl
 
 @hookimpl
 def graftwork_adapters() -> list[Component]:
-    return [Component("lora", "Low-rank updates on frozen weights", "graftwork_lora.adapter:Lora")]
+    return [Component("lora", "LoRA: low-rank updates of frozen weights", "graftwork_lora.adapter:Lora")]

@@ -13,11 +13,18 @@ from graftwork_lora import layers
 
 
 class LoraSettings(graftwork.Settings):
-    rank: int = setting(16, "Rank of each update.", ge=1)
-    alpha: float | None = setting(None, "Updates are scaled by alpha / rank. null: twice the rank.", gt=0)
-    dropout: float = setting(0.0, "Dropout on the updates' inputs; embeddings take none.", ge=0, lt=1)
-    targets: list[str] | None = setting(None, "Layers by name, ending or pattern: [query,value]. null: the task's.")
-    bias: Literal["none", "all", "lora_only"] = setting("none", "Which biases train: those of adapted layers, or all.")
+    rank: int = setting(16, "The rank of each update.", ge=1)
+    alpha: float | None = setting(
+        None, "Updates are scaled by alpha / rank. By default, alpha is twice the rank.", gt=0
+    )
+    dropout: float = setting(0.0, "Dropout on the adapter's inputs. It is not applied to embeddings.", ge=0, lt=1)
+    targets: list[str] | None = setting(
+        None,
+        "The layers to adapt, by full name, ending or pattern, such as [query,value]. By default the task chooses.",
+    )
+    bias: Literal["none", "all", "lora_only"] = setting(
+        "none", "Which biases are trained too: none, those of the adapted layers, or all."
+    )
 
 
 class Lora(graftwork.Adapter):

@@ -84,7 +84,7 @@ def can_adapt(module: nn.Module) -> bool:
 
 def adapt(plain: Any, rank: int, alpha: float, dropout: float) -> nn.Module:
     """The same function as `plain`, holding its very parameters, so that ties survive."""
-    # Merging on `eval()`, loralib's default, would round the base's weights each time.
+    # Merging on `eval()`, loralib's default, would round the pretrained weights each time.
     options: dict[str, Any] = {"r": rank, "lora_alpha": alpha, "merge_weights": False}
     layer: Any
     with torch.device("meta"):  # the constructors draw a whole new base weight
@@ -108,7 +108,7 @@ def adapt(plain: Any, rank: int, alpha: float, dropout: float) -> nn.Module:
         layer.bias = plain.bias
     layer.lora_A, layer.lora_B = (nn.Parameter(plain.weight.new_zeros(p.shape)) for p in (layer.lora_A, layer.lora_B))
     if isinstance(layer, Embedding):
-        nn.init.normal_(layer.lora_B, std=plain.embedding_dim**-0.5)  # unit columns, so that one rate suits all layers
+        nn.init.normal_(layer.lora_B, std=plain.embedding_dim**-0.5)  # unit columns: one learning rate suits all
     else:
         nn.init.kaiming_uniform_(layer.lora_A, a=math.sqrt(5))
     layer.__dict__["plain"] = plain  # not a child: it has no place in the state dict

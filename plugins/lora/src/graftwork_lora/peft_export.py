@@ -35,9 +35,7 @@ class PeftExporter(Exporter):
 
     def write(self, run: Run, path: Path) -> None:
         if not all(map(importlib.util.find_spec, ("peft", "graftwork_hf"))):
-            raise UserError(
-                '--format peft: PEFT checks the export, and is absent. Run `graftwork install "lora[peft]"`.'
-            )
+            raise UserError('--format peft: PEFT is not installed. Run `graftwork install "lora[peft]"`.')
         from graftwork_hf import require_text_model, save_for_export, transformers_model
 
         place, model = transformers_model(run.model, "peft")
@@ -151,7 +149,7 @@ def _has_unpublished_weights(run: Run) -> bool:
 
 
 def _ending_as(model: Any, tokenizer: Any) -> Any:
-    """PEFT generates by the base's configuration, so the tokenizer has to say where a task has taught it to stop."""
+    """PEFT generates with the base model's configuration, so the tokenizer must name any newly learned end token."""
     end = model.generation_config.eos_token_id if model.can_generate() else None
     if isinstance(end, int) and end != tokenizer.eos_token_id:
         tokenizer = copy.deepcopy(tokenizer)

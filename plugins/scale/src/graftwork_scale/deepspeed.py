@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from graftwork import Strategy, Task, UserError
 from graftwork_scale.lazy import Lazy
 
-_ONE_FIXED_OPTIMIZER = "train.strategy=deepspeed takes no phases, freezing, thawing or after_step. Use ddp or fsdp."
+_ONE_FIXED_OPTIMIZER = "train.strategy=deepspeed takes no phases, freezing, unfreezing or after_step. Use ddp or fsdp."
 
 
 def configuration(settings: Any) -> dict[str, Any]:
@@ -44,7 +44,7 @@ class Zero(Strategy):
     @classmethod
     def unsuited(cls, settings: Any) -> str | None:
         if importlib.util.find_spec("deepspeed") is None:
-            return "the package is absent. Run `graftwork install deepspeed`"
+            return "the package is not installed. Run `graftwork install deepspeed`"
         if settings.processes * settings.nodes == 1:
             return "one process has nothing to shard. Set train.processes"
         if settings.precision == "fp16" or settings.average:

@@ -89,7 +89,7 @@ def _needed(job: Outline) -> int:
 
 @contextmanager
 def _without_weights() -> Iterator[None]:
-    """Parameters lose their values as they are made; other tensors are real. Nothing is said meanwhile."""
+    """Parameters lose their values as they are made; other tensors are real. Nothing is logged meanwhile."""
 
     def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)

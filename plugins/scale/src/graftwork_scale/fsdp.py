@@ -108,7 +108,7 @@ class Fsdp(Strategy):
         order = self._order
         yield
         self._order = order
-        for name, version in versions.items():  # `before_epoch` may freeze, thaw or change weights
+        for name, version in versions.items():  # `before_epoch` may freeze, unfreeze or change weights
             shards[name].requires_grad_(wholes[name].requires_grad)
             if wholes[name]._version != version:
                 shards[name].detach().copy_(self.part(shards[name], wholes[name].detach()))

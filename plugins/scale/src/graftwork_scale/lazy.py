@@ -25,7 +25,7 @@ _ABOUT_THE_TENSOR = {
 class Lazy(graftwork.LazyWeight):
     """A parameter that looks like `like`, and has values only while an operation needs them.
 
-    `fetch()` gives what is stored, and `decode(stored, dtype)` its values, where it is no plain tensor of them.
+    `fetch()` gives what is stored, and `decode(stored, dtype)` its values, unless it is a plain tensor of them.
     Layers and adapters use it as any weight; a linear layer fetches it again for backward, instead of keeping it.
     One that is `streamed` is waiting on disk for the kernel, which loads it into its final form after `build`.
     """

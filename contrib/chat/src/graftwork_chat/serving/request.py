@@ -15,7 +15,7 @@ class StreamOptions(BaseModel):
 
 
 class ChatRequest(BaseModel):
-    """As OpenAI's. What would change the answer and is not supported is refused, and never ignored."""
+    """The same fields as OpenAI's. An unsupported field that would change the answer is refused."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -53,7 +53,7 @@ class ChatRequest(BaseModel):
         return {"messages": self.messages, "tools": self.tools if self.tool_choice == "auto" else []}
 
     def options(self) -> dict[str, Any]:
-        """Those of `predict`. What the request leaves out is the server's."""
+        """The options of `predict`. Those that the request leaves out keep the server's values."""
         options = self.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty"}, exclude_none=True)
         options["seed"] = self.seed % 2**63
         if most := self.max_completion_tokens or self.max_tokens:

@@ -25,7 +25,7 @@ def add_routes(router: APIRouter, served: Any) -> None:
 
     @router.post("/v1/chat/completions")
     async def chat_completions(asked: ChatRequest, request: Request) -> Response:
-        """As OpenAI's. With `stream`, the answer is sent as server-sent events while it is written."""
+        """OpenAI's chat completions. With `stream`, the answer is sent as server-sent events as it is generated."""
         work = functools.partial(write_reply, task, served.run.predictor, asked.stops())
         pieces = served.stream(request, work, asked.row(), asked.options())
         await anext(pieces)  # an empty first piece, so that a bad request is refused before the status is sent

@@ -1,6 +1,6 @@
 """Finding tool calls in an answer. Each family of models writes them differently, so the template is asked how."""
 
-# ruff: noqa: RUF071 (commonprefix compares texts here, and no paths)
+# ruff: noqa: RUF071 (commonprefix compares texts here, not paths)
 
 from __future__ import annotations
 
