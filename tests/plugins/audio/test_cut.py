@@ -181,7 +181,7 @@ def test_subfolders_name_speakers_and_a_bad_recording_stops_no_other(cut, folder
         ("tälk.txt", b"Preheat the oven. Whisk three eggs with sugar, then fold in the flour.", "it is not what"),
         ("tälk.txt", b" \n", "it has no words"),
         ("tälk.srt", b"Only words.", "it has no subtitles"),
-        ("tälk.srt", b"1\n00:00:05,000 --> soon\nBack", "tälk.srt:2: these are no start and end"),
+        ("tälk.srt", b"1\n00:00:05,000 --> soon\nBack", "tälk.srt:2: these are not a start and an end"),
         ("../corpus", b"mine", "this is a file"),
     ],
 )

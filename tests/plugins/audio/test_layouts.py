@@ -127,7 +127,7 @@ def test_nemo_s_offsets_cut_the_recording(root, session, clean):
     np.testing.assert_array_equal(load_audio(read(root / "manifest.json")[1].values["audio"], RATE), sound("b") / 32768)
     with pytest.raises(UserError, match=r"manifest\.json:1: .*session\.flac ends at .* in seconds"):
         read(write(root / "manifest.json", jsonl([rows[0] | {"offset": 500}])))
-    with pytest.raises(UserError, match=r'manifest\.json:1: the start "soon" is no time'):
+    with pytest.raises(UserError, match=r'manifest\.json:1: the start "soon" is not a time'):
         read(write(root / "manifest.json", jsonl([rows[0] | {"offset": "soon"}])))
 
 

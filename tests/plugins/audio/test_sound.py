@@ -151,7 +151,12 @@ def test_what_is_no_vocoder_is_refused(tmp_path):
     (tmp_path / "page").write_text("<html>")
     torch.save({"mpd": {}}, tmp_path / "discriminator")
     torch.save({"generator": {"resblocks.0.convs.0.bias": torch.zeros(1)}}, tmp_path / "v3")
-    causes = {"gone": "no such file", "page": "no PyTorch checkpoint", "discriminator": "no HiFi-GAN", "v3": "type 2"}
+    causes = {
+        "gone": "no such file",
+        "page": "not a PyTorch checkpoint",
+        "discriminator": "not a HiFi-GAN",
+        "v3": "type 2",
+    }
     (tmp_path / "bare").mkdir()
     (tmp_path / "bare" / "config.json").write_text('{"model_in_dim": 80, "normalize_before": false}')
     causes["bare"] = "no model.safetensors"

@@ -104,7 +104,9 @@ def test_a_language_as_people_type_it(typed, code):
     assert VoiceSettings(language=typed).language == code
 
 
-@pytest.mark.parametrize(("typed", "hint"), [("German", 'Write it as "de"'), ("xx", "no code"), ("../de", "no code")])
+@pytest.mark.parametrize(
+    ("typed", "hint"), [("German", 'Write it as "de"'), ("xx", "not a language code"), ("../de", "not a language code")]
+)
 def test_an_unknown_language_is_refused_with_the_settings(typed, hint):
     with pytest.raises(UserError, match=f"task.language.*{hint}"):
         resolve_settings("matcha", settings={"task.language": typed})
@@ -214,7 +216,9 @@ def test_speakers_are_labels_and_new_ones_follow_the_old(tmp_path):
     assert speakers.of_example(*examples("speaker", "1")) == 2
     with pytest.raises(UserError, match=r'"0" is not .* 374, p225, 1.*task\.ignore_speakers=true'):
         speakers.of_example(*examples("speaker", "0"))
-    with pytest.raises(UserError, match=r"names no speaker, and the base has 3\. Give the voice a name, new or known"):
+    with pytest.raises(
+        UserError, match=r"names no speaker, and the base model has 3\. Give the voice a name, new or known"
+    ):
         Speakers.fit(Assets(tmp_path), examples("speaker", "", ""))
 
 

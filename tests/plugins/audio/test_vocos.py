@@ -68,7 +68,7 @@ def test_other_mels_and_other_files_are_refused(original, tmp_path):
     with pytest.raises(UserError, match="sample_rate 22050 against 8000"):
         vocos(None, Mel(8000, 128, 256, 64, 0, 4000))
     (tmp_path / "config.yaml").write_text("<html>")
-    with pytest.raises(UserError, match="no Vocos"):
+    with pytest.raises(UserError, match="not a Vocos"):
         vocos(tmp_path)
 
 

@@ -262,7 +262,7 @@ def test_other_checkpoints_are_refused(tmp_path):
     torch.save({"state_dict": {"head.weight": torch.ones(1)}}, tmp_path / "other.ckpt")
     torch.save({name: weight for name, weight in weights.items() if ".alpha" not in name}, tmp_path / "gelu.ckpt")
     (tmp_path / "cut.ckpt").write_bytes((tmp_path / "gelu.ckpt").read_bytes()[:999])
-    for name, cause in {"cleaners": "klingon", "other": "no Matcha-TTS", "gelu": "alpha", "cut": "damaged"}.items():
+    for name, cause in {"cleaners": "klingon", "other": "not a Matcha-TTS", "gelu": "alpha", "cut": "damaged"}.items():
         with pytest.raises(UserError, match=cause):
             Matcha.import_base(tmp_path / f"{name}.ckpt", Assets(tmp_path))
 

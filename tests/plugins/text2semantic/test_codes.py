@@ -63,9 +63,9 @@ def test_a_codec_that_does_not_match_is_refused(write_codes, train, tmp_path):
     of_codes, of_audio = train("text2semantic", codes, READY), train("text2semantic", audio, READY)
     with pytest.raises(UserError, match="newly fitted kmeans codec would not match"):
         train("text2semantic", audio, {}, base=of_codes.path)
-    with pytest.raises(UserError, match="the base has learned the codes of kmeans"):
+    with pytest.raises(UserError, match="the base model has learned the codes of kmeans"):
         train("text2semantic", audio, {"task.codec": "mimi"}, base=of_audio.path)
-    with pytest.raises(UserError, match="the base has 8 codes"):
+    with pytest.raises(UserError, match="the base model has 8 codes"):
         train("text2semantic", codes, {"task.codebook_size": 16}, base=of_codes.path)
     with pytest.raises(UserError, match=r"list.txt:1: the row has audio, but the run has no codec"):
         of_codes.evaluate(audio)

@@ -77,7 +77,9 @@ def test_fish_speech_s_codes_are_used_unless_the_run_has_a_codec(fish, train):
     graftwork.resume(encoded.path, settings={"train.steps": 1})
 
 
-@pytest.mark.parametrize(("option", "cause"), [("vocoder_path", "no PyTorch checkpoint"), ("reference", "be decoded")])
+@pytest.mark.parametrize(
+    ("option", "cause"), [("vocoder_path", "not a PyTorch checkpoint"), ("reference", "be decoded")]
+)
 def test_what_every_row_needs_is_loaded_without_a_row(fish, train, option, cause):
     run = train("text2semantic", fish, READY | {"task.codec": "kmeans"})
     given = {option: str(fish / "ann" / "c.lab"), "vocoder": "hifigan" if option == "vocoder_path" else "griffin-lim"}

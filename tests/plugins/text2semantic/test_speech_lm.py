@@ -149,7 +149,7 @@ def test_what_does_not_fit_or_is_a_command_is_named(write_codes, train, cli, tmp
     with pytest.raises(UserError, match="the model's context is 160"):
         train("speech-lm", data, READY | {"task.max_length": 200}, base=folder)
     run = train("speech-lm", data, READY, base=folder, skip_bad=True)
-    for text, message in (("a" * 160, "leave no room"), ("a\udce9", "no characters"), ("…", "only punctuation")):
+    for text, message in (("a" * 160, "leave no room"), ("a\udce9", "not characters"), ("…", "only punctuation")):
         with pytest.raises(UserError, match=message):
             run.predict(text)
 

@@ -59,7 +59,7 @@ def graftwork_speech_layouts() -> list[Component]:
         ("common-voice", "A language's folder in Common Voice", "common_voice:CommonVoice"),
         ("list-folder", "A folder with metadata.csv, or with train, val and test lists", "list_folders:ListFolder"),
         ("clip-folder", "Clips or .npy codes, each with a .txt or .lab beside it", "clip_folders:ClipFolder"),
-        ("shards", "A Hugging Face data set on disk, with paths or audio bytes", "records:Shards"),
+        ("shards", "A Hugging Face dataset on disk, with paths or audio bytes", "records:Shards"),
         ("list", "Lines such as path|speaker|text, without a header", "lists:HeaderlessList"),
         ("records", "A table with a header, JSON or Parquet; NeMo's manifests", "records:RecordFile"),
         ("vctk", "A tree of audio, and txt/ as a tree of transcripts", "clip_folders:Vctk"),

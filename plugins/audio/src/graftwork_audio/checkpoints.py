@@ -44,7 +44,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: cannot read ({error.strerror or error}). Check the path and the file.") from error
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(
-            f"{path}: this is no PyTorch checkpoint, is damaged, or cannot be read without running code in it. "
+            f"{path}: this is not a PyTorch checkpoint, is damaged, or cannot be read without running code in it. "
             "Copy it again, or save its tensors alone with torch.save."
         ) from error
     if not isinstance(content, dict):

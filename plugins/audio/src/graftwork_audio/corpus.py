@@ -32,12 +32,12 @@ _ROWS_FOR_ROOT = 10_000
 """How many of a list's first rows decide where its paths start."""
 
 FORMATS = """\
-A list with lines such as path|text or path|speaker|text; task.layout states other columns.
+A list with lines such as path|text or path|speaker|text; for other columns, set task.layout.
 An LJSpeech folder: metadata.csv with id|text or id|raw|normalised, and wavs/ID.wav.
 A folder of audio with a .txt or .lab beside each clip; subfolders name the speakers.
 A CSV, TSV, JSON lines or Parquet file with the columns audio, text and (optionally) speaker and split.
-A Hugging Face data set on disk, a NeMo manifest, or a folder of Kaldi, Common Voice, LibriTTS or VCTK.
-Audio is WAV, FLAC, MP3 or Ogg, at any sample rate. `graftwork cut` makes a corpus of long recordings."""
+A Hugging Face dataset on disk, a NeMo manifest, or a folder of Kaldi, Common Voice, LibriTTS or VCTK.
+Audio is WAV, FLAC, MP3 or Ogg, at any sample rate. `graftwork cut` turns long recordings into a corpus."""
 
 
 def read_corpus(
@@ -56,7 +56,7 @@ def read_corpus(
 
     With `codes`, a row may have codes in place of audio. Its values then have `codes` and none of the last
     three: a list as it was given (ranges and shapes are for the caller to check), or the absolute path of a .npy
-    file that holds integers. With `prefer_codes` too, files of codes beside a corpus's audio are taken for it.
+    file that holds integers. With `prefer_codes` too, code files beside a corpus's audio are used in its place.
 
     With `descriptions`, voices are described and not named: values have `voice_description`, and no speaker.
     """
@@ -247,7 +247,7 @@ def _ready_codes(row: Row, path: str) -> tuple[dict[str, Any], str]:
         try:
             array = np.load(stored, mmap_mode="r", allow_pickle=False)
         except (OSError, ValueError, EOFError):
-            raise UserError(f"{stored} is missing, or is no NumPy array. Save the codes with numpy.save.") from None
+            raise UserError(f"{stored} is missing, or is not a NumPy array. Save the codes with numpy.save.") from None
         if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or not array.size:
             raise UserError(f"{stored} does not hold one array of integers. Save the codes as integers.")
         codes = array.tolist()
@@ -257,7 +257,7 @@ def _ready_codes(row: Row, path: str) -> tuple[dict[str, Any], str]:
         except (ValueError, RecursionError):
             codes = None
     if not isinstance(codes, list):
-        raise UserError("the codes are no list. Write [1, 2, 3], a list per codebook, or the path of a .npy file.")
+        raise UserError("the codes are not a list. Write [1, 2, 3], a list per codebook, or the path of a .npy file.")
     return {"codes": stored}, _digest("codes", json.dumps(codes, default=str).encode())
 
 

@@ -18,7 +18,7 @@ def graftwork_vocoders() -> list[Component]:
 def graftwork_codecs() -> list[Component]:
     """Offer subclasses of `graftwork_audio.codecs.base.Codec`, which users choose with `task.codec=NAME`.
 
-    A hub name or a folder goes to the codec that is named as the `model_type` in its config.json.
+    A hub name or a folder goes to the codec that has the name of the `model_type` in its config.json.
     Called once per process, also for `--help`: import nothing heavy.
     """
     return []

@@ -48,7 +48,7 @@ def _to_code(typed: str) -> str:
         return _USUAL_VARIETY.get(code) or (_to_code(primary(code)) if is_redundant else code)
     by_name = {name.lower(): each for each, name in _names().items()}
     hint = f'Write it as "{by_name[code]}".' if code in by_name else suggest(code, ["de", "en-us", "es", "fr", "ru"])
-    raise ValueError(f'"{typed}" is no code of a language. {hint[:-1]}')
+    raise ValueError(f'"{typed}" is not a language code. {hint[:-1]}')
 
 
 Language = Annotated[str, pydantic.AfterValidator(_to_code)]
@@ -100,7 +100,7 @@ def has_dotless_i(examples: Iterable[Example]) -> bool:
 
 
 def fitting_language(examples: Iterable[Example], asked: str | None, inherited: str | None = None) -> str | None:
-    """For `Task.fit`: what was `asked`; else a base's language or English, unless the texts are in another."""
+    """For `Task.fit`: `asked` if given; else the base model's language or English, unless the texts differ."""
     language = asked or inherited or ENGLISH
     if not (other := corpus_language(examples, language)):
         return language

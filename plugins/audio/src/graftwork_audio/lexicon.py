@@ -20,9 +20,11 @@ _MOST_ENTRIES = 10_000
 
 
 class LexiconOptions(Settings):
-    """A base for a speech task's `PredictOptions`."""
+    """A base class for a speech task's `PredictOptions`."""
 
-    lexicon: Path | None = setting(None, "A file with lines such as `SQL = sequel` or `Nguyen = [[wˈɪn]]`.")
+    lexicon: Path | None = setting(
+        None, "A file of pronunciations, with lines such as `SQL = sequel` or `Nguyen = [[wˈɪn]]`."
+    )
 
     @pydantic.field_validator("lexicon")
     @classmethod
@@ -34,7 +36,7 @@ class LexiconOptions(Settings):
 
 
 def read_lexicon(path: Path) -> dict[str, str]:
-    """What is said for each word or phrase. The file is read again once it has changed."""
+    """The pronunciation of each word or phrase. The file is read again once it has changed."""
     if not path.is_file():
         raise UserError("there is no such file. Check the path.", place=f"lexicon={path}")
     return _read(path, path.stat().st_mtime_ns)
@@ -73,7 +75,7 @@ def _read(path: Path, modified: int) -> dict[str, str]:
             raise UserError(f'"{written}" has another entry above. Keep one of them.', place=place)
         if len(entries) > _MOST_ENTRIES:
             raise UserError(
-                f"a lexicon may have {_MOST_ENTRIES:,} entries. Keep those that are said wrongly.", place=place
+                f"a lexicon may have {_MOST_ENTRIES:,} entries. Keep those that are mispronounced.", place=place
             )
     return entries
 

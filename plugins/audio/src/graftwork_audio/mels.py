@@ -25,15 +25,25 @@ class MelSettings(Settings):
     """What the user asks for, usually as `task.mel`. `Mel.fit` fills in the rest from the corpus."""
 
     sample_rate: int | None = setting(
-        None, "Hz; other audio is resampled. null: the corpus's commonest, at most 22,050.", ge=MIN_RATE, le=MAX_RATE
+        None,
+        "The sample rate in Hz; other audio is resampled. By default, the corpus's most common one, up to 22,050.",
+        ge=MIN_RATE,
+        le=MAX_RATE,
     )
-    hop: int | None = setting(None, "Samples between frames. null: 256 at 22,050 Hz, else 16 ms.", ge=8, le=8192)
+    hop: int | None = setting(
+        None, "The number of samples between frames. By default, 256 at 22,050 Hz, and otherwise 16 ms.", ge=8, le=8192
+    )
     fft: int | None = setting(
-        None, "Samples in a frame's window. null: 1,024 at 22,050 Hz, else 32 ms; at least two hops.", ge=16, le=16384
+        None,
+        "The window size in samples, at least two hops. By default, 1,024 at 22,050 Hz, and otherwise 32 ms.",
+        ge=16,
+        le=16384,
     )
-    bins: int | None = setting(None, "Mel filters. null: 80, or 64 under 16 kHz.", ge=1, le=512)
-    f_min: float | None = setting(None, "Lowest frequency, in Hz. null: 0.", ge=0)
-    f_max: float | None = setting(None, "Highest frequency, in Hz. null: half the sample rate, at most 8,000.", gt=0)
+    bins: int | None = setting(None, "The number of mel filters. By default 80, or 64 below 16 kHz.", ge=1, le=512)
+    f_min: float | None = setting(None, "The lowest frequency, in Hz. By default, 0.", ge=0)
+    f_max: float | None = setting(
+        None, "The highest frequency, in Hz. By default, half the sample rate, up to 8,000.", gt=0
+    )
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class Mel:
 
     @classmethod
     def derive(cls, settings: MelSettings, corpus_rate: int) -> Mel:
-        """`settings`, with what they leave open chosen for audio at `corpus_rate`. No statistics yet."""
+        """Complete `settings` with the defaults for audio at `corpus_rate`. The statistics are not measured yet."""
         usual = cls()
         rate = settings.sample_rate or min(corpus_rate, usual.sample_rate)
         hop = settings.hop or (usual.hop if rate == usual.sample_rate else 2 * round(0.008 * rate))
@@ -106,7 +116,9 @@ class Mel:
         bins = settings.bins or (64 if rate < 16000 else 80)
         mel = cls(rate, hop, fft, bins, settings.f_min or 0.0, settings.f_max or min(rate / 2, 8000.0))
         if not mel.f_min < mel.f_max <= rate / 2:
-            raise UserError(f"task.mel.f_max: it must lie above f_min, and at most at {rate / 2:g}, half the rate.")
+            raise UserError(
+                f"task.mel.f_max: it must lie above f_min, and at most at {rate / 2:g}, half the sample rate."
+            )
         if fft < 2 * hop:
             raise UserError(
                 f"task.mel.fft: a window of {fft} must cover two hops of {hop}. Raise it, or lower the hop."
@@ -117,7 +129,7 @@ class Mel:
 
     @classmethod
     def fit(cls, assets: Assets, settings: MelSettings, examples: Iterable[Example]) -> Mel:
-        """For `Task.fit`: store the definition and the corpus's statistics. Those of a base are kept."""
+        """For `Task.fit`: store the definition and the corpus's statistics. A base model's are kept."""
         if "mel" in assets:
             return cls.load(assets)
         rates = Counter(example.values["rate"] for example in examples if "audio" in example.values)

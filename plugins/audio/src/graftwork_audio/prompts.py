@@ -59,7 +59,9 @@ def read_prompt(row: Record, speakers: Speakers, default_speaker: str | None = N
     text, name = row.text("text"), row.text("speaker") or default_speaker or ""
     with located(row.place):
         if "text" not in row:
-            raise UserError(f'there is no field "text", only {", ".join(row)}. Give that name to what is to be said.')
+            raise UserError(
+                f'there is no field "text", only {", ".join(row)}. Give that name to the field with the text to speak.'
+            )
         if len(text) > MAX_TEXT:
             raise UserError(f"the text has {len(text):,} characters, over the limit of {MAX_TEXT:,}. Use several rows.")
         require_speech(text)
@@ -97,7 +99,7 @@ def read_sentences(
 ) -> tuple[list[str], list[float]]:
     """The sentences of `text`, respelled by the lexicon, and the seconds of silence after each.
 
-    That is `between`, unless a tag such as <break time="1s"/> stands there. Else a `UserError`, without a place.
+    The silence is `between`, unless a tag such as <break time="1s"/> sets it. Bad text raises a `UserError`.
     """
     sentences: list[str] = []
     pauses: list[float] = []
@@ -151,7 +153,7 @@ def sentence_rows(
 def join_sentences(
     parts: Iterable[np.ndarray], rate: int, before: float = 0.0, between: float | Sequence[float] = PAUSE
 ) -> np.ndarray:
-    """The sentences' samples, with so many seconds of silence. `between` may list the pause after each one."""
+    """Join the sentences with `between` seconds of silence. `between` may list the pause after each one."""
     spoken = list(parts)
     pieces = [np.zeros(round(rate * before), np.float32)]
     for part, pause in zip(spoken, _after_each(len(spoken), between), strict=True):

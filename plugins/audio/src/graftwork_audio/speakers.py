@@ -32,12 +32,13 @@ class Speakers:
 
     @classmethod
     def fit(cls, assets: Assets, examples: Iterable[Example]) -> Speakers:
-        """For `Task.fit`: store the corpus's speakers, after those of a base."""
+        """For `Task.fit`: store the corpus's speakers, after those of the base model."""
         known = cls.load(assets).names if "speakers" in assets else []
         named = {example.values["speaker"] for example in examples}
         if named == {""} and len(known) > 1:
             raise UserError(
-                f"--data: it names no speaker, and the base has {len(known):,}. Give the voice a name, new or known: "
+                f"--data: it names no speaker, and the base model has {len(known):,}. "
+                "Give the voice a name, new or known: "
                 "put its clips in a subfolder of that name, or add a column speaker."
             )
         speakers = cls(known + sorted(named - {"", *known}))
@@ -45,7 +46,7 @@ class Speakers:
         return speakers
 
     def index(self, name: str) -> int:
-        """The speaker's row; 0 for no name where there is at most one. Else a `UserError`, without a place."""
+        """The speaker's row, or a `UserError` without a place. With at most one speaker, no name gives row 0."""
         name = unicodedata.normalize("NFC", name)
         if name in self._rows:
             return self._rows[name]
@@ -60,7 +61,7 @@ class Speakers:
         raise UserError(f"{cause}. Name one of: {known}.")
 
     def of_example(self, example: Example) -> int:
-        """For `Task.prepare`: `index`, with the fixes that suit a corpus whose held-out speakers are others."""
+        """For `Task.prepare`: like `index`, with advice for a validation speaker that training lacks."""
         name = example.values["speaker"]
         if name and name not in self._rows:
             known = ", ".join(self.names[:10]) or "no names"

@@ -1,4 +1,4 @@
-"""What is said in place of a symbol that a model has never read."""
+"""Substitutes for symbols that a model did not see in training."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_LOST = 1 / 3
 def with_known_symbols(spelling: str, known: Container[str]) -> tuple[str, str]:
     """`spelling` in `known` symbols, and a warning that says what was changed, or "".
 
-    An unknown symbol gives way to its plain letter or a near sound, or else is left out. Losing over a third of the
+    An unknown symbol becomes its plain letter or a similar sound, or else is left out. Losing over a third of the
     letters, or a digit, is a `UserError` without a place. Spaces stay.
     """
     changes = {symbol: substitute(symbol, known) for symbol in spelling if symbol not in known and symbol != " "}
@@ -52,7 +52,7 @@ def substitute(symbol: str, known: Container[str]) -> str:
 
 
 def substitutes_for(known: Container[str]) -> dict[str, str]:
-    """For an export's table: the usual symbols that are not `known`, with what `with_known_symbols` says for them."""
+    """For an export's table: the usual symbols that are not `known`, with what `with_known_symbols` puts for them."""
     usual = [*(pair[0] for pair in _ALIKE.split()), *map(chr, range(0xDF, 0x180))]
     return {symbol: other for symbol in usual if symbol not in known and (other := substitute(symbol, known))}
 
@@ -63,7 +63,7 @@ def named(symbols: list[str]) -> str:
 
 def _candidates(symbol: str) -> Iterator[str]:
     yield symbol.swapcase()
-    if unicodedata.category(symbol) != "Lm":  # ʲ is no j
+    if unicodedata.category(symbol) != "Lm":  # ʲ is not a j
         plain = "".join(part for part in unicodedata.normalize("NFKD", symbol) if not unicodedata.combining(part))
         yield from (plain.casefold(), plain)
     yield from (pair[1] for pair in _ALIKE.split() if pair[0] == symbol.lower())

@@ -67,7 +67,7 @@ class FrontEnd:
     def fit(
         cls, assets: Assets, kind: FrontEndKind, examples: Iterable[Example], language: str | None = None
     ) -> FrontEnd:
-        """For `Task.fit`. The corpus's symbols follow a base's. The language is by default the base's, or English."""
+        """For `Task.fit`. New symbols follow the base model's. The default language is that model's, or English."""
         base = cls.load(assets) if "text" in assets else None
         kind, known = base.kind if base else kind, base.symbols if base else [""]
         if kind == "phonemes":
@@ -81,7 +81,7 @@ class FrontEnd:
         return front_end
 
     def extended(self, texts: Iterable[str]) -> FrontEnd:
-        """The same, with the symbols of these texts that it lacks at the end of its table."""
+        """A copy with the new symbols of these texts appended to its table."""
         found = {symbol for text in texts for symbol in self.spell(text)}
         symbols = self.symbols + sorted(self.unknown(found))
         return FrontEnd(self.kind, symbols, dotless_i=self._dotless_i, language=self.language)
@@ -127,7 +127,7 @@ class FrontEnd:
         return [symbol for symbol in dict.fromkeys(spelling) if symbol not in self._ids]
 
     def encode(self, spelling: str) -> list[int]:
-        """Rows of the table, with blanks around and between: 2n + 1. Else a `UserError`, without a place."""
+        """The 2n + 1 ids of n symbols, with blanks around and between. Bad text raises a `UserError`."""
         if unknown := self.unknown(spelling):
             shown = named(unknown)
             if self.kind == "phonemes":

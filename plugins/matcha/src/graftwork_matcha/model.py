@@ -23,7 +23,7 @@ from graftwork_matcha.refiner import Refiner
 from graftwork_matcha.settings import MatchaSettings
 
 TEACHER = -1
-"""Stands for the teacher among the speakers' rows. Its vector is apart from their table, which may grow."""
+"""Stands for the teacher among the speakers' rows. Its embedding is outside their table, which may grow."""
 _EVEN_PACE_PULL = 10.0
 _LONGEST_TOKEN = 1000  # frames; an untrained model's guess may overflow
 
@@ -65,7 +65,7 @@ class Encoded(NamedTuple):
 
 
 class MatchaModel(nn.Module):
-    """With `appends_voices`, a speaker's vector joins the inputs of encoder and decoder, as in the original.
+    """With `appends_voices`, the speaker embedding joins the inputs of encoder and decoder, as in the original.
 
     A model that began with one speaker has no room for that. Speakers that it gains later each get a shift of the
     encoder's states, which starts at zero.

@@ -34,7 +34,7 @@ SMALL: dict[str, Any] = {
     "task.decoder_layers": 0,
     "task.decoder_head_width": 32,
     "task.out_size": 64,
-    # A constant rate under a moving average is good whenever the clock stops it.
+    # With a constant learning rate and averaged weights, the run can be stopped at any time.
     "optimizer.lr": 2e-3,
     "schedule.warmup": 100,
     "train.average": 0.998,

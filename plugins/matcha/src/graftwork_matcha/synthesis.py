@@ -105,7 +105,9 @@ def synthesise(model: MatchaModel, sentences: Sequence[Sentence], options: Synth
         speakers = torch.tensor([sentence.speaker for sentence in batch], device=device)
         encoded = model.encode(tokens, clips, speakers)
         if encoded.log_durations.isnan().any():
-            raise UserError("The model gives no numbers: its training has diverged. Use an earlier --checkpoint.")
+            raise UserError(
+                "The model's output is not finite, so its training has diverged. Use an earlier --checkpoint."
+            )
 
         scales = torch.tensor([sentence.length_scale or options.length_scale for sentence in batch], device=device)
         durations = clips.packing.split(to_durations(encoded.log_durations, clips.spread(scales)))
@@ -141,7 +143,7 @@ def vocoder_for(model: MatchaModel, mel: Mel, options: VoiceOptions) -> Vocoder:
 def _bounded(durations: Tensor) -> Tensor:
     if (total := durations.sum().item()) <= MAX_FRAMES:
         return durations
-    log.warning("A sentence would last %s frames, and is hurried to fit %s.", f"{total:,.0f}", f"{MAX_FRAMES:,}")
+    log.warning("A sentence would last %s frames, and is sped up to fit %s.", f"{total:,.0f}", f"{MAX_FRAMES:,}")
     return durations * (MAX_FRAMES / total)
 
 

@@ -210,10 +210,10 @@ class Matcha(graftwork.Task):
 
     @torch.no_grad()
     def load_base(self, model: Any, weights: Mapping[str, Tensor]) -> Mapping[str, int]:
-        fresh = super().load_base(model, weights)
-        if known := fresh.get("voices.weight"):  # a new speaker starts as the average voice, not as noise
+        new_rows = super().load_base(model, weights)
+        if known := new_rows.get("voices.weight"):  # a new speaker starts as the average voice, not as noise
             model.voices.weight[known:] = model.voices.weight[:known].mean(0)
-        return fresh
+        return new_rows
 
     def blocks(self, model: nn.Module) -> Iterable[nn.Module]:
         return [module for module in model.modules() if isinstance(module, EncoderLayer | RefinerLayer | Stage)]

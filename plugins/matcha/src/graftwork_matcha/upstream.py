@@ -88,7 +88,7 @@ def import_checkpoint(path: Path, assets: Assets) -> Imported:
     content = {} if path.is_dir() else load_checkpoint(path)
     original = content.get("state_dict", content)
     if not isinstance(original, dict) or "encoder.emb.weight" not in original:
-        raise UserError(f"--base {path}: this is no Matcha-TTS checkpoint. Give its .ckpt file, or an earlier run.")
+        raise UserError(f"--base {path}: this is not a Matcha-TTS checkpoint. Give its .ckpt file, or an earlier run.")
     try:
         weights = convert_weights(original)
         symbols, bins = len(weights["encoder.embedding.weight"]), len(weights["encoder.mean.weight"])
@@ -105,7 +105,7 @@ def import_checkpoint(path: Path, assets: Assets) -> Imported:
     except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         cause = error.errors()[0]["msg"] if isinstance(error, pydantic.ValidationError) else first_line(error)
         raise UserError(
-            f"--base {path}: this checkpoint is of a variant of Matcha-TTS that cannot be taken ({cause}). "
+            f"--base {path}: this checkpoint is of a variant of Matcha-TTS that cannot be imported ({cause}). "
             "Its sizes may differ from the original's; its kinds of layer, symbols and cleaners may not."
         ) from error
     for difference in _not_taken(content.get("hyper_parameters"), data):
@@ -129,7 +129,7 @@ def _not_taken(hyper_parameters: Any, data: Mapping[str, Any]) -> Iterator[str]:
     for theirs, ours in (("cfm.sigma_min", "sigma_min"), ("prior_loss", "prior_loss"), ("out_size", "out_size")):
         default = MatchaSettings.model_fields[ours].default
         if (value := _stated(hyper_parameters, theirs, default)) != default:
-            yield f"it was trained with {theirs}={value}, which is not taken over. task.{ours} sets it."
+            yield f"it was trained with {theirs}={value}, which is not imported. task.{ours} sets it."
     if _stated(hyper_parameters, "use_precomputed_durations", False):
         yield "it was trained on given durations (use_precomputed_durations). Here they come from the alignment search."
     if "transliteration_cleaners" in (data.get("cleaners") or ()):

@@ -35,7 +35,7 @@ def ready_codes(given: Any, count: int | None, size: int | None) -> np.ndarray:
         try:
             given = np.asarray(np.load(given, mmap_mode="r", allow_pickle=False)).tolist()
         except (OSError, ValueError, EOFError):
-            raise UserError(f"{given} is missing, or is no NumPy array. Save the codes with numpy.save.") from None
+            raise UserError(f"{given} is missing, or is not a NumPy array. Save the codes with numpy.save.") from None
     while isinstance(given, list) and len(given) == 1 and isinstance(given[0], list):
         given = given[0]  # a batch of one, as codecs give it
     books = given if isinstance(given, list) and given and all(isinstance(b, list) for b in given) else [given]
@@ -79,13 +79,15 @@ def fit_codes(
     kmeans_codebooks: int | None = None,
     usual_codec: str | None = None,
 ) -> Codebooks:
-    """Settle the run's codebooks and codec, keeping a base's. `known_base`: it has learned some codec's codes."""
+    """Choose the run's codebooks and codec, keeping the base model's. `known_base`: it was trained on codes."""
     inherited = Codebooks.load(assets) if "codebooks" in assets else None
     if inherited and settings.codebook_size not in (None, inherited.size):
-        raise UserError(f"task.codebook_size: the base has {inherited.size:,} codes in a codebook. Leave it out.")
+        raise UserError(f"task.codebook_size: the base model has {inherited.size:,} codes in a codebook. Leave it out.")
     if inherited and (name := stored_codec(assets)):
         if settings.codec and os.path.normpath(settings.codec) != os.path.normpath(name):
-            raise UserError(f"task.codec={settings.codec}: the base has learned the codes of {name}. Leave it out.")
+            raise UserError(
+                f"task.codec={settings.codec}: the base model has learned the codes of {name}. Leave it out."
+            )
         return inherited
 
     counts: Counter[int] = Counter()
@@ -101,7 +103,7 @@ def fit_codes(
     if settings.codec is None and "audio" not in places:
         if count is None or size is None:
             raise UserError(
-                f"{places.get('codes', '--data')}: ready codes do not say how many there could be. "
+                f"{places.get('codes', '--data')}: precomputed codes do not show the size of their codebook. "
                 "Set task.codebook_size, or name their codec with task.codec."
             )
         codebooks = Codebooks(count, size)
@@ -111,10 +113,10 @@ def fit_codes(
             count = count or kmeans_codebooks
         codec = make_codec(CodecRequest(name, count, size, settings.mel), examples, assets)
         if codec.fitted and (inherited or known_base or "codes" in places):
-            whose = "the base has learned" if inherited or known_base else f"{places['codes']} has"
+            whose = "the base model has learned" if inherited or known_base else f"{places['codes']} has"
             raise UserError(
                 f"task.codec: {whose} codes that a newly fitted {name} codec would not match. "
-                "Name the codec that made them, or give every row ready codes."
+                "Name the codec that made them, or give every row precomputed codes."
             )
         store_codec(codec, name, assets)
         codebooks = Codebooks(codec.codebooks, codec.size)

@@ -26,13 +26,15 @@ class Prompt(Settings):
     )
     adds_start_token: bool = setting(True, "Whether the tokenizer puts its own start token first.")
     text: Literal["words", "written", "espeak"] = setting(
-        "written", "words: numbers are spelled out. written: unchanged. espeak: phonemes with stress and punctuation."
+        "written",
+        "How the text is given: written leaves it unchanged, words spells out numbers, and espeak gives phonemes "
+        "with stress and punctuation.",
     )
     code: str = setting("<|s_{}|>", "A speech token. Code c of codebook k has the number first_code + k × size + c.")
     first_code: int = setting(0, "The number of the first speech token.", ge=0)
     codec: str | None = setting(None, "The codec that the model has learned. Without one, missing tokens are added.")
-    codebooks: int | None = setting(None, "With a codec: the codes in a frame.", ge=1)
-    codebook_size: int | None = setting(None, "With a codec: the codes in a codebook.", ge=2)
+    codebooks: int | None = setting(None, "The number of codes in a frame. Required with a codec.", ge=1)
+    codebook_size: int | None = setting(None, "The number of codes in a codebook. Required with a codec.", ge=2)
     learns_prompt: bool = setting(False, "Whether the loss covers every token, or begins where the speech does.")
     drops_repeats: bool = setting(False, "Leave out a frame whose first code is that of the frame before.")
     sampling: dict[Literal["temperature", "top_p", "repetition_penalty"], pydantic.PositiveFloat] = setting(

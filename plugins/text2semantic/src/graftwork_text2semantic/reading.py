@@ -181,7 +181,7 @@ class ReadingTask(TextTask):
         rates = Counter(example.values["rate"] for example in examples if "audio" in example.values)
         if not rates:
             raise UserError(
-                "task.teacher: it needs a corpus of recordings, and this one has ready codes. Leave it out."
+                "task.teacher: it needs a corpus of recordings, and this one has precomputed codes. Leave it out."
             )
         teacher = Teacher(self.settings, self.language)
         log.info("%s", teacher.describe())
@@ -212,7 +212,9 @@ class ReadingTask(TextTask):
         return int(self.settings.takes or self.assets.load("takes")["count"])
 
     def prepare(self, examples: Sequence[Example]) -> Iterator[Mapping[str, Any] | Problem]:
-        for example, codes in self._with_codes(examples, self._takes):  # a fault of the codec is no fault of a row
+        for example, codes in self._with_codes(
+            examples, self._takes
+        ):  # a codec's error must not be reported as a bad row
             try:
                 yield self._item(example, codes, self.speakers.of_example(example))
             except UserError as error:
@@ -272,7 +274,8 @@ class ReadingTask(TextTask):
         entropy = unigram_entropy(codes[:: 1 + len(codes) // _FRAMES_FOR_ENTROPY])
         yield (
             f"Codes: {len(codes):,} frames of {self.codebooks.count} × {self.codebooks.size:,} "
-            f"({stored_codec(self.assets) or 'ready, without a codec'}); unigram entropy {entropy:.3f} nats a code"
+            f"({stored_codec(self.assets) or 'precomputed, without a codec'}); unigram entropy {entropy:.3f} nats a "
+            "code"
         )
 
     def render(self, item: Item, dataset: Dataset) -> str:

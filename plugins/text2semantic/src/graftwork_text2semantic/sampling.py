@@ -17,8 +17,8 @@ PENALTY_WINDOW = 16
 
 class SamplingOptions(graftwork_hf.SamplingOptions):
     temperature: float = setting(0.7, "Lower is clearer and less varied; 0 takes the likeliest code.", ge=0, le=10)
-    top_k: int = setting(0, "Draw among so many of the likeliest codes; 0: among all.", ge=0)
-    top_p: float = setting(0.9, "Draw among the fewest codes that hold this much probability.", gt=0, le=1)
+    top_k: int = setting(0, "Sample from this many of the most likely codes. 0 turns the limit off.", ge=0)
+    top_p: float = setting(0.9, "Sample from the smallest set of codes with this total probability.", gt=0, le=1)
     repetition_penalty: float = setting(1.2, "Above 1, a codebook's last 16 codes become less likely.", ge=0.1, le=10)
     history: float = setting(
         0.0, "In an aligned run, the share of its own earlier frames that the model sees.", ge=0, le=1

@@ -21,7 +21,8 @@ from graftwork_text2semantic.sampling import SamplingOptions
 class SpeakingSettings(TeacherSettings, VoiceSettings):
     front_end: FrontEndKind | None = setting(
         None,
-        "phonemes: by espeak-ng. characters: any script. ipa: the texts are phonemes. "
+        "How text is read: as phonemes from espeak-ng, as characters of any script, or as ipa if the texts are "
+        "already phonemes. "
         "By default the model reads the text as it is written.",
         architecture=True,
     )
@@ -33,23 +34,30 @@ class SpeakingSettings(TeacherSettings, VoiceSettings):
     codec: str | None = setting(
         None,
         "A name from `graftwork list codecs`, a hub name or a folder. By default the base model's, or else kmeans "
-        "(kmeans-pitch in an aligned run). Ready codes need none.",
+        "(kmeans-pitch in an aligned run). Precomputed codes do not need a codec.",
     )
     codebooks: int | None = setting(
-        None, "Codes in a frame. null: as the data or the codec has them.", architecture=True, ge=1, le=MOST_CODEBOOKS
+        None,
+        "The number of codes in a frame. By default, as many as the dataset or the codec has.",
+        architecture=True,
+        ge=1,
+        le=MOST_CODEBOOKS,
     )
     codebook_size: int | None = setting(
-        None, "Codes in a codebook. null: the codec's; ready codes without one need it.", ge=2, le=2**20
+        None,
+        "The number of codes in a codebook. By default, the codec's. Required for precomputed codes without a codec.",
+        ge=2,
+        le=2**20,
     )
     mel: MelSettings = setting(MelSettings(), "The spectrogram that the kmeans codec quantises.", architecture=True)
     takes: int | None = setting(
         1,
         "How often each clip is encoded, a fraction of a frame apart. This helps a small corpus. "
-        "null: up to 8 times, to make about an hour.",
+        "By default, up to 8 times, to make about an hour.",
         ge=1,
         le=64,
     )
-    samples: int = setting(4, "Validation texts that each evaluation speaks into RUN/media.", ge=0)
+    samples: int = setting(4, "How many validation texts each evaluation synthesises into RUN/media.", ge=0)
 
     @property
     def is_aligned(self) -> bool:
@@ -57,10 +65,14 @@ class SpeakingSettings(TeacherSettings, VoiceSettings):
 
 
 class SpeakingOptions(SamplingOptions, LexiconOptions, VocoderOptions):
-    speaker: str | None = setting(None, "For rows that name none.")
-    language: Language | None = setting(None, "Whose words numbers are read in. null: the run's.")
-    reference: Path | None = setting(None, "A clip whose voice to go on in, or a .npy file of its codes.")
-    reference_text: str | None = setting(None, "What the reference says.")
-    max_frames: int | None = setting(None, "Stop a sentence here, with a warning. null: where the context ends.", ge=1)
-    codec: str | None = setting(None, "For a run that was trained on ready codes: the codec that makes them sound.")
-    batch_size: int = setting(16, "Sentences generated at once. Bounds memory.", ge=1, le=1024)
+    speaker: str | None = setting(None, "The speaker for rows that do not name one.")
+    language: Language | None = setting(None, "The language in which numbers are read aloud. By default, the run's.")
+    reference: Path | None = setting(None, "A clip whose voice to imitate, or a .npy file of its codes.")
+    reference_text: str | None = setting(None, "The transcript of the reference.")
+    max_frames: int | None = setting(
+        None, "Cut a sentence off after this many frames, with a warning. By default, where the context ends.", ge=1
+    )
+    codec: str | None = setting(
+        None, "The codec that decodes the output of a run that was trained on precomputed codes."
+    )
+    batch_size: int = setting(16, "How many sentences to generate at once. Lower it to use less memory.", ge=1, le=1024)

@@ -156,20 +156,23 @@ class SpeakingTask(ReadingTask):
             codec.decode(self._no_codes(), options)
         if options.reference and options.reference_text:
             reference(str(options.reference))
-        # Every row is checked before any is said.
+        # Every row is checked before any is synthesised.
         texts, pauses = [self._requests(row, options, reference) for row in rows], [read_pause(row) for row in rows]
         spoken = self._in_batches(model, [sentence.request for text in texts for sentence in text], options)
         for row, text, pause in zip(rows, texts, pauses, strict=True):
             requests, speeches = [sentence.request for sentence in text], list(itertools.islice(spoken, len(text)))
             if cut := [request for request, speech in zip(requests, speeches, strict=True) if not speech.stopped]:
                 log.warning(
-                    "%s: the model had not stopped after %d frames, so the speech is cut there. %s, or train on.",
+                    "%s: the model had not stopped after %d frames, so the speech is cut there. "
+                    "%s, or train for longer.",
                     row.place,
                     cut[0].limit,
                     "Raise max_frames" if cut[0].limit == options.max_frames else "Shorten the text",
                 )
             for fault in (speech.fault for speech in speeches if speech.fault):
-                log.warning("%s: the model %s. Listen to it, and try another seed or train on.", row.place, fault)
+                log.warning(
+                    "%s: the model %s. Listen to it, and try another seed or train for longer.", row.place, fault
+                )
             yield self._output(text, speeches, pause, codec, options)
 
     def split_row(self, row: Record, options: Any) -> list[dict[str, Any]]:

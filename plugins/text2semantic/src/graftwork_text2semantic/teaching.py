@@ -44,5 +44,5 @@ def load_taught(assets: Assets) -> list[dict[str, Any]]:
 
 
 def has_had_teacher(assets: Assets) -> bool:
-    """Also true of a run whose base had one."""
+    """Also true of a run whose base model had one."""
     return _ASSET in assets

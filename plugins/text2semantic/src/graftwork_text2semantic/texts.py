@@ -37,7 +37,7 @@ class Text(NamedTuple):
 def text_ids(tokenizer: Any, text: str, reserved: Sequence[int] | np.ndarray = ()) -> list[int]:
     """A text's tokens. One that the tokenizer cannot spell, or would take for a command, is a `UserError`."""
     if text.encode(errors="replace").decode() != text:
-        raise UserError("the text holds bytes that are no characters. Save it as UTF-8.")
+        raise UserError("the text holds bytes that are not characters. Save it as UTF-8.")
     ids: list[int] = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     for token in np.array(ids, np.int64)[np.isin(ids, reserved) | np.isin(ids, tokenizer.all_special_ids)].tolist():
         if (name := tokenizer.convert_ids_to_tokens(token)) in text:

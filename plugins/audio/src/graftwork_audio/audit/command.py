@@ -23,13 +23,15 @@ def audit(
     data: Annotated[Path, typer.Option(help="A speech corpus, in any layout that training takes.")],
     settings: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="As for training: task.language, task.layout, task.transcriber."),
+        typer.Argument(metavar="[KEY=VALUE]...", help="The settings task.language, task.layout and task.transcriber."),
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="The folder for the page and the list. Default: audit.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for the report and the list of flagged clips. By default, ./audit.")
+    ] = None,
     as_json: Annotated[
-        bool, typer.Option("--json", help="Print the flagged clips. Write no folder without --out.")
+        bool, typer.Option("--json", help="Print the flagged clips as JSON. Files are then written only with --out.")
     ] = False,
-    device: Annotated[str, typer.Option(help="For Whisper. See `graftwork list devices`.")] = "auto",
+    device: Annotated[str, typer.Option(help="The device that runs Whisper. See `graftwork list devices`.")] = "auto",
     follow_links: Annotated[
         bool, typer.Option("--follow-links", help="Also read links that lead out of the corpus's folder.")
     ] = False,

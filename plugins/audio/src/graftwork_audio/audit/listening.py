@@ -66,7 +66,7 @@ def listen(data: Path, options: Sequence[str], device: str, follow_links: bool) 
     try:
         encoder = VoiceEncoder()
     except UserError as error:
-        log.warning("Other speakers cannot be found: %s", error)
+        log.warning("Clips cannot be checked for a wrong speaker: %s", error)
         encoder = None
 
     clips, remaining = [], iter(track(examples, "Listening", len(examples)))

@@ -24,7 +24,7 @@ __all__ = ["Codec", "CodecRequest", "codec_kind", "load_codec", "make_codec", "s
 
 @dataclass(frozen=True)
 class CodecRequest:
-    """What is asked of a new codec. `None` leaves the choice to it."""
+    """The settings for a new codec. Where a field is `None`, the codec chooses."""
 
     name: str
     """A codec's name, a hub name or a folder."""
@@ -34,7 +34,7 @@ class CodecRequest:
 
 
 class Codec(ABC):
-    """Turns sound into T frames of K codes, each below `size`; and back. Neither way is random."""
+    """Encodes audio as T frames of K codes, each below `size`, and decodes them. Both are deterministic."""
 
     sample_rate: int
     hop: int
@@ -42,9 +42,9 @@ class Codec(ABC):
     codebooks: int
     size: int
     fitted: ClassVar[bool] = False
-    """Whether it is learned from the corpus, so that no other run's codes can be its own."""
+    """Whether it is fitted on the corpus. If so, a new one cannot decode the codes of another run."""
     kind: str = ""
-    """The name under which it is offered; set for you."""
+    """The name under which it is registered. graftwork sets this."""
 
     @classmethod
     @abstractmethod
@@ -58,31 +58,31 @@ class Codec(ABC):
     @classmethod
     @abstractmethod
     def load(cls, assets: Assets, stored: dict[str, Any]) -> Self:
-        """The codec of a run, wherever that has been moved."""
+        """Load a run's codec from what `store` wrote. This must work after the run has been moved."""
 
     @abstractmethod
     def encode(self, samples: np.ndarray) -> np.ndarray:
         """Mono at `sample_rate` -> [T, K]. Clips of equal length give equally many frames."""
 
     def encode_batch(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """`encode` of each. A codec overrides it if it is faster on several clips at once."""
+        """Encode several clips. By default this calls `encode` on each; override it if batching is faster."""
         return [self.encode(clip) for clip in clips]
 
     @abstractmethod
     def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
-        """[T, K] -> [T × hop]. `options` matter to a codec that goes through mels."""
+        """[T, K] -> [T × hop]. `options` chooses the vocoder of a codec that decodes to mels."""
 
     def to(self, device: torch.device) -> Self:
         """Run on `device` from now on, where that is worth it. Arrays go in and come out as before."""
         return self
 
     def vectors(self) -> Tensor | None:
-        """[K, size, any]: a point for each code, near those that sound alike. Models start their rows from these."""
+        """[K, size, any]: embeddings in which similar codes are close. Models initialise their own from these."""
         return None
 
 
 def make_codec(wanted: CodecRequest, examples: Iterable[Example], assets: Assets, setting: str = "task.codec") -> Codec:
-    """A new codec of the shape that is wanted, or a `UserError` that begins with `setting`."""
+    """Create the requested codec, or raise a `UserError` that begins with `setting`."""
     name = wanted.name
     try:
         kind = codec_kind(name)
@@ -129,7 +129,7 @@ def refuse_vocoder(options: VocoderOptions | None) -> None:
 
 
 def codec_kind(name: str) -> str:
-    """The name under which the codec is offered, also for a hub name or a folder."""
+    """The registered name of the codec that handles `name`, which may be a hub name or a folder."""
     return _model_type(name) if _is_source(name) else name
 
 

@@ -19,7 +19,7 @@ _FADE = 0.005
 _ODD_PACE, _FAINT = 1.8, 8
 """Factors from the recording's median, in letters a second and in level."""
 _TIMED_FROM = 2.0
-"""A word or two are said at any pace."""
+"""Clips of a word or two may have any pace."""
 
 
 @dataclass

@@ -20,23 +20,25 @@ def cut(
     recordings: Annotated[
         list[Path], typer.Argument(metavar="RECORDINGS...", help="Audio or video files, or folders of them.")
     ],
-    out: Annotated[Path, typer.Option(help="The corpus: a new folder, or one that cut has begun.")],
+    out: Annotated[Path, typer.Option(help="The folder for the corpus: a new one, or one from an earlier cut.")],
     transcript: Annotated[
-        Path | None, typer.Option(help="A .txt, .srt or .vtt. Default: the one beside each recording, if any.")
+        Path | None, typer.Option(help="A .txt, .srt or .vtt file. By default, the one beside each recording, if any.")
     ] = None,
     transcriber: Annotated[
         str | None,
         typer.Option(
-            help="A Whisper model, by hub name or folder. Default: openai/whisper-small. "
+            help="A Whisper model, by hub name or folder. By default, openai/whisper-small. "
             "If it is given, subtitles are matched by their words and not by their times."
         ),
     ] = None,
-    language: Annotated[str | None, typer.Option(help="Such as de or en-us. Default: detected.")] = None,
-    speaker: Annotated[
-        str | None, typer.Option(help="Who speaks in all of them. Default: the name of each one's subfolder.")
+    language: Annotated[
+        str | None, typer.Option(help="The spoken language, such as de or en-us. By default it is detected.")
     ] = None,
-    max_seconds: Annotated[float, typer.Option(help="The longest clip, from 2 to 30.")] = 12,
-    device: Annotated[str, typer.Option(help="For Whisper. See `graftwork list devices`.")] = "auto",
+    speaker: Annotated[
+        str | None, typer.Option(help="The speaker of all recordings. By default, the name of each one's subfolder.")
+    ] = None,
+    max_seconds: Annotated[float, typer.Option(help="The maximum length of a clip, from 2 to 30 seconds.")] = 12,
+    device: Annotated[str, typer.Option(help="The device that runs Whisper. See `graftwork list devices`.")] = "auto",
     replace: Annotated[
         bool,
         typer.Option("--replace", help="If a recording has changed, delete the clips of its earlier version."),
@@ -52,7 +54,9 @@ def cut(
     and your edits to the corpus stay.
     """
     if not 2 <= max_seconds <= 30:
-        raise UserError("give from 2 to 30; Whisper hears no more at once.", place=f"--max-seconds {max_seconds:g}")
+        raise UserError(
+            "give from 2 to 30; Whisper takes at most 30 seconds at once.", place=f"--max-seconds {max_seconds:g}"
+        )
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise UserError(f'cut needs {missing[0]}. Run `graftwork install "audio[cut]"`.')
     from graftwork_audio.cutting.cutter import Cutter, Options
@@ -63,6 +67,6 @@ def cut(
     try:
         Cutter(out, Options(transcriber, language, max_seconds, device, replace, may_relabel)).run(inputs)
     except KeyboardInterrupt:
-        log.info("Stopped. The same command goes on from here.")
+        log.info("Stopped. Run the same command again to continue.")
         raise
     print(out)

@@ -65,9 +65,7 @@ class Cutter:
                     recording = Recording(each.recording)
                     state = self._corpus.state(each.recording)
                     if state.digest in done:
-                        log.warning(
-                            "%s is a copy of %s, and is passed over.", each.recording, done[state.digest].recording
-                        )
+                        log.warning("%s is a copy of %s, and is skipped.", each.recording, done[state.digest].recording)
                         continue
                     self._corpus.note_path(state, each.recording)
                     self._cut(self._with_earlier_speaker(each, state), recording, state)
@@ -100,9 +98,7 @@ class Cutter:
             return
         speech = find_speech(recording, self._longest)
         if recording.damaged:
-            log.warning(
-                "%s: damaged packets (%d) are passed over. Listen to its clips.", each.recording, recording.damaged
-            )
+            log.warning("%s: damaged packets (%d) are skipped. Listen to its clips.", each.recording, recording.damaged)
         said: list[tuple[int, int]] = []
         if each.text and each.text.suffix.lower() in SUBTITLES and not options.transcriber:
             clips = self._by_subtitles(each.text, recording, speech)

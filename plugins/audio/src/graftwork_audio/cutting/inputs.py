@@ -48,7 +48,8 @@ def find_inputs(paths: Sequence[Path], transcript: Path | None, speaker: str | N
             inputs.setdefault(file.resolve(), Input(file, transcript or texts.get(file), name, bool(speaker)))
     if transcript and transcript.suffix.lower() in SUBTITLES and len(inputs) > 1:
         raise UserError(
-            f"subtitles fit one recording, and there are {len(inputs)}. Put each one's beside it, under its name.",
+            f"subtitles fit one recording, and there are {len(inputs)}. "
+            "Put each recording's subtitles beside it, with the same name.",
             place=f"--transcript {transcript}",
         )
     return list(inputs.values())
@@ -111,7 +112,9 @@ def _texts(files: Sequence[Path], wanted: set[Path], may_share: bool) -> dict[Pa
     if len(spare) == 1 and (len(here) == 1 or (may_share and spare[0].suffix.lower() == ".txt")):
         own |= dict.fromkeys(lacking, spare)
     elif spare and wanted.intersection(lacking):
-        log.warning("%s is not used. To use it, name it as its recording, or give it with --transcript.", spare[0])
+        log.warning(
+            "%s is not used. To use it, give it the name of its recording, or give it with --transcript.", spare[0]
+        )
     return {file: _best(file, own[file]) for file in here if file in wanted and own[file]}
 
 

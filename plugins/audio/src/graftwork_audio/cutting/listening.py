@@ -41,7 +41,7 @@ class Listener:
         waiting = [clip for clip in clips if _key(clip) not in state.heard]
         waves = (torch.tensor(part) for part in recording.parts(speech.with_margins(clip.span) for clip in waiting))
         batches = [waiting[start : start + _BATCH] for start in range(0, len(waiting), _BATCH)]
-        for batch in track(batches, f"{recording.path.name}: transcribing, by {_BATCH} clips", len(batches)):
+        for batch in track(batches, f"{recording.path.name}: transcribing, {_BATCH} clips at a time", len(batches)):
             heard = self._transcriber.scored(list(itertools.islice(waves, _BATCH)), recording.rate, state.language)
             state.heard |= zip(map(_key, batch), heard, strict=True)
             self._save(state)

@@ -66,7 +66,7 @@ def find_speech(recording: Recording, longest: float) -> Speech:
     detector = silero.load_silero_vad(sequence=True)
     probabilities, powers, lead_in = [np.zeros(0)], [np.zeros(0)], np.zeros(0, np.float32)
     minutes = math.ceil(recording.stated_seconds / 60) or None
-    for samples in track(_minutes(recording), f"{recording.path.name}: finding pauses, by the minute", minutes):
+    for samples in track(_minutes(recording), f"{recording.path.name}: finding pauses, a minute at a time", minutes):
         heard = np.concatenate([lead_in, samples])
         gain = 0.5 / max(float(np.abs(heard).max()), 1e-3)  # the detector misses very quiet speech
         probabilities.append(detector.audio_forward(gain * heard)[len(lead_in) // _FRAME :])

@@ -33,7 +33,7 @@ class Recording:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.damaged = 0
-        """Packets that the latest reading could not decode, and passed over as players do."""
+        """Packets that the latest reading could not decode, and skipped as players do."""
         with self._opened() as container:
             self.rate: int = container.streams.audio[0].rate
             self.stated_seconds: float = (container.duration or 0) / av.time_base

@@ -135,7 +135,9 @@ def _without_repeats(blocks: Iterable[_Block]) -> Iterator[_Block]:
 
 def _span(line: str, place: str) -> Span:
     if not (found := _TIMES.match(line)):
-        raise UserError("these are no start and end. Write them as 00:00:01,000 --> 00:00:03,500.", place=place)
+        raise UserError(
+            "these are not a start and an end time. Write them as 00:00:01,000 --> 00:00:03,500.", place=place
+        )
     times = found.groups("0")[:4], found.groups("0")[4:]
     return Span(*(3600 * int(h) + 60 * int(m) + float(f"{s}.{part}") for h, m, s, part in times))
 
@@ -193,7 +195,7 @@ def _without_text(clips: Sequence[Clip], runs: Sequence[Span]) -> Iterator[Clip]
 
 
 def _joined(clips: Sequence[Clip], longest: float) -> list[Clip]:
-    """Neighbours of one speaker make one clip where the pause between them is no sentence's end."""
+    """Neighbours of one speaker make one clip where the pause between them does not end a sentence."""
     joined: list[Clip] = []
     for (doubt, speaker), same in itertools.groupby(clips, lambda clip: (clip.doubt, clip.speaker)):
         row = list(same)

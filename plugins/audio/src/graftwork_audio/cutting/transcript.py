@@ -31,7 +31,7 @@ _NO_EDGE = 10**6
 _SENTENCE, _CLAUSE, _BARE = 0, 1, 3
 """The cost of a clip's edge at a sentence's end, at other punctuation, and between plain words."""
 _ELSEWHERE, _SKIP = 3, 5
-"""The cost of not going on where the last clip ended, and of passing over whole sentences within a clip."""
+"""The cost of not continuing where the last clip ended, and of skipping whole sentences within a clip."""
 _BEHIND, _AHEAD, _GLIMPSE = 600, 3000, 16
 """Letters searched around the last clip's end, and those of the next clip that help to place this one's end."""
 _EDGE = 6
@@ -134,7 +134,7 @@ class Transcript:
         return match
 
     def _align(self, said: str, following: str, cursor: int, around: int) -> Match:
-        """The edit distance to the best run of whole words near `around`, in which sentences may be passed over."""
+        """The edit distance to the best run of whole words near `around`, in which sentences may be skipped."""
         reach = _AHEAD if len(said) >= _DISTINCTIVE else _BEHIND
         first = max(0, around - _BEHIND)
         written = np.frombuffer(self._letters[first : around + len(said) + reach].encode(), np.uint8)

@@ -38,16 +38,23 @@ Model = TypeVar("Model")
 
 
 class VoiceSettings(CorpusSettings):
-    """A base for the settings of a task that speaks."""
+    """A base class for the settings of a task that speaks."""
 
     language: Language | None = setting(
         None, "The language of the texts, such as de, en-gb or pt-br. By default the base model's, or English."
     )
     word_errors: int = setting(
-        0, "Validation sentences that are spoken and measured in training. They then choose the best checkpoint.", ge=0
+        0,
+        "How many validation sentences to synthesise and score at each evaluation. "
+        "Their score then chooses the best checkpoint.",
+        ge=0,
     )
-    best_by: Literal["wer", "mos", "likeness"] = setting("wer", "The metric of those sentences that chooses it.")
-    transcriber: str = setting(_DEFAULT, "The Whisper model that measures word errors: a hub name or a folder.")
+    best_by: Literal["wer", "mos", "likeness"] = setting(
+        "wer", "The metric that chooses the best checkpoint when task.word_errors is set."
+    )
+    transcriber: str = setting(
+        _DEFAULT, "The Whisper model that measures the word error rate (WER): a hub name or a folder."
+    )
 
     @pydantic.model_validator(mode="after")
     def _has_sentences(self) -> Self:
@@ -63,21 +70,27 @@ class VoiceSettings(CorpusSettings):
 
 
 class JudgeOptions(VocoderOptions):
-    """A base for such a task's `EvaluateOptions`."""
+    """A base class for a speech task's `EvaluateOptions`."""
 
-    sentences: int = setting(64, "Sentences that are spoken and measured, spread over the data. 0: none.", ge=0)
-    transcriber: str | None = setting(None, "The Whisper model that listens. null: the run's task.transcriber.")
-    language: Language | None = setting(None, "The language that it listens for. null: the run's.")
+    sentences: int = setting(
+        64,
+        "How many sentences to synthesise and score, spread over the dataset. With 0, only the losses are reported.",
+        ge=0,
+    )
+    transcriber: str | None = setting(
+        None, "The Whisper model that transcribes the speech. By default, the run's task.transcriber."
+    )
+    language: Language | None = setting(None, "The language that Whisper transcribes. By default, the run's.")
 
 
 def spread_over(dataset: Dataset, count: int) -> list[Item]:
-    """Up to `count` items, evenly from all parts of the data, and always the same."""
+    """Up to `count` evenly spaced items of the dataset. The choice is deterministic."""
     count = min(count, len(dataset))
     return [dataset[number * len(dataset) // count] for number in range(count)]
 
 
 class Judge:
-    """One for each task object. Prepared items need `text` and `seconds`, and their recording's path as `audio`."""
+    """Scores a task's speech. Prepared items need `text`, `seconds` and `audio`, the path of their recording."""
 
     def __init__(self, settings: VoiceSettings) -> None:
         self._settings = settings
@@ -86,14 +99,14 @@ class Judge:
         self._moved: dict[tuple[str, str], str] = {}
 
     def noting_recordings(self, examples: Iterable[Example], source: Source) -> Iterator[Example]:
-        """For `Task.read`. Prepared data is cached by content, so its paths may be of a copy that is gone."""
+        """For `Task.read`. Prepared data is cached by content, so its paths may point to a deleted copy."""
         for example in examples:
             if source.options is not None and "audio" in example.values:
                 self._moved[os.path.basename(example.values["audio"]), example.values["text"]] = example.values["audio"]
             yield example
 
     def check(self, language: str | None) -> None:
-        """For `Task.validate`: what would stop the first evaluation is told before step 1."""
+        """For `Task.validate`: report before step 1 anything that would stop the first evaluation."""
         if self._settings.word_errors:
             self._load(self._settings.transcriber, torch.device("cpu"), language)
             self._transcriber = None
@@ -111,9 +124,9 @@ class Judge:
         language: str | None,
         is_phonetic: bool = False,
     ) -> Evaluation:
-        """For `Task.evaluate`, in every process. `speak` says the items' texts, as samples at `rate`.
+        """For `Task.evaluate`, in every process. `speak` synthesises the items' texts, as samples at `rate`.
 
-        With `is_phonetic`, the texts are no words, and what is heard in each recording stands in for its text.
+        With `is_phonetic`, the texts are phonemes, so each recording's transcription is used as its text.
         """
         options: JudgeOptions = context.options
         items = spread_over(dataset, options.sentences if context.final else self._settings.word_errors)
@@ -124,7 +137,7 @@ class Judge:
             except UserError as error:
                 if not context.final or options.model_fields_set & {"sentences", "transcriber", "language"}:
                     raise
-                log.warning("No word errors are measured: %s", error)
+                log.warning("The word error rate is not measured: %s", error)
                 return Evaluation()
         said = list(track(speak(items), "Speaking", len(items))) if items else []
         if not said or not context.is_main:
@@ -133,7 +146,9 @@ class Judge:
         paths = [self._recording(item) for item in items]
         heard, in_recordings = self._hear(said, rate, language), self._hear_recordings(paths, rate, language)
         if is_phonetic and not in_recordings:
-            raise UserError("The texts are phonemes, so word errors need the recordings. Check that they are in place.")
+            raise UserError(
+                "The texts are phonemes, so the word error rate needs the recordings. Check that they are in place."
+            )
         texts = in_recordings if is_phonetic else [item["text"] for item in items]
         metrics = error_rates(texts, heard, language)
         if in_recordings and not is_phonetic:
@@ -184,7 +199,10 @@ class Judge:
         by_recording = sorted(rows, key=lambda row: -row.get("recording's wer", 0))[:_WORST]
         if doubtful := [row for row in by_recording if row.get("recording's wer", 0) >= _DOUBTFUL]:
             lines = [_with_recording(row) for row in doubtful]
-            log.info("These recordings may not say their text; `graftwork audit` finds all such:\n%s", "\n".join(lines))
+            log.info(
+                "These recordings may not say their text; `graftwork audit` checks the whole corpus:\n%s",
+                "\n".join(lines),
+            )
 
     def _rate_sound(
         self, said: list[np.ndarray], recordings: list[np.ndarray], speakers: list[int], rate: int
@@ -229,10 +247,12 @@ class Judge:
         return heard
 
     def _hear_recordings(self, paths: list[str], rate: int, language: str | None) -> list[str]:
-        """Empty unless every item has its recording: figures of different sentences could not be compared."""
+        """Empty unless every item has its recording: metrics of different sentences could not be compared."""
         if not all(map(os.path.isfile, paths)):
             if any(paths):
-                log.warning("Some recordings are no longer in place, so theirs are not among the error rates.")
+                log.warning(
+                    "Some recordings are no longer in place, so the recordings' own error rates are not reported."
+                )
             return []
         if new := [path for path in paths if (path, language) not in self._heard_in_recordings]:
             heard = self._hear([load_audio(path, rate) for path in new], rate, language)

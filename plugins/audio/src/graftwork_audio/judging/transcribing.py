@@ -1,4 +1,4 @@
-"""What is said in short clips, as Whisper hears it. B clips."""
+"""Transcribes short clips with Whisper. B clips."""
 
 from __future__ import annotations
 
@@ -163,7 +163,7 @@ def _register_attention() -> str:
 
 
 def _windows(wave: Tensor, sample_rate: int) -> Iterator[np.ndarray]:
-    """At Whisper's rate and one level, in parts that it can hear at once. None for silence, where it invents words."""
+    """Resampled, levelled and split into Whisper's windows. None for silence, where Whisper invents words."""
     samples = np.nan_to_num(wave.detach().float().cpu().numpy().reshape(-1), posinf=0, neginf=0)
     if (peak := np.abs(samples).max(initial=0)) < 1e-4:
         return

@@ -68,11 +68,11 @@ class Layout(ABC):
 
     @abstractmethod
     def recognises(self, path: Path) -> bool:
-        """Whether this file or folder is plainly of this layout."""
+        """Whether this file or folder clearly has this layout."""
 
     @abstractmethod
     def rows(self, path: Path) -> Iterator[Row]:
-        """Give bad rows to `self.source.reject`, and name with `self.source.warn` whatever goes unused."""
+        """Yield the clips. Report bad rows with `self.source.reject`, and unused input with `self.source.warn`."""
 
     def rows_of(self, path: Path, split: str | None = None) -> Iterator[Row]:
         """The rows of a list or a subfolder, in whichever layout it has, as part of `split`."""

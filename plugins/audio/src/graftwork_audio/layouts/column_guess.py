@@ -135,7 +135,7 @@ def _text_and_speaker(columns: list[_Column], commas_in_text: bool) -> dict[int,
         return {columns[0].number: "text"} if columns[0].wordiness() >= 0 else None
     for raw, text in itertools.pairwise(columns):
         if _are_spellings(raw.cells, text.cells):
-            # What is given in two spellings is what is said. Further sentences are translations or the like.
+            # A text that is given in two spellings is the transcript. Further sentences are translations or the like.
             rest = [column for column in columns if column not in (raw, text)]
             labels = [column for column in rest if _could_name(column, text)]
             if len(labels) > 1 or (labels and not _names_speakers(labels[0], text)):
@@ -148,7 +148,7 @@ def _text_and_speaker(columns: list[_Column], commas_in_text: bool) -> dict[int,
         return None
     names, text = readings[0]
     if commas_in_text and (names.number > text.number or not names.repeats()):
-        return None  # "Well, then." is no speaker with a text
+        return None  # "Well, then." is not a speaker with a text
     return {names.number: "speaker", text.number: "text"}
 
 

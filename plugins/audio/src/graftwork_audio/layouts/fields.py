@@ -1,4 +1,4 @@
-"""What lists and record files have in common: the usual names of columns, and the values that are no plain text."""
+"""What lists and record files have in common: the usual names of columns, and the values that are not plain text."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def seconds(text: str, name: str) -> float | None:
     except ValueError:
         value = math.nan
     if not 0 <= value < math.inf:
-        raise UserError(f'the {name} "{text[:40]}" is no time in seconds. Write it like 12.5.')
+        raise UserError(f'the {name} "{text[:40]}" is not a time in seconds. Write it like 12.5.')
     return value
 
 

@@ -45,7 +45,7 @@ class SplitFolders(Layout):
         parts = self._parts(path)
         self.source.note(f"{path}: {', '.join(f'{part.name} is {split}' for part, split in parts.items())}")
         if unused := [folder.name for folder in self._tree.subfolders(path) if folder not in parts]:
-            self.source.warn(f"{path}: folders that are read as no split: {', '.join(unused[:10])}.")
+            self.source.warn(f"{path}: folders that are not read as a split: {', '.join(unused[:10])}.")
         for part, split in parts.items():
             yield from self.rows_of(part, split)
 

@@ -109,7 +109,7 @@ class HeaderlessList(Layout):
         # Words, unlike an id. Excel writes the line sep=.
         if names_clip or "".join(rest).strip() or not (" " in first.strip() or first.startswith("sep=")):
             return False
-        self.source.warn(f'{place}: "{first[:40]}" is taken for a title, and passed over.')
+        self.source.warn(f'{place}: "{first[:40]}" is taken for a title, and skipped.')
         return True
 
     def _separator(self, path: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""Files whose columns have names: tables with a header, JSON, Parquet, and Hugging Face data sets on disk."""
+"""Files whose columns have names: tables with a header, JSON, Parquet, and Hugging Face datasets on disk."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class RecordFile(Layout):
 
 
 class Shards(RecordFile):
-    """A Hugging Face data set on disk, or a pattern of files."""
+    """A Hugging Face dataset on disk, or a pattern of files."""
 
     def recognises(self, path: Path) -> bool:
         return self.source.is_sharded(path)

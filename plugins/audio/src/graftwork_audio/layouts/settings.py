@@ -12,20 +12,22 @@ from graftwork_audio.layouts.columns import stated_columns
 
 
 class CorpusSettings(Settings):
-    """A base for a speech task's settings."""
+    """A base class for a speech task's settings."""
 
     layout: str = setting(
         "auto",
-        "The columns of a list without a header, in order, such as path,text,speaker; skip for one that is not used. "
-        "plain: path,text. speakers: path,speaker,text. ljspeech: path,raw,text.",
+        "The columns of a list without a header, in order, such as path,text,speaker. Write skip for an unused column. "
+        "plain is short for path,text; speakers for path,speaker,text; and ljspeech for path,raw,text.",
         reading=True,
     )
     columns: dict[str, str] = setting(
-        {}, "A record file's column for each role, such as task.columns.text=sentence.", reading=True
+        {}, "Which column of a table or JSON file has each role, such as task.columns.text=sentence.", reading=True
     )
     ignore_speakers: bool = setting(False, "Read the corpus as if it named no speakers.", reading=True)
     leave_out: Path | None = setting(
-        None, "A list from `graftwork audit`, such as audit/flagged.jsonl. Its clips are not read.", reading=True
+        None,
+        "A list from `graftwork audit`, such as audit/flagged.jsonl. The clips that it lists are left out.",
+        reading=True,
     )
 
     @pydantic.field_validator("leave_out")

@@ -39,7 +39,7 @@ _FRACTIONS = {
     "fr": {"1/2": "un demi", "1/3": "un tiers", "2/3": "deux tiers", "1/4": "un quart", "3/4": "trois quarts"},
 }
 _COUNTED = re.compile(r" (?!(?:was|has|is|as|his|its|this|thus)\b)(?:[a-z]+s|people|men|women|children|feet)\b")
-"""An English plural, which shows that 1105 before it is no year."""
+"""An English plural, which shows that 1105 before it is not a year."""
 _GERMAN_ENDINGS = {"n": "am im vom zum zur beim dem den des seit ab bis", "": "der die das"}
 """An ordinal's ending, by the word before it."""
 _LONGEST_NUMBER = 15
@@ -88,7 +88,7 @@ class _Reader:
         month = rf"(?P<month>{'|'.join(map(re.escape, sorted(self.months, key=len, reverse=True))) or '(?!)'})"
         abbreviated = "|".join(re.escape(name) for name, long in self.months.items() if name != long) or "(?!)"
         group = {".": ",", ",": "[ .]"}.get(self.decimal, "[.,]")
-        fraction = r"[.,]" if self.decimal == "," else r"\."  # 3.5 is no group of thousands in any language
+        fraction = r"[.,]" if self.decimal == "," else r"\."  # 3.5 is not a group of thousands in any language
         number = rf"(?P<whole>[1-9]\d{{0,2}}(?:{group}\d{{3}})+(?!\d)|\d+)(?:{fraction}(?P<fraction>\d+))?"
         start, day = r"(?<![\w.,:/])", r"(?P<day>[12]\d|3[01]|0?[1-9])"
         year = r"(?:,? (?P<year>[12]\d{3})\b)?"

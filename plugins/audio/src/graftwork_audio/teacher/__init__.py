@@ -33,12 +33,14 @@ _PEAK = 0.7
 
 
 class TeacherSettings(Settings):
-    """A base for the settings of a task that can learn from a teacher."""
+    """A base class for the settings of a task that can learn from a teacher."""
 
     teacher: str | None = setting(
         None, "A Piper voice that teaches pronunciation to a small corpus: a name such as en_US-john-medium, or a file."
     )
-    teacher_text: Path | None = setting(None, "A text file for the teacher to read. null: 1,000 English sentences.")
+    teacher_text: Path | None = setting(
+        None, "A text file for the teacher to read. By default, 1,000 English sentences."
+    )
     teacher_share: float = setting(0.6, "The share of training examples that come from the teacher.", gt=0, lt=1)
 
     # A run may be resumed from another folder.
@@ -56,7 +58,7 @@ class TeacherSettings(Settings):
 
 
 class Teacher:
-    """Checks the voice and the text when it is made. `language` is the corpus's."""
+    """A Piper voice and its text, which the constructor checks. `language` is the corpus's."""
 
     def __init__(self, settings: TeacherSettings, language: str | None) -> None:
         assert settings.teacher
@@ -99,7 +101,7 @@ class Teacher:
         if not missing:
             return paths
         spoken = self._voice.speak(spoken_form(text, self._language, numbers=False) for text in missing.values())
-        for path, samples in zip(missing, track(spoken, "The teacher speaks", len(missing)), strict=True):
+        for path, samples in zip(missing, track(spoken, "Synthesising the teacher's clips", len(missing)), strict=True):
             levelled = samples * _PEAK / np.abs(samples).max(initial=1e-6)
             with atomic(path) as partial:
                 partial.write_bytes(wav_bytes(levelled, self._voice.rate))
@@ -107,7 +109,7 @@ class Teacher:
 
 
 def or_teacher(item: Item, clips: Sequence[Mapping[str, Any]], settings: TeacherSettings) -> Mapping[str, Any]:
-    """For `Task.collate`. In training, a share of the examples give their place to one of the teacher's `clips`."""
+    """For `Task.collate`. In training, a share of the examples are replaced by one of the teacher's `clips`."""
     if not (clips and item.step):
         return item
     generator = np.random.default_rng(item.generator().initial_seed())
@@ -117,7 +119,7 @@ def or_teacher(item: Item, clips: Sequence[Mapping[str, Any]], settings: Teacher
 
 
 def warn_of_little_speech(examples: Iterable[Example]) -> None:
-    """For `Task.fit` of a model with neither base nor teacher."""
+    """For `Task.fit` of a model that has neither a base model nor a teacher."""
     minutes = sum(example.values.get("seconds", 0) for example in examples) / 60
     if minutes < ENOUGH_MINUTES:
         log.warning(

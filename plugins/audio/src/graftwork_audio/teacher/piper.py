@@ -57,7 +57,7 @@ class PiperVoice:
         onnxruntime.set_seed(0)
         try:
             session = onnx_session(self.path)
-        except Exception as error:  # onnxruntime's errors have no common base
+        except Exception as error:  # onnxruntime's errors have no common base class
             cause = f"onnxruntime cannot load it ({first_line(error)}). Copy the voice again."
             raise UserError(cause, place=self._place) from error
         inference = {"noise_scale": 0.667, "length_scale": 1.0, "noise_w": 0.8} | self.config.get("inference", {})

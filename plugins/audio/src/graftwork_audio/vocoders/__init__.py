@@ -20,12 +20,12 @@ __all__ = ["Vocoder", "VocoderOptions", "describe_fit", "load_vocoder", "vocoder
 
 
 class VocoderOptions(Settings):
-    """A base for a speech task's `PredictOptions`."""
+    """A base class for a speech task's `PredictOptions`."""
 
     vocoder: str = setting(
         "auto",
-        "What turns mels into sound; see `graftwork list vocoders`. "
-        "auto: harmonic where the model predicts pitch, and otherwise griffin-lim.",
+        "The vocoder, which turns mel spectrograms into audio; see `graftwork list vocoders`. "
+        "auto chooses harmonic if the model predicts pitch, and otherwise griffin-lim.",
     )
     vocoder_path: Path | None = setting(None, "The vocoder's weights: a file, a folder, or for vocos a hub name.")
 
@@ -46,7 +46,7 @@ class VocoderOptions(Settings):
 
 
 class Vocoder(ABC):
-    """Made for one run's `mel`. A subclass with weights loads `path`, and calls `require` with what they expect."""
+    """Turns one run's mels into audio. A subclass with weights loads `path`, and checks `mel` with `require`."""
 
     takes_hub_names: ClassVar[bool] = False
     """Whether `path` may be a hub name. It is relative then, and otherwise absolute."""
@@ -104,7 +104,7 @@ def bounded(mel: Tensor) -> Tensor:
 
 
 def describe_fit(mel: Mel) -> list[str]:
-    """For `Task.describe`: a line if released vocoders will not take the run's mels, before it is too late."""
+    """For `Task.describe`: a line if released vocoders will not take the run's mels."""
     usual = replace(Mel(), mean=mel.mean, std=mel.std)
     if mel == usual:
         return []

@@ -1,4 +1,8 @@
-"""A vocoder without weights, for models that predict pitch: pulses and noise, filtered until they have the mel."""
+"""A vocoder without weights, for models that predict pitch: pulses and noise, filtered until they have the mel.
+
+A pulse train at the predicted pitch gets the minimum phase of the mel's envelope. Noise is mixed in where the speech is
+unvoiced, and above 5 kHz. The spectrum is then corrected four times to match the mel.
+"""
 
 from __future__ import annotations
 

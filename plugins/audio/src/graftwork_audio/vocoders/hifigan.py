@@ -61,7 +61,7 @@ class HifiGan(Vocoder):
             self.generator.load_state_dict({"mean": self.generator.mean, "scale": self.generator.scale} | weights)
         except (AttributeError, KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
             raise UserError(
-                f"vocoder_path={path}: this is no HiFi-GAN generator that fits its config ({first_line(error)}). "
+                f"vocoder_path={path}: this is not a HiFi-GAN generator that fits its config ({first_line(error)}). "
                 "Give the generator's checkpoint, with its config.json beside it."
             ) from error
 
@@ -86,7 +86,7 @@ def _folder_weights(folder: Path, stated: dict[str, Any]) -> dict[str, Tensor]:
     import safetensors.torch
 
     if "model_in_dim" not in stated:
-        raise UserError(f"vocoder_path={folder}: this is no transformers folder. Name the generator's file in it.")
+        raise UserError(f"vocoder_path={folder}: this is not a transformers folder. Name the generator's file in it.")
     if stated.get("normalize_before", True):
         raise UserError(
             f"vocoder_path={folder}: the vocoder was trained on SpeechT5's mels (normalize_before), which have "

@@ -79,7 +79,8 @@ class Vocos(Vocoder):
             self.network.load_state_dict({key.partition(".")[2]: stored[key] for key in used})
         except (KeyError, OSError, RuntimeError, TypeError, yaml.YAMLError, safetensors.SafetensorError) as error:
             raise UserError(
-                f"vocoder_path={self.path}: this is no Vocos for mels that fits its config.yaml ({first_line(error)}). "
+                f"vocoder_path={self.path}: this is not a Vocos model for mels that fits its config.yaml "
+                f"({first_line(error)}). "
                 f"Give one such as {DEFAULT_WEIGHTS}."
             ) from error
 

@@ -18,7 +18,10 @@ from graftwork_matcha.synthesis import Sentence, synthesise
 
 FORMAT_VERSION = 1
 TOLERANCES = {"fp32": 5e-3, "int8": 0.5}
-"""The largest error of any log-mel bin. docs/matcha.md has the measurements behind these."""
+"""The largest error of any log-mel bin.
+
+A briefly trained `small` voice had 0.000003 in fp32 and 0.055 in int8. With its int8 weights shuffled, it had 1.4.
+"""
 SAMPLE_SCALE = 1.25
 """Exact in binary, so that no rounding moves a frame."""
 

@@ -13,7 +13,7 @@ from graftwork_audio.text import FrontEnd
 log = logging.getLogger("graftwork")
 
 GAP = "\0"
-"""Stands on both sides of a word that is said for a digit or a sign. Between two letters it becomes a space."""
+"""Stands on both sides of a word that is spoken for a digit or a sign. Between two letters it becomes a space."""
 POINTS, MINUS_SIGNS = ".,", "-−"
 _SIGNS = "%&$€£¥₹₽₺"
 

@@ -19,7 +19,7 @@ RESERVED = {"_": 0, "^": 1, "$": 2}
 class SymbolIds(nn.Module):
     """Each code point has one id, and each id stands for any number of the model's symbols.
 
-    Row r of the model's table has the id r + 2. Further ids are for what is said with other symbols ("ß", "7", "%"),
+    Row r of the model's table has the id r + 2. Further ids are for what is spoken with other symbols ("ß", "7", "%"),
     and for the parts of a letter: Piper sends a letter and its accents one by one, and the graph joins them again.
     """
 

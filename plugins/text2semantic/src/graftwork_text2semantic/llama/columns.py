@@ -27,7 +27,7 @@ class Layout:
         self.size = first + 3 + flat * codebooks.size
 
     def prompt(self, text: str, speaker: str) -> np.ndarray:
-        """The speaker is no token here: the model adds its embedding to every column."""
+        """The speaker is not a token here: the model adds its embedding to every column."""
         ids = list(text.encode(errors="replace")) if self.tokenizer is None else text_ids(self.tokenizer, text)
         return np.array([*ids, *self.without_text], np.int64)
 

@@ -20,7 +20,7 @@ from graftwork_text2semantic.texts import TOKENIZER
 log = logging.getLogger("graftwork")
 
 _SUFFIXES = (".ckpt", ".pth", ".pt", ".safetensors")
-_LAYOUT = "A fish-speech base is a folder with one checkpoint, config.json and the tokenizer's files."
+_LAYOUT = "A fish-speech model is a folder with one checkpoint, config.json and the tokenizer's files."
 _SUPPORTED = "Only the single stack of fish-speech 0.2 (December 2023) can be imported."
 _EXAMPLE = '{"vocab_size": 36408, "n_head": 16, "num_codebooks": 4, "codebook_size": 168}'
 _NEEDED = {"vocab_size": 1, "n_head": 1, "num_codebooks": 0}
@@ -54,7 +54,7 @@ def import_fish(path: Path, assets: Assets) -> Imported:
         converted, settings = _convert(weights, config)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else "its weights do not fit its config.json"
-        raise UserError(f"--base {path}: this is no single-stack fish-speech model: {cause}. {_LAYOUT}") from error
+        raise UserError(f"--base {path}: this is not a single-stack fish-speech model: {cause}. {_LAYOUT}") from error
     if unused := [key for key in weights if not key.endswith(_BUFFERS)]:
         raise UserError(f"--base {path}: it has weights of another layout, such as {unused[0]}. {_SUPPORTED}")
     if unread := sorted(config.keys() - _UNDERSTOOD - _SHOWN_BY_WEIGHTS - _TRAINING_ONLY):

@@ -54,14 +54,14 @@ class CodebookLlama(nn.Module):
         for module in self.children():
             if isinstance(module, nn.Embedding):
                 nn.init.normal_(module.weight, std=_EMBEDDING_STD)
-        if self.speakers is not None:  # a new speaker starts as no change to what a base has learned
+        if self.speakers is not None:  # a new speaker starts as no change to what the base model has learned
             nn.init.zeros_(self.speakers.weight)
         self.text = UnitEncoder(symbols, width, min(3 * shape.dropout, 0.5)) if symbols else None
         self.teacher = nn.Parameter(torch.zeros(width)) if has_teacher else None
 
     @torch.no_grad()
     def start_from(self, vectors: Tensor, token_ids: Tensor | None) -> None:
-        """Give codes that sound alike rows that are alike. vectors [K, codes, any]; `token_ids` where K is 0."""
+        """Give similar codes similar embeddings. vectors [K, codes, any]; `token_ids` where K is 0."""
         width = self.embeddings.embedding_dim
         inputs = project(vectors, width) * _EMBEDDING_STD * 2
         outputs = [project(book, width) * 0.5 * width**-0.5 for book in vectors]

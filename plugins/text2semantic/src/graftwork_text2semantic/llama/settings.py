@@ -14,29 +14,50 @@ from graftwork_text2semantic.settings import SpeakingOptions, SpeakingSettings
 class LlamaSettings(SpeakingSettings):
     codebooks: int | None = setting(
         None,
-        "Codebook rows; 0: one codebook, whose codes are tokens of the text row. null: as the data or the codec has.",
+        "The number of codebook rows. With 0, the codes of a single codebook are tokens of the text row. "
+        "By default, as many as the dataset or the codec has.",
         architecture=True,
         ge=0,
         le=MOST_CODEBOOKS,
     )
-    tokenizer: str | None = setting(None, "A hub name or a folder. null: UTF-8 bytes.", architecture=True)
-    prompt: Literal["plain", "fish"] = setting("plain", "fish: set by a fish-speech base.", architecture=True)
-    width: int = setting(128, "Width of the model.", architecture=True, ge=2)
-    layers: int = setting(3, "Blocks of the stack that runs over time.", architecture=True, ge=1)
-    fast_layers: int = setting(
-        1, "Blocks of the stack that runs across a frame's codebooks (dual-AR); 0: none.", architecture=True, ge=0
+    tokenizer: str | None = setting(
+        None,
+        "The text tokenizer, as a hub name or a folder. By default, text is read as UTF-8 bytes.",
+        architecture=True,
     )
-    heads: int = setting(4, "Query heads.", architecture=True, ge=1)
-    kv_heads: int | None = setting(None, "Key and value heads. null: as many.", architecture=True, ge=1)
+    prompt: Literal["plain", "fish"] = setting(
+        "plain", "The prompt format. A fish-speech base model sets it to fish.", architecture=True
+    )
+    width: int = setting(128, "Width of the model.", architecture=True, ge=2)
+    layers: int = setting(3, "The number of blocks in the stack that runs over time.", architecture=True, ge=1)
+    fast_layers: int = setting(
+        1,
+        "The number of blocks in the stack that runs across a frame's codebooks (dual-AR). "
+        "With 0 there is no such stack.",
+        architecture=True,
+        ge=0,
+    )
+    heads: int = setting(4, "The number of query heads.", architecture=True, ge=1)
+    kv_heads: int | None = setting(
+        None, "The number of key and value heads. By default, as many as query heads.", architecture=True, ge=1
+    )
     feed_forward: int | None = setting(
-        None, "Width inside SwiGLU. null: 8/3 of the width, rounded up to 256s.", architecture=True, ge=1
+        None,
+        "Inner width of SwiGLU. By default, 8/3 of the width, rounded up to a multiple of 256.",
+        architecture=True,
+        ge=1,
     )
     rope_base: float = setting(10_000, "Base of the rotary positions.", architecture=True, gt=1)
-    norm_eps: float = setting(1e-5, "Added inside RMSNorm.", architecture=True, gt=0)
-    max_length: int = setting(4096, "The context: prompt tokens, frames and the end together.", ge=4)
-    dropout: float = setting(0.1, "Dropout on each block's outputs; 0 turns the next two off as well.", ge=0, lt=1)
+    norm_eps: float = setting(1e-5, "The epsilon of RMSNorm.", architecture=True, gt=0)
+    max_length: int = setting(4096, "The context length, counting prompt tokens, frames and the end token.", ge=4)
+    dropout: float = setting(
+        0.1, "Dropout on each block's outputs. 0 also turns off prompt_dropout and frame_dropout.", ge=0, lt=1
+    )
     prompt_dropout: float = setting(
-        0.1, "Share of examples seen without their text, which guidance needs; likewise their speaker.", ge=0, lt=1
+        0.1,
+        "The share of examples trained without their text, which guidance needs. The speaker is hidden equally often.",
+        ge=0,
+        lt=1,
     )
     frame_dropout: float = setting(
         0.0,
@@ -56,7 +77,7 @@ class LlamaSettings(SpeakingSettings):
     @pydantic.model_validator(mode="after")
     def _layout_fits(self) -> Self:
         if self.front_end and self.prompt == "fish":
-            raise ValueError("a fish-speech base reads the text with its own tokenizer; leave front_end out")
+            raise ValueError("a fish-speech base model reads the text with its own tokenizer; leave front_end out")
         if self.is_aligned and (self.codebooks == 0 or self.tokenizer):
             raise ValueError("the aligned layout needs codebook rows, and takes no tokenizer; set align=false")
         return self
@@ -64,7 +85,11 @@ class LlamaSettings(SpeakingSettings):
 
 class LlamaOptions(SpeakingOptions):
     guidance: float | None = setting(
-        None, "Above 1, follows the text more closely. null: 2 where the run has learned for it, else 1.", ge=0, le=20
+        None,
+        "Classifier-free guidance. Above 1, speech follows the text more closely. "
+        "By default 2 if the run was trained for it, and otherwise 1.",
+        ge=0,
+        le=20,
     )
 
 
@@ -81,7 +106,7 @@ ALIGNED: dict[str, Any] = {"train.batch_size": 8}
 """With the alignment given, a step on a few clips already has thousands of examples of sounds."""
 
 PRESETS: dict[str, dict[str, Any]] = {
-    # A constant rate and averaged weights: it is good whenever the clock stops it.
+    # With a constant learning rate and averaged weights, the run can be stopped at any time.
     "small": {
         "task.feed_forward": 320,
         "task.align": True,

@@ -19,7 +19,7 @@ from graftwork_text2semantic.speech_lm.vocabulary import Vocabulary
 
 
 class _Sentence:
-    """What has been said of one, and what the model reads next."""
+    """What has been generated for one sentence, and what the model reads next."""
 
     def __init__(self, vocabulary: Vocabulary, request: Request, pace: Pace) -> None:
         self.vocabulary, self.limit, self.pace = vocabulary, request.limit, pace
@@ -63,7 +63,7 @@ def generate_interleaved(
     context: int,
 ) -> list[Speech]:
     every = [_Sentence(vocabulary, request, pace) for request, pace in zip(requests, paces, strict=True)]
-    # A sampler is told its rows by their prompts. Equal ones would give equal speech, so each is said once.
+    # A sampler is told its rows by their prompts. Equal ones would give equal speech, so each is generated once.
     sentences = {sentence.prompt.tobytes(): sentence for sentence in every}
     graftwork_hf.generate(
         model,

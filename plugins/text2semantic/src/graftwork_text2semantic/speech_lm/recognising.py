@@ -39,7 +39,7 @@ def named_prompt(name: str) -> Prompt:
 
 
 def prompt_for(name: str, tokenizer: Any, base: str) -> Prompt:
-    """The prompt for a base model that is no run, with its chat template applied."""
+    """The prompt for a base model that is not a graftwork run, with its chat template applied."""
     known = tokenizer.get_vocab()
     prompt = _recognise(tokenizer, base) if name == AUTO else named_prompt(name)
     if missing := _missing(prompt, known) if prompt.codec else None:

@@ -63,22 +63,26 @@ class SpeechLMSettings(SpeakingSettings):
     prompt: str = setting(
         AUTO,
         "The layout of the tokens: a name from `graftwork list prompts`, or a YAML file that describes one. "
-        "auto: the one whose tokens the base model has, or else plain.",
+        "auto chooses the one whose tokens the base model has, or else plain.",
         architecture=True,
     )
     kmeans_codebooks: int | None = setting(
         None,
-        "Stands in for task.codebooks with the two kmeans codecs; others keep their own.",
+        "The default of task.codebooks for the two kmeans codecs. Other codecs keep their own default.",
         ge=1,
         le=MOST_CODEBOOKS,
     )
-    max_length: int | None = setting(None, "The context, in tokens. null: the model's.", ge=4)
-    dropout: float | None = setting(None, "Replaces every dropout rate of the model. null: its own.", ge=0, lt=1)
+    max_length: int | None = setting(None, "The context length, in tokens. By default, the model's.", ge=4)
+    dropout: float | None = setting(
+        None, "Overrides every dropout probability of the model. By default it keeps its own.", ge=0, lt=1
+    )
     liger: bool = setting(False, "Train with Liger's fused kernels, on a GPU. Needs `graftwork install liger`.")
 
 
 class SpeechLMOptions(SpeakingOptions):
-    voice_description: str | None = setting(None, "With Inworld's prompt: the voice, for rows that describe none.")
+    voice_description: str | None = setting(
+        None, "With Inworld's prompt, the description of the voice for rows that have none."
+    )
     # A pretrained model's logits are further apart, so the same factor takes more from them.
     repetition_penalty: float = setting(1.1, "Above 1, a codebook's last 16 codes become less likely.", ge=0.1, le=10)
 
@@ -99,7 +103,7 @@ class SpeechLM(SpeakingTask, CausalLMTask):
     }
     adapter_defaults = {"optimizer.lr": 1e-3}
     presets = {
-        # One small codebook keeps sequences short enough for a CPU; a constant rate suits a run that the clock ends.
+        # One small codebook keeps sequences short enough for a CPU; a constant learning rate suits a time limit.
         "small": {
             "task.kmeans_codebooks": 1,
             "task.align": True,
@@ -151,7 +155,7 @@ class SpeechLM(SpeakingTask, CausalLMTask):
     # Data
 
     def fit(self, examples: Iterable[Example]) -> None:
-        _ = self.context  # a wrong base or setting is told before the codec is fitted
+        _ = self.context  # a wrong base model or setting is reported before the codec is fitted
         if self.base is not None and self.tokenizer is None:  # neither an earlier run nor an imported model
             vars(self)["layout"] = prompt_for(self.settings.prompt, self._base_tokenizer, self.base.name)
             self.assets.save("prompt", self.layout.model_dump(mode="json"))
@@ -229,7 +233,7 @@ class SpeechLM(SpeakingTask, CausalLMTask):
         end = self.vocabulary.end
         if self.layout.codec:
             model.generation_config.eos_token_id = list(dict.fromkeys([*end_tokens(model), end]))
-        else:  # the base's own would end on a text token, and sample as for text
+        else:  # the base model's own would end on a text token, and sample as for text
             model.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=end)
         return model
 
