@@ -1,4 +1,4 @@
-"""Codes of languages, and what texts show of theirs."""
+"""Language codes, and detecting the language of texts."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def fitting_language(examples: Iterable[Example], asked: str | None, inherited: 
 
 
 def corpus_language(examples: Iterable[Example], language: str) -> str | None:
-    """Another language that most of the corpus is evidently in. Single texts in one are warned of."""
+    """Another language that most of the corpus is evidently in. Single such texts get a warning."""
     texts: dict[str, str] = {}
     for example in examples:
         if len(texts) < _MOST_TEXTS:
@@ -128,7 +128,7 @@ def corpus_language(examples: Iterable[Example], language: str) -> str | None:
 
 
 def refuse_phonetic_spelling(examples: Iterable[Example], language: str) -> None:
-    """espeak-ng would read out the name of each phonetic symbol, and the run would train without a fault."""
+    """espeak-ng would read out the name of each phonetic symbol, and the run would train without an error."""
     count, phonetic = 0, []
     for example in examples:
         count += 1

@@ -1,4 +1,4 @@
-"""What is asked for at synthesis: a row's text and speaker, and long text in pieces."""
+"""The input of synthesis: a row's text and speaker, and long text in pieces."""
 
 from __future__ import annotations
 

@@ -152,7 +152,7 @@ def characters(text: str) -> str:
 
 
 def _language_of_phonemes(examples: Iterable[Example], asked: str | None, base: FrontEnd | None) -> str | None:
-    """Any language's rules make some phonemes of any text, so a corpus in another would train without a fault."""
+    """Any language's rules make some phonemes of any text, so a corpus in another would train without an error."""
     language = asked or (base.language if base else ENGLISH)
     rules = language or ENGLISH
     refuse_phonetic_spelling(examples, rules)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from graftwork import Packing, attention
 
 _SHORT = 128
-"""Up to so many rows a clip, a call for each costs more than the attention itself."""
+"""Up to this many rows per clip, a call for each costs more than the attention itself."""
 
 
 class Clips:

@@ -49,7 +49,7 @@ class DecoderLayer(nn.Module):
 
 
 class Stage(nn.Module):
-    """A residual block that is told the time, then transformer layers."""
+    """A residual block conditioned on the time, then transformer layers."""
 
     def __init__(self, settings: MatchaSettings, inputs: int) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ LJSPEECH: dict[str, Any] = {
     "train.clip_norm": 5.0,
     "train.epochs": 1000,
 }
-"""Matcha-TTS's own, but for the length: it trains until it is stopped."""
+"""Matcha-TTS's own settings, except for the length: the original trains until it is stopped."""
 
 SMALL: dict[str, Any] = {
     "task.front_end": "characters",

@@ -125,7 +125,7 @@ def _stated(hyper_parameters: Any, name: str, default: Any) -> Any:
 
 
 def _not_taken(hyper_parameters: Any, data: Mapping[str, Any]) -> Iterator[str]:
-    """How the checkpoint was trained otherwise than this task does by default, where its weights do not show it."""
+    """How the checkpoint's training differed from this task's defaults, where its weights do not show it."""
     for theirs, ours in (("cfm.sigma_min", "sigma_min"), ("prior_loss", "prior_loss"), ("out_size", "out_size")):
         default = MatchaSettings.model_fields[ours].default
         if (value := _stated(hyper_parameters, theirs, default)) != default:

@@ -1,4 +1,4 @@
-"""A run's codes: their shape, those that a row brings ready, and the codec that makes the others."""
+"""A run's codes: their shape, precomputed ones from a row, and the codec that makes the others."""
 
 from __future__ import annotations
 

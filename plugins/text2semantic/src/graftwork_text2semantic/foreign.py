@@ -24,7 +24,7 @@ def read_weights(file: Path, key: str) -> dict[str, Tensor]:
 
 
 def count_tokens(tokenizer: Any, form: str, base: Path | None = None) -> int:
-    """How many tokens of `form` there are, numbered from 0. The tokenizer of a `base` must have some."""
+    """How many tokens of `form` there are, numbered from 0. The base model's tokenizer must have some."""
     table = tokenizer.get_vocab()
     count = next(number for number in itertools.count() if form.format(number) not in table)
     if base and count < 2:

@@ -12,9 +12,9 @@ from graftwork_audio.alignment import Aligner, Units
 from graftwork_text2semantic.sampling import SamplingOptions
 
 _LONGEST_UNIT = 1.5
-"""Seconds, after which a model is made to go on."""
+"""Seconds, after which a model is forced to advance."""
 _RUSHED_SOUNDS = 8
-"""So many sounds in a row that are shorter than any in training are as good as skipped."""
+"""This many sounds in a row that are shorter than any in training are as good as skipped."""
 
 
 def hidden_in_training(draws: np.ndarray) -> np.ndarray:

@@ -90,7 +90,7 @@ class ReadingTask(TextTask):
 
     @abstractmethod
     def fit_model(self, examples: Iterable[Example]) -> None:
-        """The task's own part of `fit`, which settles the codec. The teacher's examples are among these."""
+        """The task's own part of `fit`, which chooses the codec. The teacher's examples are among these."""
 
     @functools.cached_property
     def aligner(self) -> Aligner:

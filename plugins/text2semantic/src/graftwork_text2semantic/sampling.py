@@ -12,7 +12,7 @@ import graftwork_hf
 from graftwork import setting, to_device
 
 PENALTY_WINDOW = 16
-"""The repetition penalty looks at so many of a codebook's latest codes."""
+"""The repetition penalty looks at this many of a codebook's latest codes."""
 
 
 class SamplingOptions(graftwork_hf.SamplingOptions):

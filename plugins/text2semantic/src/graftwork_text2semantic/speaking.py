@@ -55,7 +55,7 @@ class Request:
     speaker: int
     """A row of the speaker table, or `NO_SPEAKER`."""
     reference: np.ndarray
-    """[frames, codebooks] to go on from; usually none."""
+    """[frames, codebooks] to continue from; usually empty."""
     limit: int
     """The most frames to add."""
     units: np.ndarray = field(default_factory=lambda: NO_UNITS)
@@ -271,7 +271,7 @@ class SpeakingTask(ReadingTask):
 
 
 def _beside(place: str, path: str) -> str:
-    """A path in a file of rows is relative to that file, as in a corpus; failing that, to where we are."""
+    """A path in a file of rows is relative to that file, as in a corpus; failing that, to the working folder."""
     near = os.path.join(os.path.dirname(place), path)
     return near if os.path.isfile(near) else path
 

@@ -1,4 +1,4 @@
-"""First values for the rows of codes, from what the codec says each code means."""
+"""Initial embeddings for the codes, derived from the codec's own."""
 
 from __future__ import annotations
 

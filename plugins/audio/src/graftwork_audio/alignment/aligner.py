@@ -22,10 +22,10 @@ from graftwork_audio.waves import in_parallel, load_audio
 _MEL = Mel(sample_rate=16000, hop=160, fft=400, bins=40)
 _CEPSTRA, _DELTAS = 14, 6
 _RANGE = 8.0
-"""Of the log-mel under a clip's peak. Without a floor, digital silence and a room's noise would be unlike."""
+"""Of the log-mel under a clip's peak. Without a floor, digital silence and a room's noise would differ."""
 _ROUNDS, _MOST_CLIPS = 14, 600
 _PRIOR_FRAMES = 10
-"""A rare sound starts from so many frames of the corpus's average."""
+"""A rare sound starts from this many frames of the corpus's average."""
 _STATES = 3
 """Of a sound: its start, middle and end. A pause has one."""
 _SILENCE = 0
@@ -35,7 +35,7 @@ _PAUSE_COST = 1.0
 
 class Aligner:
     SHORTEST = _STATES * _MEL.hop / _MEL.sample_rate
-    """The seconds that a sound lasts at least."""
+    """The minimum length of a sound, in seconds."""
 
     def __init__(self, units: Units, means: Tensor, variances: Tensor) -> None:
         self.units, self.means, self.variances = units, means, variances  # [3 × symbols, F]
@@ -65,7 +65,7 @@ class Aligner:
         return aligner
 
     def ends(self, path: str | Path, said: np.ndarray) -> np.ndarray:
-        """[U]: the second at which each unit ends in a recording. Else a `UserError`, without a place."""
+        """[U]: the second at which each unit ends in a recording. Too short a clip raises a `UserError`."""
         features = _features(path)
         states, last_states = _states(self.units, said)
         if len(states) > len(features):
@@ -92,7 +92,7 @@ class Aligner:
 
 
 def _features(path: str | Path) -> Tensor:
-    """[T, F]: cepstra and their slopes. Each clip's mean is taken off, and with it much of its speaker and room."""
+    """[T, F]: cepstra and their slopes. Each clip's mean is subtracted, and with it much of its speaker and room."""
     mel = torch.from_numpy(_MEL(load_audio(path, _MEL.sample_rate))).double()
     if len(mel) < 2:
         return mel.new_zeros(0, _CEPSTRA + _DELTAS)

@@ -25,7 +25,7 @@ _NOISY, _NOISIER = 25.0, 8.0
 _ABRUPT, _MORE_ABRUPT = 18.0, 15.0
 """dB: the same for the level at a clip's edge."""
 _DEVIATIONS, _UNLIKE = 4, (0.1, 0.15)
-"""Another voice's cosine is so many standard deviations under the usual one, within these bounds."""
+"""Another voice's cosine is this many standard deviations under the usual one, within these bounds."""
 _FEWEST_CLIPS = 5
 """Of one speaker, to tell what is usual."""
 

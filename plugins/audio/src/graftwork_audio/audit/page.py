@@ -1,4 +1,4 @@
-"""What an audit leaves behind: a page to listen on, and the list that `task.leave_out` takes."""
+"""An audit's output: a page with the flagged clips, and the list that `task.leave_out` takes."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class KMeans(Codec):
             raise UserError("this codec is fitted on audio, and there is none. Name the codec that made the codes.")
         mel, size = Mel.fit(assets, wanted.mel, examples), wanted.size or _SIZE
         generator = torch.Generator().manual_seed(0)
-        # Clips from all over the corpus, until there are frames enough.
+        # Clips from all over the corpus, until there are enough frames.
         order = [clips[index] for index in torch.randperm(len(clips), generator=generator).tolist()]
         needed = min(_FRAMES_PER_CODE * max(size, _SIZE), _MOST_FRAMES) * mel.hop / mel.sample_rate
         count = 1 + sum(total < needed for total in itertools.accumulate(seconds for _, seconds in order))

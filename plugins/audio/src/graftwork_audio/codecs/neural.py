@@ -100,7 +100,7 @@ class Neural(Codec):
 
     def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
         refuse_vocoder(options)
-        if not len(codes):  # a model may stop at once, and a convolution refuses no frames
+        if not len(codes):  # a model may stop at once, and a convolution fails on zero frames
             return np.zeros(0, np.float32)
         with in_fp32(self.model.device):
             frames = to_device(torch.from_numpy(codes.astype(np.int64).T.copy()), self.model.device)
@@ -194,7 +194,7 @@ class Xcodec2(Neural):
 
 
 class NeuCodec(Neural):
-    """It listens at 16 kHz, and speaks at 24."""
+    """It encodes audio at 16 kHz, and decodes to 24 kHz."""
 
     usual = "neuphonic/neucodec"
     rate_key = "output_sampling_rate"

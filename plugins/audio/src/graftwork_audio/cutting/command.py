@@ -50,7 +50,7 @@ def cut(
     """Cut long recordings in their pauses into a corpus of clips with texts, for any speech task.
 
     Texts come from subtitles or a transcript beside a recording, or else from Whisper. Doubtful clips are left out and
-    listed. Run it again to go on after an interruption, or to add recordings. The recordings are only read,
+    listed. Run it again to resume after an interruption, or to add recordings. The recordings are only read,
     and your edits to the corpus stay.
     """
     if not 2 <= max_seconds <= 30:

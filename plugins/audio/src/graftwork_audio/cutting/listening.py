@@ -60,7 +60,7 @@ class Listener:
 
 
 def spread(clips: Sequence[Clip], count: int) -> list[Clip]:
-    """So many clips from all over a recording, or all."""
+    """A sample of clips from all over a recording, or all of them."""
     return [clips[place] for place in sorted({(2 * n + 1) * len(clips) // (2 * count) for n in range(count)}) if clips]
 
 

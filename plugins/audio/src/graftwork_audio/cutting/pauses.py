@@ -61,7 +61,7 @@ class Speech:
 
 
 def find_speech(recording: Recording, longest: float) -> Speech:
-    """Runs over `longest` seconds are parted where they have a gap that the detector is too slow for."""
+    """Runs over `longest` seconds are split where they have a gap that the detector is too slow for."""
     silero = _silero()
     detector = silero.load_silero_vad(sequence=True)
     probabilities, powers, lead_in = [np.zeros(0)], [np.zeros(0)], np.zeros(0, np.float32)

@@ -1,4 +1,4 @@
-"""What is known of one recording, from which an interrupted or repeated cut goes on."""
+"""What is known of one recording, from which an interrupted or repeated cut resumes."""
 
 from __future__ import annotations
 

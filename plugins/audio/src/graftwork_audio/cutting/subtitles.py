@@ -27,7 +27,7 @@ _LIKE_TIMES = re.compile(r"[\s\d:.,;-]*\d:\d[^>]*-->")
 _MARKUP = re.compile(r"<r[tp]>[^<>]*|</?[a-zA-Z\d][^<>]*>|\{\\[^{}]*\}")
 _VOICE = re.compile(r"<v(?:\.[^\s<>]+)?\s++([^<>]+)>")
 _SOUND = re.compile(r"\[[^\[\]]*\]|\([^()]*\)|（[^（）]*）|[♪♫]")
-"""What subtitles tell of and nobody says: [door slams], (laughs)."""
+"""Captions for sounds that are not speech: [door slams], (laughs)."""
 _TURN = re.compile(r"^(?:[-–—](?!\d)|>>+)\s*")
 """Marks a new speaker's line."""
 _SAME_TIME = 0.02

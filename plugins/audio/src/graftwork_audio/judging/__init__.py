@@ -1,4 +1,4 @@
-"""How well a voice is understood, how natural it sounds and how like its speaker, beside the real recordings."""
+"""Metrics of a voice's intelligibility, naturalness and speaker similarity, compared with the real recordings."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Two small models that listen: one predicts a mean opinion score, and one tells voices apart."""
+"""Two small scoring models: one predicts a mean opinion score, and one tells voices apart."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ _WHISPER_CODES = {"cmn": "zh", "nb": "no", "jv": "jw", "fil": "tl", "hyw": "hy"}
 
 
 class Transcriber:
-    """A Whisper model, by hub name or folder. It takes the likeliest token, so it draws nothing."""
+    """A Whisper model, by hub name or folder. It decodes greedily, so it is deterministic."""
 
     def __init__(self, name: str = DEFAULT_TRANSCRIBER, device: torch.device | str = "cpu") -> None:
         if not all(map(importlib.util.find_spec, ("graftwork_hf", "transformers"))):

@@ -1,4 +1,4 @@
-"""What the content of a list without a header shows of its columns. Without evidence, nothing is guessed."""
+"""Infers the columns of a list without a header from their content. Without evidence, nothing is guessed."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _EMOTIONS = {"neutral", "happy", "sad", "angry", "surprise", "surprised", "fear"
 # Thai, Lao, Tibetan, Burmese, Khmer, kana and Chinese characters: scripts that put no spaces between words.
 _PHONETIC = re.compile(r".*[\u0250-\u02af\u02c8].*|([A-Za-z]+[0-5] ?){2,}|([A-Z]{1,2}[0-2]?( |$)){2,}")
 _SPOKEN_WORDS = re.compile("zero|one|two|three|four|five|six|seven|eight|nine|ten|yes|no", re.IGNORECASE)
-"""What corpora of single words say, and nobody is called."""
+"""Words that are common in single-word corpora, and are not names."""
 _FEW, _MANY = 16, 200
 """Rows: of few, each may well have a speaker of its own; of many, some speaker comes twice."""
 _MOST_COLUMNS, _MOST_OFFERS = 100, 8

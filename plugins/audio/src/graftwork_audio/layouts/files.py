@@ -125,7 +125,7 @@ def is_recording(file: Path) -> bool:
 
 
 def list_stem(file: Path, suffixes: tuple[str, ...] = LIST_SUFFIXES) -> str | None:
-    """`train` for `Train.csv.gz`; `None` for a file that can be no list."""
+    """`train` for `Train.csv.gz`; `None` for a file that cannot be a list."""
     name = Path(file.name.lower().removesuffix(".gz"))
     return name.stem if name.suffix in suffixes else None
 

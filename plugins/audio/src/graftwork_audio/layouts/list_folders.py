@@ -69,6 +69,6 @@ class OuterFolder(Layout):
 
 
 def _stems(files: list[Path]) -> dict[Path, str]:
-    """The files that may be lists. The transcript of a clip named train.wav is none."""
+    """The files that may be lists. The transcript of a clip named train.wav is not one."""
     clips = {file.stem for file in files if is_audio(file)}
     return {file: stem for file in files if file.stem not in clips and (stem := list_stem(file))}

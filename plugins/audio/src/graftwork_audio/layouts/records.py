@@ -101,7 +101,7 @@ class RecordFile(Layout):
         return "split" in records.columns and any(split_within(str(record.get("split"))) for record in records)
 
     def _known_unused(self, records: Records) -> list[str]:
-        """Columns that need no warning, as the user has been told or has asked for it."""
+        """Columns that need no warning, as they were already reported or the user chose this."""
         if self._wanted.speakers or self._wanted.descriptions:
             return []
         return [name for name in records.columns if name in USUAL_NAMES["speaker"][0]]

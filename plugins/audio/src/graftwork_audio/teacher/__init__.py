@@ -90,12 +90,12 @@ class Teacher:
 
     @functools.cached_property
     def folder(self) -> Path:
-        """Its place in the cache. A task may keep what it computes from the clips here too."""
+        """The teacher's folder in the cache. A task may keep what it computes from the clips here too."""
         key = json.dumps([hash_path(self._voice.path), self._voice.config, self._language, self.texts])
         return cache_root() / "teachers" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
     def clips(self) -> list[Path]:
-        """A WAV file for each of `texts`. The teacher speaks those that the cache lacks."""
+        """A WAV file for each of `texts`. Those that are not cached yet are synthesised."""
         paths = [self.folder / f"{number}.wav" for number in range(len(self.texts))]
         missing = {path: text for path, text in zip(paths, self.texts, strict=True) if not path.is_file()}
         if not missing:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 def overlap_add(frames: Tensor, hop: int) -> Tensor:
-    """[T, window] -> [T + hops − 1, hop], where a window spans so many hops."""
+    """[T, window] -> [T + hops − 1, hop], where a window spans `hops` hops."""
     hops = math.ceil(frames.shape[1] / hop)
     parts = F.pad(frames, (0, hops * hop - frames.shape[1])).split(hop, 1)
     total = F.pad(parts[0], (0, 0, 0, hops - 1))

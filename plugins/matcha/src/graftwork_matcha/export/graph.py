@@ -188,7 +188,7 @@ def _make_own(graph: Any, prefix: str) -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter talks of its own workings, and `verify` shows whether they worked."""
+    """Silence the exporter's messages about its internals. `verify` checks its result."""
     loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
     try:
         with warnings.catch_warnings():

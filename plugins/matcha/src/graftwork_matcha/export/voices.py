@@ -193,7 +193,7 @@ def _voice(task: Any) -> str:
 
 
 def _can_be_sent(front_end: FrontEnd, row: int) -> bool:
-    """Not what the runtimes keep for themselves, nor an accent, which might join the letter before it."""
+    """Neither a symbol that the runtimes reserve, nor an accent, which might join the letter before it."""
     symbol = front_end.symbols[row]
     return symbol not in (*RESERVED, *front_end.silent) and not unicodedata.combining(symbol)
 
