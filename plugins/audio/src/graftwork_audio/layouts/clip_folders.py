@@ -56,7 +56,7 @@ class ClipFolder(Layout):
                 if named and not speaker:
                     raise UserError("other clips lie in a folder named for their speaker. Move this one into one.")
                 if uses_codes and clip.codes is None:
-                    raise UserError(f"other clips have ready codes, but there is no {file.stem}.npy. Add it.")
+                    raise UserError(f"other clips have codes, but there is no {file.stem}.npy. Add it.")
                 place = f"{clip.transcript}:1"
                 place, text = self._text(clip.transcript, file)
             except UserError as error:
@@ -83,7 +83,7 @@ class ClipFolder(Layout):
         if first is None or not self._wanted.codes or not _holds_integers(first):
             return False
         if self._wanted.prefers_codes:
-            self.source.note(f"{folder}: the .npy files are taken as ready codes. task.codec=NAME encodes the audio.")
+            self.source.note(f"{folder}: the .npy files are read as codes. task.codec=NAME encodes the audio.")
         else:
             self.source.warn(f"{folder}: the .npy files beside the audio are unused, as the run's codec encodes it.")
         return self._wanted.prefers_codes
