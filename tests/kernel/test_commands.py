@@ -37,7 +37,7 @@ def test_train_says_what_it_is_about_to_do_and_prints_the_run(words, cli, tmp_pa
         (["toy", "--data", "absent.jsonl", "task.widht=3"], 'Did you mean "task.width"?'),
         (["toy", "--data", "words.jsonl", "--preset", "wid"], 'Did you mean "wide"?'),
         (["toy", "--data", "words.jsonl", "--base", "nowhere"], "--base nowhere: there is no such file"),
-        (["toy", "--data", "words.jsonl", "--base", "."], "inside the base's folder"),
+        (["toy", "--data", "words.jsonl", "--base", "."], "inside the base model's folder"),
         (["toy", "--data", "words.jsonl", "--config", "absent.yaml"], "absent.yaml: there is no such file"),
         (["toy", "--data", "words.jsonl", "adapter=lora", "adapter.targets=qvk"], "blocks.*.qkv"),
         (["toy", "--data", "words.jsonl", "device=mps", "device.memory_fraction=2"], "less than or equal to 1"),

@@ -293,7 +293,7 @@ def test_an_optimizers_own_scheduler_sets_the_rate_that_is_used_and_logged(train
     graftwork.register(Halving)
     run = in_pieces(train, "run", *PLAIN, "optimizer=halving", "train.steps=5")
     assert [line["lr"] for line in lines(run)] == [0.01, 0.01, 0.005, 0.005, 0.0025]
-    with pytest.raises(UserError, match="two cannot set one rate"):
+    with pytest.raises(UserError, match="two cannot set one learning rate"):
         train("both", "optimizer=halving", "schedule=linear")
 
 

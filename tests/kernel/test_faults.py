@@ -177,7 +177,7 @@ def test_what_changed_under_a_run_is_refused_and_nothing_is_touched(train, words
     moved = words.rename(tmp_path / "moved.jsonl")
     assert refused("give its place with --data")
     (base / "weights").write_text("2")
-    assert refused("base has changed", "--data", moved)
+    assert refused("base model has changed", "--data", moved)
     (base / "weights").write_text("1")
     (run / "assets/extra.json").write_text("1")
     assert refused("have changed", "--data", moved)

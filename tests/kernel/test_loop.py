@@ -188,7 +188,7 @@ def test_a_run_as_base_grows_and_only_new_rows_train_beside_the_adapter(train, t
     assert [tuple(t.shape) for name, t in weights(run).items() if "lora_" not in name] == [(2, 8)]
     assert all(8 not in t.shape[:1] or "lora" in name for name, t in weights(run, "optimizer").items())
     assert start.predict("xyab")[0].values == pytest.approx(run.predict("xyab")[0].values, abs=1e-5)
-    with pytest.raises(UserError, match=r"task\.width: the base was built with 8"):
+    with pytest.raises(UserError, match=r"task\.width: the base model was built with 8"):
         train("wider", "task.width=16", base=run.path)
 
 

@@ -171,7 +171,7 @@ def test_fresh_rows_give_the_outputs_and_gradients_of_the_whole_matrix(padding, 
     whole = nn.Sequential(nn.Embedding(8, 4, padding), nn.Linear(4, 8))
     whole[1].weight = whole[0].weight
     parted = copy.deepcopy(whole).requires_grad_(False)
-    fresh_rows.free(parted, parted[0].weight, 5)
+    fresh_rows.unfreeze(parted, parted[0].weight, 5)
     monkeypatch.setattr(fresh_rows.FreshRows, "forward", lambda *_: pytest.fail("the rows were joined"))
 
     ids, direction = torch.tensor([[0, 1, 4, 5], [6, 7, 7, 2]]), torch.randn(2, 4, 8)

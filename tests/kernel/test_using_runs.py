@@ -62,7 +62,7 @@ def test_a_base_may_move_and_gain_notes(train, words, cli, tmp_path):
     assert cli("resume", run.path, "--base", moved).code == 0
     assert graftwork.load(run.path).predict("abc")[0].values["share"] == expected  # the new place is remembered
     (moved / "weights").write_text("2")
-    with pytest.raises(UserError, match="base has changed"):
+    with pytest.raises(UserError, match="base model has changed"):
         graftwork.load(run.path).predict("abc")
 
 

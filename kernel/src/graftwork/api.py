@@ -1,6 +1,6 @@
 """graftwork from Python. The command line is a thin layer over these.
 
-Each imports its work as a guest: some libraries set environment variables when they are imported.
+Each does its imports inside `as_guest`, because some libraries set environment variables when they are imported.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def train(
     """Train, and return the run at its best checkpoint.
 
     `data` and `val` are paths, or lists of dicts, DataFrames, `datasets.Dataset`s or indexable torch Datasets.
-    `data` may also be a list of paths, which `train.data_weights` weighs.
+    `data` may also be a list of paths, whose datasets are mixed according to `train.data_weights`.
     `settings` is `{"adapter": "lora", "train.epochs": 3}`, the same nested or as Hydra's config, or
     `["train.epochs=3"]`. What the user can fix raises `UserError`. SIGTERM and Ctrl-C save, then raise `Interrupted`.
     Each of `callbacks` is called with every `Event`.
@@ -65,9 +65,9 @@ def resume(
     settings: Overrides | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Run:
-    """Go on from the last intact checkpoint.
+    """Continue a run from its last intact checkpoint.
 
-    `data`, `val` and `base` say where what has moved is now. Data that was in memory must be given again.
+    `data`, `val` and `base` give the new paths of files that have moved. In-memory data must be passed again.
     """
     from graftwork.training import resume as resuming
 
@@ -105,7 +105,7 @@ def load(
 ) -> Run:
     """Open a run at its `best` checkpoint, its `last`, or a step. Nothing in it is executed.
 
-    Precision `auto` is fp32 on a CPU, and elsewhere that of the training. `base` says where a moved base is now.
+    Precision `auto` is fp32 on a CPU, and elsewhere the training precision. `base` locates a moved base model.
     """
     from graftwork.model.job import choose_device
     from graftwork.trained import Run

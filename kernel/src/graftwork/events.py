@@ -1,4 +1,4 @@
-"""What observers are told about a run."""
+"""The events that callbacks and observers receive during a run."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ EventKind = Literal["started", "stepped", "evaluated", "saved", "finished"]
 
 @dataclass
 class Requests:
-    figures: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
     stop: bool = False
 
 
 @dataclass(frozen=True)
 class Event:
-    """One moment of a run. `finished` ends every invocation that started, whatever its `status`."""
+    """Something that happened in a run. Every `started` event is followed by a `finished` one, even after a failure."""
 
     kind: EventKind
     run: Path
@@ -37,8 +37,11 @@ class Event:
     _requests: Requests = field(default_factory=Requests, compare=False, repr=False)
 
     def log(self, name: str, value: float) -> None:
-        """Add a figure to metrics.jsonl: a callback's joins this event's line if it has one, any other the next."""
-        self._requests.figures[name] = float(value)
+        """Add a metric to metrics.jsonl.
+
+        From a callback, it joins this event's line if there is one. Otherwise it joins the next line.
+        """
+        self._requests.metrics[name] = float(value)
 
     def stop(self) -> None:
         """Evaluate, save and pause after this step. The run can be resumed."""

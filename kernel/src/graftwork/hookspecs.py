@@ -109,7 +109,7 @@ def graftwork_commands() -> list[Component]:
 
 @hookspec(firstresult=True)
 def graftwork_command_for(name: str, folder: Path) -> Any:
-    """Take over the command `evaluate` or `export` for a folder that is no run: return a function in Typer's style."""
+    """Take over the command `evaluate` or `export` for a folder that is not a run. Return a Typer-style function."""
 
 
 @hookspec

@@ -1,4 +1,4 @@
-"""A file of the user's as bytes or lines of text, within limits. Plugins unpack it and tell its encoding."""
+"""A user's file as bytes or lines of text, within size limits. Plugins decompress it and detect its encoding."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class InputFile:
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
-        """With every kind of line end as `\\n`. Give what is read to `check`."""
+        """Open as text, with every kind of line ending as `\\n`. Pass what you read to `check`."""
         with self.open_bytes() as raw:
             try:
                 yield io.TextIOWrapper(raw, self.encoding, "surrogateescape")
@@ -70,7 +70,7 @@ class InputFile:
                 raise UserError(f"{self.path}:1: this is not valid {self.encoding} text. Save it as UTF-8.") from error
 
     def check(self, text: str, line: int) -> str:
-        """Refuse bytes that are no characters in `text`, which begins on `line`."""
+        """Raise `UserError` for undecodable bytes in `text`, which begins on `line`."""
         if text.isascii() and "\0" not in text:
             return text
         if bad := (_UNREADABLE if self.encoding.lower().startswith("utf") else _MIXED).search(text):

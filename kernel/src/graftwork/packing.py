@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def to_device(value: T, device: torch.device | str) -> T:
-    """Move what has a method `to`, in any nest of containers and dataclasses. An upload does not wait for the GPU."""
+    """Move everything that has a `to` method, in any nesting of containers and dataclasses, without blocking."""
     device = torch.device(device)
 
     def move(leaf: Any) -> Any:

@@ -41,7 +41,7 @@ def duration(seconds: float) -> str:
 
 
 def readable_size(count: float) -> str:
-    """Bytes, for people."""
+    """Format a number of bytes for a message."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"

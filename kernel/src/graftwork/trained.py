@@ -76,7 +76,7 @@ class Run(RunFolder):
 
     @functools.cached_property
     def model(self) -> nn.Module:
-        """As it was trained: the adapter is not merged. With `train.average`, the averaged weights."""
+        """The trained model, with its adapter unmerged. With `train.average`, it has the averaged weights."""
         return self._load(trained=True)
 
     @functools.cached_property
@@ -92,7 +92,7 @@ class Run(RunFolder):
 
     @functools.cached_property
     def identity(self) -> str:
-        """A hash that is equal for equal models, wherever their runs lie."""
+        """A hash that identifies the model, wherever its run is stored."""
         job, sums = self._stored.job, self._stored.checkpoint.sums
         origin = [(job.base or {}).get("revision"), (job.base or {}).get("sha256"), files.hash_path(job.assets)]
         stored = self._stored.manifest["settings"]  # a later release may add settings, with defaults
@@ -103,12 +103,12 @@ class Run(RunFolder):
 
     @as_guest()
     def merged(self) -> nn.Module:
-        """A copy on the CPU with the adapter folded into the original weights: the plain layers that `build` makes."""
+        """A copy on the CPU with the adapter merged into the original weights, in the layers that `build` makes."""
         return self._stored.merged()
 
     @contextmanager
     def inferring(self) -> Iterator[Context]:
-        """The device's set-up, precision and `no_grad`, for calling `model` directly."""
+        """A context that sets up the device, the precision and `no_grad`, for calling `model` directly."""
         with self._inference.inferring():
             yield Context(World(self.device))
 
@@ -131,7 +131,7 @@ class Run(RunFolder):
         skip_bad: bool = False,
         follow_links: bool = False,
     ) -> Dataset:
-        """A split of `data`, prepared as in training. By default test, else val, else all there is."""
+        """A split of `data`, prepared as in training. By default it is test, then val, then the whole dataset."""
         return self._splits.read(data, split, options, skip_bad, follow_links)[0]
 
     @as_guest()
@@ -145,7 +145,7 @@ class Run(RunFolder):
         out: PathLike | None = None,
         follow_links: bool = False,
     ) -> dict[str, float]:
-        """The losses and the task's metrics on a split of `data`; see `dataset`. Overlap with training is said.
+        """The losses and the task's metrics on a split of `data`; see `dataset`. It warns of overlap with training.
 
         The folder `out` gets the task's details, such as a line for each example.
         """

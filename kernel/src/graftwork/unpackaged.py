@@ -16,15 +16,15 @@ from graftwork.registry import Plugin, get_registry, hook_name, kind_of
 
 
 def register(plugin: type | str | os.PathLike[str]) -> str:
-    """Offer a class, or what a Python file defines, in this process without packaging it; return its name.
+    """Register a class or a Python file as a plugin in this process, without packaging it, and return its name.
 
-    A class `MyTask` is named `my_task`. A file's only component is also named as the file is.
+    A class `MyTask` is named `my_task`. If a file has only one component, the file's name works too.
     """
     registry = get_registry()
     if isinstance(plugin, type):
         if kind_of(plugin) is None:
             raise UserError(
-                f"{plugin.__name__} is no Task, Adapter, Optimizer, Schedule, Device or Strategy. Subclass one."
+                f"{plugin.__name__} is not a Task, Adapter, Optimizer, Schedule, Device or Strategy. Subclass one."
             )
         target = f"{plugin.__module__}:{plugin.__qualname__}"
         for offer in registry.offers:
@@ -45,7 +45,9 @@ def register(plugin: type | str | os.PathLike[str]) -> str:
             hooked = {kind for kind in registry.kinds if hasattr(module, hook_name(kind))}
             classes = {name: cls for name, cls in classes.items() if kind_of(cls) not in hooked}
         elif not classes:
-            raise UserError(f"--plugin {plugin}: it defines no hook, and no subclass of graftwork.Task or its like.")
+            raise UserError(
+                f"--plugin {plugin}: it defines no hook, and no subclass of graftwork.Task or another component."
+            )
         if len(classes) == 1:
             classes[path.stem] = next(iter(classes.values()))
         registry.add(Plugin(path.stem, str(path), "", module), classes)

@@ -60,7 +60,7 @@ def test_a_head_with_frozen_and_new_rows_gives_torchs_loss_and_gradients(case, d
     monkeypatch.setattr(losses, "_BLOCK", 3)
     monkeypatch.setattr(losses, "_IN_CACHE", 2 * 11)
     (_, states, labels), head = case, nn.Linear(6, 11, bias=False).requires_grad_(False)
-    fresh_rows.free(nn.Sequential(head), head.weight, 4)
+    fresh_rows.unfreeze(nn.Sequential(head), head.weight, 4)
     wrt = [states, *(p for p in head.parameters() if p.requires_grad)]
     expected = F.cross_entropy(states @ head.weight.T, labels, reduction="sum")
     with torch.autocast("cpu", dtype, enabled=bool(dtype)):

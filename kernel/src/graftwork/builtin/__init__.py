@@ -11,10 +11,10 @@ FROM_TORCH = ("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RM
 @hookimpl
 def graftwork_devices() -> list[Component]:
     return [
-        Component("auto", "The best device that works here", "graftwork.builtin.devices:Cpu"),
+        Component("auto", "The best available device", "graftwork.builtin.devices:Cpu"),
         Component("cuda", "NVIDIA GPUs", "graftwork.builtin.devices:Cuda", rank=30),
         Component("mps", "Apple's GPU", "graftwork.builtin.devices:Mps", rank=20),
-        Component("cpu", "The processor", "graftwork.builtin.devices:Cpu", rank=10),
+        Component("cpu", "The CPU", "graftwork.builtin.devices:Cpu", rank=10),
     ]
 
 
@@ -35,12 +35,12 @@ def graftwork_optimizers() -> list[Component]:
 @hookimpl
 def graftwork_schedules() -> list[Component]:
     return [
-        Component("constant", "The peak rate throughout", "graftwork.builtin.schedules:Constant"),
-        Component("linear", "A straight line down", "graftwork.builtin.schedules:Linear"),
-        Component("cosine", "Half a cosine down", "graftwork.builtin.schedules:Cosine"),
-        Component("exponential", "Times gamma at each move", "graftwork.builtin.schedules:Exponential"),
-        Component("onecycle", "Half a cosine up, then half a cosine down", "graftwork.builtin.schedules:OneCycle"),
-        Component("plateau", "Lower whenever validation stops improving", "graftwork.builtin.schedules:Plateau"),
+        Component("constant", "A constant learning rate", "graftwork.builtin.schedules:Constant"),
+        Component("linear", "Linear decay", "graftwork.builtin.schedules:Linear"),
+        Component("cosine", "Cosine decay", "graftwork.builtin.schedules:Cosine"),
+        Component("exponential", "Exponential decay by the factor gamma", "graftwork.builtin.schedules:Exponential"),
+        Component("onecycle", "A cosine rise, then a cosine decay", "graftwork.builtin.schedules:OneCycle"),
+        Component("plateau", "Decay when validation stops improving", "graftwork.builtin.schedules:Plateau"),
     ]
 
 
@@ -51,7 +51,7 @@ def graftwork_strategies() -> list[Component]:
 
 @hookimpl
 def graftwork_storages() -> list[Component]:
-    return [Component("fp32", "Frozen weights stay as they are", "graftwork:Storage")]
+    return [Component("fp32", "Keep frozen weights in fp32", "graftwork:Storage")]
 
 
 @hookimpl

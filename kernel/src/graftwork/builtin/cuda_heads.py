@@ -1,4 +1,4 @@
-"""Output heads whose size is no multiple of 8, for which cuBLAS would take kernels that are several times slower."""
+"""Output heads whose size is not a multiple of 8, for which cuBLAS would use kernels that are several times slower."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The processor, NVIDIA's GPUs and Apple's."""
+"""The CPU, CUDA and MPS devices."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ log = logging.getLogger("graftwork")
 
 
 class Cpu(Device):
-    """With torch's own kernels. graftwork-cpu replaces it with a faster subclass."""
+    """The CPU device, with torch's own kernels. graftwork-cpu replaces it with a faster subclass."""
 
     backend = "gloo"
 

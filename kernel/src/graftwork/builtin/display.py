@@ -1,4 +1,4 @@
-"""A run's progress: loss, rate and time left."""
+"""A run's progress: loss, throughput and time left."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def show(event: Event) -> None:
     elif event.kind == "stepped":
         _displays[event.run].stepped(event)
     elif event.kind == "evaluated":
-        figures = (f"{name} {value:.4f}" for name, value in event.values.items() if name not in ("examples", "seconds"))
-        log.info("step %d validation  %s", event.step, "  ".join(figures))
+        metrics = (f"{name} {value:.4f}" for name, value in event.values.items() if name not in ("examples", "seconds"))
+        log.info("step %d validation  %s", event.step, "  ".join(metrics))
     elif event.kind == "finished":
         _displays.pop(event.run).finished(event)

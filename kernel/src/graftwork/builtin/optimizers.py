@@ -20,12 +20,14 @@ def _can_fuse(groups: list[dict[str, Any]]) -> bool:
 
 
 class AdamSettings(OptimizerSettings):
-    betas: tuple[Beta, Beta] = setting((0.9, 0.999), "Decay of the gradient's mean, and of its square's.")
-    eps: float = setting(1e-8, "Added to the denominator.", gt=0)
+    betas: tuple[Beta, Beta] = setting((0.9, 0.999), "Decay rates of the running means of the gradient and its square.")
+    eps: float = setting(1e-8, "Added to the denominator for numerical stability.", gt=0)
 
 
 class AdamWSettings(AdamSettings):
-    weight_decay: float = setting(0.01, "Decoupled weight decay; biases and norms get none.", ge=0)
+    weight_decay: float = setting(
+        0.01, "Decoupled weight decay. It is not applied to biases and normalization layers.", ge=0
+    )
 
 
 class Adam(Optimizer):
@@ -50,8 +52,8 @@ class RAdam(Optimizer):
 
 
 class SgdSettings(OptimizerSettings):
-    momentum: float = setting(0.0, "Share of the last update that is kept.", ge=0, lt=1)
-    nesterov: bool = setting(False, "Look ahead along the momentum.")
+    momentum: float = setting(0.0, "The momentum factor.", ge=0, lt=1)
+    nesterov: bool = setting(False, "Use Nesterov momentum.")
 
     @pydantic.model_validator(mode="after")
     def _nesterov_needs_momentum(self) -> Self:

@@ -1,4 +1,4 @@
-"""The shapes of the rate after its warm-up."""
+"""Learning rate schedules, which apply after the warm-up."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ log = logging.getLogger("graftwork")
 
 
 class DecaySettings(ScheduleSettings):
-    final: float = setting(0.0, "The rate at the end, as a share of the peak.", ge=0, le=1)
+    final: float = setting(0.0, "The final learning rate, as a fraction of the peak.", ge=0, le=1)
 
 
 class ExponentialSettings(ScheduleSettings):
-    gamma: float = setting(0.999, "What each move multiplies the rate by.", gt=0, le=1)
+    gamma: float = setting(
+        0.999, "The factor by which each update of the schedule multiplies the learning rate.", gt=0, le=1
+    )
 
 
 class Constant(Schedule):
@@ -45,13 +47,13 @@ class Exponential(Schedule):
 
 
 class OneCycleSettings(ScheduleSettings):
-    rise: float = setting(0.3, "Share of the run in which the rate rises.", gt=0, lt=1)
-    start: float = setting(0.04, "The rate at the start, as a share of the peak.", ge=0, le=1)
-    final: float = setting(4e-6, "The rate at the end, as a share of the peak.", ge=0, le=1)
+    rise: float = setting(0.3, "The fraction of the run during which the learning rate rises.", gt=0, lt=1)
+    start: float = setting(0.04, "The initial learning rate, as a fraction of the peak.", ge=0, le=1)
+    final: float = setting(4e-6, "The final learning rate, as a fraction of the peak.", ge=0, le=1)
 
 
 class OneCycle(Schedule):
-    """The rates of torch's OneCycleLR. The momentum stays as it is, and the rise is the warm-up."""
+    """The learning rates of torch's OneCycleLR. The momentum stays as it is, and the rise is the warm-up."""
 
     Settings = OneCycleSettings
 
@@ -78,9 +80,11 @@ def _between(start: float, end: float, progress: float) -> float:
 
 
 class PlateauSettings(ScheduleSettings):
-    patience: int = setting(2, "Evaluations without a new best that are borne; the next one lowers the rate.", ge=0)
-    gamma: float = setting(0.1, "What the rate is then multiplied by.", gt=0, lt=1)
-    final: float = setting(0.0, "The lowest rate, as a share of the peak.", ge=0, le=1)
+    patience: int = setting(
+        2, "How many evaluations without improvement to wait before lowering the learning rate.", ge=0
+    )
+    gamma: float = setting(0.1, "The factor by which the learning rate is lowered.", gt=0, lt=1)
+    final: float = setting(0.0, "The lowest learning rate, as a fraction of the peak.", ge=0, le=1)
 
 
 class Plateau(Schedule):

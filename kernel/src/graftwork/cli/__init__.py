@@ -69,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _take_global_options(arguments: Sequence[str]) -> tuple[list[str], list[str], bool]:
-    """`--debug` and `--plugin` may stand anywhere, and serve plugins' commands too."""
+    """`--debug` and `--plugin` may appear anywhere, and also work for plugins' commands."""
     rest, plugins, debug = [], [], False
     remaining = iter(arguments)
     for argument in remaining:
@@ -144,7 +144,7 @@ def _application(taken_over: dict[str, Callable[..., None]]) -> typer.Typer:
 
 
 def _about(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
-    """Train anything that a plugin offers.
+    """Train and fine-tune PyTorch models. Tasks, adapters and optimizers come from plugins.
 
     Every command also takes --plugin FILE.py, to use a plugin without packaging it, and --debug, to see tracebacks.
     """

@@ -19,7 +19,9 @@ log = logging.getLogger("graftwork")
 
 
 def list_components(
-    kind: Annotated[str | None, typer.Argument(metavar="[KIND]", help="tasks, adapters, plugins, …")] = None,
+    kind: Annotated[
+        str | None, typer.Argument(metavar="[KIND]", help="What to list: tasks, adapters, plugins, …")
+    ] = None,
     as_json: options.Json = False,
     available: Annotated[bool, typer.Option("--available", help="List what `graftwork install` can add.")] = False,
 ) -> None:
@@ -81,7 +83,11 @@ def _list_available(as_json: bool) -> None:
         log.info('To add one: graftwork install NAME. Put an extra in quotes: graftwork install "audio[judge]"')
 
 
-def show(name: Annotated[str, typer.Argument(metavar="NAME", help="A component, or `train` for the loop.")]) -> None:
+def show(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="A component's name, or `train` for the training loop's settings.")
+    ],
+) -> None:
     """Show a component's settings, defaults, presets and data formats."""
     from graftwork.settings.schema import TrainSettings
 

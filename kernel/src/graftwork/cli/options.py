@@ -12,25 +12,38 @@ import typer
 
 from graftwork.progress import printable
 
-Task = Annotated[str, typer.Argument(metavar="TASK", help="See `graftwork list tasks`.")]
+Task = Annotated[str, typer.Argument(metavar="TASK", help="The task to train. See `graftwork list tasks`.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="See `graftwork show`.")]
-Data = Annotated[Path, typer.Option(help="A file or folder, in a format of the task.")]
-SeveralData = Annotated[
-    list[Path], typer.Option(help="A file or folder, in a format of the task; may be repeated (train.data_weights).")
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings or options. `graftwork show NAME` lists them."),
 ]
-Val = Annotated[Path | None, typer.Option(help="Validation data. Without it: the data's own, or a part held out.")]
+Data = Annotated[Path, typer.Option(help="A file or folder in a format that the task reads.")]
+SeveralData = Annotated[
+    list[Path],
+    typer.Option(help="A file or folder in a format that the task reads. Repeat it to mix several datasets."),
+]
+Val = Annotated[
+    Path | None,
+    typer.Option(help="Validation data. By default, the dataset's own validation split or a held-out part."),
+]
 Out = Annotated[Path | None, typer.Option(help="A new folder for the run. Default: runs/TASK-DATE-TIME.")]
-Base = Annotated[str | None, typer.Option(help="Where the weights start: a hub name, a folder, a run or a checkpoint.")]
+Base = Annotated[
+    str | None, typer.Option(help="The base model to start from: a hub name, a folder, a run or a checkpoint.")
+]
 Preset = Annotated[str | None, typer.Option(help="One of the task's presets.")]
-Config = Annotated[list[Path] | None, typer.Option(help="A YAML file of settings, or Hydra's; may be repeated.")]
-MovedBase = Annotated[Path | None, typer.Option("--base", help="Where the base's folder is now, if it has moved.")]
-SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Go on without bad rows, and list them.")]
+Config = Annotated[
+    list[Path] | None, typer.Option(help="A YAML file of settings, or a Hydra config. It may be repeated.")
+]
+MovedBase = Annotated[Path | None, typer.Option("--base", help="The base model's folder, if it has moved.")]
+SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Skip bad rows and list them, instead of stopping.")]
 FollowLinks = Annotated[bool, typer.Option("--follow-links", help="Follow links that lead out of the data's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Checkpoint = Annotated[str, typer.Option(help="best, last, or a step.")]
-Device = Annotated[str, typer.Option(help="See `graftwork list devices`.")]
-Precision = Annotated[str, typer.Option(help="fp32, bf16, fp16 or int8. auto: fp32 on a CPU, else as trained.")]
+Checkpoint = Annotated[str, typer.Option(help="The checkpoint to use: best, last, or a step number.")]
+Device = Annotated[str, typer.Option(help="The device to run on. See `graftwork list devices`.")]
+Precision = Annotated[
+    str, typer.Option(help="fp32, bf16, fp16 or int8. auto means fp32 on a CPU, and otherwise the training precision.")
+]
 
 
 def print_json(value: Any) -> None:

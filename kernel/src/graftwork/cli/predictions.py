@@ -112,6 +112,6 @@ def _file_stem(row_id: str, taken: set[str]) -> str:
         number += 1
         stem = f"{safe}-{number}"
     if stem != row_id:
-        log.warning('The id "%s" is repeated, or is no plain file name. Its files are named "%s".', row_id, stem)
+        log.warning('The id "%s" is repeated, or is not a valid file name. Its files are named "%s".', row_id, stem)
     taken.add(stem.casefold())
     return stem

@@ -16,10 +16,10 @@ from graftwork.first_party import installed, packages
 from graftwork.registry import get_registry, kernel_version
 
 _SUMMARIES = {
-    "task": "Tell the language of a text",
+    "task": "Identify the language of a text",
     "adapter": "A learned gain on each linear layer",
     "optimizer": "Descent by the sign of the momentum",
-    "device": "The processor, without denormal numbers",
+    "device": "The CPU, without denormal numbers",
 }
 _TRY = {
     "task": "graftwork demo $name",
@@ -31,10 +31,10 @@ _TRY = {
 
 def new(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The component's name, such as my-task.")],
-    kind: Annotated[str, typer.Option(help="task, adapter, optimizer or device.")] = "task",
+    kind: Annotated[str, typer.Option(help="What to create: task, adapter, optimizer or device.")] = "task",
     out: Annotated[Path | None, typer.Option(help="The new folder. Default: graftwork-NAME.")] = None,
 ) -> None:
-    """Write a working plugin, with its tests, to make your own."""
+    """Create a working plugin with tests, to start your own from."""
     from graftwork.run.files import atomic
 
     if kind not in _TRY:

@@ -49,7 +49,7 @@ def resume(
     run: options.Run,
     overrides: options.Overrides = None,
     data: Annotated[list[Path] | None, typer.Option(help="Where the data is now, if it has moved.")] = None,
-    val: Annotated[Path | None, typer.Option(help="Likewise for the validation data.")] = None,
+    val: Annotated[Path | None, typer.Option(help="Where the validation data is now, if it has moved.")] = None,
     base: options.MovedBase = None,
     follow_links: options.FollowLinks = False,
 ) -> None:
@@ -69,11 +69,15 @@ def check(
     config: options.Config = None,
     skip_bad: options.SkipBad = False,
     follow_links: options.FollowLinks = False,
-    data_only: Annotated[bool, typer.Option("--data-only", help="Only read, validate and fingerprint.")] = False,
+    data_only: Annotated[
+        bool, typer.Option("--data-only", help="Only read, validate and fingerprint the data.")
+    ] = False,
     as_json: options.Json = False,
-    out: Annotated[Path | None, typer.Option(help="Only checked to be free; nothing is written.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Check that this folder could be used for the run. Nothing is written.")
+    ] = None,
 ) -> None:
-    """Try a job before you start it: read all data, and take a real step."""
+    """Test a job by reading all its data and taking a real step."""
     from graftwork.run.folder import refuse_occupied
 
     if out:
@@ -115,7 +119,7 @@ def check(
 
 
 def demo(
-    task: Annotated[str | None, typer.Argument(metavar="[TASK]", help="Default: the first that is installed.")] = None,
+    task: Annotated[str | None, typer.Argument(metavar="[TASK]", help="By default, the first installed task.")] = None,
     overrides: options.Overrides = None,
     out: options.Out = None,
 ) -> None:

@@ -24,7 +24,9 @@ def evaluate(
     run: options.Run,
     data: options.Data,
     overrides: options.Overrides = None,
-    split: Annotated[str | None, typer.Option(help="train, val, test or all. Default: test, else val.")] = None,
+    split: Annotated[
+        str | None, typer.Option(help="train, val, test or all. By default test, or val if there is no test split.")
+    ] = None,
     checkpoint: options.Checkpoint = "best",
     device: options.Device = "auto",
     precision: options.Precision = "auto",
@@ -34,10 +36,10 @@ def evaluate(
     as_json: options.Json = False,
     show_all: Annotated[bool, typer.Option("--all", help="Print every metric, and not only the main ones.")] = False,
     out: Annotated[
-        Path | None, typer.Option(help="A folder for the details. The report shows those in RUN/evaluations/NAME.")
+        Path | None, typer.Option(help="A folder for per-example results. The report shows RUN/evaluations/NAME.")
     ] = None,
 ) -> None:
-    """Measure a run on data. For an index, see `graftwork evaluate INDEX --help`."""
+    """Compute a run's metrics on a dataset. For an index, see `graftwork evaluate INDEX --help`."""
     loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision, base=base)
     metrics = loaded.evaluate(data, split, overrides, skip_bad=skip_bad, out=out, follow_links=follow_links)
     if as_json:
@@ -56,9 +58,12 @@ def evaluate(
 def predict(
     run: options.Run,
     overrides: options.Overrides = None,
-    text: Annotated[list[str] | None, typer.Option(help="A text to predict; may be repeated.")] = None,
+    text: Annotated[list[str] | None, typer.Option(help="An input text. It may be repeated.")] = None,
     input: Annotated[Path | None, typer.Option(help="A file of records, or a .txt with a text on each line.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Results. Default: standard output; files in predictions/.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Where to write the results. By default, standard output, with files in predictions/."),
+    ] = None,
     checkpoint: options.Checkpoint = "best",
     device: options.Device = "auto",
     precision: options.Precision = "auto",
@@ -66,7 +71,7 @@ def predict(
     skip_bad: options.SkipBad = False,
     follow_links: options.FollowLinks = False,
 ) -> None:
-    """Apply a run to a text, or to a file of them."""
+    """Run the trained model on a text, or on a file of inputs."""
     if bool(text) == bool(input):
         raise UserError("Give either --text TEXT or --input FILE.")
     loaded = graftwork.load(run, checkpoint=checkpoint, device=device, precision=precision, base=base)
@@ -82,13 +87,13 @@ def predict(
 
 def export(
     run: options.Run,
-    format: Annotated[str, typer.Option(help="As the task or adapter offers: onnx, peft, transformers, …")],
+    format: Annotated[str, typer.Option(help="A format that the task or adapter offers: onnx, peft, transformers, …")],
     out: Annotated[Path, typer.Option(help="A new path, or that of an earlier export in this format.")],
     checkpoint: options.Checkpoint = "best",
     base: options.MovedBase = None,
     overrides: options.Overrides = None,
 ) -> None:
-    """Write a run in another library's format, checked against the trained model."""
+    """Export a run for another library, and verify the result."""
     difference = graftwork.load(run, checkpoint=checkpoint, device="cpu", base=base).export(format, out, overrides)
     log.info("Reloaded and compared with the trained model: the largest difference is %.1e.", difference)
     print(out)

@@ -16,7 +16,10 @@ from graftwork.settings import schema as _settings
 
 
 class Adapter(ABC):
-    """Which weights learn. An adapter knows no task: it works on any model's layers."""
+    """A parameter-efficient fine-tuning method, such as LoRA.
+
+    It is independent of the task, and works on any model's layers.
+    """
 
     Settings: ClassVar[type[_settings.Settings]] = _settings.Settings
 
@@ -27,7 +30,7 @@ class Adapter(ABC):
     def attach(self, model: nn.Module, targets: Sequence[str]) -> None:
         """Change the frozen `model` in place, without changing its outputs. `targets` are the task's defaults.
 
-        Keep the base's `Parameter` objects. Whatever requires a gradient afterwards is trained and saved.
+        Keep the base model's `Parameter` objects. Whatever requires a gradient afterwards is trained and saved.
         """
 
     @abstractmethod
@@ -35,14 +38,14 @@ class Adapter(ABC):
         """Turn an adapted model (the kernel passes a copy) into plain layers with equal outputs, untied if need be."""
 
     def scaled_update(self, model: nn.Module, share: float) -> Mapping[Tensor, Tensor]:
-        """For `train.keep_base`: new values for parameters, with which each layer's update is `share` of what it is.
+        """For `train.keep_base`, return new parameter values that scale each layer's update by `share`.
 
         Do not change `model`. Parameters that are left out are averaged with their initial values. That is right
         where the merged weights are linear in them (a bias, a scale), and wrong for the factors of a product.
         """
         raise UserError(
-            f"the adapter {type(self).__name__} cannot scale its update, so the result would be no average with the "
-            "base model. Set train.keep_base=0, or implement `scaled_update` in the adapter.",
+            f"the adapter {type(self).__name__} cannot scale its update, so the result would not be an average with "
+            "the base model. Set train.keep_base=0, or implement `scaled_update` in the adapter.",
             place="train.keep_base",
         )
 
@@ -57,9 +60,9 @@ class Adapter(ABC):
         accepts: Callable[[nn.Module], bool],
         defaults: Sequence[str] = (),
     ) -> dict[str, nn.Module]:
-        """The layers that `targets` name, in full, by their ending or with `*`. Each must match one.
+        """Return the layers that `targets` match by full name, suffix or `*`. Every target must match a layer.
 
-        Where `targets` is `None`, the task's `defaults`, less those that this adapter cannot take.
+        If `targets` is `None`, the task's `defaults` are used, except those that this adapter does not support.
         """
         layers = {name: module for name, module in model.named_modules() if name and accepts(module)}
 
@@ -88,7 +91,7 @@ class Adapter(ABC):
     def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
         """Put each layer's replacement in its place, under every name that it has."""
         for parent in list(model.modules()):
-            for name, child in parent._modules.items():  # `named_children` would pass over a second name
+            for name, child in parent._modules.items():  # `named_children` would skip a second name
                 if child is not None and child in replacements:
                     replacements[child].train(child.training)
                     parent._modules[name] = replacements[child]

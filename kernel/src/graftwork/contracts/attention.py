@@ -23,7 +23,7 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
 ) -> Tensor:
-    """Attend within each packed sequence; with `window`, only to rows that are fewer than so many places away.
+    """Attend within each packed sequence; with `window`, only to rows that are fewer than `window` positions away.
 
     N rows, H heads, G key heads (a divisor of H), D head width. query [N, H, D], key and value [N, G, D] -> [N, H, D]
     """

@@ -25,18 +25,20 @@ _in_session: list[tuple[str, type[Device]]] = []
 
 
 class DeviceSettings(Settings):
-    """What every device takes, so that `device=auto` means the same settings everywhere."""
+    """The settings that every device has, so that `device=auto` means the same settings everywhere."""
 
     threads: int | None = setting(
-        None, "CPU threads per process. null: the cores, divided among the processes.", ge=1, le=4096
+        None, "CPU threads per process. By default, the cores are divided among the processes.", ge=1, le=4096
     )
-    ids: list[int] | None = setting(None, "Which accelerators to use, one per process: [2,3].")
-    memory_fraction: float | None = setting(None, "Share of an accelerator's memory that may be used.", gt=0, le=1)
-    deterministic: bool = setting(False, "Use only algorithms that repeat exactly; slower on accelerators.")
+    ids: list[int] | None = setting(None, "Which accelerators to use, one per process, such as [2,3].")
+    memory_fraction: float | None = setting(
+        None, "The fraction of an accelerator's memory that may be used.", gt=0, le=1
+    )
+    deterministic: bool = setting(False, "Use only deterministic algorithms. This is slower on accelerators.")
 
 
 class Device(ABC):
-    """Where the work is done. The kernel builds Fabric's strategy and precision from these answers."""
+    """A kind of hardware to train on. The kernel configures Fabric's strategy and precision from these methods."""
 
     Settings: ClassVar[type[DeviceSettings]] = DeviceSettings
     backend: ClassVar[str | None] = None
@@ -58,16 +60,16 @@ class Device(ABC):
         return ("fp32",)
 
     def inference_precisions(self) -> Sequence[str]:
-        """Those in which a trained model can be used. Any beyond `precisions`, such as int8, is up to `tune`."""
+        """The precisions available for inference. `tune` must implement any beyond `precisions`, such as int8."""
         return self.precisions()
 
     def describe(self) -> str:
-        """For `graftwork doctor`."""
+        """Describe the device for `graftwork doctor`."""
         return f"precisions {', '.join(self.precisions())}"
 
     @contextmanager
     def session(self, index: int, processes: int, precision: str) -> Iterator[None]:
-        """Set the process up for work in one of its precisions, and put it back afterwards."""
+        """Set the process up to work in the given precision, and restore its state afterwards."""
         threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
         torch.set_num_threads(self.settings.threads or max(1, threads // processes))
         if self.settings.deterministic:
@@ -82,7 +84,10 @@ class Device(ABC):
                 torch.use_deterministic_algorithms(deterministic)
 
     def tune(self, model: torch.nn.Module) -> None:
-        """Swap layers for faster equals, in place, keeping every parameter and its name. Called inside `session`."""
+        """Replace layers with faster equivalents, in place, keeping every parameter and its name.
+
+        Called inside `session`.
+        """
 
     @staticmethod
     def untune(model: torch.nn.Module) -> None:
@@ -129,7 +134,10 @@ class Device(ABC):
         seed_host(seed)
 
     def generator_state(self) -> Any:
-        """Of all that `seed` seeds, so that a recomputed block draws what it drew, and a host keeps its own stream."""
+        """The state of every generator that `seed` seeds.
+
+        It is restored for activation checkpointing, and for the calling program.
+        """
         own = getattr(torch.get_device_module(self.torch_device(0)), "get_rng_state", lambda: None)
         return random.getstate(), np.random.get_state(), torch.get_rng_state(), own()
 
@@ -141,11 +149,11 @@ class Device(ABC):
             torch.get_device_module(self.torch_device(0)).set_rng_state(state[3])
 
     def memory(self) -> int | None:
-        """The bytes that this device has, where that is known."""
+        """The device's total memory in bytes, if it is known."""
         return None
 
     def peak_memory(self) -> int | None:
-        """The most bytes in use so far, where that is known."""
+        """The peak memory use so far in bytes, if it is known."""
         return None
 
 

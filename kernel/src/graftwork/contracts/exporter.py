@@ -16,9 +16,9 @@ class Exporter(ABC):
     """
 
     Options: ClassVar[type[Settings]] = Settings
-    """What the format takes as KEY=VALUE."""
+    """The options that the format accepts as KEY=VALUE."""
     options: Any
-    """Those, set before `write`."""
+    """The validated options, set before `write` is called."""
     out: Path
     """Where the result will end up, for files that are named after it. Set before `write`."""
     tolerance: float = 1e-3

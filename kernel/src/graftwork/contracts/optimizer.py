@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 
 class OptimizerSettings(Settings):
-    """What every optimizer takes."""
+    """The settings that every optimizer has."""
 
-    lr: float = setting(1e-3, "Learning rate, at the schedule's peak.", gt=0)
-    weight_decay: float = setting(0.0, "Weight decay; biases and norms get none.", ge=0)
+    lr: float = setting(1e-3, "The peak learning rate.", gt=0)
+    weight_decay: float = setting(0.0, "Weight decay. It is not applied to biases and normalization layers.", ge=0)
 
 
 class Optimizer(Stateful, ABC):
-    """How the weights are updated."""
+    """Builds the torch optimizer that updates the weights."""
 
     Settings: ClassVar[type[OptimizerSettings]] = OptimizerSettings
 
@@ -32,7 +32,7 @@ class Optimizer(Stateful, ABC):
         """Make the optimizer from groups with `params`, `lr` and `weight_decay`; they may be split further.
 
         The kernel scales each group's `lr` by the schedule, and checkpoints `state` and `param_groups`, which may
-        hold tensors, numbers, text, and lists and dicts of them. It is called again where weights have thawed.
+        hold tensors, numbers, text, and lists and dicts of them. It is called again after unfreezing.
         """
 
     def has_converged(self) -> bool:
@@ -41,15 +41,19 @@ class Optimizer(Stateful, ABC):
 
 
 class ScheduleSettings(Settings):
-    """What every schedule takes."""
+    """The settings that every learning rate schedule has."""
 
-    warmup: float = setting(0, "Linear warm-up: a number of steps, or below 1 a share of the run.", ge=0)
-    every: int = setting(1, "After the warm-up, the rate moves once in so many units.", ge=1)
-    unit: Literal["step", "epoch"] = setting("step", "What `every` counts.")
+    warmup: float = setting(
+        0, "The length of the linear warm-up in steps. A value below 1 is a fraction of the run.", ge=0
+    )
+    every: int = setting(
+        1, "How many steps or epochs pass between changes of the learning rate, after the warm-up.", ge=1
+    )
+    unit: Literal["step", "epoch"] = setting("step", "Whether `every` counts steps or epochs.")
 
 
 class Schedule(Stateful, ABC):
-    """How the rate moves: a function of the step, and perhaps of the evaluations."""
+    """A learning rate schedule: a function of the step, and optionally of the evaluations."""
 
     Settings: ClassVar[type[ScheduleSettings]] = ScheduleSettings
 
@@ -58,13 +62,16 @@ class Schedule(Stateful, ABC):
 
     @abstractmethod
     def shape(self, progress: float, moves: int) -> float:
-        """The share of the peak rate after the warm-up: `progress` runs from 0 towards 1 in `moves` so far."""
+        """Return the learning rate after the warm-up, as a fraction of the peak.
+
+        `progress` runs from 0 towards 1, and `moves` counts the schedule's updates so far.
+        """
 
     def evaluated(self, is_best: bool) -> None:
-        """After each evaluation. What it changes belongs in `checkpoint_state`."""
+        """Called after each evaluation. Return any state that it changes from `checkpoint_state`."""
 
     def factor(self, step: int, total_steps: int, steps_per_epoch: int) -> float:
-        """The share of the peak rate for the update that follows `step` finished ones."""
+        """The fraction of the peak learning rate to use after `step` completed steps."""
         warmup = self.settings.warmup
         warmup = round(warmup * total_steps if warmup < 1 else warmup)
         if step < warmup:

@@ -7,8 +7,8 @@ from typing import Any
 
 class Stateful:
     def checkpoint_state(self) -> Any:
-        """What else a resumed run needs: tensors, numbers, text, and lists and dicts of them."""
+        """Return any extra state that a resumed run needs: tensors, numbers, text, and lists and dicts of them."""
         return None
 
     def restore_state(self, state: Any) -> None:
-        """Take back what `checkpoint_state` gave, once the weights and the optimizer's state are loaded."""
+        """Restore what `checkpoint_state` returned, once the weights and the optimizer's state are loaded."""

@@ -29,7 +29,7 @@ class References(Protocol):
 
 @dataclass(eq=False, repr=False)
 class Step:
-    """The second half of `Task.loss`'s input."""
+    """The current training step, as passed to `Task.loss`."""
 
     number: int
     """Counts from 1, and is 0 in evaluation."""
@@ -43,7 +43,7 @@ class Step:
     epoch: int = 0
     """Counts from 0."""
     total: int = 0
-    """The steps of the whole run; 0 in evaluation."""
+    """The number of steps in the whole run, or 0 in evaluation."""
     _is_dummy: bool = False
     """This process has no example in the step, and takes part with a borrowed one."""
 
@@ -53,20 +53,26 @@ class Step:
 
     @property
     def references(self) -> Mapping[str, nn.Module]:
-        """What `Task.references` gave: frozen, in eval mode, and on the device."""
+        """The models that `Task.references` returned: frozen, in eval mode, and on the device."""
         return self._references.models
 
     def without_adapter(self) -> AbstractContextManager[Any]:
-        """Meanwhile the model is the base, in eval mode and without gradients. With no adapter, that takes a copy."""
+        """Inside this block, the model acts as the base model, in eval mode and without gradients.
+
+        If there is no adapter, this needs a copy of the model.
+        """
         return self._references.without_adapter()
 
     def generators(self) -> list[torch.Generator]:
-        """A new CPU generator for each example of the batch, the same in any layout. Draw noise and crops from it."""
+        """A new CPU generator for each example of the batch, to draw noise and crops from.
+
+        Its seed does not depend on how the batch is divided.
+        """
         seeds = (example_seed(self._seed, self.number, index) for index in self._indices)
         return [torch.Generator().manual_seed(seed) for seed in seeds]
 
     def chunked(self, function: Callable[[Any], Tensor], inputs: Any) -> Tensor:
-        """`function(inputs)`, a micro-batch at a time, holding the activations of only one.
+        """Compute `function(inputs)` one micro-batch at a time, keeping the activations of only one in memory.
 
         `inputs` is anything that has a length and can be sliced.
         """
@@ -81,12 +87,15 @@ class Step:
         return torch.cat(results)
 
     def gather(self, rows: Tensor) -> Tensor:
-        """The rows of all processes, in their order. Differentiable; shares may be uneven or empty."""
+        """Concatenate the rows of all processes in rank order.
+
+        This is differentiable, and processes may have different numbers of rows, or none.
+        """
         return self._world.gather_rows(rows[:0] if self._is_dummy else rows)
 
 
 class Context:
-    """For `Task.evaluate` and `Task.before_epoch`, which run in every process."""
+    """Passed to `Task.evaluate` and `Task.before_epoch`, which run in every process."""
 
     def __init__(
         self,
@@ -105,13 +114,13 @@ class Context:
         self.options = options
         """The task's `EvaluateOptions`."""
         self.final = final
-        """True under `graftwork evaluate`, which wants the full figures; False in training."""
+        """True under `graftwork evaluate`, which wants all metrics, and False during training."""
         self.untrained = untrained
-        """Where `final`, a function that makes the model as it was before step 1."""
+        """If `final`, a function that builds the model as it was before step 1."""
         self.seen_in_training = 0
-        """Where `final`, how many of the examples belong to a group that the run has trained on."""
+        """If `final`, how many of the examples belong to a group that the run has trained on."""
         self.chose_checkpoint = False
-        """Where `final`, whether these examples chose the checkpoint, so that their figures flatter it."""
+        """If `final`, whether these examples chose the checkpoint, which makes their metrics too optimistic."""
 
     def share(self, count: int) -> range:
         """This process's part of `range(count)`; the parts follow each other in process order."""

@@ -26,12 +26,12 @@ class LazyWeight(Tensor):
         raise NotImplementedError
 
     def read_from(self, read: Callable[[], Tensor]) -> None:
-        """Take other values, those of a checkpoint for example."""
+        """Replace the values, for example with those of a checkpoint."""
         raise NotImplementedError
 
 
 class Storage:
-    """A value of `train.frozen`. This base class leaves the weights in fp32."""
+    """A way to store frozen weights, chosen with `train.frozen`. This base class leaves the weights in fp32."""
 
     defer: Defer | None = None
     """If given, a loader may leave weights on disk, so that they are never all in memory in fp32."""

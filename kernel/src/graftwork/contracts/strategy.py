@@ -22,9 +22,9 @@ OptimizerState = Mapping[str, dict[str, Any]]
 
 
 class Strategy:
-    """How weights, gradients and optimizer state lie among the processes. As it stands, it is that of one process.
+    """How weights, gradients and optimizer state are distributed. This base class is for a single process.
 
-    `settings` are `train.*`, resolved. `world` has this process's `rank`, their `size`, and its `device`.
+    `settings` are `train.*`, resolved. `world` has this process's `rank` and `device`, and the world `size`.
     """
 
     equal_micro_batches: ClassVar[bool] = False
@@ -48,7 +48,7 @@ class Strategy:
         return 1, 1, 1
 
     def fabric_strategy(self) -> Any:
-        """The strategy that Fabric runs; `None` where Fabric only sees to this process's precision."""
+        """The strategy that Fabric runs; `None` if Fabric only handles this process's precision."""
         return None
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
@@ -66,7 +66,7 @@ class Strategy:
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
-        """Meanwhile each process can use the model on its own, without training it: to evaluate, or to generate."""
+        """Inside this block, each process can use the model on its own to evaluate or generate, but not to train."""
         yield
 
     def try_alone(self, loss: Callable[[], Tensor]) -> None:
@@ -74,12 +74,15 @@ class Strategy:
         loss().backward()
 
     def backward(self, last: bool, *arguments: Any) -> None:
-        """One micro-batch, which may be the step's `last`."""
+        """Run the forward and backward pass of one micro-batch, which may be the step's `last`."""
         self.fabric.backward(self.module(*arguments))
 
     @staticmethod
     def gradients(parameters: Sequence[Tensor]) -> list[Any]:
-        """A parameter without one gets zeros, or its update would depend on the layout."""
+        """Return the gradients.
+
+        A parameter without one gets zeros, so that its update does not depend on how the batch is divided.
+        """
         for parameter in parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
@@ -88,7 +91,7 @@ class Strategy:
         return [parameter.grad for parameter in parameters]
 
     def gradient_norms(self, parameters: Sequence[Tensor]) -> Tensor:
-        """One for each parameter, the same in every process."""
+        """Return each parameter's gradient norm, which must be the same in every process."""
         return torch.stack(torch._foreach_norm(self.gradients(parameters))).float()
 
     def step(self, optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor], factor: float) -> None:
@@ -102,7 +105,7 @@ class Strategy:
         optimizer.step()
 
     def whole(self, tensor: Tensor) -> Tensor:
-        """All of a weight, or of its optimizer state. Every process asks, in the same order."""
+        """Gather a full weight or optimizer state tensor. Every process calls this, in the same order."""
         return tensor.detach()
 
     def part(self, parameter: Tensor, whole: Tensor) -> Tensor:
@@ -110,7 +113,7 @@ class Strategy:
         return whole.to(parameter.device, copy=True)
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> OptimizerState:
-        """Its tensors go through `whole`, one at a time."""
+        """The optimizer state to save. Its tensors go through `whole`, one at a time."""
         return {name: dict(optimizer.state[p]) for name, p in parameters.items() if p in optimizer.state}
 
     def load_optimizer_state(

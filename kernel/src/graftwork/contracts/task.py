@@ -27,7 +27,7 @@ from graftwork.settings import schema as _settings
 
 
 class Task(Stateful, ABC):
-    """What to learn. A simple task writes `read`, `build` and `loss`; the rest have defaults.
+    """Defines the data, the model and the loss. Implement `read`, `build` and `loss`; the rest have defaults.
 
     The constructor must be cheap and must not need `fit` to have run: load tokenizers and the like
     on first use (`functools.cached_property`). Raise `UserError` for whatever the user can fix.
@@ -37,7 +37,7 @@ class Task(Stateful, ABC):
 
     @abstractmethod
     def read(self, source: Source) -> Iterable[Example]:
-        """Yield examples; hand bad rows to `source.reject`. Needs no base and no assets."""
+        """Yield examples, and pass bad rows to `source.reject`. This must work without the base model and assets."""
 
     @abstractmethod
     def build(self) -> nn.Module:
@@ -45,7 +45,7 @@ class Task(Stateful, ABC):
 
     @abstractmethod
     def loss(self, model: Any, batch: Any, step: Step) -> Losses:
-        """Per-example losses or sums, never a mean. The batch is on the device; validation calls this too."""
+        """Return per-example losses or sums, never a mean. The batch is on the device. Validation calls this too."""
 
     # What it is given, and what users can set
 
@@ -58,7 +58,7 @@ class Task(Stateful, ABC):
     formats: ClassVar[str] = ""
     """The data that `read` takes, for `graftwork show`."""
     device: torch.device = torch.device("cpu")
-    """Where this process works, for what the task runs beside the model: a codec in `prepare`, say."""
+    """This process's device, for other models that the task runs, such as a codec in `prepare`."""
 
     def __init__(self, settings: Any, assets: Assets, base: Base | None) -> None:
         self.settings = settings
@@ -72,21 +72,24 @@ class Task(Stateful, ABC):
     # To tokenize, compute features or learn a vocabulary before step 1
 
     prepared_by: ClassVar[Sequence[str] | None] = None
-    """The settings that shape `prepare`'s result, and so key its cache. By default all."""
+    """The settings that affect `prepare`'s result, and so belong in its cache key. By default, all do."""
 
     def fit(self, examples: Iterable[Example]) -> None:
         """Store in `self.assets` what is learned from the training examples before step 1.
 
-        Called once per run; `examples` can be iterated repeatedly. Where the base is a run, its
+        Called once per run; `examples` can be iterated repeatedly. If `--base` is a run, its
         assets are already there: append to vocabularies, and keep statistics.
         """
 
     def prepare(self, examples: Sequence[Example]) -> Iterable[Mapping[str, Any] | Problem]:
-        """For each example of a chunk, an item (numbers, arrays ragged on axis 0, text) or a problem."""
+        """Preprocess a chunk of examples.
+
+        For each, yield a `Problem`, or a dict of numbers, text and arrays whose first axis may vary in length.
+        """
         return [example.values for example in examples]
 
     def describe(self, dataset: Dataset) -> Iterable[str]:
-        """Facts about the prepared training data, printed before step 1: the share cut, say."""
+        """Facts about the prepared training data, printed before step 1, such as how much was truncated."""
         return ()
 
     def render(self, item: Item, dataset: Dataset) -> str:
@@ -104,7 +107,10 @@ class Task(Stateful, ABC):
     whole share, and uses `step.chunked` and `step.gather`."""
 
     def augment(self, item: Item, generator: torch.Generator) -> Mapping[str, Any]:
-        """A training example as this step is to see it. `generator` and the global ones are seeded for the two."""
+        """Return a randomly augmented training example.
+
+        `generator` and the global generators are seeded from the example and the step.
+        """
         return item
 
     def collate(self, items: Sequence[Item], dataset: Dataset) -> Any:
@@ -112,11 +118,14 @@ class Task(Stateful, ABC):
         return {key: _stack([item[key] for item in items], key) for key in items[0]}
 
     def counts(self, batch: Any) -> Mapping[str, int]:
-        """What each term is a mean over, with the same keys for every batch. By default examples."""
+        """For a loss averaged over something other than examples, such as tokens, return how many the batch has.
+
+        The keys are names of loss terms, and must be the same for every batch.
+        """
         return {}
 
     def lengths(self, dataset: Dataset) -> np.ndarray:
-        """The work in each item, by which a batch is divided. By default its longest array."""
+        """The cost of each item, used to divide a batch evenly. By default, the length of its longest array."""
         return dataset.lengths()
 
     def shared_work(self, dataset: Dataset) -> np.ndarray | None:
@@ -131,7 +140,7 @@ class Task(Stateful, ABC):
     """Whether the task itself refuses a wrong monitor before step 1. If not, the kernel evaluates once to check it."""
 
     main_metrics: ClassVar[Sequence[str]] = ()
-    """The endings of the metrics that `graftwork evaluate` prints without `--all`. By default it prints all.
+    """The suffixes of the metrics that `graftwork evaluate` prints without `--all`. By default it prints all.
     With these, it also computes the loss only on a sample."""
 
     def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
@@ -139,11 +148,11 @@ class Task(Stateful, ABC):
         return Evaluation()
 
     def monitor_for(self, validation: Dataset) -> Monitor:
-        """Where the metrics that `evaluate` gives depend on the data. By default `monitor`."""
+        """Choose the monitor when the metrics that `evaluate` returns depend on the data. By default, `monitor`."""
         return self.monitor
 
     def summarise(self, validation: Dataset, metrics: Mapping[str, float]) -> Iterable[str]:
-        """Lines that end training, given the best checkpoint's metrics. Called in the first process only."""
+        """Lines to print when training ends, given the best checkpoint's metrics. Called in the first process only."""
         return ()
 
     # To predict, serve and export
@@ -156,7 +165,10 @@ class Task(Stateful, ABC):
     """Fields of a row that `predict` opens as files. A server takes audio or images in them, and no paths."""
 
     def predict(self, model: Any, rows: Sequence[Record], options: Any) -> Iterable[Output]:
-        """One output per row, in order, whatever the other rows. `--text` arrives as the field `text`."""
+        """Return one output per row, in order, each independent of the other rows.
+
+        `--text` arrives as the field `text`.
+        """
         raise UserError(f"{type(self).__name__} does not predict. Use `graftwork evaluate` on its runs.")
 
     def speed_up_predict(self, model: Any) -> None:
@@ -177,7 +189,7 @@ class Task(Stateful, ABC):
         return "predictions.jsonl", lines
 
     def split_row(self, row: Record, options: Any) -> Sequence[Mapping[str, Any]]:
-        """Rows whose audio, one after another, is this row's, so that a server can send each as it is ready.
+        """Split a row into shorter rows whose audio can be concatenated, so that a server can stream it.
 
         Raise `UserError` if `predict` would refuse any of them. It may be called while `predict` runs.
         """
@@ -195,7 +207,7 @@ class Task(Stateful, ABC):
 
     @classmethod
     def pin_base(cls, name: str) -> str:
-        """The current revision of a `--base` that is no path: a hub name."""
+        """Return the current revision of a `--base` that is a hub name and not a path."""
         raise UserError(f"--base {name}: there is no such file or folder. Check the path; this task takes no hub name.")
 
     @classmethod
@@ -204,21 +216,21 @@ class Task(Stateful, ABC):
         return None
 
     def load_base(self, model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, int]:
-        """Load an earlier run's or an imported checkpoint's weights; return what is fresh, as `fresh` does.
+        """Load an earlier run's or an imported checkpoint's weights; return the new parameters, as `fresh` does.
 
-        By default a missing parameter is fresh, and so are the rows by which one has grown.
+        By default, missing parameters are newly initialised, and so are the rows by which one has grown.
         """
         return load_grown(model, weights)
 
     def fresh(self, model: nn.Module) -> Mapping[str, int]:
-        """Parameters that `self.base` did not give, each with its first new row (0: all of it).
+        """The newly initialised parameters, each with its first new row, or 0 if all of it is new.
 
         They always train and are always saved, whatever the adapter.
         """
         return {}
 
     def adapter_targets(self, model: nn.Module) -> Sequence[str]:
-        """Names (or their endings) of the layers that an adapter takes by default."""
+        """The names, or name suffixes, of the layers that an adapter targets by default."""
         return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)]
 
     def blocks(self, model: nn.Module) -> Iterable[nn.Module]:
@@ -235,13 +247,13 @@ class Task(Stateful, ABC):
     # For training that is more than one loss and one optimizer
 
     def parameter_groups(self, model: nn.Module) -> Iterable[Group]:
-        """Parameters that do not take the optimizer's learning rate and weight decay."""
+        """Groups of parameters with their own learning rate or weight decay."""
         return ()
 
     def phases(self, model: nn.Module) -> Mapping[str, Iterable[nn.Parameter] | Group]:
         """Sets of parameters with an optimizer each, updated in this order within a step.
 
-        `loss` is called for each, with `step.phase`, and trains that set alone. With no terms, a phase sits a step out.
+        `loss` is called for each, with `step.phase`, and trains that set alone. A phase that returns `{}` is skipped.
         """
         return {}
 
@@ -253,17 +265,20 @@ class Task(Stateful, ABC):
         return {}
 
     def penalty(self, model: Any) -> Tensor | None:
-        """A cost of the weights themselves, added once per step."""
+        """A regularization term on the weights, added to the loss once per step."""
         return None
 
     def after_step(self, model: Any, step: Step) -> None:
-        """After the update, without gradients, in every process: clamp weights, or move a teacher within the model."""
+        """Called in every process after the update, without gradients.
+
+        Use it to clamp weights, or to update an EMA teacher that is part of the model.
+        """
 
     def before_epoch(self, model: Any, dataset: Dataset, context: Context) -> Mapping[str, Tensor]:
         """Tensors for the coming epoch (mined negatives), which `collate` finds in `dataset.shared`.
 
         Called in every process, in eval mode; the first process's result is shared and checkpointed.
-        It may freeze and thaw: what `requires_grad` says at a step is what trains in it.
+        It may freeze and unfreeze weights: each step trains those that require a gradient at that time.
         """
         return {}
 
@@ -275,7 +290,7 @@ class Task(Stateful, ABC):
         raise UserError(f"{cls.__name__} has no sample data. Train it on yours with `graftwork train`.")
 
     def demonstrate(self, run: Any, sample: Sample) -> Iterable[str]:
-        """Lines that end the demo, given its `Run`. Where there are none, the kernel predicts the sample's rows."""
+        """Lines that end the demo, given its `Run`. If there are none, the kernel predicts the sample's rows."""
         return ()
 
 

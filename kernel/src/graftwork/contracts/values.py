@@ -34,7 +34,7 @@ class Base:
 
 @dataclass(frozen=True)
 class Imported:
-    """Another trainer's checkpoint, in this task's terms."""
+    """Another trainer's checkpoint, converted for this task."""
 
     weights: Mapping[str, Tensor]
     settings: Mapping[str, Any] = field(default_factory=dict)

@@ -82,17 +82,19 @@ def load_grown(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, int
     """Copy `weights` into `model`; return each parameter's first row that they did not fill."""
     targets = dict(model.named_parameters(remove_duplicate=False)) | persistent_buffers(model)
     if unknown := sorted(set(weights) - set(targets)):
-        raise UserError(f"--base: its weight {unknown[0]} has no place in this model. Use a base of the same shape.")
+        raise UserError(
+            f"--base: its weight {unknown[0]} has no place in this model. Use a base model of the same shape."
+        )
     filled: dict[Tensor, tuple[str, torch.Size]] = {}
     for name, given in weights.items():
         target = targets[name]
         if given.shape != target.shape and (given.shape[1:] != target.shape[1:] or given.numel() > target.numel()):
             raise UserError(
                 f"--base: its {name} has shape {list(given.shape)}, but this model needs {list(target.shape)}. "
-                "Leave the settings that shape the model as the base has them."
+                "Leave the settings that shape the model as the base model has them."
             )
         if target in filled and not torch.equal(weights[filled[target][0]], given):
-            # Merging an adapter parted two weights that `build` ties.
+            # Merging an adapter untied two weights that `build` ties.
             owner, _, attribute = name.rpartition(".")
             target = nn.Parameter(target.clone(), target.requires_grad)
             setattr(model.get_submodule(owner), attribute, target)

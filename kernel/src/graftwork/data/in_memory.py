@@ -45,7 +45,7 @@ class Several(tuple[Path, ...]):
         return ", ".join(map(str, self))
 
     def names(self) -> list[str]:
-        """For their figures: the shortest ending of each path that tells it from the others."""
+        """Prefixes for their metrics: the shortest suffix of each path that distinguishes it from the others."""
         paths = [Path(os.path.abspath(path)).parts[1:] for path in self]
         names = []
         for parts in paths:

@@ -69,7 +69,7 @@ class JsonLines(Format):
                     yield line, self.explain(error)
 
     def fields(self, value: Any, written: str) -> dict[str, Any] | str:
-        """A decoded value as a row's fields, or the reason why it is no row. An array takes the hinted names."""
+        """A decoded value as a row's fields, or the reason why it is not a row. An array takes the hinted names."""
         names = self.hints.columns or self.hints.headerless
         if isinstance(value, list) and names:
             if len(value) > len(names):

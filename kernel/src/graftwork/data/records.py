@@ -89,7 +89,7 @@ class RowsInMemory:
 
 
 class Records:
-    """The rows of a file, or of a data set's shards, from `Source.records`; can be iterated repeatedly."""
+    """The rows of a file, or of a dataset's shards, from `Source.records`; can be iterated repeatedly."""
 
     def __init__(
         self,
@@ -155,7 +155,7 @@ class Records:
             if role not in roles:
                 raise UserError(f"{setting}.{role}: there is no such role. Choose from: {', '.join(roles)}.")
             if name not in self.columns:
-                raise UserError(f'{self.path}:1: {setting}.{role} names "{name}", which is no column. {found}')
+                raise UserError(f'{self.path}:1: {setting}.{role} names "{name}", which is not a column. {found}')
         taken, required = set(mapping.values()), set(required)
         for role, names in roles.items():
             fits = [name for name in dict.fromkeys(map(_normalise, names)) if name in set(self.columns) - taken]

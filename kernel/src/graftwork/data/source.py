@@ -46,16 +46,19 @@ class Example:
     """What the fingerprint covers, where that is not `values`: a hash of the audio in place of its path.
     `()` leaves a side table's row out of it."""
     labels: Collection[str] = ()
-    """What training must have met: a class, letters, a speaker. The first example with each is never held out."""
+    """Labels that must occur in the training split, such as a class or a speaker.
+
+    The first example with each is never held out.
+    """
 
 
 class Source:
-    """The `--data` path, with the readers that take files as people save them."""
+    """The `--data` path, with methods that read it in any supported format and encoding."""
 
     def __init__(self, path: Given | Data, options: Any = None, *, follow_links: bool = False) -> None:
         given = as_data(path)
         self.path = Path(str(given))
-        """For data in memory only a name, for messages: `<data>`."""
+        """For in-memory data, this is only a name for messages, such as `<data>`."""
         self.data: Any = given.content if isinstance(given, InMemory) else None
         """What was given from Python in place of a path: a list, a DataFrame, a Dataset. `records` reads it too."""
         self.options = options
@@ -90,7 +93,7 @@ class Source:
         found = {name: split_named(name.name[len(path.name) :].strip("[]")) for name in parts}
         found = found or self._shards(path) or {path: None}
         if any(found.values()) and (others := [file for file, split in found.items() if not split]):
-            self.warn(f"{others[0]}: left out, as of no split named train, dev or test ({len(others):,} in all)")
+            self.warn(f"{others[0]}: left out, because its split is not train, dev or test ({len(others):,} in all)")
             found = {file: split for file, split in found.items() if split}
         if parts:
             return Records(path, {name: RowsInMemory(name, parts[name], columns) for name in found}, found, self)
@@ -107,7 +110,7 @@ class Source:
         return self._files_of(walking.walk(folder or self.path, self.follow_links, skip))
 
     def is_sharded(self, path: Path | None = None) -> bool:
-        """Whether this is a Hugging Face data set, or a glob: one table, with a field `split`, to `records`."""
+        """Whether this is a Hugging Face dataset or a glob, which `records` reads as one table with a field `split`."""
         if self._is_in_memory(path):
             return isinstance(self.data, Mapping)
         return bool(find_shards(path or self.path))
@@ -136,7 +139,10 @@ class Source:
         return "".join(self._file(path, may_be_markup=True).lines())
 
     def head(self, path: Path | None = None) -> list[str]:
-        """The first 50 of `lines`, to tell a list from a table by. None of JSON or Parquet, which are for `records`."""
+        """The first 50 of `lines`, for telling a list from a table.
+
+        JSON and Parquet have none; use `records` for them.
+        """
         if self._is_in_memory(path) or self.is_sharded(path):
             return []
         if (format := self._format_of(path)) and not format.is_plain_text:
@@ -145,11 +151,11 @@ class Source:
 
     @staticmethod
     def split_named(name: str) -> str | None:
-        """train, val or test, for what people call them in a column or a file's name: `dev`, `Validation`."""
+        """Map a split's name in a column or a file name, such as `dev` or `Validation`, to train, val or test."""
         return split_named(name)
 
     def reject(self, place: str, cause: str) -> None:
-        """Name a bad row, with the fix. All are reported together; `--skip-bad` goes on without them."""
+        """Report a bad row, with the cause and the fix. All are shown together, and `--skip-bad` skips them."""
         self.problems.append(Problem(place, cause))
 
     def raise_problems(self) -> None:
@@ -158,7 +164,7 @@ class Source:
             raise UserError(report(list(dict.fromkeys(self.problems))))
 
     def note(self, text: str) -> None:
-        """Tell the user, once, how the data was understood. Of a run's own data, training has said that already."""
+        """Tell the user, once, how the data was understood. Nothing is shown for a run's own training data."""
         if self.options is None or Path(os.path.abspath(self.path)) not in self.training_data:
             self._say(logging.INFO, text)
 
@@ -198,11 +204,13 @@ class Source:
 
     def _reader(self, path: Path, hints: Hints) -> Format:
         if (format := self._format_of(path)) is None:
-            raise UserError(f"this is no JSON lines file.{get_registry().hint('graftwork-formats')}", place=f"{path}:1")
+            raise UserError(
+                f"this is not a JSON lines file.{get_registry().hint('graftwork-formats')}", place=f"{path}:1"
+            )
         reader = format(self._file(path), hints)
         if not format.is_plain_text and not any(isinstance(row, dict) and row for _, row in reader.rows()):
             broken = next(((line, row) for line, row in reader.rows() if isinstance(row, str)), None)
-            line, cause = broken or (1, "the file holds no rows. Check that it is the right file, and whole.")
+            line, cause = broken or (1, "the file holds no rows. Check that it is the right file, and complete.")
             raise UserError(cause, place=f"{path}:{line}")
         return reader
 

@@ -13,7 +13,7 @@ from graftwork.run import files
 
 
 def cache_root() -> Path:
-    """The folder for what can be made again. A plugin keeps its own in a subfolder."""
+    """The cache folder, for files that can be recreated. A plugin should use its own subfolder."""
     return Path(os.environ.get("GRAFTWORK_CACHE") or platformdirs.user_cache_dir("graftwork"))
 
 

@@ -61,7 +61,7 @@ def outside_launcher() -> ProcessInfo | None:
 
 @contextmanager
 def join(process: ProcessInfo, device: Device, precision: str) -> Iterator[World]:
-    """Set the device up and meet the other processes. Only the first one speaks."""
+    """Set the device up and meet the other processes. Only the first one logs."""
     where = device.torch_device(process.local_rank)
     with device.session(process.local_rank, process.size // process.nodes, precision):
         if process.size == 1:

@@ -1,1 +1,1 @@
-"""From a base and a task to a model: assembly, fresh rows, and the form of frozen weights."""
+"""From a base model and a task to a model: assembly, newly initialised rows, and the storage of frozen weights."""

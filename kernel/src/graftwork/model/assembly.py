@@ -1,4 +1,4 @@
-"""The model, in its one order: build, load the base, adapt, free what is fresh, load the checkpoint.
+"""Assembling the model: build it, load the base model, adapt it, unfreeze new weights, and load the checkpoint.
 
 All of that happens on the CPU, so the first weights are the same on every device and with every strategy.
 """
@@ -25,7 +25,7 @@ from graftwork.seeds import derive_seed
 from graftwork.settings.schema import TrainSettings
 
 BASE_WEIGHTS = "base"
-"""The asset that holds the weights of a base that was a run or a file."""
+"""The asset that holds the weights of a base model that was a run or a file."""
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Assembly:
     originals: dict[str, Tensor] | None
     """The first values of all that training changes, by each of its names. Only kept where that is a mere adapter."""
 
-    def thaw(self, values: Mapping[str, Tensor]) -> None:
+    def unfreeze(self, values: Mapping[str, Tensor]) -> None:
         """Frozen weights train from now on. `values` are whole, where the model holds shards."""
         self.saved += [name for name in values if name not in self.saved]
         if self.originals is not None and values:
@@ -52,7 +52,7 @@ class Assembly:
 
     def load(self, checkpoint: Checkpoint, averaged: bool = False) -> None:
         parameters = dict(self.model.named_parameters())
-        self.thaw({name: parameters[name] for name in checkpoint.state["thawed"] if name in parameters})
+        self.unfreeze({name: parameters[name] for name in checkpoint.state["thawed"] if name in parameters})
         unsaved = parameters.keys() - self.saved
         self.saved += [name for name in checkpoint.state["saved_too"] if name in unsaved]
         live, stored = self.tensors(), checkpoint.files["model"]
@@ -83,10 +83,10 @@ def assemble(task: Task, adapter: Adapter | None, device: Device, settings: Trai
         adapter.attach(model, targets)
         originals = None if first_rows else first_values(model)
         for parameter, row in first_rows.items():
-            fresh_rows.free(model, parameter, row)
+            fresh_rows.unfreeze(model, parameter, row)
     for parameter in unfrozen:
         parameter.requires_grad_(True)
-    # Without a base, nothing but the checkpoint could give the frozen weights back.
+    # Without a base model, nothing but the checkpoint could give the frozen weights back.
     has_base = inherited or task.base is not None
     saved = [
         name
@@ -127,7 +127,7 @@ def by_every_name(model: nn.Module, values: Mapping[Any, Tensor]) -> dict[str, T
 
 @torch.no_grad()
 def make_plain(model: nn.Module, adapter: Adapter | None) -> nn.Module:
-    """Fold fresh rows and the adapter into `model`, which then has the layers that `build` gave it."""
+    """Merge newly initialised rows and the adapter into `model`, which then has the layers that `build` gave it."""
     fresh_rows.fold(model)
     if adapter is not None:
         adapter.merge(model)

@@ -35,7 +35,7 @@ def moved(record: BaseRecord | None, folder: Path | None) -> BaseRecord | None:
     if folder is None:
         return record
     if not record or "sha256" not in record:
-        raise UserError(f"--base {folder}: this run depends on no model's folder. Leave it out.")
+        raise UserError(f"--base {folder}: this run does not depend on a model folder. Leave it out.")
     return record | {"name": os.path.abspath(folder)}
 
 
@@ -43,16 +43,20 @@ def require_unchanged(record: BaseRecord | None, created: str) -> None:
     """`created` is the run's date."""
     if not record or "sha256" not in record:
         return
-    folder, why = Path(record["name"]), "its checkpoints hold only what trained on top"
+    folder, why = Path(record["name"]), "its checkpoints hold only the trained weights"
     if not folder.is_dir():
-        raise UserError(f"{folder}: the run's base is gone, and {why}. Say where it is now with --base.")
+        raise UserError(f"{folder}: the run's base model is missing, and {why}. Say where it is now with --base.")
     present = visible_files(folder)
     if "files" in record:
         is_same = all(name in present and hash_path(folder / name) == held for name, held in record["files"].items())
         if is_same and (added := [n for n in present if n not in record["files"] and n.endswith(".json")]):
-            log.warning("%s is new in the run's base. If it configures the model, remove it.", folder / added[0])
+            log.warning(
+                "%s is new in the base model's folder. If it configures the model, remove it.", folder / added[0]
+            )
     else:
         hashes = {name: hash_path(folder / name) for name in present}
         is_same = migrations.is_base_of_format_1(folder, hashes, record["sha256"], created, _NOTES.search)
     if not is_same:
-        raise UserError(f"{folder}: the run's base has changed, and {why}. Name a copy of the original with --base.")
+        raise UserError(
+            f"{folder}: the run's base model has changed, and {why}. Name a copy of the original with --base."
+        )

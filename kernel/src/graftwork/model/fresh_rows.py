@@ -24,7 +24,7 @@ class FreshRows(nn.Module):
         return torch.cat([original[: -len(self.rows)], self.rows])
 
 
-def free(model: nn.Module, parameter: nn.Parameter, first_row: int) -> None:
+def unfreeze(model: nn.Module, parameter: nn.Parameter, first_row: int) -> None:
     if first_row == 0:
         parameter.requires_grad_(True)
     elif not parameter.requires_grad and first_row < len(parameter):

@@ -42,14 +42,14 @@ class Inference:
             raise UserError(f"precision {precision}: choose from {', '.join(offered)}.{hint}")
 
     def place(self, model: Model) -> Model:
-        """On the device, in eval mode, and with the device's faster layers."""
+        """Move the model to the device, in eval mode and with the device's faster layers."""
         with self._device.session(0, 1, self.precision):
             self._device.tune(place(model.eval(), self.device))
         return model_loaded(model)
 
     @contextmanager
     def inferring(self) -> Iterator[None]:
-        """The device's set-up, precision and `no_grad`, as `Run.inferring`."""
+        """A context that sets up the device, the precision and `no_grad`, like `Run.inferring`."""
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
         autocast = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
         with self._device.session(0, 1, self.precision), torch.no_grad(), autocast:

@@ -1,4 +1,4 @@
-"""A job: the settings, base and assets from which a task and its model are made."""
+"""A job: the settings, base model and assets from which a task and its model are made."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Job:
     base: BaseRecord | None
     assets: Path
     inherited: Mapping[str, Any] | None = None
-    """Of a new run: the task's settings that its base has fixed."""
+    """Of a new run: the task's settings that its base model has fixed."""
 
     def task(self, device: torch.device | None = None, defer: Defer | None = None, with_weights: bool = True) -> Task:
         """`defer` and `with_weights` are for its `Base`."""

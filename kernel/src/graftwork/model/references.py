@@ -41,7 +41,9 @@ class References:
 
     @contextmanager
     def without_adapter(self) -> Iterator[nn.Module]:
-        """Attaching an adapter changes no output, so its first weights give the base: no adapter needs a switch."""
+        """Attaching an adapter changes no output, so its initial weights give the base model, and no adapter needs a
+        switch.
+        """
         swaps = []
         for name, tensor in self._first_weights.items():
             owner, _, attribute = name.rpartition(".")
@@ -89,14 +91,16 @@ class References:
 class _BeneathTheRun:
     def __getattr__(self, name: str) -> Any:
         raise UserError(
-            "references: the base is a run, and `self.base` is only the pretrained model beneath it. "
+            "references: --base is a run, and `self.base` is only the pretrained model beneath it. "
             "Call `self.build()` there, which has the run's weights, or use `step.without_adapter()`."
         )
 
 
 @contextmanager
 def _building_from_the_run(task: Task) -> Iterator[None]:
-    """Meanwhile `task.build()` also loads the base run's weights, and `task.base`, which lacks them, is refused."""
+    """Inside this block, `task.build()` loads the base run's weights too, and `task.base`, which lacks them, is
+    refused.
+    """
     if BASE_WEIGHTS not in task.assets:
         yield
         return

@@ -1,4 +1,4 @@
-"""The model of a stored run: for use, for export, or as the base of another."""
+"""The model of a stored run: for use, for export, or as the base model of another."""
 
 from __future__ import annotations
 

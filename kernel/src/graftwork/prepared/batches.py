@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Plan:
-    """Which examples make each step. An epoch has each example once, or as its data's weight says.
+    """Which examples make each step. An epoch has each example once, or as its dataset's weight says.
 
     Its short last batch is kept. `origins` gives each example's place in `weights`.
     Examples with equal `keys` come in runs of up to `group_size`.
@@ -39,7 +39,7 @@ class Plan:
         if limit and limit < len(lengths):  # not the first ones: a file is often sorted by label
             examples = np.random.RandomState(0).permutation(len(lengths))[:limit]
         self._pools, self.drawn = [examples], [len(examples)]
-        """How many examples of each data an epoch has."""
+        """How many examples of each dataset an epoch has."""
         if weights and origins is not None:
             self._pools = [examples[origins[examples] == origin] for origin in range(len(weights))]
             self.drawn = [math.ceil(round(w * len(pool), 6)) for w, pool in zip(weights, self._pools, strict=True)]
@@ -62,7 +62,7 @@ class Plan:
         return cls(lengths, settings.batch_size, settings.seed, settings.max_examples, weights, origins, *grouping)
 
     def _of_epoch(self, epoch: int) -> np.ndarray:
-        """Each data is gone through in a ring, so that under a weight below 1 every example has its turn."""
+        """Each dataset is cycled across epochs, so that every example is eventually used even with a weight below 1."""
         parts = []
         for origin, (pool, count) in enumerate(zip(self._pools, self.drawn, strict=True)):
             if count != len(pool):

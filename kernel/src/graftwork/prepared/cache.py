@@ -38,7 +38,10 @@ _HEX = "[0-9a-f]"
 def prepare(
     task: Task, reading: Reading, context: Any, reuse: bool, root: Path | None = None
 ) -> tuple[Path, list[Problem]]:
-    """The prepared folder, and the examples left out of it. `context` identifies assets, base and plugin version."""
+    """The prepared folder, and the examples left out of it.
+
+    `context` identifies assets, base model and plugin version.
+    """
     shaping = None if task.prepared_by is None else set(task.prepared_by)
     settings = task.settings.model_dump(mode="json", include=shaping)
     source = (reuse and code_stamps.source_of(type(task))) or uuid.uuid4().hex
@@ -107,7 +110,7 @@ def _prepared_items(task: Task, table: Iterable[Example]) -> Iterator[Mapping[st
             count += 1
             yield item
         if count != len(chunk):
-            raise TypeError(f"prepare gave {count} results for {len(chunk)} examples; it owes one each")
+            raise TypeError(f"prepare gave {count} results for {len(chunk)} examples; it must give one each")
 
 
 def _index(folder: Path) -> Any:

@@ -164,7 +164,7 @@ class Reading:
         for own in groups.values():
             lowest.append(np.sort(own[~np.isin(own, needed)])[: min(max(1, round(share * len(own))), MAX_HELD_OUT)])
         for origin, spool in lacking.items():
-            if (held := np.isin(groups[origin], np.concatenate(lowest))).any():  # a group may be in several data
+            if (held := np.isin(groups[origin], np.concatenate(lowest))).any():  # a group may be in several datasets
                 self._held_out += int(held.sum())
                 self._set_part("train", origin, spool, ~held)
                 self._set_part("val", origin, spool, held)

@@ -1,4 +1,4 @@
-"""What a task fits once and needs ever after: vocabularies, statistics, a codec."""
+"""What a task computes once from the training data and stores with the run: vocabularies, statistics, a codec."""
 
 from __future__ import annotations
 
@@ -39,11 +39,11 @@ class Assets:
         return self[name] if (self.folder / f"{name}.json").exists() else default
 
     def save(self, name: str, values: Mapping[str, Any], version: int = 1) -> None:
-        """A JSON object with the version of its format, so that a later release of the plugin can tell."""
+        """Store a JSON object with a format version, so that a later release of the plugin can recognise it."""
         self[name] = {"version": version, **values}
 
     def load(self, name: str, version: int = 1) -> dict[str, Any]:
-        """What `save` wrote. To migrate an older version, read `assets[name]` and look at its `version`."""
+        """Load what `save` wrote. To migrate an older version, read `assets[name]` and look at its `version`."""
         path = self.folder / f"{name}.json"
         try:
             values = dict(self[name])

@@ -22,7 +22,7 @@ FORMAT_VERSION = 2
 GROUPS = "groups.safetensors"
 """Hashes of the groups of examples that trained and validated, so that `evaluate` can tell them from new ones."""
 INHERITED = ".inherited"
-"""What the base gave, until `fit` has made it into the assets."""
+"""What came from the base model, until `fit` has made it into the assets."""
 INPUTS = "inputs.json"
 """What was read, so that `resume` need not read unchanged files again."""
 CODE = "code.json"
@@ -37,7 +37,7 @@ class RunFolder:
         self.path = Path(path)
 
     def manifest(self) -> dict[str, Any]:
-        """run.json. A folder that is no run, or a run of a newer format, raises `UserError`."""
+        """run.json. A folder that is not a run, or a run of a newer format, raises `UserError`."""
         file = self.path / "run.json"
         try:
             manifest: dict[str, Any] = json.loads(file.read_text(encoding="utf-8"))
@@ -54,10 +54,10 @@ class RunFolder:
             cause = "it holds no run.json" if self.path.exists() else "there is no such folder"
             raise UserError(f"{self.path}: not a run; {cause}. Name the --out of `graftwork train`.") from None
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-            raise UserError(f"{file}: this is damaged, or no run's manifest. Restore it from a copy.") from error
+            raise UserError(f"{file}: this is damaged, or is not a run's manifest. Restore it from a copy.") from error
 
     def metrics(self) -> Iterator[dict[str, Any]]:
-        """The whole lines of metrics.jsonl."""
+        """The complete lines of metrics.jsonl."""
         file = self.path / "metrics.jsonl"
         if file.exists():
             with file.open("rb") as lines:
@@ -76,7 +76,7 @@ class RunFolder:
         return dict(sorted((int(path.name[5:]), path) for path in found))
 
     def best(self) -> tuple[int, float] | None:
-        """The best evaluation's step and value, once there is one. The manifest's `monitor` names the figure."""
+        """The best evaluation's step and value, once there is one. The manifest's `monitor` names the metric."""
         for checkpoint in reversed(self.checkpoints().values()):
             if state := read_state(checkpoint):
                 if state["best_at_pause"] is not None:

@@ -35,7 +35,10 @@ def current_state(state: dict[str, Any]) -> dict[str, Any]:
 def is_base_of_format_1(
     folder: Path, hashes: Mapping[str, str], recorded: str, created: str, is_note: Callable[[str], Any]
 ) -> bool:
-    """Format 1 has one hash over all files of a base. It is tried without notes that may have been added since."""
+    """Format 1 has one hash over all files of a base model.
+
+    It is tried without notes that may have been added since.
+    """
     began = datetime.fromisoformat(created).timestamp()
     later = [name for name in hashes if (folder / name).stat().st_mtime > began + 1]
     left_out = [[], later, list(filter(is_note, later)), *([name] for name in later)]

@@ -65,8 +65,8 @@ def compose(
     for entry in fixed:
         if resolved[entry.key[1]] != entry.value:
             raise UserError(
-                f"task.{entry.key[1]}: the base was built with {entry.value!r}, which its weights depend on. "
-                "Leave this setting out, or train without that base."
+                f"task.{entry.key[1]}: the base model was built with {entry.value!r}, which its weights depend on. "
+                "Leave this setting out, or train without that base model."
             )
     return config
 

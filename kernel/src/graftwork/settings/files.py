@@ -63,7 +63,7 @@ def parse_yaml(text: str, place: str) -> tuple[Any, Lines]:
         for key, value in node.value:
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode) or key.value in own:
-                raise UserError(f"{place}:{line}: this key is given twice, or is no plain name. Keep one.")
+                raise UserError(f"{place}:{line}: this key is given twice, or is not a plain name. Keep one.")
             if key.tag.endswith(":merge"):
                 for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(part, yaml.MappingNode):

@@ -57,7 +57,7 @@ def to_layer(overrides: Overrides | None, place: str = "", lines: Mapping[Key, i
         key, equals, value = text.partition("=")
         is_removal = key.startswith("~")  # of an entry of a Hydra config
         if not (equals or is_removal) or not key.strip("+ "):
-            raise UserError(f'"{text}" is no setting. Write KEY=VALUE without spaces, such as train.epochs=3.')
+            raise UserError(f'"{text}" is not a setting. Write KEY=VALUE without spaces, such as train.epochs=3.')
         layer.append(Entry(tuple(key.strip().lstrip("+").split(".")), Unquoted(value), place))
     return layer
 

@@ -17,7 +17,7 @@ GROUPS = ("task", "adapter", "optimizer", "schedule", "device", "train")
 def setting(default: Any, description: str, *, architecture: bool = False, **limits: Any) -> Any:
     """Declare a field. `limits` are pydantic's: `gt`, `ge`, `lt`, `le`, `multiple_of`, ….
 
-    An `architecture` setting is inherited from a base that is a run, and cannot be overridden then.
+    An `architecture` setting is inherited when `--base` is a run, and cannot be overridden then.
     With `reading=True`, it only says how to read the data: `resume` may change it, if the examples stay the same.
     """
     marks = {"architecture": architecture, "reading": limits.pop("reading", False)}
@@ -100,34 +100,35 @@ def _from_text(value: Any, annotation: Any) -> Any:
 
 
 class TrainSettings(Settings):
-    """The loop."""
+    """The settings of the training loop."""
 
-    steps: int | None = setting(None, "Length in optimizer steps; 0 keeps the base as it is.", ge=0)
-    epochs: int | None = setting(None, "Length in passes over the data; 1 where no length is given.", ge=0)
-    minutes: float | None = setting(None, "Pause this invocation, saved, after so long.", gt=0)
-    batch_size: int = setting(32, "Examples in one optimizer step, over all processes.", ge=1)
+    steps: int | None = setting(None, "How many optimizer steps to train for. 0 saves the base model unchanged.", ge=0)
+    epochs: int | None = setting(None, "How many epochs to train for. If no length is set, it is one epoch.", ge=0)
+    minutes: float | None = setting(None, "Save and pause after this many minutes of training.", gt=0)
+    batch_size: int = setting(32, "The number of examples in one optimizer step, across all processes.", ge=1)
     micro_batch_size: pydantic.PositiveInt | Literal["auto"] | None = setting(
         None,
-        "Examples a process runs at once (gradient accumulation). Bounds memory, never changes the gradient. "
-        "auto: what fits a CUDA device's memory, or a CPU's cache.",
+        "Examples that a process runs at once (gradient accumulation). This never changes the gradient. "
+        "Lower it to save memory. auto chooses what fits in a CUDA device's memory, or in a CPU's cache.",
     )
     micro_batch_tokens: int | None = setting(
         None, "The most tokens in a micro-batch of several examples. micro_batch_size=auto sets it on a CPU.", ge=1
     )
     group_size: int = setting(
-        1, "Examples that share work (the queries of one passage) come into a batch together, up to so many.", ge=1
+        1, "How many examples that share work, such as the queries of one passage, to put in the same batch.", ge=1
     )
-    seed: int = setting(0, "Seeds the first weights, the order of examples and every random draw.", ge=0, lt=2**63)
-    clip_norm: float | None = setting(1.0, "Longest gradient allowed; 0 or null: no clipping.", ge=0)
+    seed: int = setting(0, "Seeds the initial weights, the order of examples and every random draw.", ge=0, lt=2**63)
+    clip_norm: float | None = setting(1.0, "Clip the gradient to this norm. 0 or null turns clipping off.", ge=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "auto: mixed bf16 where the device has it natively, else fp32. Trainable weights stay fp32."
+        "auto",
+        "auto is mixed bf16 where supported, fp16 on a T4 or V100, and otherwise fp32. Trainable weights stay fp32.",
     )
     cpu_precision: Literal["fp32", "bf16"] | None = setting(
         None, "What precision=auto chooses on a CPU. By default bf16 if the processor supports it, and otherwise fp32."
     )
     frozen: str = setting(
         "auto",
-        "How the weights under an adapter are stored: fp32, bf16, or nf4 (QLoRA). auto: bf16 if the precision is.",
+        "How to store frozen weights under an adapter: fp32, bf16 or nf4 (QLoRA). auto is bf16 under bf16 precision.",
     )
     unfreeze: list[str] = setting(
         [], "Modules that train in full beside an adapter, such as a new head. Names are matched as in adapter.targets."
@@ -140,36 +141,45 @@ class TrainSettings(Settings):
     )
     keep_base: float = setting(
         0.0,
-        "Evaluate, predict and export a mean of the trained weights and the base's, which get this share.",
+        "Evaluate, predict and export an average of the trained and base models. This is the base model's fraction.",
         ge=0,
         lt=1,
     )
-    recompute: bool = setting(False, "Activation checkpointing: less memory, about a third more time.")
-    compile: bool = setting(False, "Run the model's blocks through torch.compile: faster steps after a slow start.")
+    recompute: bool = setting(
+        False, "Use activation checkpointing, which saves memory and takes about a third more time."
+    )
+    compile: bool = setting(False, "Compile the model's blocks with torch.compile. This makes the first steps slow.")
     log_grad_norms: bool = setting(False, "Log a gradient norm per parameter.")
-    processes: int = setting(1, "Processes on each machine.", ge=1, le=1024)
-    nodes: int = setting(1, "Machines, started by torchrun or SLURM.", ge=1)
-    strategy: str = setting("auto", "How several processes share the work: ddp, fsdp or deepspeed. auto: ddp.")
+    processes: int = setting(1, "The number of processes on each machine.", ge=1, le=1024)
+    nodes: int = setting(1, "The number of machines, which torchrun or SLURM must start.", ge=1)
+    strategy: str = setting("auto", "How several processes share the work: ddp, fsdp or deepspeed. auto means ddp.")
     zero_stage: Literal[1, 2] = setting(2, "ZeRO stage of the deepspeed strategy. For stage 3, use fsdp.")
     holdout: float = setting(
-        0.05, "Share held out for validation where the data has none; at most 2,000 examples.", ge=0, lt=1
+        0.05, "The fraction held out if there is no validation data, up to 2,000 examples.", ge=0, lt=1
     )
-    max_examples: int | None = setting(None, "Train on so many examples only: to overfit one batch, say.", ge=1)
+    max_examples: int | None = setting(
+        None, "Train on only this many examples, for example to overfit one batch.", ge=1
+    )
     data_weights: list[pydantic.PositiveFloat] = setting(
-        [], "For each --data, how often an epoch has each of its examples: 2,0.5. Empty: once."
+        [], "For each --data, how many times an epoch uses each example, such as 2,0.5. By default, once."
     )
     follow_links: bool = setting(
         False, "Follow links that lead out of the data's folder, as in a hub snapshot. The same as --follow-links."
     )
     cache: bool = setting(True, "Reuse data that an earlier run prepared in the same way.")
-    checkpoint_every: int = setting(0, "Steps between checkpoints; 0: by the clock and on a new best only.", ge=0)
-    checkpoint_minutes: float = setting(10, "Longest time between checkpoints.", gt=0)
+    checkpoint_every: int = setting(
+        0, "Steps between checkpoints. With 0, they are saved only by time and for a new best metric.", ge=0
+    )
+    checkpoint_minutes: float = setting(10, "The longest time between checkpoints, in minutes.", gt=0)
     evaluate_every: int | None = setting(
-        None, "Steps between evaluations; 0: never. null: each epoch, within 20 a run and 1,000 steps apart.", ge=0
+        None,
+        "Steps between evaluations, or 0 for none. By default, once per epoch. "
+        "Long runs evaluate about 20 times, and at least every 1,000 steps.",
+        ge=0,
     )
     log_every: int = setting(10, "Steps between lines of metrics.jsonl.", ge=1)
-    keep: int = setting(2, "Recent checkpoints to keep, besides the best.", ge=1)
-    patience: int | None = setting(None, "Stop after so many evaluations without a new best.", ge=1)
+    keep: int = setting(2, "How many recent checkpoints to keep, besides the best.", ge=1)
+    patience: int | None = setting(None, "Stop early after this many evaluations without improvement.", ge=1)
 
     @pydantic.model_validator(mode="after")
     def _one_length(self) -> Self:

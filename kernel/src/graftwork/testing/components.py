@@ -20,7 +20,7 @@ _TOKENS, _WIDTH = 12, 16
 
 
 class _Net(nn.Module):
-    """Has each usual kind of layer, a tie, and one layer that is no target."""
+    """Has each usual kind of layer, a tie, and one layer that is not a target."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ def _require_descent(task: str, out: Path, settings: dict[str, Any], steps: int)
 
 
 def check_adapter(adapter: str | type[graftwork.Adapter], settings: Overrides | None = None) -> None:
-    """Check an adapter with the given settings, which must leave the base's own weights frozen."""
+    """Check an adapter with the given settings, which must leave the base model's weights frozen."""
     task, settings = _job("adapter", check_offer("adapter", adapter), settings)
     with workshop() as folder:
         resolved = graftwork.resolve_settings(task, settings=settings)["adapter"]
@@ -88,9 +88,9 @@ def check_adapter(adapter: str | type[graftwork.Adapter], settings: Overrides | 
         with rule("it trains only what it says"):
             trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
             if any(parameter.requires_grad or parameter not in set(model.parameters()) for parameter in own):
-                raise Broken("a weight of the base is trainable, or no longer in the model")
+                raise Broken("a weight of the base model is trainable, or no longer in the model")
             if not trainable or (model.spared is not spared and not resolved.get("targets")):
-                raise Broken("a layer that is no target was adapted" if trainable else "nothing is trainable")
+                raise Broken("a layer that is not a target was adapted" if trainable else "nothing is trainable")
             model(ids).sum().backward()
             if unused := [name for name, parameter in trainable.items() if parameter.grad is None]:
                 raise Broken(f"{unused[0]} gets no gradient")

@@ -55,10 +55,10 @@ USUAL_CAUSES = {
     "each export verifies": "The exporter leaves something out, or writes the model unmerged.",
     "it starts as the identity": "Every new weight starts at random. One factor of each update must start at zero.",
     "it trains only what it says": (
-        "`attach` unfroze or replaced a weight of the base, adapted a layer that no target names, "
+        "`attach` unfroze or replaced a weight of the base model, adapted a layer that no target names, "
         "or added a parameter that the forward pass never uses."
     ),
-    "it saves and loads": "Something that changes in training is no parameter or buffer, or eval mode alters weights.",
+    "it saves and loads": "Some training state is not a parameter or buffer, or eval mode alters weights.",
     "it merges to equal outputs": "`merge` drops a scale or bias, leaves its layers in, or writes to a tied weight.",
     "it descends": "The update has the wrong sign, or ignores each group's `lr`.",
     "it runs a step": "`torch_device`, `precisions` or `session` claims something that this machine cannot do.",
@@ -104,7 +104,7 @@ def check_offer(kind: str, component: str | type) -> str:
         for attribute in ("Settings", "PredictOptions", "EvaluateOptions"):
             settings = getattr(loaded, attribute, graftwork.Settings)
             if not issubclass(settings, graftwork.Settings):
-                raise Broken(f"{attribute} is no subclass of graftwork.Settings, so misspelt keys would pass")
+                raise Broken(f"{attribute} is not a subclass of graftwork.Settings, so misspelt keys would pass")
             if bare := [key for key, field in settings.model_fields.items() if not field.description]:
                 raise Broken(f"{attribute}.{bare[0]} has no description")
     with rule("every name is one that graftwork uses"):

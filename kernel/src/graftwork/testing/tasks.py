@@ -123,16 +123,16 @@ def _watching_fit(task: type[graftwork.Task]) -> Iterator[dict[str, Any]]:
         yield left
 
 
-def _check_fit(fresh: graftwork.Task, left: Mapping[str, Any]) -> None:
-    """`fresh` is another instance, as the one that trains is."""
-    methods = [value for name, value in inspect.getmembers_static(type(fresh)) if name not in ("fit", "__init__")]
+def _check_fit(other: graftwork.Task, left: Mapping[str, Any]) -> None:
+    """`other` is a separate instance, like the one that trains."""
+    methods = [value for name, value in inspect.getmembers_static(type(other)) if name not in ("fit", "__init__")]
     used = {name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names}
     for name in sorted(used & left.keys() - {"assets", "settings", "base", "device"}):
         is_plain = isinstance(
             left[name], int | float | str | list | tuple | dict | set | np.ndarray | np.generic | Tensor
         )
-        is_cached = isinstance(inspect.getattr_static(type(fresh), name, None), functools.cached_property)
-        if not hasattr(fresh, name) or (is_plain and not is_cached and repr(getattr(fresh, name)) != repr(left[name])):
+        is_cached = isinstance(inspect.getattr_static(type(other), name, None), functools.cached_property)
+        if not hasattr(other, name) or (is_plain and not is_cached and repr(getattr(other, name)) != repr(left[name])):
             raise Broken(f"`fit` sets self.{name}, which the task that trains does not have")
 
 

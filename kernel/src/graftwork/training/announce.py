@@ -1,4 +1,4 @@
-"""What is said about the device and the model before step 1."""
+"""What is logged about the device and the model before step 1."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Validation: the losses over fixed batches, each example once, and the task's own figures."""
+"""Validation: the losses over fixed batches, each example once, and the task's own metrics."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ _SAMPLE_FOR_LOSS = 128
 def evaluate(objective: Objective, dataset: Dataset, settings: TrainSettings, context: Context) -> Evaluation:
     """The caller sets eval mode and autocast.
 
-    Of several data, each is evaluated by itself, as `NAME/FIGURE`. `FIGURE` is their mean, by their shares of an epoch.
+    Each of several datasets is evaluated as `NAME/METRIC`. `METRIC` is their mean, weighted by share of an epoch.
     """
     if not dataset._parts:
         return _evaluate_one(objective, dataset, settings, context)
     shares = dict(zip(dataset._names, Plan.of(dataset.tables["train"], settings).drawn, strict=True))
     results = {name: _evaluate_one(objective, part, settings, context) for name, part in dataset._parts.items()}
     metrics = {}
-    for figure in dict.fromkeys(figure for result in results.values() for figure in result.metrics):
-        having = {name: result.metrics[figure] for name, result in results.items() if figure in result.metrics}
-        metrics[figure] = float(np.average([*having.values()], weights=[max(1, shares[name]) for name in having]))
+    for metric in dict.fromkeys(metric for result in results.values() for metric in result.metrics):
+        having = {name: result.metrics[metric] for name, result in results.items() if metric in result.metrics}
+        metrics[metric] = float(np.average([*having.values()], weights=[max(1, shares[name]) for name in having]))
     metrics |= {f"{name}/{key}": value for name, result in results.items() for key, value in result.metrics.items()}
     media = {f"{name}-{file}": content for name, result in results.items() for file, content in result.media.items()}
     return Evaluation(metrics, media)
@@ -43,7 +43,7 @@ def evaluate(objective: Objective, dataset: Dataset, settings: TrainSettings, co
 
 @torch.no_grad()
 def _evaluate_one(objective: Objective, dataset: Dataset, settings: TrainSettings, context: Context) -> Evaluation:
-    """Whole batches go to a process, so the layout changes no figure."""
+    """Whole batches go to a process, so the number of processes changes no metric."""
     task, device, world = objective.task, objective.references.device, context._world
     size = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
     # Shuffled, since neighbours in a file are alike, and a coupled loss would find few negatives among them.

@@ -144,17 +144,19 @@ class Learner:
         for name in by_name.keys() & self.parameters.keys():
             self.average.tensors[name] = self.strategy.part(self.parameters[name], by_name[name])
 
-    def include_thawed(self) -> None:
-        thawed = [name for name, weight in self.weights.items() if weight.requires_grad and name not in self.parameters]
-        if not thawed:
+    def include_unfrozen(self) -> None:
+        unfrozen = [
+            name for name, weight in self.weights.items() if weight.requires_grad and name not in self.parameters
+        ]
+        if not unfrozen:
             return
-        if packed := [name for name in thawed if isinstance(self.weights[name], LazyWeight)]:
+        if packed := [name for name in unfrozen if isinstance(self.weights[name], LazyWeight)]:
             raise UserError(
-                f"{packed[0]} has thawed, but is kept in {self.settings.frozen}. "
+                f"{packed[0]} was unfrozen, but is stored in {self.settings.frozen}. "
                 "Start a new run with train.frozen=fp32; `--base` with this one keeps what it has learned."
             )
-        self.assembly.thaw({name: self.strategy.whole(self.weights[name]) for name in thawed})
-        self.model.zero_grad()  # a weight that thawed within a step has part of its gradient
+        self.assembly.unfreeze({name: self.strategy.whole(self.weights[name]) for name in unfrozen})
+        self.model.zero_grad()  # a weight that was unfrozen within a step has part of its gradient
         self.parameters = {name: w for name, w in self.weights.items() if w.requires_grad or name in self.parameters}
         self._set_up_optimizers()
         if self.world.size > 1:
@@ -181,8 +183,8 @@ class Learner:
             self._watch.require_same_references()
 
     def before_saving(self) -> None:
-        """Frozen weights may have thawed or been written to, which a checkpoint would otherwise leave to the base."""
-        self.include_thawed()
+        """Note frozen weights that were unfrozen or modified, which a checkpoint would otherwise leave out."""
+        self.include_unfrozen()
         self._scale_adapter_update()
         if self._watch:
             self._watch.save_what_has_changed()

@@ -39,7 +39,7 @@ MAX_SKIPPED_IN_A_ROW = 5
 
 
 class Loop:
-    """One invocation of a run, in one of its processes. Only the first process writes and tells."""
+    """One invocation of a run, in one of its processes. Only the first process writes files and emits events."""
 
     def __init__(
         self,
@@ -219,7 +219,7 @@ class Loop:
             self._emit("stepped", values={"loss": outcome.totals.means()["loss"], **self._totals()})
             return
         values = Totals(state.unlogged or outcome.totals.terms).means()
-        values |= {"grad_norm": outcome.grad_norm, "lr": outcome.rate}
+        values |= {"grad_norm": outcome.grad_norm, "lr": outcome.lr}
         if state.skipped:
             values["skipped"] = state.skipped
         if self.settings.log_grad_norms:
@@ -258,7 +258,7 @@ class Loop:
             self._emit("finished", status=status)
 
     def _emit(self, kind: EventKind, **fields: Any) -> None:
-        """Callbacks come first, so that their figures are in the line that is written and that observers get."""
+        """Callbacks come first, so that their metrics are in the line that is written and that observers get."""
         if not self.is_main:
             return
         event = Event(
@@ -267,9 +267,9 @@ class Loop:
         for callback in self.callbacks:
             callback(event)
         if event.logged:
-            if taken := sorted(self._requests.figures.keys() & {*event.values, "step", "split"}):
-                raise UserError(f'event.log("{taken[0]}"): metrics.jsonl has that figure already. Choose another name.')
-            event = replace(event, values={**event.values, **self._requests.figures})
-            self._requests.figures.clear()
+            if taken := sorted(self._requests.metrics.keys() & {*event.values, "step", "split"}):
+                raise UserError(f'event.log("{taken[0]}"): metrics.jsonl has that metric already. Choose another name.')
+            event = replace(event, values={**event.values, **self._requests.metrics})
+            self._requests.metrics.clear()
             self.metrics.append(event.step, "train" if kind == "stepped" else "val", event.values)
         get_registry().tell(event, self._dropped_observers)

@@ -19,7 +19,7 @@ class Phase:
 
     def __init__(self, name: str | None, group: Group, plugin: Optimizer) -> None:
         self.name, self.plugin, self.members = name, plugin, set(group.parameters)
-        """`members` are frozen ones too."""
+        """`members` includes frozen parameters."""
         self.lr = plugin.settings.lr if group.lr is None else group.lr
         self.weight_decay = plugin.settings.weight_decay if group.weight_decay is None else group.weight_decay
         self.parameters: dict[str, nn.Parameter] = {}
@@ -40,14 +40,14 @@ class Phase:
         if old:
             self.optimizer.state.update(old.state)
             earlier = {parameter: group for group in old.param_groups for parameter in group["params"]}
-            for group in groups:  # a scheduler's rate, say
+            for group in groups:  # such as a scheduler's learning rate
                 values: dict[str, Any] = next(
                     (earlier[parameter] for parameter in group["params"] if parameter in earlier), {}
                 )
                 group.update({key: value for key, value in values.items() if key not in ("params", "param_names")})
 
     def _groups(self, task: Task, model: nn.Module) -> list[dict[str, Any]]:
-        """By rate and decay."""
+        """Grouped by learning rate and weight decay."""
         own = {parameter: group for group in task.parameter_groups(model) for parameter in group.parameters}
         spared = {
             parameter

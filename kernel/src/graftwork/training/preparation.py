@@ -60,7 +60,7 @@ def read_seeded(
 
 
 def fit(job: Job, reading: Reading, inherited: Path, device: Device) -> None:
-    """Make the assets: what the base gave, with what the task learns from the data."""
+    """Make the assets: those of the base model, with what the task learns from the data."""
     if "train" not in reading.tables:
         raise UserError(f"--data {reading.path}: it has no training examples, only {', '.join(reading.counts)}.")
     with files.atomic(job.assets) as partial:

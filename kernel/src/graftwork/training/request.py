@@ -53,7 +53,7 @@ class Request:
             require_path("--val", self.val)
 
     def job(self, assets: Path) -> Job:
-        """Resolve the base, leaving what it holds in the new folder `assets`."""
+        """Resolve the base model, leaving what it holds in the new folder `assets`."""
         assets.mkdir()
         task = component("task", self.task)
         if self.base is None:
@@ -74,7 +74,7 @@ class Request:
         return resolve(config.with_train(processes=resolved.processes, nodes=resolved.nodes), device)
 
     def _from_model(self, given: str, task: type[Task], assets: Assets) -> tuple[BaseRecord, dict[str, Any]]:
-        """The base's record, and the task settings that it fixes."""
+        """The base model's record, and the task settings that it fixes."""
         imported = task.import_base(Path(given), assets) if os.path.exists(given) else None
         if imported is None:
             return {"given": given, **pin(given, task)}, {}

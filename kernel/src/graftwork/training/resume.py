@@ -91,7 +91,7 @@ def _old_run(
             if base:
                 bases.require_unchanged(job.base, manifest["created"])
                 folder.update_manifest(run, base=job.base)
-            log.info("%s is finished, at step %d. To train on, give a new train.steps or train.epochs.", run, step)
+            log.info("%s is finished, at step %d. To train further, give a new train.steps or train.epochs.", run, step)
             yield WorkerSpec(run, None)
             return
 

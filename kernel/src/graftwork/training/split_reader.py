@@ -1,4 +1,4 @@
-"""Reading one split of some data for a trained run, with the validation split that the run held out."""
+"""Reading one split of a dataset for a trained run, with the validation split that the run held out."""
 
 from __future__ import annotations
 

@@ -65,7 +65,7 @@ def _new_run(request: Request, out: Path | None, config: Config, device: Device)
 def _create(run: Path, request: Request, resolved: Config, device: Device, scratch: Path) -> Path:
     job = request.job(scratch / "assets")
     if job.base and "sha256" in job.base and run.resolve().is_relative_to(Path(job.base["name"]).resolve()):
-        raise UserError(f"--out {run}: it lies inside the base's folder, which must not change. Put it elsewhere.")
+        raise UserError(f"--out {run}: it is inside the base model's folder, which must not change. Move it.")
     reading = preparation.read(job, request.data, request.val, scratch)
     if not request.skip_bad and sum(reading.counts.values()) > _PREPARE_DESPITE_PROBLEMS:
         preparation.report_bad_rows(reading.problems, skip_bad=False)
@@ -95,7 +95,7 @@ def _create(run: Path, request: Request, resolved: Config, device: Device, scrat
 
 
 def prepare_run(run: Path, job: Job, reading: Reading, manifest: dict[str, Any], device: Device) -> Path:
-    """Each stage is atomic, and is passed over if an earlier invocation finished it."""
+    """Each stage is atomic, and is skipped if an earlier invocation finished it."""
     if not job.assets.exists():
         preparation.fit(job, reading, run / folder.INHERITED, device)
     if "assets" not in manifest:

@@ -31,7 +31,7 @@ class State:
     best_value: float | None = None
     best_loss: float | None = None
     best_at_pause: float | None = None
-    """The figure of this very step, where the clock has paused the run and it beats the best."""
+    """This step's metric, if `train.minutes` has paused the run and it beats the best."""
     evaluated_at_pause: bool = False
     evaluations_since_best: int = 0
     skipped: int = 0

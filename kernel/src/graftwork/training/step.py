@@ -36,7 +36,7 @@ class Outcome:
     norms: list[tuple[list[str], Tensor]] = field(default_factory=list)
     """For each phase, the parameters that trained, and their gradients' norms."""
     grad_norm: float = 0.0
-    rate: float = 0.0
+    lr: float = 0.0
     not_finite: str | None = None
     """What kept an update from being applied: a loss term, or the gradient."""
 
@@ -45,7 +45,7 @@ def take_step(
     learner: Learner, number: int, batch: np.ndarray, rate_factor: float, upcoming: np.ndarray | None = None
 ) -> Outcome:
     """Take step `number`, counted from 1, on the examples `batch`. Meanwhile, collate the `upcoming` ones."""
-    learner.include_thawed()
+    learner.include_unfrozen()
     if learner.has_after_step and overrides(learner.task, "checkpoint_state"):
         upcoming = None  # its batch may depend on what `after_step` does, as it would after a resume
     work, outcome = fetch_work(learner, number, batch), Outcome()
@@ -114,7 +114,7 @@ def _update(
     outcome.totals.update(totals)
     outcome.norms.append((list(trainable), norms))
     outcome.grad_norm = math.hypot(outcome.grad_norm, grad_norm)
-    outcome.rate = outcome.rate or float(phase.optimizer.param_groups[phase.logged_group]["lr"]) * rate_factor
+    outcome.lr = outcome.lr or float(phase.optimizer.param_groups[phase.logged_group]["lr"]) * rate_factor
     outcome.not_finite = _first_not_finite(totals, grad_norm)
     if outcome.not_finite:
         for buffer, before in zip(learner.buffers, buffers_before, strict=True):  # running statistics saw it too
@@ -128,7 +128,7 @@ def _update(
 
 
 def _apply(learner: Learner, phase: Phase, parameters: Sequence[Tensor], rate_factor: float, clipping: float) -> None:
-    """The schedule scales each group's rate for this update only, so a scheduler of the optimizer's own works too."""
+    """The schedule scales the learning rates for this update only, so the optimizer's own scheduler works too."""
     if rate_factor == 1:
         learner.strategy.step(phase.optimizer, parameters, clipping)
         return
@@ -139,7 +139,7 @@ def _apply(learner: Learner, phase: Phase, parameters: Sequence[Tensor], rate_fa
     for group, rate in rates:
         if group["lr"] != rate * rate_factor:
             raise UserError(
-                "schedule: the optimizer has a scheduler of its own, and two cannot set one rate. "
+                "schedule: the optimizer has a scheduler of its own, and two cannot set one learning rate. "
                 "Set schedule=constant schedule.warmup=0."
             )
         group["lr"] = rate
