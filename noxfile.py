@@ -1,4 +1,4 @@
-"""The project's checks. They run in the environment that `./run setup` makes; `./run test` runs the first three."""
+"""The project's checks. They run in the environment that `./run setup` makes; `./run test` runs the default ones."""
 
 import os
 import sys
@@ -7,12 +7,13 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "tests"]
+nox.options.sessions = ["lint", "types", "docs", "tests"]
 
 ROOT = Path(__file__).parent
 PACKAGES = sorted(
     file.parent for pattern in ("kernel", "plugins/*", "contrib/*") for file in ROOT.glob(f"{pattern}/pyproject.toml")
 )
+IN_PARALLEL = ["-q", f"--numprocesses={min(8, os.cpu_count() or 1)}", "--dist=worksteal"]
 BENCHMARKS = [
     "retrieval_training",
     "retrieval_training --precision bf16",
@@ -36,7 +37,8 @@ BENCHMARKS = [
 
 
 def python(session: nox.Session, *arguments: object) -> None:
-    session.run(sys.executable, *map(str, arguments))
+    # Without cached bytecode, each of the many processes that tests start would compile every module again.
+    session.run(sys.executable, *map(str, arguments), env={"PYTHONDONTWRITEBYTECODE": ""})
 
 
 @nox.session
@@ -52,9 +54,20 @@ def types(session: nox.Session) -> None:
 
 
 @nox.session
+def docs(session: nox.Session) -> None:
+    session.env["NO_MKDOCS_2_WARNING"] = "1"  # the theme's notice about its successor
+    python(session, "-m", "mkdocs", *(session.posargs or ["build"]))
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
-    workers = min(8, os.cpu_count() or 1)
-    python(session, "-m", "pytest", *(session.posargs or ["-q", f"--numprocesses={workers}", "--dist=worksteal"]))
+    python(session, "-m", "pytest", *(session.posargs or IN_PARALLEL))
+
+
+@nox.session
+def quick(session: nox.Session) -> None:
+    lines = (ROOT / "tests/quick.txt").read_text(encoding="utf-8").splitlines()
+    python(session, "-m", "pytest", *IN_PARALLEL, *(f"tests/{line}" for line in lines if not line.startswith("#")))
 
 
 @nox.session

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def pages():
-    patterns = ("README.md", "docs/*.md", "docs/recipes/*.py", "kernel/README.md", "*/*/README.md")
+    patterns = ("README.md", "docs/**/*.md", "docs/recipes/*.py", "kernel/README.md", "*/*/README.md")
     return {
         page: page.read_text("utf-8")
         for pattern in patterns

@@ -11,8 +11,8 @@ from graftwork.settings.schema import TrainSettings, marked
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 INTRODUCTION = """# Settings reference
 
-Generated from the settings classes by `python tests/settings_reference.py`. A task's defaults and presets are laid
-over these; `graftwork show TASK` prints them. A setting marked † is inherited from a base that is a run.
+This page is generated from the code by `python tests/settings_reference.py`. A task's own defaults and presets override
+these values, and `graftwork show TASK` prints them. When `--base` is an earlier run, the settings marked † come from it.
 """
 
 
@@ -34,7 +34,7 @@ def page():
         if table := "\n".join(rows(settings, prefix)):
             sections.setdefault(table, []).append(title)
 
-    add("The loop", TrainSettings, "train.")
+    add("Training", TrainSettings, "train.")
     for kind in ("task", "adapter", "optimizer", "schedule", "device"):
         for offer in registry.of_kind(kind):
             name, cls = offer.component.name, offer.load()

@@ -14,15 +14,17 @@ def test_the_settings_reference_is_current():
     assert settings_reference.PAGE.read_text("utf-8") == settings_reference.page(), "run tests/settings_reference.py"
 
 
-def test_links_lead_to_files_and_the_readme_lists_every_page():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+def test_links_lead_to_files_and_the_home_page_lists_every_page():
+    home = ROOT / "docs/index.md"
+    manual = [page for page in ROOT.glob("docs/**/*.md") if page != home]
+    pages = [home, *manual, *ROOT.glob("*.md")]
     links = {
         (page.parent / link).resolve()
         for page in pages
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     }
     assert [link for link in links if not link.exists()] == []
-    assert [page.name for page in pages[1:] if f"docs/{page.name}" not in pages[0].read_text("utf-8")] == []
+    assert [page.name for page in manual if f"({page.relative_to(home.parent)})" not in home.read_text("utf-8")] == []
 
 
 def test_the_tutorials_commands_work(tmp_path):
@@ -42,10 +44,12 @@ def test_the_tutorials_commands_work(tmp_path):
 
     output = ""
     page = (ROOT / "docs/plugin-tutorial.md").read_text("utf-8")
-    for title, block in re.findall(r'^```\w+(?: title="(\S+)")?\n(.*?)^```', page, re.MULTILINE | re.DOTALL):
+    for language, title, block in re.findall(
+        r'^```(\w+)(?: title="(\S+)")?\n(.*?)^```', page, re.MULTILINE | re.DOTALL
+    ):
         if title:
             (tmp_path / title).write_text(block)
-        else:
+        elif language == "sh":
             done = subprocess.run(["sh", "-ec", block], cwd=tmp_path, env=environment, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout + done.stderr
             output += done.stdout

@@ -8,11 +8,11 @@ import pretend_cuda
 import pytest
 
 TESTS = Path(__file__).parent
-SHARES = ["matcha", "retrieval", "speech-lm", "text2semantic"]
-"""Each is a process of its own, so that they run side by side."""
+SHARE = "matcha or text2semantic"
+"""Two processes run side by side. Each further one would spend half a minute on imports."""
 
 
-@pytest.mark.parametrize("share", [*SHARES, f"not ({' or '.join(SHARES)})"], ids=[*SHARES, "rest"])
+@pytest.mark.parametrize("share", [SHARE, f"not ({SHARE})"], ids=["some", "the rest"])
 def test_the_gpu_tests_pass_on_the_pretend_device(share):
     if reason := pretend_cuda.unavailable():
         pytest.skip(reason)

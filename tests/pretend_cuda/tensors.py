@@ -7,7 +7,6 @@ import warnings
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 GPU = torch.device("cuda", 0)
@@ -97,8 +96,36 @@ def on_gpu(value):
     return isinstance(value, GpuTensor)
 
 
+def tensors_in(values):
+    """An operator's arguments nest one level deep. torch's pytrees would take most of these tests' time."""
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif type(value) in (list, tuple):
+            tensors += [each for each in value if isinstance(each, torch.Tensor)]
+    return tensors
+
+
+def each_tensor(function, value):
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    return type(value)([each_tensor(function, each) for each in value]) if type(value) in (list, tuple) else value
+
+
+def on_host(tensor):
+    return tensor.held if on_gpu(tensor) else tensor
+
+
+@functools.cache
+def traits(operator):
+    """Whether it draws random numbers, changes a tensor's values, and changes a tensor's layout."""
+    tags = operator.tags
+    return torch.Tag.nondeterministic_seeded in tags, operator._schema.is_mutable, torch.Tag.inplace_view in tags
+
+
 def dispatch(operator, args, kwargs):
-    kind, tensors = operator.overloadpacket, [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+    kind, tensors = operator.overloadpacket, tensors_in((*args, *kwargs.values()))
     if kwargs.get("pin_memory"):
         kwargs = kwargs | {"pin_memory": False}
     from_gpu = to_gpu = any(map(on_gpu, tensors))
@@ -119,14 +146,15 @@ def dispatch(operator, args, kwargs):
     if state.warns_of_waits and waits(kind, args, kwargs, from_gpu, to_gpu):
         warnings.warn(f"called a synchronizing CUDA operation ({operator})", stacklevel=1)
 
-    plain_args, plain_kwargs = tree_map_only(GpuTensor, lambda tensor: tensor.held, (args, kwargs))
-    with gpu_generator() if torch.Tag.nondeterministic_seeded in operator.tags else contextlib.nullcontext():
-        result = compute(operator, plain_args, plain_kwargs)
+    draws, is_mutable, changes_layout = traits(operator)
+    plain_kwargs = {name: each_tensor(on_host, value) for name, value in kwargs.items()}
+    with gpu_generator() if draws else contextlib.nullcontext():
+        result = compute(operator, each_tensor(on_host, args), plain_kwargs)
     if not to_gpu:
         return result
-    changed = {id(t.held): t for t in tensors if on_gpu(t)} if operator._schema.is_mutable else {}
-    result = tree_map_only(torch.Tensor, lambda t: changed[id(t)] if id(t) in changed else GpuTensor(t), result)
-    if torch.Tag.inplace_view in operator.tags:
+    changed = {id(t.held): t for t in tensors if on_gpu(t)} if is_mutable else {}
+    result = each_tensor(lambda t: changed[id(t)] if id(t) in changed else GpuTensor(t), result)
+    if changes_layout:
         return return_and_correct_aliasing(operator, args, kwargs, result)
     return result
 
@@ -159,8 +187,8 @@ def compute(operator, args, kwargs):
     """On the CPU, whose softmax cannot change the type on its way, and whose 16-bit products may be very slow."""
     if operator.overloadpacket in PRODUCTS and (dtype := args[0].dtype).itemsize == 2 and "out" not in kwargs:
         assert all(tensor.dtype == dtype for tensor in args if isinstance(tensor, torch.Tensor))
-        widened = operator(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), widened)
+        widened = operator(*each_tensor(torch.Tensor.float, args), **kwargs)
+        return each_tensor(lambda tensor: tensor.to(dtype), widened)
     if operator.overloadpacket in SOFTMAX and args[2]:
         return operator(args[0].float(), args[1], False)
     if operator.overloadpacket in SOFTMAX_BACKWARD:

@@ -10,7 +10,6 @@ import os
 import pkgutil
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from types import ModuleType
 from typing import Any
@@ -22,7 +21,7 @@ from packaging.utils import canonicalize_name
 from graftwork import hookspecs
 from graftwork.errors import UserError, first_line, suggest
 from graftwork.events import Event
-from graftwork.first_party import package_offering, packages
+from graftwork.first_party import installed, package_offering, packages
 from graftwork.hookspecs import Component
 
 log = logging.getLogger("graftwork")
@@ -85,6 +84,7 @@ class Registry:
         self._failures: list[tuple[Plugin, Exception]] = []
         self.plugins: list[Plugin] = []
         self.offers: list[Offer] = []
+        self._metadata = functools.cache(_version_and_requirements)  # reading them all takes a tenth of a second
         self.unpackaged: list[str] = []
         """The files and classes given to `register`, which worker processes must register too."""
         disabled = {canonicalize_name(name.strip()) for name in os.environ.get("GRAFTWORK_DISABLE", "").split(",")}
@@ -160,9 +160,10 @@ class Registry:
     def require_origins(self, settings: Mapping[str, Any], origins: Mapping[str, str]) -> None:
         """Say where a run's component came from, if it is missing now. `find` does so for first-party ones."""
         offered = {(offer.kind, offer.component.name) for offer in self.offers}
+        ours = {"graftwork", *packages()}
         for kind, origin in origins.items():
             name = (settings.get(kind) or {}).get("name")
-            if name is None or (kind, name) in offered or origin.removeprefix("graftwork-") in packages():
+            if name is None or (kind, name) in offered or origin.removeprefix("graftwork-") in ours:
                 continue
             if origin.endswith(".py"):
                 fix = f"came from the file {origin}. Pass that file with --plugin, or to graftwork.register()"
@@ -178,12 +179,10 @@ class Registry:
         pending = [plugin.distribution for plugin in plugins if plugin.version]
         own, versions = set(pending), dict[str, str]()
         while pending:
-            if (name := pending.pop()) not in versions:
-                with suppress(importlib.metadata.PackageNotFoundError):
-                    found = importlib.metadata.distribution(name)
-                    versions[name] = found.version
-                    needs = found.requires if name in own or name.startswith("graftwork") else None
-                    pending += [need.name for need in map(Requirement, needs or []) if need.marker is None]
+            if (name := pending.pop()) not in versions and (found := self._metadata(name)):
+                versions[name], requirements = found
+                needs = requirements if name in own or name.startswith("graftwork") else []
+                pending += [need.name for need in map(Requirement, needs) if need.marker is None]
         return dict(sorted(versions.items()))
 
     def add(self, plugin: Plugin, classes: dict[str, type]) -> None:
@@ -346,6 +345,11 @@ def _require_components(hook: str, offered: Any) -> None:
 
     if not isinstance(offered, list | tuple) or not all(map(is_component, offered)):
         raise UserError(f'{hook} must return [Component(name, summary, "module:Class")]')
+
+
+def _version_and_requirements(distribution: str) -> tuple[str, list[str]] | None:
+    found = installed(distribution)
+    return (found.version, found.requires or []) if found else None
 
 
 def _unmet_kernel(distribution: importlib.metadata.Distribution) -> str | None:

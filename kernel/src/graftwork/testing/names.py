@@ -14,7 +14,7 @@ _INSTEAD_OF_LIGHTNINGS = {
     r"predict_step": "Write `predict`",
     r"\w+_dataloader|prepare_data|setup": "Write `read`, `prepare` and `collate`",
     r"configure_model|forward": "Return the model from `build`",
-    r"on_(train|fit|before|after|save|load)_\w+": "See `before_epoch`, `after_step` and `state_dict`",
+    r"on_(train|fit|before|after|save|load)_\w+": "See `before_epoch`, `after_step` and `checkpoint_state`",
 }
 
 

@@ -16,7 +16,7 @@ from graftwork.training.objective import MicroBatch, Objective
 
 ROWS_ON_CPU = 2048
 """Enough for full speed in a matrix product, and few enough for a layer's activations to stay in cache."""
-_ACTIVATION_BYTES = 1_100_000_000
+_ACTIVATION_BYTES = 950_000_000
 _LEAST_TOKENS = 512
 """With fewer, matrix products are much slower."""
 

@@ -117,6 +117,11 @@ class ReadingTask(TextTask):
     def codec(self) -> Codec | None:
         return load_codec(self.assets).to(self.device) if stored_codec(self.assets) else None
 
+    def unload_codec(self) -> None:
+        """A pretrained codec takes hundreds of megabytes, which training steps need. It is loaded again on demand."""
+        if (codec := vars(self).get("codec")) and not codec.fitted:
+            del self.codec
+
     # Data
 
     def read(self, source: graftwork.Source) -> Iterator[Example]:

@@ -121,6 +121,7 @@ class SpeakingTask(ReadingTask):
                     media[f"{name}-{number}.wav"] = wav_bytes(codec.decode(codes), codec.sample_rate)
                 else:
                     media[f"{name}-{number}.json"] = json.dumps(codes.T.tolist()).encode()
+        self.unload_codec()
         return Evaluation(judged.metrics, media)
 
     def _retell(self, model: Any, items: list[Item]) -> Iterator[Speech]:

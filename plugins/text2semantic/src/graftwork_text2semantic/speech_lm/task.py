@@ -254,6 +254,7 @@ class SpeechLM(SpeakingTask, CausalLMTask):
         if first == sizes[0] or model.device.type == "meta":
             return
         vectors = self.codec.vectors() if self.codec else None
+        self.unload_codec()
         code_rows = torch.as_tensor(self.vocabulary.code_ids) - first
         for _, values in self._vocabulary_parameters(model):
             old, new = values[:first], values[first:]
