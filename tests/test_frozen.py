@@ -152,7 +152,7 @@ def test_the_form_needs_an_adapter_and_cannot_change_on_resume(retrieval, tmp_pa
 
 
 @pytest.mark.gpu
-def test_nf4_on_a_gpu_gives_the_figures_of_the_cpu(retrieval, tmp_path, monkeypatch):
+def test_nf4_on_a_gpu_gives_the_metrics_of_the_cpu(retrieval, tmp_path, monkeypatch):
     if torch.version.cuda is None:  # on the pretend device, bitsandbytes must load its kernels for the CPU
         with monkeypatch.context() as patch:
             patch.setattr(torch.cuda, "is_available", lambda: False)

@@ -51,7 +51,7 @@ def test_a_step_equals_a_hand_written_one(train, words):
 
 @pytest.mark.parametrize("task", ["toy", "pairs"])
 @pytest.mark.parametrize("change", ["train.micro_batch_size=3", "train.micro_batch_size=1", "train.recompute=true"])
-def test_memory_settings_change_no_figure(train, task, change):
+def test_memory_settings_change_no_metric(train, task, change):
     common = ["task.dropout=0", "optimizer=sgd"]
     assert_same_curve(train("whole", *common, task=task), train("divided", *common, change, task=task), 1e-4)
 

@@ -27,7 +27,7 @@ FIXED = ["task.dropout=0", "train.steps=8", "train.evaluate_every=4", "train.hol
     ],
     ids=["ddp", "ddp-coupled", "fsdp-coupled"],
 )
-def test_the_layout_changes_no_figure(train, task, layout):
+def test_the_layout_changes_no_metric(train, task, layout):
     one, many = train("one", *FIXED, task=task), train("many", *FIXED, *layout, task=task)
     assert_same_curve(one, many)
     torch.testing.assert_close(weights(one), weights(many), atol=1e-3, rtol=1e-3)
@@ -89,7 +89,7 @@ def free_port():
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
-def test_two_nodes_on_loopback_give_the_figures_of_one_process(launcher, train, words, tmp_path):
+def test_two_nodes_on_loopback_give_the_metrics_of_one_process(launcher, train, words, tmp_path):
     port, environment = (
         free_port(),
         {k: v for k, v in os.environ.items() if k != "GRAFTWORK_CACHE"} | {"GLOO_SOCKET_IFNAME": "lo"},
@@ -137,7 +137,7 @@ def test_a_launcher_must_match_the_settings(train, monkeypatch):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_deepspeed_gives_the_figures_of_one_process_across_a_pause(stage, train):
+def test_deepspeed_gives_the_metrics_of_one_process_across_a_pause(stage, train):
     pytest.importorskip("deepspeed")
     settings = [*FIXED, "train.micro_batch_size=3", "optimizer.weight_decay=0.1"]  # two parameter groups
     zero = ["train.processes=2", "train.strategy=deepspeed", f"train.zero_stage={stage}"]
@@ -151,7 +151,7 @@ def test_deepspeed_gives_the_figures_of_one_process_across_a_pause(stage, train)
 @pytest.mark.gpu
 @pytest.mark.real_gpu
 @pytest.mark.parametrize("layout", ["ddp 2", "fsdp 2", "deepspeed 1", "deepspeed 2"])
-def test_two_gpus_give_the_figures_of_one(layout, train):
+def test_two_gpus_give_the_metrics_of_one(layout, train):
     strategy, stage = layout.split()
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

@@ -26,7 +26,7 @@ def test_an_epoch_has_each_example_as_often_as_its_weight_says_and_none_waits_tw
     assert [seen[index] for index in range(13)] == [8] * 3 + [1] * 8 + [4] * 2
 
 
-def test_each_data_has_the_figures_that_it_has_alone_and_the_mean_follows_the_weights(train, both, capsys):
+def test_each_data_has_the_metrics_that_it_has_alone_and_the_mean_follows_the_weights(train, both, capsys):
     run = train("run", "train.epochs=1", "train.data_weights=1,3", "train.holdout=0.2", data=both)
     assert "words.jsonl 34 (41%), other.jsonl 48 (59%)" in capsys.readouterr().err
     (last,) = lines(run, "val")

@@ -56,7 +56,7 @@ def predict(prices, cli, tmp_path):
     return run
 
 
-def test_regression_learns_and_its_figures_are_scikit_learns(prices, tmp_path):
+def test_regression_learns_and_its_metrics_are_scikit_learns(prices, tmp_path):
     rows = houses(50, 1)
     true, predicted = [row["y"] for row in rows], [output.values["prediction"] for output in prices.predict(rows)]
     figures = prices.evaluate(write(tmp_path / "test.csv", rows))
@@ -90,7 +90,7 @@ def test_each_kind_of_column_carries_its_meaning(cells, others, settings, tmp_pa
     assert [output.values["prediction"] for output in run.predict(cells + others)] == [row["y"] for row in rows]
 
 
-def test_classification_figures_with_a_class_that_training_never_saw(tmp_path, capsys):
+def test_classification_metrics_with_a_class_that_training_never_saw(tmp_path, capsys):
     run = train(tmp_path, [{"x": n, "y": "abc"[n // 10]} for n in range(30)], **{"train.steps": 20})
     rows = [{"x": x, "y": y} for x, y in [(1, "a"), (2, "b"), (15, "b"), (28, "c"), (29, "new")]]
     outputs, true = [output.values for output in run.predict(rows)], [row["y"] for row in rows]

@@ -171,7 +171,7 @@ def test_queries_are_made_up_only_where_there_are_none(files, data, examples, wr
     assert graftwork.check("retrieval", tmp_path / data, data_only=True)["examples"]["total"] == examples
 
 
-def test_documents_alone_train_near_the_base_and_their_figures_are_marked(train, docs, tmp_path, capsys):
+def test_documents_alone_train_near_the_base_and_their_metrics_are_marked(train, docs, tmp_path, capsys):
     run = train(docs, "task.max_length=48", "task.made_up_queries=40")
     assert "Documents:" in (said := capsys.readouterr().err)
     assert "0% cut at 48" in said.partition("Documents:")[2]

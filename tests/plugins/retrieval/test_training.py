@@ -160,7 +160,7 @@ def test_a_run_as_base_keeps_its_lengths(train, beir):
     torch.testing.assert_close(*(embed(run, ["a " * 20], "document") for run in (base, copy)))
 
 
-def test_bm25_on_xquad_gives_the_published_figure(train, shared_data):
+def test_bm25_on_xquad_gives_the_published_metric(train, shared_data):
     data = shared_data("xquad-de")
     run = train(data, "train.steps=0", "train.evaluate_every=0", "task.max_length=8")
     assert run.evaluate(data)["bm25/ndcg@10"] == pytest.approx(0.904, abs=0.002)
