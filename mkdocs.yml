@@ -28,7 +28,7 @@ plugins:
         python:
           paths: [kernel/src, plugins/*/src, contrib/*/src]
           options:
-            members_order: source
+            members_order: alphabetical
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
@@ -38,7 +38,7 @@ plugins:
             filters: ["!^_"]
 
 nav:
-  - index.md
+  - Home: index.md
   - install.md
   - Tutorials:
       - tutorials/search.md
