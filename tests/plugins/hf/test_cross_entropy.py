@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from graftwork.model import fresh_rows
+from graftwork.model import new_rows
 from graftwork_hf import cross_entropy, losses
 
 
@@ -57,10 +57,10 @@ def test_no_label_costs_nothing(case):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 5e-2)])
 def test_a_head_with_frozen_and_new_rows_gives_torchs_loss_and_gradients(case, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(losses, "_BLOCK", 3)
-    monkeypatch.setattr(losses, "_IN_CACHE", 2 * 11)
+    monkeypatch.setattr(losses, "_CLASSES_IN_BLOCK", 3)
+    monkeypatch.setattr(losses, "_LOGITS_IN_CACHE", 2 * 11)
     (_, states, labels), head = case, nn.Linear(6, 11, bias=False).requires_grad_(False)
-    fresh_rows.unfreeze(nn.Sequential(head), head.weight, 4)
+    new_rows.unfreeze(nn.Sequential(head), head.weight, 4)
     wrt = [states, *(p for p in head.parameters() if p.requires_grad)]
     expected = F.cross_entropy(states @ head.weight.T, labels, reduction="sum")
     with torch.autocast("cpu", dtype, enabled=bool(dtype)):

@@ -19,7 +19,7 @@ PROMPTS = [[1, 40, 41], [7], [1, *range(60, 75)]]
     [("qwen2", {}, True), ("qwen3", {}, True), ("mistral", {}, True), ("mistral", {"sliding_window": 4}, False)],
 )
 def test_tokens_are_those_of_transformers(kind, changes, is_ours, tmp_path, monkeypatch):
-    monkeypatch.setattr("graftwork_hf.decoding._LEAST_CAPACITY", 2)
+    monkeypatch.setattr("graftwork_hf.decoding._MIN_CAPACITY", 2)
     model = AutoModelForCausalLM.from_pretrained(write_base(tmp_path, kind, **changes))
     torch.manual_seed(0)
     for weight in model.parameters():

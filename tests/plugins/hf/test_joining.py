@@ -45,6 +45,31 @@ def test_an_adapter_is_merged_only_where_its_effect_survives(precision, storage,
         assert len({layer.weight.untyped_storage().data_ptr() for layer in owner.values()}) == 1
 
 
+@pytest.mark.parametrize("biases", [(True, False, True), (False, True, False)])
+@torch.no_grad()
+def test_layers_with_and_without_a_bias_are_joined(biases):
+    owner = nn.ModuleDict({name: nn.Linear(8, 4, bias) for name, bias in zip("qkv", biases, strict=True)})
+    inputs = torch.randn(5, 8)
+    expected = torch.cat([layer(inputs) for layer in owner.values()], 1)
+    torch.testing.assert_close(joined(*owner.values(), first=5)(inputs), expected[:, 5:])
+    join_layers(owner, *"qkv")
+    assert len({layer.weight.untyped_storage().data_ptr() for layer in owner.values()}) == 1
+    torch.testing.assert_close(joined(*owner.values())(inputs), expected)
+
+
+@pytest.mark.parametrize("is_hooked_first", [True, False])
+@torch.no_grad()
+def test_a_hook_on_a_layer_is_still_called(is_hooked_first):
+    owner, calls = nn.ModuleDict({"q": nn.Linear(8, 4), "k": nn.Linear(8, 4)}), []
+    if not is_hooked_first:
+        join_layers(owner, "q", "k")
+    owner["k"].register_forward_hook(lambda _, inputs, output: calls.append(len(output)))
+    if is_hooked_first:
+        join_layers(owner, "q", "k")
+    joined(*owner.values())(torch.randn(5, 8))
+    assert calls == [5]
+
+
 @pytest.mark.gpu
 def test_a_token_of_a_16_layer_llama_takes_few_operations_and_waits(tmp_path, monkeypatch):
     if "pretend_cuda.active" not in sys.modules:

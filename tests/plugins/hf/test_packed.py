@@ -46,9 +46,9 @@ def test_the_model_still_honours_a_padding_mask():
 
 
 def test_the_fallback_is_said_once(capsys):
-    from graftwork_hf.packed import _say_once
+    from graftwork_hf.packed import _log_fallback_once
 
-    _say_once.cache_clear()
+    _log_fallback_once.cache_clear()
     for _ in range(2):
         Packed(tiny.encoder("mpnet"))
     assert capsys.readouterr().err.count("length-sorted padded") == 1

@@ -23,11 +23,11 @@ class TokenBatch:
     """[N]: each sequence without its last token."""
     packing: Packing
     rows: Tensor
-    """[M]: the places among `ids` whose next token is learned."""
+    """[M]: the positions in `ids` whose next token is a label."""
     labels: Tensor
     """[M]: those next tokens."""
     label_packing: Packing
-    """Where each sequence's labels lie among the M."""
+    """Which of the M labels belong to each sequence."""
 
     @classmethod
     def pack(cls, sequences: Sequence[np.ndarray], learned: Sequence[np.ndarray] | None = None) -> TokenBatch:
@@ -59,12 +59,11 @@ class TokenBatch:
         return self.label_packing.sum(label_log_probabilities(_Head(model), self._states(model), self.labels))
 
     def _states(self, model: Any) -> Tensor:
-        states: Tensor = model.packed(self.ids, self.packing)
-        return states[self.rows]
+        return model.packed(self.ids, self.packing)[self.rows]
 
 
 class _Head(nn.Module):
-    """A causal model's way from last hidden states to logits, apart from the model."""
+    """Turns a causal model's last hidden states into logits, without running the rest of the model."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -85,9 +84,9 @@ class _Head(nn.Module):
 
 @torch.no_grad()
 def attach_packed(model: Any) -> None:
-    """Give a model in eval mode its `packed` backbone, and check that `_Head` is all that lies behind that."""
+    """Give a model in eval mode its `packed` backbone, and check that this and `_Head` give the model's logits."""
     model.packed = Packed(model.base_model)
-    if model.device.type == "meta":  # there, only its size is asked
+    if model.device.type == "meta":  # the model is only being built to measure its size
         return
     head = _Head(model)
     ids = torch.tensor([11, 14, 17], device=model.device) % head.out_features

@@ -18,11 +18,11 @@ Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 Encoded = tuple[np.ndarray, np.ndarray]
 
-_MARK = "\ufdd0"  # a noncharacter, which no text holds
+_MARK = "\ufdd0"  # a Unicode noncharacter, which no real text contains
 _QUESTION = {"role": "user", "content": "Hello"}
-_CALLED = "probed_function"
-_CALL = {"id": "call00001", "type": "function", "function": {"name": _CALLED, "arguments": {}}}
-_CALLING: Messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+_PROBE_FUNCTION = "probed_function"
+_PROBE_CALL = {"id": "call00001", "type": "function", "function": {"name": _PROBE_FUNCTION, "arguments": {}}}
+_PROBE_CONVERSATION: Messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}]
 
 
 class _Rewritten(UserError):
@@ -30,7 +30,7 @@ class _Rewritten(UserError):
 
 
 class ChatTemplate:
-    """Turns conversations into tokens. A bad row raises a `UserError` without a place, to be made a `Problem`."""
+    """Turns conversations into tokens. A bad row raises a `UserError` without a place, which the caller adds."""
 
     messages = staticmethod(read_messages)
     tools = staticmethod(read_tools)
@@ -60,9 +60,9 @@ class ChatTemplate:
             if len(answers) > 1 and not last_only:
                 raise
             try:
-                text, spans = self._after_its_prompt(messages[: answers[-1] + 1], tools)
+                text, spans = self._append_to_prompt(messages[: answers[-1] + 1], tools)
             except _Rewritten:
-                raise rewritten from None  # which has the right number for the message
+                raise rewritten from None  # the first error has the right message number
         return self._tokens(text, spans, max_length)
 
     def sequences(self, messages: Messages, *, tools: Tools = None, max_length: int | None = None) -> list[Encoded]:
@@ -99,18 +99,17 @@ class ChatTemplate:
                 text = self._render([_QUESTION, {"role": "assistant", "content": _MARK}, *later])
                 if (token := self._first_added(text.partition(_MARK)[2])) is not None:
                     return token
-        end_of_text: int | None = self._tokenizer.eos_token_id
-        return end_of_text
+        return self._tokenizer.eos_token_id
 
     @functools.cached_property
     def _end_of_tool_calls(self) -> int | None:
-        result = {"role": "tool", "name": _CALLED, "tool_call_id": _CALL["id"], "content": "1"}
+        result = {"role": "tool", "name": _PROBE_FUNCTION, "tool_call_id": _PROBE_CALL["id"], "content": "1"}
         with suppress(UserError):  # the template has no tool calls
-            text = self._render(_CALLING)
+            text = self._render(_PROBE_CONVERSATION)
             written = text[len(self._render([_QUESTION], to_answer=True)) :].rstrip()
             if self._ending({}) in written:
                 return self._end_of_turn
-            following = self._render([*_CALLING, result]).removeprefix(text)
+            following = self._render([*_PROBE_CONVERSATION, result]).removeprefix(text)
             closing = next((token for token in self._special if written.endswith(token)), "")
             return self._first_added(closing or following) or self._end_of_turn
         return self._end_of_turn
@@ -130,7 +129,7 @@ class ChatTemplate:
         return str(self._tokenizer.convert_ids_to_tokens(token))
 
     def _locate(self, messages: Messages, answers: list[int], tools: Tools) -> tuple[str, list[tuple[int, int]]]:
-        """The text up to the end of the last of `answers`, and where each lies in it, with the token that ends it."""
+        """The text up to the end of the last of `answers`, and each answer's span in it, including its end token."""
         text = self._checked_text(messages, tools)
         spans = []
         for index in answers:
@@ -145,7 +144,7 @@ class ChatTemplate:
         return text[:stop], spans
 
     def _span(self, text: str, messages: Messages, index: int, tools: Tools) -> tuple[int, int]:
-        """Where an answer lies in `text`, with whatever the template puts between the prompt and it."""
+        """An answer's span in `text`, including whatever the template puts between the prompt and it."""
         answer = messages[index]
         before = self._render(messages[:index], tools, to_answer=True)
         is_last = index == len(messages) - 1
@@ -156,27 +155,27 @@ class ChatTemplate:
         if "tool_calls" in answer:
             written = self._render(messages[: index + 1], tools)[len(before) :].partition(self._ending(answer))[0]
             stop = len(before) + len(written)
-            is_framed = text.startswith(before + written)
+            is_located = text.startswith(before + written)
             expected += [answer["content"], *(call["function"]["name"] for call in answer["tool_calls"])]
         else:
             # Searching for the answer itself could find it in the template's own words.
             marked = [*messages[:index], {**answer, "content": _MARK}, *messages[index + 1 :]]
             after = self._render(marked, tools).partition(_MARK)[2]
             stop = len(text) - len(after)
-            is_whole = _squeezed(text[:stop]).endswith(_squeezed(answer["content"]))
-            is_framed = is_whole and text.startswith(before) and text.endswith(after) and stop > len(before)
-        if not is_framed:
+            is_whole = _without_spaces(text[:stop]).endswith(_without_spaces(answer["content"]))
+            is_located = is_whole and text.startswith(before) and text.endswith(after) and stop > len(before)
+        if not is_located:
             raise _Rewritten(
                 f"the chat template rewrites message {index + 1} or what precedes it, so the answer's tokens "
                 "cannot be found. Use a template that continues its own prompt with the answer as it is."
             )
-        written = _squeezed(text[len(before) : stop])
-        if lost := next((part for part in expected if _squeezed(part) not in written), None):
+        written = _without_spaces(text[len(before) : stop])
+        if lost := next((part for part in expected if _without_spaces(part) not in written), None):
             raise _Rewritten(f'the chat template leaves "{lost[:40]}" out of message {index + 1}. Remove that part.')
         return len(before), stop
 
-    def _after_its_prompt(self, messages: Messages, tools: Tools) -> tuple[str, list[tuple[int, int]]]:
-        """The last answer, joined to the prompt by hand. Mistral's templates drop the system message once it comes."""
+    def _append_to_prompt(self, messages: Messages, tools: Tools) -> tuple[str, list[tuple[int, int]]]:
+        """Append the last answer to its prompt. Mistral's templates drop the system message once it is answered."""
         alone, ((start, _),) = self._locate([_QUESTION, messages[-1]], [1], None)
         prompt = self._render(messages[:-1], tools, to_answer=True)
         text = prompt + alone[start:]
@@ -197,31 +196,34 @@ class ChatTemplate:
         return ids, learned
 
     def _checked_text(self, messages: Messages, tools: Tools, to_answer: bool = False) -> str:
-        """The whole conversation. A template without tools ignores them silently, so that is looked for here."""
+        """Render the whole conversation. A template that does not support tools ignores them silently, so check."""
         parts = {f"message {number}": message for number, message in enumerate(messages, start=1)}
         for name, part in {**parts, "a tool's description": tools}.items():
             written = json.dumps(part, ensure_ascii=False, default=str)
-            if held := next((token for token in self._special if token in written), None):
-                raise UserError(f'{name} holds "{held}", which is one of the model\'s own tokens. Remove it.')
+            if special := next((token for token in self._special if token in written), None):
+                raise UserError(f'{name} holds "{special}", which is one of the model\'s own tokens. Remove it.')
         text = self._render(messages, tools, to_answer)
         if tools and text == self._render(messages, None, to_answer):
             raise UserError("the model's chat template has no place for tools. Remove them, or use another model.")
-        if any("tool_calls" in message for message in messages) and _CALLED not in self._render(_CALLING):
+        if any("tool_calls" in message for message in messages) and _PROBE_FUNCTION not in self._render(
+            _PROBE_CONVERSATION
+        ):
             raise UserError("the model's chat template has no place for tool calls. Remove them, or use another model.")
         return text
 
     def _render(self, messages: Messages, tools: Tools = None, to_answer: bool = False) -> str:
         from jinja2 import TemplateError
 
-        options = {"tools": tools or None, "add_generation_prompt": to_answer}
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools or None, add_generation_prompt=to_answer, tokenize=False
+            )
         except (TemplateError, TypeError) as error:
             raise UserError(f"the model's chat template refuses these messages ({error}). Change them.") from error
 
 
 def _answers(messages: Messages) -> list[int]:
-    """The places of the assistant's messages that are to be learned."""
+    """The indices of the assistant's messages that are to be learned."""
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not answers or answers[0] == 0:
         raise UserError("the conversation needs a message to the assistant, then its answer. Add what is missing.")
@@ -230,6 +232,6 @@ def _answers(messages: Messages) -> list[int]:
     raise UserError("every answer has the weight 0, so there is nothing to learn. Give one the weight 1.")
 
 
-def _squeezed(text: str) -> str:
+def _without_spaces(text: str) -> str:
     """Templates trim and add white space, also around the reasoning inside an answer."""
     return "".join(text.split())

@@ -1,4 +1,4 @@
-"""The cache for decoding. N rows, B sequences, H heads, G key heads, E head width, C places in the cache."""
+"""The key-value cache for decoding. N rows, B sequences, H heads, G key heads, E head width, C capacity."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graftwork import Packing, attention, to_device
 
-_LEAST_CAPACITY = 256
+_MIN_CAPACITY = 256
 
 
 def steps_between_reads(device: torch.device) -> int:
@@ -43,7 +43,7 @@ class Cache:
         self.lengths: list[int] = []
         self.is_prompt = True
         self._is_compiled, self._capacity = compiled, 0
-        self._held: dict[int, Tensor] = {}  # by layer, each [B, 2 G, C, E]
+        self._layers: dict[int, Tensor] = {}  # by layer, each [B, 2 G, C, E]
         self._mask: Tensor | None = None  # [B, 1, 1, C], added to the scores
 
     def advance(self, packing: Packing) -> Tensor:
@@ -52,8 +52,8 @@ class Cache:
         self.lengths = packing.lengths if self.is_prompt else [length + 1 for length in self.lengths]
         longest = max(self.lengths)
         if longest >= self._capacity:
-            self._grow(max(_LEAST_CAPACITY, 1 << longest.bit_length()))
-        # On a CPU, attending to empty places would cost more than changing shapes does.
+            self._grow(max(_MIN_CAPACITY, 1 << longest.bit_length()))
+        # On a CPU, attending to empty positions would cost more than changing shapes does.
         self._visible = longest if packing.device.type == "cpu" and not self._is_compiled else self._capacity
         self._needs_mask = min(self.lengths) < self._visible
         if self.is_prompt:
@@ -67,40 +67,42 @@ class Cache:
 
     def attend(self, layer: int, projected: Tensor, heads: int) -> Tensor:
         """Causal attention of the latest rows. Their queries, keys and values [N, H + 2 G, E] -> [N, H E]"""
-        query, both = projected.split_with_sizes((heads, projected.shape[1] - heads), 1)
+        query, keys_values = projected.split_with_sizes((heads, projected.shape[1] - heads), 1)
         if self.is_prompt:
-            self._held[layer] = both.new_zeros(len(self.lengths), both.shape[1], self._capacity, both.shape[2])
-            self._held[layer][self._rows, :, self._positions] = both
-            key, value = both.chunk(2, 1)
+            self._layers[layer] = keys_values.new_zeros(
+                len(self.lengths), keys_values.shape[1], self._capacity, keys_values.shape[2]
+            )
+            self._layers[layer][self._rows, :, self._positions] = keys_values
+            key, value = keys_values.chunk(2, 1)
             return attention(query, key, value, self._packing, causal=True).flatten(1)
-        held, mask = self._held[layer], None
+        cached, mask = self._layers[layer], None
         if self._needs_mask:
             assert self._mask is not None
-            held[self._rows, :, self._positions] = both
+            cached[self._rows, :, self._positions] = keys_values
             mask = self._mask.narrow(3, 0, self._visible)
         else:
-            held.select(2, self._visible - 1).copy_(both)
-        keys, values = held.narrow(2, 0, self._visible).chunk(2, 1)
-        # The heads that share a key head stand where its queries would, so no key is copied.
+            cached.select(2, self._visible - 1).copy_(keys_values)
+        keys, values = cached.narrow(2, 0, self._visible).chunk(2, 1)
+        # Heads that share a key head are treated as several queries of that head, so no key is copied.
         grouped = query.view(*keys.shape[:2], -1, keys.shape[3])  # [B, G, H / G, E]
         return F.scaled_dot_product_attention(grouped, keys, values, mask).flatten(1)
 
     def keep(self, rows: list[int], index: Tensor) -> None:
         """Keep only these sequences. `index` holds `rows` on the device."""
         self.lengths, self._mask = [self.lengths[row] for row in rows], None
-        for layer, held in self._held.items():
-            self._held[layer] = held[index]
+        for layer, cached in self._layers.items():
+            self._layers[layer] = cached[index]
 
     def _grow(self, capacity: int) -> None:
-        for layer, held in self._held.items():
-            self._held[layer] = F.pad(held, (0, 0, 0, capacity - self._capacity))
+        for layer, cached in self._layers.items():
+            self._layers[layer] = F.pad(cached, (0, 0, 0, capacity - self._capacity))
         self._capacity, self._mask = capacity, None
 
     def _start_steps(self, device: torch.device) -> None:
         self._rows = torch.arange(len(self.lengths), device=device)
         self._positions = to_device(torch.tensor(self.lengths) - 1, device)
         is_empty = torch.arange(self._capacity, device=device) > self._positions.view(-1, 1, 1, 1)
-        self._mask = self._held[0].new_zeros(is_empty.shape).masked_fill_(is_empty, -torch.inf)
+        self._mask = self._layers[0].new_zeros(is_empty.shape).masked_fill_(is_empty, -torch.inf)
         if self._is_compiled:
-            for tensor in (self._rows, self._positions, self._mask, *self._held.values()):
+            for tensor in (self._rows, self._positions, self._mask, *self._layers.values()):
                 torch._dynamo.mark_static_address(tensor)

@@ -16,7 +16,7 @@ from graftwork_hf.loading import quiet
 
 _PRIVATE_KEYS = {"name_or_path", "_name_or_path", "cache_dir", "token", "use_auth_token", "hf_token", "api_key"}
 _VOCABULARY_KEYS = ("_token", "_tokens", "_tokens_decoder", "id2label", "label2id")
-"""Endings of the keys that hold the model's own words, which may look like paths."""
+"""Suffixes of the keys that hold tokens or labels. Those are kept even if they look like paths."""
 
 
 class TransformersExporter(Exporter):
@@ -34,7 +34,9 @@ class TransformersExporter(Exporter):
         processor: Any = None,
         inputs: Callable[[Any], Mapping[str, Tensor]] | None = None,
     ) -> None:
-        self._text, self.processor, self.inputs = text, processor, inputs
+        self._text = text
+        self.processor = processor
+        self.inputs = inputs
 
     def write(self, run: Run, path: Path) -> None:
         _, model = transformers_model(run.merged(), "transformers")
@@ -49,31 +51,40 @@ class TransformersExporter(Exporter):
         with quiet():
             theirs = type(ours).from_pretrained(path, dtype=torch.float32, use_kernels=False).to(run.device)
             their_processor = processor and type(processor).from_pretrained(path)
-        our_inputs, their_inputs = (self._inputs(each, ours, run.device) for each in (processor, their_processor))
+        our_inputs = self.example_inputs(ours, processor)
+        their_inputs = self.example_inputs(ours, their_processor)
         if not all(torch.equal(our_inputs[name], their_inputs[name]) for name in our_inputs):
             return math.inf
         return relative_error(theirs(**their_inputs)[0], ours(**our_inputs)[0])
 
+    def example_inputs(self, model: Any, processor: Any) -> dict[str, Tensor]:
+        """The arguments of the call on which an export is compared with `model`, on the model's device."""
+        if self.inputs:
+            return to_device(dict(self.inputs(processor)), model.device)
+        if processor:
+            ids = torch.tensor([processor.encode(self._text)])
+        else:  # from the first token to the last, so that added tokens are among them
+            ids = torch.arange(16).view(2, 8) * (len(model.get_input_embeddings().weight) - 1) // 15
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids
+        return to_device(inputs, model.device)
+
     def _processor_of(self, run: Run) -> Any:
         return self.processor or getattr(run.task, "tokenizer", None)
-
-    def _inputs(self, processor: Any, model: Any, device: torch.device) -> dict[str, Tensor]:
-        if self.inputs:
-            return to_device(dict(self.inputs(processor)), device)
-        ids = torch.tensor([processor.encode(self._text)] if processor else [[1, 2, 3]], device=device)
-        return {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
 
 
 def transformers_model(whole: nn.Module, format: str) -> tuple[str, Any]:
     """Find the outermost transformers model in `whole`, and its name. It must hold all the trained weights."""
     from transformers import PreTrainedModel
 
-    place, model = next(((n, m) for n, m in whole.named_modules() if isinstance(m, PreTrainedModel)), ("", None))
-    if model is None:
+    found = [(name, module) for name, module in whole.named_modules() if isinstance(module, PreTrainedModel)]
+    if not found:
         raise UserError(
             f"--format {format}: this format is for transformers models, and this task's model is not one. "
             "Use the run itself, or another format."
         )
+    model_name, model = found[0]
     inside = set(model.parameters())
     for name, parameter in whole.named_parameters():
         if parameter.requires_grad and parameter not in inside:
@@ -81,7 +92,7 @@ def transformers_model(whole: nn.Module, format: str) -> tuple[str, Any]:
                 f"--format {format}: {name} trained too, but lies outside the transformers model, so this format "
                 "has no place for it. Choose a format that holds the whole model."
             )
-    return place, model
+    return model_name, model
 
 
 def require_text_model(model: Any, format: str) -> None:
@@ -117,12 +128,12 @@ def save_for_export(folder: Path, *parts: Any) -> None:
             part.save_pretrained(folder)
     for file in folder.glob("*config.json"):
         config = json.loads(file.read_text(encoding="utf-8"))
-        file.write_text(json.dumps(_public(config), indent=2) + "\n", encoding="utf-8")
+        file.write_text(json.dumps(_without_private(config), indent=2) + "\n", encoding="utf-8")
 
 
-def _public(value: Any) -> Any:
+def _without_private(value: Any) -> Any:
     if isinstance(value, list):
-        return [_public(entry) for entry in value if not _is_absolute_path(entry)]
+        return [_without_private(entry) for entry in value if not _is_absolute_path(entry)]
     if not isinstance(value, dict):
         return value
     kept = {}
@@ -132,7 +143,7 @@ def _public(value: Any) -> Any:
         if key.endswith(_VOCABULARY_KEYS):
             kept[key] = entry
         elif not _is_absolute_path(entry):
-            kept[key] = _public(entry)
+            kept[key] = _without_private(entry)
     return kept
 
 

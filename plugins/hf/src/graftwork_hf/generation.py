@@ -1,9 +1,9 @@
-"""Continuing prompts, a batch at once: by our own loop for Llama and its like, else by that of transformers."""
+"""Batched generation, with our own loop for Llama-style models and with that of transformers for the others."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ def generate(
     sampler: Callable[[list[np.ndarray], Any, torch.device], Sampler] = Sampler,
     use_cache: bool = True,
 ) -> list[list[int]]:
-    """Each prompt's new tokens, up to and with the first of `ends`, whatever the other prompts.
+    """Return each prompt's new tokens, up to and including the first of `ends`. Other prompts do not affect them.
 
     A row is cut at its `max_new_tokens`, or where the `context` is full. `ends` and `context` are by default the
     model's; the rest of its generation configuration is not used. Without `options`, the likeliest token is taken.
@@ -39,27 +39,33 @@ def generate(
     ends = end_tokens(model) if ends is None else list(ends)
     context = context or stated_context(model.config) or sys.maxsize
     limits = []
-    for number, (prompt, most) in enumerate(zip(arrays, np.broadcast_to(max_new_tokens, len(arrays)), strict=True)):
-        limits.append(min(int(most), context - len(prompt)))
-        if not len(prompt) or limits[-1] < 1:
+    for prompt, requested in zip(arrays, np.broadcast_to(max_new_tokens, len(arrays)), strict=True):
+        limits.append(limit := min(int(requested), context - len(prompt)))
+        if not len(prompt) or limit < 1:
             raise UserError(
-                f"generate: prompt {number + 1} has {len(prompt):,} tokens and room for {max(0, limits[-1]):,} more. "
+                f"generate: prompt {len(limits)} has {len(prompt):,} tokens and room for {max(0, limit):,} more. "
                 "Both must be at least 1: check max_new_tokens, and the prompt against the model's context."
             )
 
-    results: dict[int, list[int]] = {}
-    for group in _groups([len(prompt) for prompt in arrays], limits, context):
-        own = [arrays[row] for row in group]
-        chooser = sampler(own, options or SamplingOptions(), model.device)
-        own_limits = [limits[row] for row in group]
-        if use_cache and llama.suits(model, max(map(len, own)) + max(own_limits)):
-            continued = _decode(model, own, own_limits, ends, chooser)
+    results: list[list[int]] = [[] for _ in arrays]
+    waiting = sorted(range(len(arrays)), key=lambda row: -limits[row])
+    while waiting:
+        # A row that has ended may still be fed until all have, so each row of a batch needs room for the most steps.
+        steps = limits[waiting[0]]
+        rows = [row for row in waiting if len(arrays[row]) + steps <= context]
+        waiting = [row for row in waiting if row not in rows]
+        batch, batch_limits = [arrays[row] for row in rows], [limits[row] for row in rows]
+        batch_sampler = sampler(batch, options or SamplingOptions(), model.device)
+        if use_cache and llama.suits(model, max(map(len, batch)) + steps):
+            generated = _decode(model, batch, batch_limits, ends, batch_sampler)
         else:
-            continued = _continue(model, own, own_limits, ends, chooser, use_cache)
-        for row, tokens in zip(group, continued, strict=True):
-            length = next((place + 1 for place, token in enumerate(tokens) if token in ends), len(tokens))
-            results[row] = tokens[: min(length, limits[row])]
-    return [results[row] for row in range(len(arrays))]
+            generated = _generate_by_transformers(model, batch, batch_limits, ends, batch_sampler, use_cache)
+        for row, tokens in zip(rows, generated, strict=True):
+            for token in tokens[: limits[row]]:
+                results[row].append(token)
+                if token in ends:
+                    break
+    return results
 
 
 def end_tokens(model: Any) -> list[int]:
@@ -67,31 +73,24 @@ def end_tokens(model: Any) -> list[int]:
     return [ends] if isinstance(ends, int) else list(ends or ())
 
 
-def _groups(lengths: list[int], limits: list[int], context: int) -> Iterator[list[int]]:
-    """Rows that can run together. One that has ended is still fed until all have, and must not leave the context."""
-    waiting = sorted(range(len(lengths)), key=lambda row: -limits[row])
-    while waiting:
-        group = [row for row in waiting if lengths[row] + limits[waiting[0]] <= context]
-        waiting = [row for row in waiting if row not in group]
-        yield group
-
-
 def _decode(
     model: Any, prompts: list[np.ndarray], limits: list[int], ends: list[int], sampler: Sampler
 ) -> list[list[int]]:
-    """A row that has ended leaves the model's batch. The sampler still sees all, each with its last logits."""
+    """A row that has ended leaves the model's batch. The sampler still sees every row, with its latest logits."""
     decoder, device = llama.Decoder(model, sampler.first_token, sampler.options.compile), model.device
-    seen, (ids, packing) = to_device((torch.from_numpy(_padded(prompts)), pack(prompts)), device)
+    seen = to_device(_left_padded(prompts), device)
     rows, index = list(range(len(prompts))), torch.arange(len(prompts), device=device)
     continued: list[list[int]] = [[] for _ in prompts]
     ending, unread = set(ends), 0
-    logits = decoder(ids, packing)
+    logits = decoder(*to_device(pack(prompts), device))
     packing = Packing([1] * len(rows), device)
     while True:
         chosen = sampler.choose(seen, logits.float())
-        seen, unread = torch.cat([seen, chosen[:, None]], 1), unread + 1
+        seen = torch.cat([seen, chosen[:, None]], 1)
+        unread += 1
         if unread == steps_between_reads(device) or all(len(continued[row]) + unread >= limits[row] for row in rows):
-            tokens, unread = seen[:, -unread:].tolist(), 0  # the only wait for the device
+            tokens = seen[:, -unread:].tolist()  # the only wait for the device
+            unread = 0
             for row in rows:
                 continued[row] += tokens[row]
             kept = [
@@ -100,34 +99,38 @@ def _decode(
             if not kept:
                 return continued
             if len(kept) < len(rows):
-                decoder.cache.keep(kept, places := to_device(torch.tensor(kept), device))
-                rows, index, packing = [rows[n] for n in kept], index[places], Packing([1] * len(kept), device)
+                kept_index = to_device(torch.tensor(kept), device)
+                decoder.cache.keep(kept, kept_index)
+                rows = [rows[n] for n in kept]
+                index = index[kept_index]
+                packing = Packing([1] * len(kept), device)
         if len(rows) == len(prompts):
             logits = decoder(chosen, packing)
         else:
             logits = logits.index_copy(0, index, decoder(chosen[index], packing))
 
 
-def _padded(prompts: list[np.ndarray]) -> np.ndarray:
-    """On the left with each row's own first token, which adds nothing to what a repetition penalty has seen."""
+def _left_padded(prompts: list[np.ndarray]) -> Tensor:
+    """Each row is padded with its own first token, so that padding does not affect the repetition penalty."""
     width = max(map(len, prompts))
-    return np.stack([np.pad(prompt, (width - len(prompt), 0), "edge") for prompt in prompts])
+    return torch.from_numpy(np.stack([np.pad(prompt, (width - len(prompt), 0), "edge") for prompt in prompts]))
 
 
-def _continue(
+def _generate_by_transformers(
     model: Any, prompts: list[np.ndarray], limits: list[int], ends: list[int], sampler: Sampler, use_cache: bool
 ) -> list[list[int]]:
     """The only wait for the device in a step is transformers' own, to see whether all rows have ended."""
     from transformers import GenerationConfig, LogitsProcessorList
 
-    width, padded = max(map(len, prompts)), _padded(prompts)
-    mask = np.stack([np.arange(width) >= width - len(prompt) for prompt in prompts]).astype(np.int64)
-    input_ids, attention_mask, most = to_device([torch.tensor(each) for each in (padded, mask, limits)], model.device)
+    padded = _left_padded(prompts)
+    width = padded.shape[1]
+    mask = torch.stack([torch.arange(width) >= width - len(prompt) for prompt in prompts]).long()
+    input_ids, attention_mask, row_limits = to_device([padded, mask, torch.tensor(limits)], model.device)
 
-    def leave_one_choice(ids: Tensor, logits: Tensor) -> Tensor:
+    def force_choice(ids: Tensor, logits: Tensor) -> Tensor:
         chosen = sampler.choose(ids, logits[:, sampler.first_token :])
         if ends:  # a row at its limit must not keep the batch going
-            chosen = chosen.masked_fill(most <= ids.shape[1] - width, ends[0])
+            chosen = chosen.masked_fill(row_limits <= ids.shape[1] - width, ends[0])
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
 
     config = GenerationConfig(
@@ -135,15 +138,14 @@ def _continue(
     )
     # transformers fills what is unset from the model's own configuration, and would add its penalties to ours.
     # The model itself must keep that configuration: a server pauses this call, and starts others on the same model.
-    unconfigured = object.__new__(type(model))
-    vars(unconfigured).update(vars(model), generation_config=GenerationConfig())
+    without_defaults = object.__new__(type(model))
+    vars(without_defaults).update(vars(model), generation_config=GenerationConfig())
     with parametrize.cached():  # a vocabulary's old and new rows are joined once, not for each token
-        output = unconfigured.generate(
+        output = without_defaults.generate(
             input_ids=input_ids,
             attention_mask=attention_mask,
             generation_config=config,
-            synced_gpus=False,  # one process generates, with gathered weights; the others would never answer
-            logits_processor=LogitsProcessorList([leave_one_choice]),
+            synced_gpus=False,  # only one process generates, so waiting for the others would hang
+            logits_processor=LogitsProcessorList([force_choice]),
         )
-    tokens: list[list[int]] = output[:, width:].tolist()
-    return tokens
+    return output[:, width:].tolist()

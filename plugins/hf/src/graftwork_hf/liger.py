@@ -14,12 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graftwork import UserError, first_line
+from graftwork_hf.activations import replace_in_training, replace_norms_and_gates
 from graftwork_hf.export import relative_error
 from graftwork_hf.llama import has_llama_blocks
 
 _TOLERANCE = 1e-3
 _ROWS = 8
-_WITHOUT = "Set task.liger=false."
+_TURN_IT_OFF = "Set task.liger=false."
 
 
 def kernels() -> Any:
@@ -27,30 +28,19 @@ def kernels() -> Any:
 
 
 def use_liger(model: Any) -> None:
-    """In place. Outside training the layers do what they did, so a run predicts and exports without Liger."""
+    """Changes the model in place, for training only. A run therefore predicts and exports without Liger."""
+    replace_norms_and_gates(model, _norm, _swiglu)
     for layer in model.base_model.layers:
-        for norm in (layer.input_layernorm, layer.post_attention_layernorm):
-            _in_training(norm, _norm)
-        _in_training(layer.mlp, _mlp)
-        _in_training(layer.self_attn, _with_fused_rope(inspect.unwrap(type(layer.self_attn).forward)))
+        replace_in_training(layer.self_attn, _with_fused_rope(inspect.unwrap(type(layer.self_attn).forward)))
     model.fused_cross_entropy = _cross_entropy
-
-
-def _in_training(module: Any, fused: Callable[..., Any]) -> None:
-    def forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
-        # The compiler fuses these operations itself.
-        is_learning = module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        return (fused if is_learning else type(module).forward)(module, *arguments, **keywords)
-
-    module.forward = functools.partial(forward, module)
 
 
 def _norm(module: Any, states: Tensor) -> Any:
     return _rms_norm(states, module.weight, module.variance_epsilon)
 
 
-def _mlp(module: Any, states: Tensor) -> Any:
-    return module.down_proj(kernels().liger_swiglu(module.gate_proj(states), module.up_proj(states)))
+def _swiglu(gate: Tensor, up: Tensor) -> Any:
+    return kernels().liger_swiglu(gate, up)
 
 
 def _with_fused_rope(forward: Any) -> Callable[..., Any]:
@@ -74,7 +64,8 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Any:
 def check_liger(config: Any, device: torch.device) -> None:
     """Raises `UserError` unless each kernel gives the plain layer's output and gradients, at this model's sizes."""
     if not has_llama_blocks(config):
-        raise UserError(f"task.liger: it is for Llama, Mistral and Qwen models, not {config.model_type}. {_WITHOUT}")
+        cause = f"it is for Llama, Mistral and Qwen models, not {config.model_type}."
+        raise UserError(f"task.liger: {cause} {_TURN_IT_OFF}")
     try:
         kernels()
     except ImportError as error:
@@ -83,10 +74,11 @@ def check_liger(config: Any, device: torch.device) -> None:
         try:
             results = [_with_gradients(function, shapes, device) for function in (fused, plain)]
         except Exception as error:
-            cause = f"its {name} does not run on {device} ({first_line(error)}). It needs a GPU."
-            raise UserError(f"task.liger: {cause} {_WITHOUT}") from error
-        if (error_size := max(map(relative_error, *results))) > _TOLERANCE:
-            raise UserError(f"task.liger: its {name} differs from the plain layer by {error_size:.1e}. {_WITHOUT}")
+            raise UserError(
+                f"task.liger: its {name} does not run on {device} ({first_line(error)}). It needs a GPU. {_TURN_IT_OFF}"
+            ) from error
+        if (difference := max(map(relative_error, *results))) > _TOLERANCE:
+            raise UserError(f"task.liger: its {name} differs from the plain layer by {difference:.1e}. {_TURN_IT_OFF}")
 
 
 def _cases(config: Any, device: torch.device) -> dict[str, Any]:
@@ -107,7 +99,7 @@ def _cases(config: Any, device: torch.device) -> dict[str, Any]:
             lambda states, weight: F.rms_norm(states, (width,), weight, eps),
             [(_ROWS, width), (width,)],
         ),
-        "SwiGLU": (kernels().liger_swiglu, lambda gate, up: F.silu(gate) * up, [(_ROWS, config.intermediate_size)] * 2),
+        "SwiGLU": (_swiglu, lambda gate, up: F.silu(gate) * up, [(_ROWS, config.intermediate_size)] * 2),
         "RoPE": (
             functools.partial(rotated, _rope),
             functools.partial(rotated, apply_rotary_pos_emb),

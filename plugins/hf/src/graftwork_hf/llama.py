@@ -1,4 +1,4 @@
-"""The forward pass of Llama and its like for decoding, in a third of transformers' operations.
+"""A forward pass for decoding with Llama-style models, which takes a third as many operations as transformers' own.
 
 N rows, D width, H heads, G key heads, E head width.
 """
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from graftwork import Packing
 from graftwork_hf.decoding import Cache, compiled_step, rms_norm
-from graftwork_hf.joining import join_layers, joined
+from graftwork_hf.joining import has_hooks, join_layers, joined
 
-_KINDS = ("llama", "mistral", "qwen2", "qwen3")
+_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def is_llama(model: Any) -> bool:
@@ -24,25 +24,22 @@ def is_llama(model: Any) -> bool:
 
 
 def has_llama_blocks(config: Any) -> bool:
-    return config.model_type in _KINDS and config.hidden_act == "silu"
+    return config.model_type in _MODEL_TYPES and config.hidden_act == "silu"
 
 
 def suits(model: Any, longest: int) -> bool:
-    """Whether `Decoder` computes what `model` does, for sequences of up to so many tokens."""
+    """Whether `Decoder` computes what `model` does, for sequences of up to `longest` tokens."""
     if not is_llama(model) or model.training:
         return False
-    # Hooks would not be called, and a norm that an adapter has wrapped is no longer its weight alone.
+    # `Decoder` calls no hooks, and reads the weights of norms directly, which would skip an adapter around one.
     for name, module in model.named_modules():
-        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        if not all(getattr(hook, "may_be_skipped", False) for hook in hooks):
-            return False
-        if name.endswith("norm") and not type(module).__name__.endswith("RMSNorm"):
+        if has_hooks(module) or (name.endswith("norm") and not type(module).__name__.endswith("RMSNorm")):
             return False
     return longest <= (getattr(model.config, "sliding_window", None) or longest)
 
 
 def join_projections(model: Any) -> None:
-    """In place, for a model that only predicts. Each block is then four matrix products."""
+    """Changes a model that only predicts, in place, so that each block takes four matrix products."""
     if not is_llama(model):
         return
     for layer in model.base_model.layers:
@@ -55,33 +52,28 @@ def join_projections(model: Any) -> None:
 
 class Decoder:
     def __init__(self, model: Any, first_token: int, compile: bool = False) -> None:
-        self._body = model.base_model
-        self._norm = rms_norm(self._body.norm.weight, model.config.rms_norm_eps)
-        self._blocks = [_Block(layer, number, model.config) for number, layer in enumerate(self._body.layers)]
+        self._backbone = model.base_model
+        self._norm = rms_norm(self._backbone.norm.weight, model.config.rms_norm_eps)
+        self._blocks = [_Block(layer, number, model.config) for number, layer in enumerate(self._backbone.layers)]
         self._head = joined(model.get_output_embeddings(), first=first_token)
         self._step = compiled_step(self.step, model.device) if compile else self.step
         self.cache = Cache(compiled=compile)
 
     def __call__(self, ids: Tensor, packing: Packing) -> Tensor:
         """ids [N] -> each sequence's next logits, from `first_token` on."""
-        states = self._body.embed_tokens(ids)
+        states = self._backbone.embed_tokens(ids)
         # Outside the step, because some kinds of RoPE branch on the positions.
-        cos, sin = (each[0, :, None] for each in self._body.rotary_emb(states, self.cache.advance(packing)[None]))
+        cos, sin = (each[0, :, None] for each in self._backbone.rotary_emb(states, self.cache.advance(packing)[None]))
         sin[..., : sin.shape[2] // 2].neg_()  # [N, 1, E]
-        if not self.cache.is_prompt:
-            return self._step(states, cos, sin)
+        if self.cache.is_prompt:
+            return self.step(states, cos, sin, last_rows=packing.offsets[1:] - 1)
+        return self._step(states, cos, sin)
+
+    def step(self, states: Tensor, cos: Tensor, sin: Tensor, last_rows: Tensor | None = None) -> Tensor:
+        """After the prompts, no shape depends on the sequences' lengths, and nothing is read from the device."""
         for block in self._blocks:
             states = block(states, cos, sin, self.cache)
-        return self._logits(states[packing.offsets[1:] - 1])
-
-    def step(self, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """One token of each sequence. No shape depends on their lengths, and nothing is read from the device."""
-        for block in self._blocks:
-            states = block(states, cos, sin, self.cache)
-        return self._logits(states)
-
-    def _logits(self, states: Tensor) -> Tensor:
-        return self._head(self._norm(states))
+        return self._head(self._norm(states if last_rows is None else states[last_rows]))
 
 
 class _Block:

@@ -19,11 +19,11 @@ from graftwork_hf import streaming
 
 log = logging.getLogger("graftwork")
 
-_HEADS = re.compile(
+_USUALLY_UNUSED = re.compile(
     r"^(cls|lm_head|head|decoder|vocab_\w+|lm_predictions|mask_predictions|\w*_predictions)\.|pooler"
     r"|\.(position_ids|inv_freq|masked_bias|attn\.bias)$"
 )
-"""What pretraining leaves in a checkpoint, and buffers that older releases saved: leaving these out is the norm."""
+"""Pretraining heads, and buffers that older releases saved. Leaving these out deserves no warning."""
 
 
 def pin_revision(name: str) -> str:
@@ -32,27 +32,27 @@ def pin_revision(name: str) -> str:
     from huggingface_hub import errors
 
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise _refusal(name, "there is no such folder, and it is not a hub name. Check the path.")
+        raise _base_error(name, "there is no such folder, and it is not a hub name. Check the path.")
     failures = []
-    for file in ("config.json", "modules.json", "adapter_config.json"):  # a model, a router of several, an adapter
+    for file in ("config.json", "modules.json", "adapter_config.json"):  # a model, a Router, or an adapter
         try:
             return Path(hub.hf_hub_download(name, file)).parent.name
         except (errors.HfHubHTTPError, errors.EntryNotFoundError, OSError, ValueError) as error:
             failures.append(error)
     if _status(failures[0]) in (401, 403, 404) or isinstance(failures[0], errors.HFValidationError):
-        raise _refusal(
+        raise _base_error(
             name,
             "there is no such folder, and the Hugging Face hub has no such model that you may read. "
             "Check the spelling; for a private or gated model, run `hf auth login`.",
         ) from failures[0]
-    raise _refusal(
+    raise _base_error(
         name,
         "the Hugging Face hub cannot be reached, and there is no cached copy. "
         "Connect once, or give a folder that holds the model.",
     ) from failures[0]
 
 
-def _refusal(name: str, cause: str) -> UserError:
+def _base_error(name: str, cause: str) -> UserError:
     return UserError(cause, place=f"--base {name}")
 
 
@@ -82,7 +82,7 @@ def find_file(base: Base, name: str) -> Path | None:
     except errors.EntryNotFoundError:
         return None
     except (errors.HfHubHTTPError, OSError) as error:
-        raise _refusal(base.name, f"cannot fetch {name} ({first_line(error)}). Try again.") from error
+        raise _base_error(base.name, f"cannot fetch {name} ({first_line(error)}). Try again.") from error
 
 
 def read_json(base: Base, name: str) -> Any:
@@ -109,8 +109,8 @@ def load_tokenizer(base: Base, subfolder: str = "") -> Any:
     from transformers import AutoTokenizer
 
     tokenizer = _load(AutoTokenizer, base, subfolder, "tokenizer")
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers invents where the files are missing
-        raise _refusal(base.name, "it holds no tokenizer. Save the model's tokenizer beside it.")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers builds an empty one if the files are missing
+        raise _base_error(base.name, "it holds no tokenizer. Save the model's tokenizer beside it.")
     return tokenizer
 
 
@@ -129,17 +129,19 @@ def load_model(
     `handled` names the layers that the model's own code adds, if the caller implements them itself.
     """
     config = load_config(base, subfolder, dropout)
-    with torch.random.fork_rng([]), quiet():  # the task's own draws must not depend on the way of loading
+    with torch.random.fork_rng([]), quiet():  # the task's random numbers must not depend on how it is loaded
         if not base.with_weights:
             return streaming.skeleton(auto_class, config)
-        streamed = _streamed(auto_class, base, subfolder, config, base.defer) if base.defer else None
-        model, unused = streamed or _whole(auto_class, base, subfolder, config)
+        streamed = _load_lazily(auto_class, base, subfolder, config, base.defer) if base.defer else None
+        model, unused = streamed or _load_eagerly(auto_class, base, subfolder, config)
     if (code := getattr(config, "auto_map", None)) and not handled:
         _warn_once(
             f"{base.name}: its auto_map names code of its own ({next(iter(code.values()))}), which is never run. "
             f"It is loaded as transformers' {type(model).__name__}, which may compute something else."
         )
-    if left_out := sorted(key for key in unused if not _HEADS.search(key) and not key.startswith(tuple(handled))):
+    if left_out := sorted(
+        key for key in unused if not _USUALLY_UNUSED.search(key) and not key.startswith(tuple(handled))
+    ):
         _warn_once(
             f"{base.name}: {type(model).__name__} has no place for {len(left_out)} of its weights, which are left out: "
             f"{', '.join(left_out[:4])}{', …' if left_out[4:] else ''}"
@@ -147,7 +149,7 @@ def load_model(
     return model
 
 
-def _streamed(auto_class: Any, base: Base, subfolder: str, config: Any, defer: Any) -> tuple[Any, set[str]] | None:
+def _load_lazily(auto_class: Any, base: Base, subfolder: str, config: Any, defer: Any) -> tuple[Any, set[str]] | None:
     from transformers import GenerationConfig
 
     folder = f"{subfolder}/" if subfolder else ""
@@ -158,7 +160,7 @@ def _streamed(auto_class: Any, base: Base, subfolder: str, config: Any, defer: A
         model = streaming.skeleton(auto_class, config)
         is_plain = len(files) == len(names) and not getattr(config, "quantization_config", None)
         unused = streaming.stream(model, files, defer) if is_plain else None
-    except (safetensors.SafetensorError, ValueError, RuntimeError):  # loading it whole says what is wrong
+    except (safetensors.SafetensorError, ValueError, RuntimeError):  # `_load_eagerly` will report the cause
         return None
     if unused is None:
         log.info("%s: its files need converting, so it is loaded whole, in fp32, first.", base.name)
@@ -168,16 +170,16 @@ def _streamed(auto_class: Any, base: Base, subfolder: str, config: Any, defer: A
     return model, unused
 
 
-def _whole(auto_class: Any, base: Base, subfolder: str, config: Any) -> tuple[Any, set[str]]:
+def _load_eagerly(auto_class: Any, base: Base, subfolder: str, config: Any) -> tuple[Any, set[str]]:
     # On a GPU, transformers would by default fetch kernels from the hub, and run them.
     options = {"config": config, "dtype": torch.float32, "output_loading_info": True, "use_kernels": False}
     model, report = _load(auto_class, base, subfolder, "weights", **options)
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        # They would be drawn at random, and drawn again wherever a run with an adapter is loaded.
-        raise _refusal(base.name, f"it lacks the weight {missing[0]}. Use a whole model of the task's kind.")
+        # They would be initialised randomly, and differently each time that a run with an adapter is loaded.
+        raise _base_error(base.name, f"it lacks the weight {missing[0]}. Use a whole model of the task's kind.")
     for tensor in (*model.parameters(), *model.buffers()):
-        # Off the mapped file: how a matrix is aligned decides how its products round.
-        # One that was converted is off it already, and a second copy would double the peak of memory.
+        # Copy it out of the memory-mapped file, because a matrix's alignment affects how its products round.
+        # A converted tensor is a copy already, and copying it again would double the peak memory.
         if not tensor.untyped_storage().resizable() or tensor.data_ptr() % 64:
             tensor.data = tensor.data.clone()
     return model, set(report["unexpected_keys"])
@@ -196,7 +198,7 @@ def _load(auto_class: Any, base: Base, subfolder: str, what: str, **options: Any
     except MemoryError:
         raise
     except Exception as error:  # a damaged file surfaces as nearly any type
-        raise _refusal(
+        raise _base_error(
             base.name,
             f"cannot load its {what} ({first_line(error)}). "
             "It must be a model that transformers itself knows, whole, on this machine or on the hub.",
@@ -206,23 +208,22 @@ def _load(auto_class: Any, base: Base, subfolder: str, what: str, **options: Any
 @contextmanager
 def quiet() -> Iterator[None]:
     """A context in which transformers shows no progress bars or loading reports."""
-    from transformers.utils import logging as theirs
+    from transformers.utils import logging as transformers_logging
 
-    verbosity, bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
-    theirs.set_verbosity_error()
-    hook = theirs.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})) if bars else None
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
-        theirs.set_verbosity(verbosity)
-        if bars:
-            theirs.set_tqdm_hook(hook)
+        transformers_logging.set_verbosity(verbosity)
+        transformers_logging.set_tqdm_hook(hook)
 
 
 def stated_context(config: Any) -> int | None:
     """Return the context length that the configuration states, or `None` if it states none."""
     stated = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))
     positions = next((value for value in stated if isinstance(value, int) and value > 0), None)
-    if positions and re.search("roberta|camembert|mpnet", config.model_type):  # these count from their padding id
+    if positions and re.search("roberta|camembert|mpnet", config.model_type):  # positions start after padding's id
         return positions - 2
     return positions

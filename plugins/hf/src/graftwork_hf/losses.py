@@ -1,7 +1,8 @@
-"""Cross-entropy where there is a label, a chunk of rows at a time, so that all logits never exist at once."""
+"""Cross-entropy computed a chunk of rows at a time, so that the logits are never all in memory."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
-"""Every chunk writes the head's whole gradient once, which a GPU's faster products hide less well."""
-_BLOCK, _IN_CACHE = 2048, 2**19
-"""Of `_InBlocks`: the classes in one product, and the logits in one softmax."""
+"""Every chunk writes the head's whole gradient once. That is a larger share of the time on a GPU, so it takes fewer."""
+_CLASSES_IN_BLOCK = 2048
+"""How many classes `_InBlocks` computes in one matrix product."""
+_LOGITS_IN_CACHE = 2**19
+"""How many logits `_InBlocks` takes into one softmax."""
 
 
 def cross_entropy(
@@ -27,32 +30,26 @@ def cross_entropy(
     """
     device, rows = states.device.type, _rows_at_once(head, states)
     trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
-    learning = torch.is_grad_enabled() and (states.requires_grad or bool(trained))
+    needs_gradient = torch.is_grad_enabled() and (states.requires_grad or bool(trained))
     # fp16 gradients are right only under the loss scale, which is not known before backward.
-    scaled = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
-    if learning and not scaled:
-        result: tuple[Tensor, Tensor]
-        # A head with new rows under an adapter gives its frozen and its trained rows apart.
+    has_loss_scale = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+    if needs_gradient and not has_loss_scale:
+        # A head that has grown under an adapter offers its frozen and its trained rows separately.
         if device == "cpu" and hasattr(head, "weight_parts") and head.bias is None and not head._forward_hooks:
-            result = _InBlocks.apply(
-                getattr(head, "product", F.linear), labels, rows, top, states, *head.weight_parts()
-            )
-        else:
-            result = _GradientsInForward.apply(head, labels, rows, top, fused, states, *trained)
-        return result
+            return _InBlocks.apply(getattr(head, "product", F.linear), labels, rows, top, states, *head.weight_parts())
+        return _GradientsInForward.apply(head, labels, rows, top, fused, states, *trained)
 
-    def measure(part: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        return _measure(_log_probabilities(head(part)), wanted, top)
+    def measure(part: Tensor, chunk_labels: Tensor) -> tuple[Tensor, Tensor]:
+        return _loss_and_hits(_log_probabilities(head(part)), chunk_labels, top)
 
-    losses, hits = zip(*_in_chunks(measure, states, labels, rows), strict=True)
-    return torch.stack(losses).sum(), torch.stack(hits).sum()
+    return _totals(_in_chunks(measure, states, labels, rows))
 
 
 def label_log_probabilities(head: Any, states: Tensor, labels: Tensor) -> Tensor:
-    """[N]. Each may get another weight in the loss, so backward computes each chunk's logits again."""
+    """[N]. The loss may weight each differently, so the backward pass recomputes each chunk's logits."""
 
-    def measure(part: Tensor, wanted: Tensor) -> Tensor:
-        return _log_probabilities(head(part)).gather(1, wanted[:, None])[:, 0]
+    def measure(part: Tensor, chunk_labels: Tensor) -> Tensor:
+        return _log_probabilities(head(part)).gather(1, chunk_labels[:, None])[:, 0]
 
     return torch.cat(_in_chunks(measure, states, labels, _rows_at_once(head, states)))
 
@@ -72,55 +69,60 @@ def _log_probabilities(logits: Tensor) -> Tensor:
     return F.log_softmax(logits, -1, dtype=torch.promote_types(logits.dtype, torch.float32))
 
 
-def _measure(log_probabilities: Tensor, labels: Tensor, top: int) -> tuple[Tensor, Tensor]:
+def _loss_and_hits(log_probabilities: Tensor, labels: Tensor, top: int) -> tuple[Tensor, Tensor]:
     own = log_probabilities.gather(1, labels[:, None])
     hits = ((log_probabilities >= own).sum(1) <= top).sum() if top else labels.new_zeros(())
     return -own.sum(), hits
 
 
-def _by_torch(logits: Tensor, labels: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed loss, the hits, and the loss's gradient by the logits."""
-    slope = _log_probabilities(logits)
-    loss, hits = _measure(slope, labels, top)
-    slope.exp_()[torch.arange(len(labels), device=labels.device), labels] -= 1
-    return loss, hits, slope.to(logits.dtype)
+def _totals(results: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    losses, hits = zip(*results, strict=True)
+    return torch.stack(losses).sum(), torch.stack(hits).sum()
 
 
-def _by_kernel(fused: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _loss_and_gradient(logits: Tensor, labels: Tensor, top: int) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """The summed loss and the hits, and the loss's gradient with respect to the logits, in fp32."""
+    values = _log_probabilities(logits)
+    result = _loss_and_hits(values, labels, top)
+    values.exp_()[torch.arange(len(labels), device=labels.device), labels] -= 1
+    return result, values
+
+
+def _fused_loss_and_gradient(fused: Any, logits: Tensor, labels: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
     with torch.enable_grad():
         leaf = logits.detach().requires_grad_()
         loss = fused(leaf, labels)
-    return loss.detach().float(), labels.new_zeros(()), torch.autograd.grad(loss, leaf)[0]
+    return (loss.detach().float(), labels.new_zeros(())), torch.autograd.grad(loss, leaf)[0]
 
 
 class _GradientsInForward(torch.autograd.Function):
-    """A sum's gradient is known up to one factor, so each chunk's is taken at once and nothing is recomputed."""
+    """Computes each chunk's gradients in the forward pass. For a summed loss, backward only has to scale them."""
 
     @staticmethod
     def forward(
         ctx: Any, head: Any, labels: Tensor, rows: int, top: int, fused: Any, states: Tensor, *trained: Tensor
     ) -> tuple[Tensor, Tensor]:
-        losses, hits, by_state = [], [], []
-        by_parameter: list[Tensor] = []
-        for part, wanted in zip(states.split(rows), labels.split(rows), strict=True):
+        results, state_grads = [], []
+        parameter_grads: list[Tensor] = []
+        for part, chunk_labels in zip(states.split(rows), labels.split(rows), strict=True):
             with torch.enable_grad():
                 part = part.detach().requires_grad_()
                 logits = head(part)
-            loss, hit, slope = (
-                _by_kernel(fused, logits, wanted) if fused and not top else _by_torch(logits, wanted, top)
-            )
-            first, *rest = torch.autograd.grad(logits, [part, *trained], slope, materialize_grads=True)
-            if by_parameter:
-                torch._foreach_add_(by_parameter, rest)
+            if fused and not top:
+                result, logits_grad = _fused_loss_and_gradient(fused, logits, chunk_labels)
             else:
-                by_parameter = rest
-            del logits, slope, rest  # or two chunks would be held while the next is made
-            losses.append(loss)
-            hits.append(hit)
-            by_state.append(first)
-        ctx.save_for_backward(torch.cat(by_state), *by_parameter)
-        ctx.mark_non_differentiable(total_hits := torch.stack(hits).sum())
-        return torch.stack(losses).sum(), total_hits
+                result, logits_grad = _loss_and_gradient(logits, chunk_labels, top)
+            logits_grad = logits_grad.to(logits.dtype)
+            first, *rest = torch.autograd.grad(logits, [part, *trained], logits_grad, materialize_grads=True)
+            if parameter_grads:
+                torch._foreach_add_(parameter_grads, rest)
+            else:
+                parameter_grads = rest
+            del logits, logits_grad, rest  # or they would still be in memory while the next chunk is computed
+            results.append(result)
+            state_grads.append(first)
+        ctx.save_for_backward(torch.cat(state_grads), *parameter_grads)
+        return _totals(results)  # the hits are integers, so autograd ignores them
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -128,8 +130,10 @@ class _GradientsInForward(torch.autograd.Function):
 
 
 class _InBlocks(torch.autograd.Function):
-    """As `_GradientsInForward`, for a matrix in parts. Autograd would hold three copies of a chunk's logits and three
-    of the matrix's gradient. Here the logits turn into their gradient in place, and the matrix's adds up by blocks.
+    """Like `_GradientsInForward`, for a weight that comes in several parts.
+
+    Autograd would hold three copies of a chunk's logits and three of the weight's gradient. Here the logits are
+    overwritten with their gradient, and the weight's gradient is accumulated a block of classes at a time.
     """
 
     @staticmethod
@@ -137,44 +141,43 @@ class _InBlocks(torch.autograd.Function):
         ctx: Any, product: Any, labels: Tensor, rows: int, top: int, states: Tensor, *parts: Tensor
     ) -> tuple[Tensor, Tensor]:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else states.dtype
-        learns = ctx.needs_input_grad[5:]
-        by_part = [
-            states.new_zeros(p.shape, dtype=p.dtype) if own else None for p, own in zip(parts, learns, strict=True)
-        ]
-        blocks, classes = [], 0  # each block's weights, gradient and columns
-        for part, gradient in zip(parts, by_part, strict=True):
-            for start in range(0, len(part), _BLOCK):
-                own = slice(start, end := min(start + _BLOCK, len(part)))
-                columns = slice(classes + start, classes + end)
-                blocks.append((part.detach()[own], None if gradient is None else gradient[own], columns))
-            classes += len(part)
+        state_grads = torch.zeros_like(states)
+        ctx.gradients = [state_grads]
+        blocks, classes = [], 0  # each block's weight, its gradient, and its columns among the logits
+        for part, is_trained in zip(parts, ctx.needs_input_grad[5:], strict=True):
+            gradient = states.new_zeros(part.shape, dtype=part.dtype) if is_trained else None
+            ctx.gradients.append(gradient)
+            for start in range(0, len(part), _CLASSES_IN_BLOCK):
+                block = slice(start, start + _CLASSES_IN_BLOCK)
+                weight = part.detach()[block]
+                columns = slice(classes, classes + len(weight))
+                blocks.append((weight, None if gradient is None else gradient[block], columns))
+                classes = columns.stop
 
-        by_state, measures = torch.zeros_like(states), [(states.new_zeros(()), labels.new_zeros(()))]
-        count = max(1, -(-len(states) // rows))  # of equal size, for each new shape compiles a kernel
-        room = states.new_empty(-(-len(states) // count), classes, dtype=dtype)
-        for chunk, wanted, by_chunk in zip(
-            *(x.chunk(count) for x in (states.to(dtype), labels, by_state)), strict=True
-        ):
-            logits, few = room[: len(chunk)], max(1, _IN_CACHE // classes)
+        results = [(states.new_zeros(()), labels.new_zeros(()))]
+        # The chunks have equal sizes, because each new shape compiles a kernel.
+        count = max(1, math.ceil(len(states) / rows))
+        buffer = states.new_empty(math.ceil(len(states) / count), classes, dtype=dtype)
+        softmax_rows = max(1, _LOGITS_IN_CACHE // classes)
+        chunks = zip(states.to(dtype).chunk(count), labels.chunk(count), state_grads.chunk(count), strict=True)
+        for chunk, chunk_labels, chunk_grad in chunks:
+            logits = buffer[: len(chunk)]
             for weight, _, columns in blocks:
                 logits[:, columns] = product(chunk, weight)
-            for some, their_labels in zip(logits.split(few), wanted.split(few), strict=True):
-                slope = _log_probabilities(some)
-                measures.append(_measure(slope, their_labels, top))
-                slope.exp_()[torch.arange(len(some)), their_labels] -= 1
-                some.copy_(slope)
+            pieces = zip(logits.split(softmax_rows), chunk_labels.split(softmax_rows), strict=True)
+            for some_logits, some_labels in pieces:
+                result, logits_grad = _loss_and_gradient(some_logits, some_labels, top)
+                results.append(result)
+                some_logits.copy_(logits_grad)
             for weight, gradient, columns in blocks:
-                slope = logits[:, columns]
-                by_chunk += product(slope, weight.T)
+                logits_grad = logits[:, columns]
+                chunk_grad += product(logits_grad, weight.T)
                 if gradient is not None:
-                    gradient += product(slope.T, chunk.T)
-        ctx.gradients = [by_state, *by_part]
-        loss, hits = (torch.stack(each).sum() for each in zip(*measures, strict=True))
-        ctx.mark_non_differentiable(hits)
-        return loss, hits
+                    gradient += product(logits_grad.T, chunk.T)
+        return _totals(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        # Scaled in place and let go, so that autograd takes them as they are. A second backward would find none.
+        # They are scaled in place and released, so that autograd need not copy them. Backward can run only once.
         gradients = vars(ctx).pop("gradients")
         return None, None, None, None, *(None if each is None else each.mul_(grads[0]) for each in gradients)

@@ -18,6 +18,7 @@ _FIELDS_BY_ROLE = {
     "tool": ("name", "tool_call_id"),
 }
 _FORM = '{"role": "user", "content": "…"}'
+_NO_TEXT = "has no text as its content. Fill it in, in quotes."
 _CALL_FORM = '{"type": "function", "function": {"name": "…", "arguments": {…}}}'
 
 
@@ -77,7 +78,7 @@ def _message(given: Any) -> Message:
         elif value not in (0, 1):
             raise UserError(f"has the weight {value!r}. Use 1 to learn the answer, or 0 to keep it as context.")
     if not content.strip() and "tool_calls" not in fields and role != "tool":
-        raise UserError("has no text as its content. Fill it in, in quotes.")
+        raise UserError(_NO_TEXT)
     return {"role": role, "content": content, **fields}
 
 
@@ -87,7 +88,7 @@ def _text(content: Any) -> str:
             raise UserError('has a part that is not text, such as an image. Keep only {"type": "text", "text": "…"}.')
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise UserError("has no text as its content. Fill it in, in quotes.")
+        raise UserError(_NO_TEXT)
     _require_characters(content)
     return normalize("NFC", content)
 
@@ -114,7 +115,7 @@ def _call(given: Any) -> dict[str, Any]:
 
 
 def _function(given: Any) -> Mapping[str, Any] | None:
-    """Of a tool or a call, with or without OpenAI's wrapper. `None` if it has no name."""
+    """The function of a tool or a call, with or without OpenAI's wrapper. `None` if it has no name."""
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if isinstance(function, Mapping) and isinstance(function.get("name"), str) and function["name"].strip():
         return function

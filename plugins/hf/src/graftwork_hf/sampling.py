@@ -1,4 +1,4 @@
-"""Choosing tokens. Each row has its own random stream, so its batch does not matter. B rows, C choices."""
+"""Sampling tokens. Each row has its own random numbers, so its batch does not affect it. B rows, C choices."""
 
 from __future__ import annotations
 
@@ -34,17 +34,18 @@ def probabilities(logits: Tensor, options: SamplingOptions) -> Tensor:
     weights = (logits / options.temperature).softmax(1)
     if not options.top_k and options.top_p == 1:
         return weights
-    # Only the least weight that stays is sought. NumPy sorts values ten times as fast as torch does with their places.
-    best = (
-        torch.from_numpy(np.sort(weights.detach().numpy())).flip(1) if weights.is_cpu else weights.sort(1, True).values
-    )
-    best = best[:, : options.top_k or None]
-    least = best[:, -1:]
+    # Only the smallest remaining probability is needed, not its index. NumPy sorts values alone ten times as fast.
+    if weights.is_cpu:
+        descending = torch.from_numpy(np.sort(weights.detach().numpy())).flip(1)
+    else:
+        descending = weights.sort(1, True).values
+    descending = descending[:, : options.top_k or None]
+    threshold = descending[:, -1:]
     if options.top_p < 1:
-        sums = best.cumsum(1)
+        sums = descending.cumsum(1)
         last = torch.searchsorted(sums, options.top_p * sums[:, -1:])
-        least = best.gather(1, last.clamp(max=best.shape[1] - 1))
-    weights = weights * (weights >= least)
+        threshold = descending.gather(1, last.clamp(max=descending.shape[1] - 1))
+    weights = weights * (weights >= threshold)
     return weights / weights.sum(1, keepdim=True)
 
 
@@ -56,7 +57,7 @@ class Sampler:
 
     def __init__(self, prompts: Sequence[np.ndarray], options: SamplingOptions, device: torch.device) -> None:
         self.options, self.device = options, device
-        self._exact = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
+        self._precise_dtype = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
         self._streams = [np.random.default_rng([options.seed, zlib.crc32(prompt.tobytes())]) for prompt in prompts]
 
     def choose(self, ids: Tensor, logits: Tensor) -> Tensor:
@@ -67,15 +68,17 @@ class Sampler:
         """Sample a column of each row of `logits` [B, C]. The repetition penalty applies to `seen` [B, T]."""
         logits = logits.float()
         if (penalty := self.options.repetition_penalty) != 1:
-            own = logits.gather(1, seen)
-            logits = logits.scatter(1, seen, torch.where(own > 0, own / penalty, own * penalty))
-        cumulative = probabilities(logits, self.options).to(self._exact).cumsum(1)
+            seen_logits = logits.gather(1, seen)
+            logits = logits.scatter(1, seen, torch.where(seen_logits > 0, seen_logits / penalty, seen_logits * penalty))
+        cumulative = probabilities(logits, self.options).to(self._precise_dtype).cumsum(1)
         drawn = torch.searchsorted(cumulative, self.uniform()[:, None] * cumulative[:, -1:], right=True)[:, 0]
         return drawn.clamp(max=logits.shape[1] - 1)
 
     def uniform(self) -> Tensor:
         """[B]: the next number in [0, 1) of each row's stream."""
-        return to_device(torch.tensor([stream.random() for stream in self._streams], dtype=self._exact), self.device)
+        return to_device(
+            torch.tensor([stream.random() for stream in self._streams], dtype=self._precise_dtype), self.device
+        )
 
     def keep(self, rows: list[int]) -> None:
         """Keep only these rows, for a loop that drops the rows that have ended."""

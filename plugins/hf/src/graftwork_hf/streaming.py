@@ -16,7 +16,7 @@ from graftwork import LazyWeight
 
 
 class _EmptyOnMeta(TorchFunctionMode):
-    """Layers ask for their weights' memory before they register them, which leaves holes of that size in the heap."""
+    """Layers allocate their weights before they register them, which would fragment the heap for nothing."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
@@ -26,7 +26,7 @@ class _EmptyOnMeta(TorchFunctionMode):
 
 
 def skeleton(auto_class: Any, config: Any) -> Any:
-    """Parameters without values; what buffers the model computes are real."""
+    """Build the model with its parameters on the meta device. The buffers that it computes have real values."""
     from accelerate import init_empty_weights
 
     build = getattr(auto_class, "from_config", None) or auto_class._from_config
@@ -39,7 +39,7 @@ def skeleton(auto_class: Any, config: Any) -> Any:
 def stream(model: Any, files: Iterable[Path], defer: Callable[..., torch.Tensor]) -> set[str] | None:
     """Fill a skeleton, and return the keys that it has no use for.
 
-    `None` where the files do not hold each weight as it is, and only transformers' own loading can convert them.
+    Returns `None` if the stored weights need converting, which only transformers' own loading can do.
     """
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter
@@ -54,10 +54,9 @@ def stream(model: Any, files: Iterable[Path], defer: Callable[..., torch.Tensor]
         names.setdefault(tensor, []).append(name)
 
     prefix, head, used = f"{model.base_model_prefix}.", model.get_output_embeddings(), set()
-    for tensor, (name, *ties) in names.items():
-        keys = {
-            key for each in (name, *ties) for key in (each, prefix + each, each.removeprefix(prefix))
-        } & stored.keys()
+    for tensor, aliases in names.items():
+        name, *ties = aliases
+        keys = stored.keys() & {key for each in aliases for key in (each, prefix + each, each.removeprefix(prefix))}
         if not keys and "pooler" in name:  # never used
             value = torch.zeros(tensor.shape)
         elif len(keys) != 1 or stored[key := min(keys)].get_slice(key).get_shape() != list(tensor.shape):
@@ -71,8 +70,8 @@ def stream(model: Any, files: Iterable[Path], defer: Callable[..., torch.Tensor]
             value = defer(tensor, read) if is_inner_matrix else read().to(tensor.dtype, copy=True)
         if isinstance(tensor, nn.Parameter) and not isinstance(value, LazyWeight):
             value = nn.Parameter(value, tensor.requires_grad)
-        for owner, _, attribute in (each.rpartition(".") for each in (name, *ties)):
+        for owner, _, attribute in (each.rpartition(".") for each in aliases):
             setattr(model.get_submodule(owner), attribute, value)
-    if any(buffer.is_meta for buffer in model.buffers()):  # computed in place, and in no file
+    if any(buffer.is_meta for buffer in model.buffers()):  # a buffer that was computed in place and is in no file
         return None
     return stored.keys() - used

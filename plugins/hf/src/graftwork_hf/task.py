@@ -12,7 +12,7 @@ from torch import nn
 
 import graftwork
 from graftwork import Dataset, Exporter, Output, Record, UserError, setting
-from graftwork_hf.activations import keep_less
+from graftwork_hf.activations import save_fewer_activations
 from graftwork_hf.causal import attach_packed
 from graftwork_hf.chat import ChatTemplate
 from graftwork_hf.export import TransformersExporter
@@ -78,11 +78,11 @@ class CausalLMTask(graftwork.Task):
 
         assert self.base is not None
         model = load_model(AutoModelForCausalLM, self.base, self.settings.dropout)
-        # A model that is not instruction-tuned may have a template, and not yet stop where that ends a turn.
-        taught = [self.tokenizer.eos_token_id]
+        # A model that is not instruction-tuned may have a chat template, yet not stop at the end of a turn.
+        learned_ends = [self.tokenizer.eos_token_id]
         with suppress(UserError):  # no template
-            taught.append(ChatTemplate(self.tokenizer).end_of_turn())
-        if missing := {token for token in taught if token is not None} - set(end_tokens(model)):
+            learned_ends.append(ChatTemplate(self.tokenizer).end_of_turn())
+        if missing := {token for token in learned_ends if token is not None} - set(end_tokens(model)):
             model.generation_config.eos_token_id = [*end_tokens(model), *sorted(missing)]
         return model
 
@@ -92,7 +92,7 @@ class CausalLMTask(graftwork.Task):
         if self._uses_liger:
             use_liger(model)
         else:
-            keep_less(model)
+            save_fewer_activations(model)
         return model
 
     def validate(self, dataset: Dataset, batch_size: int) -> None:
@@ -114,7 +114,7 @@ class CausalLMTask(graftwork.Task):
         join_projections(model)
 
     def prompt_ids(self, row: Record) -> Sequence[int] | np.ndarray:
-        """The tokens that `predict` continues, or a `UserError` without a place. By default the field `text`."""
+        """The tokens that `predict` continues, by default those of the field `text`. It may raise a `UserError`."""
         if not (text := row.text("text")):
             raise UserError("there is no text to continue. Fill in the field text.")
         return list(self.tokenizer.encode(text, verbose=False))

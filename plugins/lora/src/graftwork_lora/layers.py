@@ -1,4 +1,4 @@
-"""loralib's layers around a model's own weights, and the way back to plain layers."""
+"""Wraps a model's layers in loralib's, and merges them back into plain layers."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from torch.nn.utils import parametrize
 
 class Linear(loralib.Linear):
     product = staticmethod(F.linear)
-    """A device may put a faster one here."""
+    """A device may replace this with a faster matrix product."""
 
     def forward(self, x: Tensor) -> Tensor:
-        # loralib's formula, with the scale on the narrow side and the sum inside the last product:
-        # two passes fewer over the output, which cost as much as the update itself.
+        # This is loralib's formula, but it scales the low-rank activations, and adds inside the last product.
+        # That saves two passes over the output, which cost as much as the update itself.
         rows = x.reshape(-1, x.shape[-1])
         result = self.product(rows, self.weight.T if self.fan_in_fan_out else self.weight, self.bias)
-        narrow = self.product(self.lora_dropout(rows), self.lora_A) * self.scaling
-        return self.product(narrow, self.lora_B, result).view(*x.shape[:-1], len(self.lora_B))
+        low_rank = self.product(self.lora_dropout(rows), self.lora_A) * self.scaling
+        return self.product(low_rank, self.lora_B, result).view(*x.shape[:-1], len(self.lora_B))
 
     def delta(self) -> Tensor:
         delta: Tensor = self.lora_B @ self.lora_A * self.scaling
@@ -31,8 +31,7 @@ class Linear(loralib.Linear):
 
 class Embedding(loralib.Embedding):
     def delta(self) -> Tensor:
-        delta: Tensor = (self.lora_B @ self.lora_A).T * self.scaling
-        return delta
+        return (self.lora_B @ self.lora_A).T * self.scaling
 
 
 class _Convolution(nn.modules.conv._ConvNd, loralib.LoRALayer):
@@ -46,9 +45,8 @@ class _Convolution(nn.modules.conv._ConvNd, loralib.LoRALayer):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training and isinstance(self.lora_dropout, nn.Dropout):
-            return self._conv_forward(input, self.weight, self.bias) + self._conv_forward(
-                self.lora_dropout(input), self.delta(), None
-            )
+            update = self._conv_forward(self.lora_dropout(input), self.delta(), None)
+            return self._conv_forward(input, self.weight, self.bias) + update
         return self._conv_forward(input, self.weight + self.delta(), self.bias)
 
     def delta(self) -> Tensor:
@@ -73,7 +71,7 @@ def _is_gpt2_linear(module: nn.Module) -> bool:
 
 
 def can_adapt(module: nn.Module) -> bool:
-    """Not a subclass with a forward of its own, which would be lost; nor attention's output, which is never called."""
+    """A subclass's own `forward` would be lost, and `nn.MultiheadAttention` never calls its output projection."""
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return False
     if parametrize.is_parametrized(module) or not isinstance(getattr(module, "weight", None), nn.Parameter):
@@ -83,19 +81,19 @@ def can_adapt(module: nn.Module) -> bool:
 
 
 def adapt(plain: Any, rank: int, alpha: float, dropout: float) -> nn.Module:
-    """The same function as `plain`, holding its very parameters, so that ties survive."""
+    """A LoRA layer that computes the same as `plain`. It holds the same parameter objects, so tied ones stay tied."""
     # Merging on `eval()`, loralib's default, would round the pretrained weights each time.
     options: dict[str, Any] = {"r": rank, "lora_alpha": alpha, "merge_weights": False}
     layer: Any
-    with torch.device("meta"):  # the constructors draw a whole new base weight
+    with torch.device("meta"):  # or the constructors would allocate and initialise a new base weight
         if isinstance(plain, nn.Embedding):
-            kept = {
+            copied = {
                 name: getattr(plain, name) for name in ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq")
             }
-            layer = Embedding(*plain.weight.shape, **options, **kept)
+            layer = Embedding(*plain.weight.shape, **options, **copied)
         elif isinstance(plain, nn.Conv1d | nn.Conv2d):
-            kept = {name: getattr(plain, name) for name in _CONVOLUTION}
-            layer = (Conv1d if isinstance(plain, nn.Conv1d) else Conv2d)(**kept, bias=plain.bias is not None)
+            copied = {name: getattr(plain, name) for name in _CONVOLUTION}
+            layer = (Conv1d if isinstance(plain, nn.Conv1d) else Conv2d)(**copied, bias=plain.bias is not None)
             layer.add_update(rank, alpha, dropout)
         else:
             transposed = _is_gpt2_linear(plain)
@@ -108,17 +106,17 @@ def adapt(plain: Any, rank: int, alpha: float, dropout: float) -> nn.Module:
         layer.bias = plain.bias
     layer.lora_A, layer.lora_B = (nn.Parameter(plain.weight.new_zeros(p.shape)) for p in (layer.lora_A, layer.lora_B))
     if isinstance(layer, Embedding):
-        nn.init.normal_(layer.lora_B, std=plain.embedding_dim**-0.5)  # unit columns: one learning rate suits all
+        # With columns of about length 1, the same learning rate suits embeddings and the other layers.
+        nn.init.normal_(layer.lora_B, std=plain.embedding_dim**-0.5)
     else:
         nn.init.kaiming_uniform_(layer.lora_A, a=math.sqrt(5))
-    layer.__dict__["plain"] = plain  # not a child: it has no place in the state dict
-    adapted: nn.Module = layer
-    return adapted
+    layer.__dict__["plain"] = plain  # not registered as a child, so that it stays out of the state dict
+    return layer
 
 
 @torch.no_grad()
 def fold(layer: Any) -> nn.Module:
-    """The original layer, with the update in a new weight: whatever was tied to the old one keeps that."""
+    """The original layer, with the update merged into a new weight. A layer that was tied to it keeps the old one."""
     plain: nn.Module = layer.plain
     plain.weight = nn.Parameter((layer.weight + layer.delta()).contiguous(), requires_grad=False)
     if getattr(layer, "bias", None) is not None:

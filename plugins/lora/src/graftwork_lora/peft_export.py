@@ -6,6 +6,7 @@ import copy
 import importlib.util
 import json
 import logging
+import re
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from graftwork import Base, Exporter, Run, Settings, UserError, setting, to_device
+from graftwork import Base, Exporter, Run, Settings, UserError, setting
 from graftwork_lora import layers
 
 log = logging.getLogger("graftwork")
@@ -39,8 +40,8 @@ class PeftExporter(Exporter):
         from graftwork_hf import require_text_model, save_for_export, transformers_model
 
         place, model = transformers_model(run.model, "peft")
-        described = _described_by_task(run)
-        if described.inputs is None:
+        task_exporter = _task_exporter(run)
+        if task_exporter.inputs is None:
             require_text_model(model, "peft")
         adapted = {name: layer for name, layer in model.named_modules() if isinstance(layer, layers.ADAPTED)}
         tensors = {key: value for name, layer in adapted.items() for key, value in _update(name, layer).items()}
@@ -72,10 +73,10 @@ class PeftExporter(Exporter):
         safetensors.torch.save_file(stored, path / "adapter_model.safetensors", metadata={"format": "pt"})
         if model.can_generate():
             save_for_export(path, model.generation_config)
-        if described.processor is not None:
-            save_for_export(path, described.processor)
+        if task_exporter.processor is not None:
+            save_for_export(path, task_exporter.processor)
         elif hasattr(tokenizer := getattr(run.task, "tokenizer", None), "save_pretrained"):
-            save_for_export(path, _ending_as(model, tokenizer))
+            save_for_export(path, _with_end_token(model, tokenizer))
         # Last, because `save_for_export` would remove a path that the user gave as `base_model`.
         (path / "adapter_config.json").write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
 
@@ -115,13 +116,13 @@ class PeftExporter(Exporter):
         if rows > _vocabulary_size(theirs):
             theirs.resize_token_embeddings(rows, mean_resizing=False)
         theirs = PeftModel.from_pretrained(theirs, path, torch_device="cpu").to(run.device).eval()
-        described = _described_by_task(run)
-        inputs = described.inputs(described.processor) if described.inputs else _some_tokens(ours)
-        inputs = to_device(dict(inputs), run.device)
+        task_exporter = _task_exporter(run)
+        # Without the task's own inputs, tokens from the whole vocabulary are used, so that new rows are checked too.
+        inputs = task_exporter.example_inputs(ours, task_exporter.processor if task_exporter.inputs else None)
         return relative_error(theirs(**inputs)[0], ours(**inputs)[0])
 
 
-def _described_by_task(run: Run) -> Any:
+def _task_exporter(run: Run) -> Any:
     """The task's `TransformersExporter`, which has its processor and inputs; or else the default one."""
     from graftwork_hf import TransformersExporter
 
@@ -135,20 +136,12 @@ def _vocabulary_size(model: Any) -> int:
     return len(model.get_input_embeddings().weight) if has_tokens else 0
 
 
-def _some_tokens(model: Any) -> dict[str, Tensor]:
-    """From the first row of the embedding to the last, so that new tokens are among them."""
-    rows = _vocabulary_size(model)
-    ids = torch.linspace(0, rows - 1, 16).long().clamp(max=rows - 1).view(2, 8)
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    return inputs | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
-
-
 def _has_unpublished_weights(run: Run) -> bool:
-    """Weights that came from a run or a file exist nowhere else, and the adapter means nothing without them."""
+    """Base weights from an earlier run or an imported file are not on the hub, so the export must include them."""
     return run.task.base is None or "base" in run.task.assets
 
 
-def _ending_as(model: Any, tokenizer: Any) -> Any:
+def _with_end_token(model: Any, tokenizer: Any) -> Any:
     """PEFT generates with the base model's configuration, so the tokenizer must name any newly learned end token."""
     end = model.generation_config.eos_token_id if model.can_generate() else None
     if isinstance(end, int) and end != tokenizer.eos_token_id:
@@ -167,42 +160,37 @@ def _update(name: str, layer: Any) -> dict[str, Tensor]:
 
 
 def _other_weights(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
-    """What trained besides the updates, by PEFT's names; and the new rows' indices, by layer."""
+    """The trained weights other than LoRA's, under PEFT's names, and the indices of each layer's new rows."""
     holders: dict[Tensor, list[tuple[str, nn.Module, str]]] = {}  # several, where a weight is tied
-    for name, module in model.named_modules():
-        if ".parametrizations" in f".{name}":
-            continue
-        for attribute, parameter in module.named_parameters(recurse=False):
-            if parameter.requires_grad and attribute not in ("lora_A", "lora_B"):
-                holders.setdefault(parameter, []).append((name, module, attribute))
-        for attribute, chain in getattr(module, "parametrizations", {}).items():
-            for parameter in chain.parameters():
-                if parameter.requires_grad:
-                    holders.setdefault(parameter, []).append((name, module, attribute))
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad and not path.endswith(("lora_A", "lora_B")):
+            # New rows are a parametrization of the weight: LAYER.parametrizations.weight.0.rows
+            name, _, attribute = re.sub(r"parametrizations\.(\w+)\..*", r"\1", path).rpartition(".")
+            holders.setdefault(parameter, []).append((name, model.get_submodule(name), attribute))
 
     tensors, new_rows = {}, {}
-    for parameter, held in holders.items():
+    for parameter, places in holders.items():
         # PEFT trains single rows only in layers that it does not adapt as well, and that have no bias.
-        if all(_takes_rows(module) for _, module, _ in held):
-            name, module, _ = min(held, key=lambda holder: not isinstance(holder[1], nn.Embedding))
+        if all(_can_train_rows(module) for _, module, _ in places):
+            name, module, _ = min(places, key=lambda holder: not isinstance(holder[1], nn.Embedding))
             end = len(module.weight)  # type: ignore[arg-type]
             new_rows[name] = list(range(end - len(parameter), end))
             tensors[f"{name}.token_adapter.trainable_tokens_delta"] = parameter  # whole values, despite the name
             continue
-        for name, module, attribute in held:
+        for name, module, attribute in places:
             inner = "base_layer" if isinstance(module, layers.ADAPTED) else ""
             tensors[".".join(filter(None, (name, inner, attribute)))] = getattr(module, attribute)
     return tensors, new_rows
 
 
-def _takes_rows(module: nn.Module) -> bool:
+def _can_train_rows(module: nn.Module) -> bool:
     plain = isinstance(module, nn.Embedding | nn.Linear) and not isinstance(module, layers.ADAPTED)
     return plain and parametrize.is_parametrized(module, "weight") and getattr(module, "bias", None) is None
 
 
 @torch.no_grad()
 def _save_frozen(merged: Any, adapted: nn.Module, folder: Path) -> None:
-    """Save the plain layers of `merged`, with the weights that lie beneath the updates of `adapted`."""
+    """Save the base model: the plain layers of `merged`, filled with the frozen weights of `adapted`."""
     from graftwork_hf import save_for_export, with_true_ties
 
     for name, parameter in merged.named_parameters():
