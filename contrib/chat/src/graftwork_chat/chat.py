@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from graftwork import Dataset, Example, Item, Losses, Problem, Sample, Source, Step, Sum, UserError
-from graftwork_chat.base import SAMPLE_BASE, ChatModelTask
+from graftwork import Dataset, Example, Item, Losses, Sample, Source, Step, Sum, UserError
+from graftwork_chat.base import SAMPLE_BASE, ChatModelTask, read_examples
 from graftwork_chat.rows import COMPLETION, CONTEXT, CONVERSATION, INSTRUCTION, Messages, Row, names_in
 from graftwork_hf import TokenBatch
 
@@ -41,40 +41,25 @@ class Chat(ChatModelTask):
             cause = f"no columns hold a conversation. Columns found: {', '.join(records.columns)}."
             raise UserError(f"{cause}\nRename them to one of these layouts: {self.formats}", place=f"{records.path}:1")
         columns = records.match(layout | CONTEXT, setting=None)
-        records.report_unused([*columns.values(), "split"])
-        for record in records:
-            row = Row(record, columns)
-            try:
-                messages = row.conversation() if layout is CONVERSATION else _with_completion(row)
-                values = {"messages": messages, **row.tools_if_any()}
-            except UserError as error:
-                source.reject(record.place, error.cause)
-            else:
-                yield Example(values, record.place, source.split_named(record.text("split")))
+        read_messages = Row.conversation if layout is CONVERSATION else _with_completion
+        yield from read_examples(source, records, columns, lambda row: {"messages": read_messages(row)})
 
-    def prepare(self, examples: Sequence[Example]) -> Iterator[dict[str, Any] | Problem]:
-        """An item is one sequence, or with some templates one for each answer. `cuts` says where they divide."""
-        template, context = self.template, self.context
-        for example in examples:
-            try:
-                sequences = template.sequences(**example.values, max_length=context)
-            except UserError as error:
-                yield Problem(example.place, error.cause)
-            else:
-                ids, learned = zip(*sequences, strict=True)
-                cuts = np.cumsum([len(sequence) for sequence in ids])[:-1]
-                yield {"ids": np.concatenate(ids), "learned": np.concatenate(learned), "cuts": cuts}
+    def encode(self, **values: Any) -> dict[str, Any]:
+        """An item is one sequence, or with some templates one for each answer. `cuts` has the offsets between them."""
+        ids, learned = zip(*self.template.sequences(**values, max_length=self.context), strict=True)
+        cuts = np.cumsum([len(sequence) for sequence in ids])[:-1]
+        return {"ids": np.concatenate(ids), "learned": np.concatenate(learned), "cuts": cuts}
 
     def render(self, item: Item, dataset: Dataset) -> str:
-        return "; ".join(map(self.show, _divided(item, "ids"), _divided(item, "learned")))
+        return "; ".join(map(self.show, _split_sequences(item, "ids"), _split_sequences(item, "learned")))
 
     def collate(self, items: Sequence[Item], dataset: Dataset) -> TokenBatch:
-        ids = [sequence for item in items for sequence in _divided(item, "ids")]
-        learned = [flags for item in items for flags in _divided(item, "learned")]
+        ids = [sequence for item in items for sequence in _split_sequences(item, "ids")]
+        learned = [flags for item in items for flags in _split_sequences(item, "learned")]
         return TokenBatch.pack(ids, learned)
 
     def counts(self, batch: TokenBatch) -> dict[str, int]:
-        return {"loss": len(batch.labels)}  # a mean over the step's tokens, however they are divided
+        return {"loss": len(batch.labels)}  # the loss is averaged over all the tokens of a step
 
     def loss(self, model: Any, batch: TokenBatch, step: Step) -> Losses:
         return {"loss": Sum(batch.loss(model))}
@@ -98,5 +83,5 @@ def _with_completion(row: Row) -> Messages:
     return prompt + row.answer("completion")
 
 
-def _divided(item: Item, field: str) -> list[np.ndarray]:
+def _split_sequences(item: Item, field: str) -> list[np.ndarray]:
     return np.split(item[field], item.get("cuts", ()))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 
-from graftwork import Dataset, Example, Item, Losses, Problem, Sample, Source, Step, Sum, UserError, setting
-from graftwork_chat.base import SAMPLE_BASE, ChatModelTask
+from graftwork import Dataset, Example, Item, Losses, Sample, Source, Step, Sum, UserError, setting
+from graftwork_chat.base import SAMPLE_BASE, ChatModelTask, read_examples
 from graftwork_chat.rows import CONTEXT, CONVERSATION, INSTRUCTION, Messages, Row, names_in
 from graftwork_hf import TokenBatch
 
@@ -26,7 +27,7 @@ class Dpo(ChatModelTask):
     formats = "Rows with prompt, chosen and rejected, each a text or messages. Whole conversations need no prompt."
     defaults = {
         "adapter": "lora",
-        "task.dropout": 0,  # it would be noise in the difference from the reference model
+        "task.dropout": 0,  # dropout would add noise to the difference from the reference model
         "optimizer.lr": 1e-6,
         "train.batch_size": 8,
         "train.micro_batch_size": "auto",
@@ -37,42 +38,23 @@ class Dpo(ChatModelTask):
         records = source.records(known=names_in(INSTRUCTION, SIDES))
         layout = INSTRUCTION if set(records.columns).intersection(names_in(INSTRUCTION)) else CONVERSATION
         columns = records.match(layout | SIDES | CONTEXT, required=SIDES, setting=None)
-        records.report_unused([*columns.values(), "split"])
-        for record in records:
-            row = Row(record, columns)
-            try:
-                chosen = _conversation(row, "chosen")
-                rejected = _conversation(row, "rejected")
-                if chosen[:-1] != rejected[:-1] or chosen[-1] == rejected[-1]:
-                    raise UserError("chosen and rejected must differ, and in the last answer alone. Change one.")
-                values = {"chosen": chosen, "rejected": rejected, **row.tools_if_any()}
-            except UserError as error:
-                source.reject(record.place, error.cause)
-            else:
-                split = source.split_named(record.text("split"))
-                yield Example(values, record.place, split, group=json.dumps(chosen[:-1]))
+        for example in read_examples(source, records, columns, _read_pair):
+            yield replace(example, group=json.dumps(example.values["chosen"][:-1]))  # a prompt is held out as a whole
 
-    def prepare(self, examples: Sequence[Example]) -> Iterator[dict[str, Any] | Problem]:
-        template, context = self.template, self.context
-        for example in examples:
-            item = {}
-            tools = example.values.get("tools")
-            try:
-                for side in SIDES:
-                    encoded = template.encode(example.values[side], tools=tools, last_only=True, max_length=context)
-                    item[side], item[f"{side}_learned"] = encoded
-            except UserError as error:
-                yield Problem(example.place, error.cause)
-            else:
-                yield item
+    def encode(self, **values: Any) -> dict[str, Any]:
+        item = {}
+        for side in SIDES:
+            item[side], item[f"{side}_learned"] = self.template.encode(
+                values[side], tools=values.get("tools"), last_only=True, max_length=self.context
+            )
+        return item
 
     def render(self, item: Item, dataset: Dataset) -> str:
         rejected = self.tokenizer.decode(item["rejected"][item["rejected_learned"]])
         return f"{self.show(item['chosen'], item['chosen_learned'])} rather than {rejected!r}"
 
     def lengths(self, dataset: Dataset) -> np.ndarray:
-        lengths: np.ndarray = dataset.lengths("chosen") + dataset.lengths("rejected")
-        return lengths
+        return dataset.lengths("chosen") + dataset.lengths("rejected")
 
     def collate(self, items: Sequence[Item], dataset: Dataset) -> TokenBatch:
         sequences = [item[side] for side in SIDES for item in items]
@@ -95,6 +77,13 @@ class Dpo(ChatModelTask):
         rows = [f"What follows {number}?,{number + 1}!,Next is {number + 1}.\n" for number in range(60)]
         (folder / "pairs.csv").write_text("prompt,chosen,rejected\n" + "".join(rows), encoding="utf-8")
         return Sample(folder / "pairs.csv", SAMPLE_BASE, rows=[{"text": "What follows 7?"}])
+
+
+def _read_pair(row: Row) -> dict[str, Any]:
+    chosen, rejected = _conversation(row, "chosen"), _conversation(row, "rejected")
+    if chosen[:-1] != rejected[:-1] or chosen[-1] == rejected[-1]:
+        raise UserError("chosen and rejected must differ, and in the last answer alone. Change one.")
+    return {"chosen": chosen, "rejected": rejected}
 
 
 def _conversation(row: Row, side: str) -> Messages:

@@ -36,7 +36,7 @@ def names_in(*layouts: Mapping[str, list[str]]) -> list[str]:
 
 
 class Row:
-    """A record's fields by the role that they play. What is wrong with one is a `UserError` without a place."""
+    """Reads a record's fields by their role. A bad field raises a `UserError` without a place."""
 
     def __init__(self, record: Record, columns: Mapping[str, str]) -> None:
         self._record = record
@@ -58,7 +58,7 @@ class Row:
 
     def messages(self, field: str, role: str | None = None) -> Messages:
         """With a `role`, the field may be a plain text, which becomes one message in that role."""
-        with self._naming(field):
+        with self._blaming_column(field):
             value = self._value(field)
             if isinstance(value, Mapping):
                 value = [value]
@@ -67,19 +67,19 @@ class Row:
             return ChatTemplate.messages(value, role)
 
     def conversation(self) -> Messages:
-        """All the messages of the row but for a separate answer."""
+        """All the row's messages, except an answer that has a column of its own."""
         if "messages" in self._columns:
             return self.with_system(self.messages("messages"))
         if isinstance(self._value("prompt"), list | Mapping):
             return self.with_system(self.messages("prompt"))
         parts = [self._record.text(self._columns.get(field)) for field in ("prompt", "input")]
-        with self._naming("prompt"):
+        with self._blaming_column("prompt"):
             question = ChatTemplate.messages("\n\n".join(filter(None, parts)), "user")
         return self.with_system(self._history() + question)
 
     def answer(self, field: str) -> Messages:
         messages = self.messages(field, "assistant")
-        with self._naming(field):
+        with self._blaming_column(field):
             if messages[-1]["role"] != "assistant":
                 raise UserError("the last message is not the assistant's. End with the answer.")
             if not messages[-1].get("weight", 1):
@@ -92,7 +92,7 @@ class Row:
         return self.messages("system", "system") + messages
 
     def tools_if_any(self) -> dict[str, Any]:
-        """As a keyword for `ChatTemplate`, and as part of an example's values."""
+        """`{"tools": …}` or `{}`, to pass to `ChatTemplate` as keywords or to add to an example's values."""
         return {"tools": ChatTemplate.tools(self._value("tools"))} if self.has("tools") else {}
 
     def _history(self) -> Messages:
@@ -100,7 +100,7 @@ class Row:
         pairs = self._value("history")
         if not pairs:
             return []
-        with self._naming("history"):
+        with self._blaming_column("history"):
             if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
                 raise UserError('it is not a list of pairs. Write it as [["question", "answer"], …].')
             roles = ("user", "assistant")
@@ -121,7 +121,7 @@ class Row:
         return text
 
     @contextmanager
-    def _naming(self, field: str) -> Iterator[None]:
+    def _blaming_column(self, field: str) -> Iterator[None]:
         try:
             yield
         except UserError as error:
@@ -137,7 +137,7 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _in_openai_form(message: Any) -> Any:
-    """From ShareGPT's form, and from the one that OpenAI used before `tool_calls`."""
+    """Convert a message from ShareGPT's form, or from the one that OpenAI used before `tool_calls`."""
     if not isinstance(message, Mapping):
         return message
     fields = dict(message)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
@@ -43,21 +44,22 @@ class Muon(Optimizer):
     Settings = MuonSettings
 
     def build(self, groups: list[dict[str, Any]], model: nn.Module) -> torch.optim.Optimizer:
-        settings, hidden = self.settings, hidden_matrices(model, self.settings.exclude)
-        muon = {"muon": True, "momentum": settings.momentum, "nesterov": settings.nesterov}
-        muon["ns_steps"] = settings.iterations
-        adamw = {"muon": False, "betas": settings.betas, "eps": settings.eps}
-        split = [
-            group | options | {"params": [p for p in group["params"] if (p in hidden) == options["muon"]]}
-            for group in groups
-            for options in (muon, adamw)
-        ]
-        matrices, others = (sum(len(g["params"]) for g in split if g["muon"] == kind) for kind in (True, False))
-        if matrices:
-            log.info("Muon updates %d weight matrices, and AdamW the other %d tensors.", matrices, others)
+        settings = self.settings
+        hidden = hidden_matrices(model, settings.exclude)
+        muon = {"momentum": settings.momentum, "nesterov": settings.nesterov, "ns_steps": settings.iterations}
+        adamw = {"betas": settings.betas, "eps": settings.eps}
+        split = []
+        tensors: Counter[bool] = Counter()
+        for group in groups:
+            for is_muon, options in ((True, muon), (False, adamw)):
+                if parameters := [p for p in group["params"] if (p in hidden) == is_muon]:
+                    split.append(group | options | {"muon": is_muon, "params": parameters})
+                    tensors[is_muon] += len(parameters)
+        if tensors[True]:
+            log.info("Muon updates %d weight matrices, and AdamW the other %d tensors.", tensors[True], tensors[False])
         else:
             log.warning("optimizer=muon: no hidden matrix is trained, so AdamW updates everything.")
-        return MuonWithAdamW([group for group in split if group["params"]])
+        return MuonWithAdamW(split)
 
 
 def hidden_matrices(model: nn.Module, exclude: Sequence[str]) -> set[nn.Parameter]:
@@ -69,8 +71,8 @@ def hidden_matrices(model: nn.Module, exclude: Sequence[str]) -> set[nn.Paramete
             raise UserError(f'optimizer.exclude: "{pattern}" matches no layer or weight. {suggest(pattern, layers)}')
     others = {p for module in model.modules() if isinstance(module, _NOT_HIDDEN_TYPES) for p in module.parameters()}
     for name, parameter in named:
-        usual = any(fnmatchcase(part, pattern) for part in name.split(".") for pattern in _NOT_HIDDEN_NAMES)
-        if usual or any(_matches(name, pattern) for pattern in exclude):
+        has_usual_name = any(fnmatchcase(part, pattern) for part in name.split(".") for pattern in _NOT_HIDDEN_NAMES)
+        if has_usual_name or any(_matches(name, pattern) for pattern in exclude):
             others.add(parameter)
     # A single row or column, such as a scale of shape [n, 1], is a vector.
     return {p for _, p in named if p.ndim >= 2 and 1 < len(p) < p.numel()} - others

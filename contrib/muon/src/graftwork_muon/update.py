@@ -11,14 +11,14 @@ from graftwork import UserError
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
-    """Each group says with `muon` which of the two it takes, and holds that one's options.
+    """Each parameter group has a flag `muon`, which chooses its optimizer, and holds that optimizer's options.
 
-    torch's optimizers are made for one step and lent the state, so they cannot fall behind `load_state_dict`.
+    torch's optimizers are created anew in each step and use this one's state, so `load_state_dict` applies to them.
     """
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         for group in groups:
-            if not group["muon"]:  # in the group, where loading looks to put the step count on the device
+            if not group["muon"]:  # `load_state_dict` looks for `fused` here, to put the step count on the device
                 group["fused"] = all(parameter.device.type in ("cpu", "cuda", "mps") for parameter in group["params"])
         super().__init__(groups, {})
 
@@ -58,7 +58,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
 
 def _as_matrix(tensor: Any) -> Tensor:
-    """A kernel becomes [outputs, all else]. Orthogonalising mixes all rows, so FSDP's shards are gathered."""
+    """Flatten a convolution kernel to one row per output. Orthogonalising mixes all rows, so shards are gathered."""
     whole: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return whole.flatten(1).detach()
 

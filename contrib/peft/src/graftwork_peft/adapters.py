@@ -1,4 +1,4 @@
-"""DoRA and (IA)³ for any task's model. PEFT is imported on `attach`: checking settings need not wait for it."""
+"""DoRA and (IA)³ for any task's model. PEFT is slow to import, so that waits until `attach`."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Dora(_Wrapping):
 
         settings = self.settings
         chosen = self.select(model, settings.targets, layers.can_adapt, defaults=targets)
-        if plain := [name for name, layer in chosen.items() if not layers.has_directions(layer)]:
+        if plain := [name for name, layer in chosen.items() if not layers.has_no_zero_rows(layer)]:
             log.info("DoRA cannot normalise weights that are zero, so these layers get LoRA: %s", ", ".join(plain))
         alpha = settings.alpha or 2.0 * settings.rank
         self.replace(

@@ -1,4 +1,4 @@
-"""PEFT's layers, made to stand in for a plain layer in any model, and folded back into it."""
+"""Wraps PEFT's layers so that they can replace a plain layer in any model, and merges them back into it."""
 
 from __future__ import annotations
 
@@ -22,38 +22,37 @@ def is_linear(layer: nn.Module) -> bool:
 
 
 def can_adapt(layer: nn.Module) -> bool:
-    """Only what can be merged: no forward of its own, no computed weight (weight norm), no groups."""
+    """Whether an update can be merged into it. That rules out a custom `forward`, weight norm and groups."""
     if parametrize.is_parametrized(layer) or not isinstance(getattr(layer, "weight", None), nn.Parameter):
         return False
     if isinstance(layer, NonDynamicallyQuantizableLinear):  # torch's attention reads its weight, and never calls it
         return False
-    if type(layer) in (nn.Conv1d, nn.Conv2d):  # PEFT makes its own of the same class
+    if type(layer) in (nn.Conv1d, nn.Conv2d):  # PEFT builds its update from the same class, so no subclass will do
         return bool(layer.groups == 1)
     if getattr(layer, "max_norm", None) is not None:  # such an embedding rewrites its weight as it runs
         return False
     return any(type(layer).forward is kind.forward for kind in (nn.Linear, nn.Embedding, Conv1D))
 
 
-def has_directions(layer: Any) -> bool:
+def has_no_zero_rows(layer: Any) -> bool:
     """DoRA divides each output's weights by their length. A layer that starts at zero would give NaN."""
-    if layer.weight.is_meta:  # only its size is being asked
+    if layer.weight.is_meta:  # the model is only being built to measure its size
         return True
     return bool(_outputs_first(layer).norm(dim=1).all())
 
 
 def _outputs_first(layer: Any) -> Tensor:
     """The weight as a matrix with a row for each output."""
-    weight: Tensor = layer.weight.T if isinstance(layer, nn.Embedding | Conv1D) else layer.weight.flatten(1)
-    return weight
+    return layer.weight.T if isinstance(layer, nn.Embedding | Conv1D) else layer.weight.flatten(1)
 
 
 class Wrapper(nn.Module):
-    """Comes before a PEFT class, which supplies `base_layer`, `forward` and `merge`."""
+    """A mixin that is listed before a PEFT class, which supplies `base_layer`, `forward` and `merge`."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         # In eval mode torch's TransformerEncoderLayer bypasses its children, unless one of them has a hook.
-        self.register_forward_pre_hook(_nothing)
+        self.register_forward_pre_hook(_empty_hook)
 
     def __getattr__(self, name: str) -> Any:
         """Models ask their layers for `kernel_size` or `num_embeddings`."""
@@ -66,13 +65,13 @@ class Wrapper(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         # PEFT's scales broadcast wrongly over an input without a batch axis.
-        single = not isinstance(self.base_layer, nn.Embedding) and input.ndim < self.base_layer.weight.ndim
-        output: Tensor = super().forward(input[None] if single else input)
-        return output[0] if single else output
+        if not isinstance(self.base_layer, nn.Embedding) and input.ndim < self.base_layer.weight.ndim:
+            return super().forward(input[None])[0]
+        return super().forward(input)
 
     @torch.no_grad()
     def fold(self) -> nn.Module:
-        """The plain layer, with weights of its own: whatever was tied to the old ones keeps those."""
+        """The plain layer, with the update merged into new weights. A layer that was tied to it keeps the old ones."""
         plain: nn.Module = self.base_layer
         for name, parameter in list(plain.named_parameters(recurse=False)):
             setattr(plain, name, nn.Parameter(parameter.clone(), parameter.requires_grad))
@@ -80,7 +79,7 @@ class Wrapper(nn.Module):
         return plain
 
 
-def _nothing(*_: Any) -> None:
+def _empty_hook(*_: Any) -> None:
     pass
 
 
@@ -131,7 +130,9 @@ class Ia3Channels(Wrapper, _ChannelScale):
 
 
 def dora(layer: nn.Module, rank: int, alpha: float, dropout: float) -> Wrapper:
-    config = LoraConfig(lora_dropout=dropout, use_dora=has_directions(layer), fan_in_fan_out=isinstance(layer, Conv1D))
+    config = LoraConfig(
+        lora_dropout=dropout, use_dora=has_no_zero_rows(layer), fan_in_fan_out=isinstance(layer, Conv1D)
+    )
     classes = {nn.Embedding: DoraEmbedding, nn.Conv1d: DoraConv1d, nn.Conv2d: DoraConv2d}
     wrapper = next((cls for kind, cls in classes.items() if isinstance(layer, kind)), DoraLinear)
     return wrapper(layer, _NAME, config=config, r=rank, lora_alpha=alpha)

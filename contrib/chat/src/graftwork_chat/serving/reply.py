@@ -1,4 +1,4 @@
-"""One answer, handed over piece by piece while the model writes it."""
+"""Generates one answer, and sends it piece by piece while the model writes it."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def write_reply(
         )
     tools = Row.to_answer(row).tools_if_any().get("tools", [])
     call_format = CallFormat(task.template, task.tokenizer) if tools else None
-    send("")  # nothing is left to refuse
+    send("")  # tells the route that the request is valid
     ends = end_tokens(model)
     answer = _Answer(task.tokenizer, ends, stops, call_format)
 
@@ -59,7 +59,7 @@ def write_reply(
 
     generate(model, [prompt], options.max_new_tokens, options, context=task.context, sampler=Watching)
     read()
-    rest = answer.text[answer.taken :]
+    rest = answer.text[answer.sent :]
     calls = []
     if call_format and answer.has_stopped and call_format.marker in rest:
         calls = call_format.read(rest, tools)
@@ -76,14 +76,14 @@ class _Answer:
         self, tokenizer: Any, ends: Sequence[int], stops: Sequence[str], call_format: CallFormat | None
     ) -> None:
         self._tokenizer, self._ends, self._stops = tokenizer, ends, stops
-        self._held_from = list(stops)
+        self._hold_back = list(stops)
         self._hidden = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         if call_format:
-            self._held_from.append(call_format.marker)
+            self._hold_back.append(call_format.marker)
             self._hidden -= set(call_format.tokens)
         self.tokens: list[int] = []
         self.text = ""
-        self.taken = 0
+        self.sent = 0
         self.has_stopped = False
 
     def add(self, token: int) -> None:
@@ -101,10 +101,10 @@ class _Answer:
     def take_settled(self) -> str:
         """New text that cannot turn out to be half a character, or the start of a stop sequence or a tool call."""
         text = self.text.rstrip("\ufffd")
-        start = self.taken
-        while self.taken < len(text):
-            rest = text[self.taken :]
-            if any(rest.startswith(held) or held.startswith(rest) for held in self._held_from):
+        start = self.sent
+        while self.sent < len(text):
+            rest = text[self.sent :]
+            if any(rest.startswith(held) or held.startswith(rest) for held in self._hold_back):
                 break
-            self.taken += 1
-        return text[start : self.taken]
+            self.sent += 1
+        return text[start : self.sent]

@@ -1,4 +1,4 @@
-"""Finding tool calls in an answer. Each family of models writes them differently, so the template is asked how."""
+"""Finds tool calls in an answer. Each model family writes them differently, so we render a probe call to see how."""
 
 # ruff: noqa: RUF071 (commonprefix compares texts here, not paths)
 
@@ -35,7 +35,7 @@ class CallFormat:
             return list(ids[learned][:-1])
 
         self.tokens = tokens_of(tool_calls=[{"id": "call00001", **_PROBE}])
-        """Of the probe. Special tokens among them are part of the format."""
+        """The tokens of the probe call. Special tokens among them are part of the format."""
         written = tokenizer.decode(self.tokens)
         shared = commonprefix([written, tokenizer.decode(tokens_of(content="Hello"))])
         opening = written.removeprefix(shared).partition(_PROBE["name"])[0].strip()
