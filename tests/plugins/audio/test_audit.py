@@ -90,7 +90,7 @@ def test_each_fault_is_named_and_training_can_leave_those_clips_out(speech, stra
     ],
 )
 def test_faults_of_the_text(heard, reason):
-    faults = findings._of_text("thelittleboatsailedoverthelake", heard)
+    faults = findings._text_faults("thelittleboatsailedoverthelake", heard)
     assert {fault.reason for fault in faults if fault.severity >= 1} == {reason} - {None}
 
 

@@ -121,6 +121,16 @@ def test_edited_removed_and_added_rows_and_columns_stay(cut):
     )
 
 
+@pytest.mark.parametrize("cut", ["first release"], indirect=True)
+@pytest.mark.parametrize("data", ["corpus", "unpacked"])
+def test_training_reports_other_hidden_files_but_not_cut_s_own_folder(cut, caplog, data):
+    folder = Path("corpus") if data == "corpus" else shutil.copytree("corpus", Path(data, "corpus"))
+    (folder / ".notes").touch()
+    caplog.clear()
+    assert len(list(read_corpus(Source(data), CorpusSettings()))) == len(TEXTS)
+    assert f"Skipped {folder / '.notes'}: hidden" in caplog.text and ".cut" not in caplog.text
+
+
 def test_a_broken_row_is_named_before_anything_changes(cut):
     METADATA.write_text(METADATA.read_text().replace('gate."', "gate."))
     before = visible_files()

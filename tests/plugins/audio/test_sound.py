@@ -112,7 +112,7 @@ def test_hifigan_from_either_layout(tmp_path):
     torch.save({"generator": weights}, tmp_path / "g_0250", _use_new_zipfile_serialization=False)
     vocoder = hifigan(tmp_path / "g_0250")
     torch.testing.assert_close(vocoder(mel), expected)
-    vocoder.generator.save_pretrained(tmp_path / "folder")
+    vocoder.network.save_pretrained(tmp_path / "folder")
     torch.testing.assert_close(hifigan(tmp_path / "folder")(mel), expected)
 
     for path in (tmp_path / "g_0250", tmp_path / "folder"):

@@ -16,7 +16,7 @@ __all__ = ["load_checkpoint"]
 
 
 class _Stub:
-    """Stands in for a class or function that the pickle names, and keeps the state meant for its object."""
+    """A harmless replacement for a class or function that the pickle names. It only records the pickled state."""
 
     state: Any = None
 
@@ -29,8 +29,8 @@ class _Stub:
 
 def _stub(name: str) -> type:
     # torch's loader sets items on real dictionaries only.
-    members: dict[str, Any] = {"__new__": lambda *_: OrderedDict()} if name.lower().endswith("dict") else {}
-    return type("Stub", (_Stub,), members)
+    methods: dict[str, Any] = {"__new__": lambda *_: OrderedDict()} if name.lower().endswith("dict") else {}
+    return type("Stub", (_Stub,), methods)
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
@@ -52,18 +52,18 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return content
 
 
-def _plain(value: Any, done: dict[int, Any]) -> Any:
-    """`done` keeps a value that is referred to many times from being converted as often."""
-    if id(value) in done:
-        return done[id(value)]
+def _plain(value: Any, converted: dict[int, Any]) -> Any:
+    """Replace the stubs in `value`. `converted` caches results by id, as a pickle can refer to one value many times."""
+    if id(value) in converted:
+        return converted[id(value)]
     if isinstance(value, _Stub):
         state = value.state if isinstance(value.state, dict) else {}
-        result = _plain(state.get("_content", state.get("_val")), done)
+        result = _plain(state.get("_content", state.get("_val")), converted)
     elif isinstance(value, dict):
-        result = {key: _plain(member, done) for key, member in value.items()}
+        result = {key: _plain(item, converted) for key, item in value.items()}
     elif isinstance(value, list | tuple):
-        result = [_plain(member, done) for member in value]
+        result = [_plain(item, converted) for item in value]
     else:
         return value
-    done[id(value)] = result
+    converted[id(value)] = result
     return result

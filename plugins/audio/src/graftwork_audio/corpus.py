@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import json
@@ -11,8 +12,9 @@ import threading
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,13 +25,14 @@ from graftwork_audio.layouts.roots import Root, choose_root
 from graftwork_audio.layouts.settings import CorpusSettings
 from graftwork_audio.prompts import MAX_TEXT, require_speech
 from graftwork_audio.text import characters
-from graftwork_audio.waves import CUT_IT, SUFFIXES, Recording, cut, decode, in_parallel
+from graftwork_audio.waves import CUT_IT, SUFFIXES, cut, decode, in_parallel
 
 __all__ = ["FORMATS", "CorpusSettings", "read_corpus"]
 
-_LONG_CLIP = 40
+_LONG_CLIP_SECONDS = 40
 _ROWS_FOR_ROOT = 10_000
-"""How many of a list's first rows decide where its paths start."""
+"""How many of a list's first rows are used to find the folder that its paths are relative to."""
+_CACHE_LOCK = threading.Lock()
 
 FORMATS = """\
 A list with lines such as path|text or path|speaker|text; for other columns, set task.layout.
@@ -63,10 +66,10 @@ def read_corpus(
     wanted = Wanted(not (settings.ignore_speakers or descriptions), codes, codes and prefer_codes, descriptions)
     rates: Counter[int] = Counter()
     mixed_down = 0
-    text_of_sound: dict[int, int] = {}  # as hashes, for a corpus may be large
-    retold: list[str] = []
+    text_of_sound: dict[int, int] = {}  # both as hashes, to save memory on a large corpus
+    conflicting: list[str] = []
     overlong: list[str] = []
-    speakers: dict[str, str] = {}  # the first place of each
+    speakers: dict[str, str] = {}  # where each speaker first occurs
     unwanted, left_out = _listed_ids(settings.leave_out), 0
     rows = _with_files(Reader(source, settings, wanted, Tree(source)))
     if descriptions:
@@ -74,7 +77,7 @@ def read_corpus(
             f"{source.path}: the prompt takes each row's voice_description, and no speaker. To use the speakers' names "
             "as descriptions, give their column that role with task.columns or task.layout."
         )
-    for example, channels in in_parallel(_Checker(source, descriptions).check, rows):
+    for example, channels in in_parallel(functools.partial(_check_row, source, descriptions), rows):
         if isinstance(example, Problem):
             source.reject(example.place, example.cause)
             continue
@@ -83,26 +86,27 @@ def read_corpus(
             continue
         if channels:
             rates[example.values["rate"]] += 1
-            if example.values["seconds"] > _LONG_CLIP:
+            if example.values["seconds"] > _LONG_CLIP_SECONDS:
                 overlong.append(example.place)
             text = hash(example.values["text"])
             if text_of_sound.setdefault(hash(example.group), text) != text:
-                retold.append(example.place)
+                conflicting.append(example.place)
         if channels > 1:
             mixed_down += 1
         speakers.setdefault(example.values["speaker"], example.place)
         yield example
     if left_out:
         source.note(f"{source.path}: left out {left_out:,} of the {len(unwanted):,} clips in {settings.leave_out}")
-    _warn_of_spellings(source, speakers)
-    if retold:
+    _warn_about_speaker_spellings(source, speakers)
+    if conflicting:
         source.warn(
-            f"{retold[0]}: an earlier row has the same sound with another text (such rows: {len(retold):,}). If these "
-            "are parts of one recording, name the columns of their start and end, with task.columns or task.layout."
+            f"{conflicting[0]}: an earlier row has the same sound with another text (such rows: {len(conflicting):,}). "
+            "If these are parts of one recording, name the columns of their start and end, "
+            "with task.columns or task.layout."
         )
     if overlong:
         source.warn(
-            f"{overlong[0]}: the clip is longer than {_LONG_CLIP} seconds, which trains badly "
+            f"{overlong[0]}: the clip is longer than {_LONG_CLIP_SECONDS} seconds, which trains badly "
             f"(such rows: {len(overlong):,}). {CUT_IT}"
         )
     if mixed_down:
@@ -113,7 +117,7 @@ def read_corpus(
 
 
 def clip_id(example: Example) -> str:
-    """From the sound and the text, so it survives a move of the corpus, and a corrected clip is another one."""
+    """A hash of the audio and the text. It survives a move of the corpus, and changes if the clip is corrected."""
     return _digest(example.group, example.values["text"].encode(errors="replace"))[:16]
 
 
@@ -128,7 +132,7 @@ def _listed_ids(path: Path | None) -> set[str]:
     return ids
 
 
-def _warn_of_spellings(source: Source, speakers: dict[str, str]) -> None:
+def _warn_about_speaker_spellings(source: Source, speakers: dict[str, str]) -> None:
     """Such names are not merged: ids that differ only in letter case can belong to different people."""
     first_spellings: dict[str, str] = {}
     twice = []
@@ -143,122 +147,107 @@ def _warn_of_spellings(source: Source, speakers: dict[str, str]) -> None:
         )
 
 
-class _List(NamedTuple):
-    """What rows with one root have in common. A list's audio and its codes may have a root each."""
-
-    file: str
-    folder: Path
-    suffixes: tuple[str, ...]
-
-
-def _list_of(row: Row) -> _List:
-    return _List(row.place.rpartition(":")[0], row.folder, _suffixes(row))
-
-
 def _with_files(reader: Reader) -> Iterator[tuple[Row, str]]:
-    """Each row with the path of its audio or codes; an empty one if the row names no file."""
-    roots: dict[_List, Root] = {}
+    """Yield each row with the path of its audio or codes. The path is empty if the row names no file."""
+    roots: dict[tuple[str, Path, tuple[str, ...]], Root] = {}
     try:
-        for listed_in, rows in itertools.groupby(reader.rows(reader.source.path), _list_of):
-            # Rows that hold their sound are too large to read ahead, and need no root.
-            first_rows = list(itertools.islice(rows, _ROWS_FOR_ROOT if listed_in.suffixes else 0))
-            if first_rows and listed_in not in roots:
-                names = [(_file_name(row), row.speaker) for row in first_rows]
-                roots[listed_in] = choose_root(listed_in.folder, names, listed_in.suffixes)
+        for key, rows in itertools.groupby(reader.rows(reader.source.path), _root_key):
+            _, folder, suffixes = key
+            if not suffixes:  # rows that contain their audio need no root, and are too large to read ahead
+                yield from ((row, "") for row in rows)
+                continue
+            first_rows = list(itertools.islice(rows, _ROWS_FOR_ROOT))
+            if key not in roots:
+                roots[key] = choose_root(folder, [(_file_name(row), row.speaker) for row in first_rows], suffixes)
             for row in itertools.chain(first_rows, rows):
                 path = ""
                 if name := _file_name(row):
-                    root = roots[listed_in]
-                    path = root.find(name, row.speaker) or root.expected(name, row.speaker)
+                    path = roots[key].find(name, row.speaker) or roots[key].expected(name, row.speaker)
                     reader.tree.mark_as_read(Path(path))
                 yield row, path
     except UserError:
-        reader.tree.report_skipped()  # it may be the cause
+        reader.tree.report_skipped()  # a skipped file may be the cause
         raise
     reader.tree.report_skipped()
 
 
-def _suffixes(row: Row) -> tuple[str, ...]:
-    """The endings of the file that a row names. There are none if it holds its sound or its codes itself."""
-    if row.codes is None:
-        return SUFFIXES if isinstance(row.audio, str) else ()
-    return (".npy",) if isinstance(row.codes, str) and row.codes.lower().endswith(".npy") else ()
+def _root_key(row: Row) -> tuple[str, Path, tuple[str, ...]]:
+    """Rows with the same key share a root. One list can have a root for its audio and another for its codes.
+
+    The key is the list's file, its folder, and the extensions that the row's file may have. There are no extensions if
+    the row contains the audio or the codes itself.
+    """
+    suffixes: tuple[str, ...] = ()
+    if row.codes is None and isinstance(row.audio, str):
+        suffixes = SUFFIXES
+    elif isinstance(row.codes, str) and row.codes.lower().endswith(".npy"):
+        suffixes = (".npy",)
+    return row.place.rpartition(":")[0], row.folder, suffixes
 
 
 def _file_name(row: Row) -> str:
-    return str(row.audio if row.codes is None else row.codes) if _suffixes(row) else ""
+    return str(row.audio if row.codes is None else row.codes)
 
 
-class _Checker:
-    """Makes an example of a row. Several threads call it at once."""
-
-    def __init__(self, source: Source, descriptions: bool) -> None:
-        self._source, self._descriptions = source, descriptions
-        self._writing = threading.Lock()
-
-    def check(self, found: tuple[Row, str]) -> tuple[Example | Problem, int]:
-        """Also the number of channels; 0 without audio."""
-        row, path = found
-        if os.path.isfile(path):
-            path = os.path.realpath(path)
-        try:
-            require_speech(row.text)
-            if len(row.text) > MAX_TEXT:
-                raise UserError(f"the text is longer than {MAX_TEXT:,} characters. {CUT_IT}")
-            if row.codes is not None:
-                values, digest, channels = *_ready_codes(row, path), 0
-            else:
-                path, clip = self._clip(row, path)
-                values = {"audio": path, "rate": clip.rate, "seconds": len(clip.samples) / clip.rate}
-                digest, channels = _digest(clip.rate, clip.samples.tobytes()), clip.channels
-        except UserError as error:
-            return Problem(row.place, str(error)), 0
-        speaker = unicodedata.normalize("NFC", row.speaker)  # macOS writes an accent apart from its letter
-        values |= {"text": row.text, "speaker": speaker}
-        content = [digest, row.text, speaker]
-        if self._descriptions:
-            values["voice_description"] = row.voice_description
-            if row.voice_description:
-                content.append(row.voice_description)
-        # The only clip with a letter or a speaker must not be held out, or training would not know it.
-        labels = [f"speaker {speaker}", *sorted(set(characters(row.text)))]
-        return Example(values, row.place, row.split, group=digest, content=content, labels=labels), channels
-
-    def _clip(self, row: Row, path: str) -> tuple[str, Recording]:
-        if isinstance(row.audio, bytes):
-            path, name = self._as_file(row.audio), "the audio in this row"
-        elif path:
-            name = path
-        else:
-            raise UserError("the row names no audio file. Fill in the path, or remove the row.")
-        if (row.start or row.end is not None) and (part := cut(path, row.start, row.end, name)):
-            path, name = self._as_file(part), f"the part of {name} from {row.start:g} seconds"
-        return path, decode(path, name)
-
-    def _as_file(self, content: bytes) -> str:
-        with self._writing:
-            return os.fspath(self._source.as_file(content, ".audio"))
+def _check_row(source: Source, descriptions: bool, found: tuple[Row, str]) -> tuple[Example | Problem, int]:
+    """Turn a row into an example, and count its channels (0 for codes). Several threads call this at once."""
+    row, path = found
+    if os.path.isfile(path):
+        path = os.path.realpath(path)
+    try:
+        require_speech(row.text)
+        if len(row.text) > MAX_TEXT:
+            raise UserError(f"the text is longer than {MAX_TEXT:,} characters. {CUT_IT}")
+        values, digest, channels = _audio(source, row, path) if row.codes is None else _precomputed_codes(row, path)
+    except UserError as error:
+        return Problem(row.place, str(error)), 0
+    speaker = unicodedata.normalize("NFC", row.speaker)  # macOS stores an accent separately from its letter
+    values |= {"text": row.text, "speaker": speaker}
+    content = [digest, row.text, speaker]
+    if descriptions:
+        values["voice_description"] = row.voice_description
+        if row.voice_description:
+            content.append(row.voice_description)
+    # The only clip with a letter or a speaker must not be held out, or the model would never see it.
+    labels = [f"speaker {speaker}", *sorted(set(characters(row.text)))]
+    return Example(values, row.place, row.split, group=digest, content=content, labels=labels), channels
 
 
-def _ready_codes(row: Row, path: str) -> tuple[dict[str, Any], str]:
-    codes = stored = row.codes
+def _audio(source: Source, row: Row, path: str) -> tuple[dict[str, Any], str, int]:
+    """Decode the row's clip. Returns the example's values, a hash of the samples, and the number of channels."""
+    name = path
+    if isinstance(row.audio, bytes):
+        path, name = _cached_file(source, row.audio), "the audio in this row"
+    if not path:
+        raise UserError("the row names no audio file. Fill in the path, or remove the row.")
+    if (row.start or row.end is not None) and (part := cut(path, row.start, row.end, name)):
+        path, name = _cached_file(source, part), f"the part of {name} from {row.start:g} seconds"
+    samples, rate, channels = decode(path, name)
+    return {"audio": path, "rate": rate, "seconds": len(samples) / rate}, _digest(rate, samples.tobytes()), channels
+
+
+def _cached_file(source: Source, content: bytes) -> str:
+    with _CACHE_LOCK:
+        return str(source.as_file(content, ".audio"))
+
+
+def _precomputed_codes(row: Row, path: str) -> tuple[dict[str, Any], str, int]:
+    """The counterpart of `_audio` for a row that has codes."""
+    codes = row.codes
     if path:
-        stored = path
         try:
-            array = np.load(stored, mmap_mode="r", allow_pickle=False)
+            array = np.load(path, mmap_mode="r", allow_pickle=False)
         except (OSError, ValueError, EOFError):
-            raise UserError(f"{stored} is missing, or is not a NumPy array. Save the codes with numpy.save.") from None
+            raise UserError(f"{path} is missing, or is not a NumPy array. Save the codes with numpy.save.") from None
         if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or not array.size:
-            raise UserError(f"{stored} does not hold one array of integers. Save the codes as integers.")
+            raise UserError(f"{path} does not hold one array of integers. Save the codes as integers.")
         codes = array.tolist()
     elif isinstance(codes, str):
-        try:
-            codes = stored = json.loads(codes)
-        except (ValueError, RecursionError):
-            codes = None
+        with suppress(ValueError, RecursionError):
+            codes = json.loads(codes)
     if not isinstance(codes, list):
         raise UserError("the codes are not a list. Write [1, 2, 3], a list per codebook, or the path of a .npy file.")
-    return {"codes": stored}, _digest("codes", json.dumps(codes, default=str).encode())
+    return {"codes": path or codes}, _digest("codes", json.dumps(codes, default=str).encode()), 0
 
 
 def _digest(kind: object, content: bytes) -> str:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import importlib.util
 
 import numpy as np
 
-from graftwork import UserError
+from graftwork_audio.extras import require_extra
 
 SAMPLE_RATE = 22050
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctypes.c_int, ctypes.c_void_p)
@@ -17,15 +16,14 @@ _WORDS_PER_MINUTE = _UTF8 = _BY_CHARACTER = 1
 
 def locate() -> tuple[str, str]:
     """The paths of the library and of its data folder."""
-    if not all(map(importlib.util.find_spec, ("espeakng_loader", "phonemizer"))):
-        raise UserError('This needs espeak-ng, which comes with an extra. Run `graftwork install "audio[phonemes]"`.')
+    require_extra("phonemes", "espeak-ng", "espeakng_loader", "phonemizer")
     import espeakng_loader
 
     return espeakng_loader.get_library_path(), espeakng_loader.get_data_path()
 
 
 class Synthesizer:
-    """Each has its own copy of the library, so the same calls always give the same sound."""
+    """Each instance loads its own copy of the library, so the same sequence of calls always gives the same audio."""
 
     def __init__(self) -> None:
         library, data = locate()

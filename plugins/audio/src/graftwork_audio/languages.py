@@ -21,7 +21,7 @@ UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 log = logging.getLogger("graftwork")
 
 ENGLISH = "en-us"
-_USUAL_VARIETY = {
+_DEFAULT_DIALECTS = {
     "en": ENGLISH,
     "fr": "fr-fr",
     "zh": "cmn",
@@ -36,16 +36,16 @@ _PHONEMES = re.compile(r"[\u02c8\u02cc\u02d0]|\b[A-Z]{1,2} [AEIOU][AEHORWY][012]
 """IPA's marks of stress and length, or ARPAbet's vowels with their stress."""
 _IPA_LETTERS = re.compile(r"[\u0250-\u02af]")
 """Some are in the alphabets of Azerbaijani and of African languages too."""
-_LEAST_MARGIN = 30.0
-"""Nats by which another language must be likelier. Names and loan words in a sentence seldom make half of that."""
-_MOST_TEXTS = 2000
+_MIN_MARGIN = 30.0
+"""How much more likely another language must be, in nats. Names and loan words seldom account for half of it."""
+_MAX_TEXTS = 2000
 
 
 def _to_code(typed: str) -> str:
     code = typed.strip().lower().replace("_", "-")
     if re.fullmatch(r"[a-z]+(-[a-z0-9]+)*", code) and primary(code) in (*_names(), *_ONLY_IN_ESPEAK):
         is_redundant = code == f"{primary(code)}-{primary(code)}"  # de-de
-        return _USUAL_VARIETY.get(code) or (_to_code(primary(code)) if is_redundant else code)
+        return _DEFAULT_DIALECTS.get(code) or (_to_code(primary(code)) if is_redundant else code)
     by_name = {name.lower(): each for each, name in _names().items()}
     hint = f'Write it as "{by_name[code]}".' if code in by_name else suggest(code, ["de", "en-us", "es", "fr", "ru"])
     raise ValueError(f'"{typed}" is not a language code. {hint[:-1]}')
@@ -56,12 +56,12 @@ Language = Annotated[str, pydantic.AfterValidator(_to_code)]
 
 
 def primary(language: str) -> str:
-    """`pt` of `pt-br`."""
+    """The language without its region: `pt` for `pt-br`."""
     return language.partition("-")[0]
 
 
 def iso_code(language: str) -> str:
-    """The code that other libraries than espeak-ng know."""
+    """Convert espeak-ng's code to the one that other libraries use."""
     return _ISO_CODES.get(primary(language), primary(language))
 
 
@@ -79,24 +79,20 @@ def _names() -> Mapping[str, str]:
 def other_language(text: str, language: str) -> str | None:
     """The code of the language that `text` is evidently in, if that is not `language`."""
     if text.isascii() and len(text) < 20 and primary(language) == "en":
-        return None  # too little to go on, which spares loading the classifier
+        return None  # too short to tell, so do not load the classifier
     import py3langid
 
     ranked = py3langid.rank(" ".join(re.findall(r"\D+", unicodedata.normalize("NFC", text).lower())))
     (best, score), own = ranked[0], dict(ranked).get(iso_code(language))
     if own is None or "latn" in language or best not in _names() or best == "zxx":
         return None
-    return best if score - own > _LEAST_MARGIN else None
+    return best if score - own > _MIN_MARGIN else None
 
 
 def has_dotless_i(examples: Iterable[Example]) -> bool:
     """Whether the texts are Turkish or the like. A few names such as İzmir do not make them so."""
-    count = marked = 0
-    for example in examples:
-        count += 1
-        if re.search("[ıİ]", unicodedata.normalize("NFC", example.values["text"])):
-            marked += 1
-    return marked >= max(2, count / 4)
+    marked = [bool(re.search("[ıİ]", unicodedata.normalize("NFC", example.values["text"]))) for example in examples]
+    return sum(marked) >= max(2, len(marked) / 4)
 
 
 def fitting_language(examples: Iterable[Example], asked: str | None, inherited: str | None = None) -> str | None:
@@ -110,19 +106,19 @@ def fitting_language(examples: Iterable[Example], asked: str | None, inherited: 
 
 
 def corpus_language(examples: Iterable[Example], language: str) -> str | None:
-    """Another language that most of the corpus is evidently in. Single such texts get a warning."""
+    """The corpus's language, if it is clearly not `language`. If only a few texts are foreign, warn about them."""
     texts: dict[str, str] = {}
     for example in examples:
-        if len(texts) < _MOST_TEXTS:
+        if len(texts) < _MAX_TEXTS:
             texts.setdefault(example.values["text"], example.place)
     if other := other_language(" ".join(texts)[:20_000], language):
         return other
-    strays = [(text, other) for text in texts if len(text) >= 6 and (other := other_language(text, language))]
-    if strays:
-        text, other = strays[0]
+    foreign = [(text, other) for text in texts if len(text) >= 6 and (other := other_language(text, language))]
+    if foreign:
+        text, other = foreign[0]
         log.warning(
             '%s: "%s" looks like %s, and would be read as %s. Such texts: %s of %s. Respell or remove them.',
-            *(texts[text], text[:40], name_of(other), name_of(language), f"{len(strays):,}", f"{len(texts):,}"),
+            *(texts[text], text[:40], name_of(other), name_of(language), f"{len(foreign):,}", f"{len(texts):,}"),
         )
     return None
 

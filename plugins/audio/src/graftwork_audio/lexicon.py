@@ -16,7 +16,7 @@ __all__ = ["LexiconOptions", "read_lexicon", "refuse_phonemes", "respell"]
 
 INLINE_PHONEMES = re.compile(r"\[\[([^\[\]]*)\]\]")
 _ENTRY = re.compile(r"\s*(?P<written>[^=\t]*[^=\s])\s*[=\t]\s*(?P<said>\S.*?)\s*")
-_MOST_ENTRIES = 10_000
+_MAX_ENTRIES = 10_000
 
 
 class LexiconOptions(Settings):
@@ -48,11 +48,11 @@ def respell(text: str, path: Path | None) -> str:
     if not entries:
         return text
 
-    def said(match: re.Match[str]) -> str:
-        written = _plain(match[0])
+    def replacement(match: re.Match[str]) -> str:
+        written = _normalised(match[0])
         return entries.get(written) or entries.get(written.lower()) or match[0]
 
-    return _pattern(tuple(entries)).sub(said, unicodedata.normalize("NFC", text))
+    return _pattern(tuple(entries)).sub(replacement, unicodedata.normalize("NFC", text))
 
 
 def refuse_phonemes(text: str) -> None:
@@ -70,12 +70,12 @@ def _read(path: Path, modified: int) -> dict[str, str]:
             continue
         if not (entry := _ENTRY.fullmatch(line)):
             raise UserError("this is not an entry. Write it as `SQL = sequel` or `Nguyen = [[wˈɪn]]`.", place=place)
-        written = _plain(entry["written"])
+        written = _normalised(entry["written"])
         if entries.setdefault(written, entry["said"]) != entry["said"]:
             raise UserError(f'"{written}" has another entry above. Keep one of them.', place=place)
-        if len(entries) > _MOST_ENTRIES:
+        if len(entries) > _MAX_ENTRIES:
             raise UserError(
-                f"a lexicon may have {_MOST_ENTRIES:,} entries. Keep those that are mispronounced.", place=place
+                f"a lexicon may have {_MAX_ENTRIES:,} entries. Keep those that are mispronounced.", place=place
             )
     return entries
 
@@ -91,5 +91,5 @@ def _pattern(entries: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile(rf"{INLINE_PHONEMES.pattern}|<break[^<>]*>|(?<!{edge})(?:{'|'.join(choices)})(?!{edge})")
 
 
-def _plain(written: str) -> str:
+def _normalised(written: str) -> str:
     return " ".join(unicodedata.normalize("NFC", written).replace("’", "'").split())

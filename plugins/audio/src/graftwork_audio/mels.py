@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections import Counter
+import statistics
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 
@@ -48,7 +47,7 @@ class MelSettings(Settings):
 
 @dataclass(frozen=True)
 class Mel:
-    """One definition of the spectrogram, with a corpus's statistics. The defaults are LJSpeech's usual ones."""
+    """One definition of the spectrogram, with a corpus's statistics. The defaults are the usual ones for LJSpeech."""
 
     sample_rate: int = 22050
     hop: int = 256
@@ -109,10 +108,10 @@ class Mel:
     @classmethod
     def derive(cls, settings: MelSettings, corpus_rate: int) -> Mel:
         """Complete `settings` with the defaults for audio at `corpus_rate`. The statistics are not measured yet."""
-        usual = cls()
-        rate = settings.sample_rate or min(corpus_rate, usual.sample_rate)
-        hop = settings.hop or (usual.hop if rate == usual.sample_rate else 2 * round(0.008 * rate))
-        fft = settings.fft or max(2 * hop, usual.fft if rate == usual.sample_rate else 4 * round(0.008 * rate))
+        default = cls()
+        rate = settings.sample_rate or min(corpus_rate, default.sample_rate)
+        hop = settings.hop or (default.hop if rate == default.sample_rate else 2 * round(0.008 * rate))
+        fft = settings.fft or max(2 * hop, default.fft if rate == default.sample_rate else 4 * round(0.008 * rate))
         bins = settings.bins or (64 if rate < 16000 else 80)
         mel = cls(rate, hop, fft, bins, settings.f_min or 0.0, settings.f_max or min(rate / 2, 8000.0))
         if not mel.f_min < mel.f_max <= rate / 2:
@@ -132,18 +131,17 @@ class Mel:
         """For `Task.fit`: store the definition and the corpus's statistics. A base model's are kept."""
         if "mel" in assets:
             return cls.load(assets)
-        rates = Counter(example.values["rate"] for example in examples if "audio" in example.values)
-        if not rates:
+        clips = [(example.values["audio"], example.values["rate"]) for example in examples if "audio" in example.values]
+        if not clips:
             raise UserError("--data: no row has audio, so there is nothing to fit mels on.")
-        mel = cls.derive(settings, rates.most_common(1)[0][0])
-        stride = math.ceil(rates.total() / _CLIPS_FOR_STATISTICS)
-        paths = itertools.islice((e.values["audio"] for e in examples if "audio" in e.values), 0, None, stride)
+        mel = cls.derive(settings, statistics.mode(rate for _, rate in clips))
+        paths = [path for path, _ in clips[:: math.ceil(len(clips) / _CLIPS_FOR_STATISTICS)]]
 
         def moments(path: str) -> np.ndarray:
             values = mel.of_file(path).astype(np.float64)
             return np.array([values.size, values.sum(), np.square(values).sum()])
 
-        measured = track(in_parallel(moments, paths), "Measuring mels", math.ceil(rates.total() / stride))
+        measured = track(in_parallel(moments, paths), "Measuring mels", len(paths))
         count, total, squares = sum(measured, np.zeros(3)).tolist()
         mean = total / max(count, 1)
         # Rounded, so that the number of threads cannot change the assets.

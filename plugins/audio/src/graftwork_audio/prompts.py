@@ -41,8 +41,8 @@ _LONGEST_PAUSE = 10.0
 _BREAK = re.compile(r"<break\b([^<>]*)>(?:</break>)?", re.IGNORECASE)
 _BREAK_TIME = re.compile(r"""\s*time\s*=\s*["'“”]?(\d*\.?\d+) ?(m?s)["'“”]?\s*/?""")
 _BREAK_STRENGTHS = {"none": 0.0, "x-weak": 0.1, "weak": 0.2, "medium": 0.5, "strong": 0.75, "x-strong": 1.25}
-_AT_ONCE = 1500
-"""Characters for pysbd, whose time grows faster than the text."""
+_WINDOW_CHARACTERS = 1500
+"""How much text pysbd gets at once. Its running time is superlinear in the text's length."""
 
 
 @contextmanager
@@ -90,7 +90,7 @@ def read_pause(row: Record) -> float:
         cause = f'"pause" is the silence before the speech. Give 0 to {_LONGEST_PAUSE:g} seconds.'
         raise UserError(cause, place=row.place)
     with located(row.place):
-        opening = itertools.takewhile(lambda part: not _has_words(part[0]), _parts(row.text("text")))
+        opening = itertools.takewhile(lambda part: not _has_words(part[0]), _split_at_breaks(row.text("text")))
         return min(seconds + sum(pause for _, pause in opening), _LONGEST_PAUSE)
 
 
@@ -103,10 +103,10 @@ def read_sentences(
     """
     sentences: list[str] = []
     pauses: list[float] = []
-    for part, pause in _parts(respell(text, lexicon)):
-        if own := split_sentences(part, language=language):
-            sentences += own
-            pauses += [between] * (len(own) - 1) + [0.0]
+    for part, pause in _split_at_breaks(respell(text, lexicon)):
+        if found := split_sentences(part, language=language):
+            sentences += found
+            pauses += [between] * (len(found) - 1) + [0.0]
         if pauses:
             pauses[-1] = min(pauses[-1] + pause, _LONGEST_PAUSE)
     if not sentences:
@@ -114,8 +114,8 @@ def read_sentences(
     return sentences, pauses
 
 
-def _parts(text: str) -> Iterator[tuple[str, float]]:
-    """The stretches between break tags, each with the seconds of the tag that ends it."""
+def _split_at_breaks(text: str) -> Iterator[tuple[str, float]]:
+    """Yield the text between break tags, each part with the length in seconds of the break that follows it."""
     start = 0
     for tag in _BREAK.finditer(text):
         yield text[start : tag.start()], _seconds_of(tag)
@@ -140,7 +140,7 @@ def sentence_rows(
     row: Record, sentences: Sequence[str], pause: float | Sequence[float] = PAUSE
 ) -> list[dict[str, Any]]:
     """For `Task.split_row`: a copy of `row` for each of its sentences. `pause` is as `between` in `join_sentences`."""
-    *between, last = _after_each(len(sentences), pause)
+    *between, last = _pause_after_each(len(sentences), pause)
     rows = [{**row, "text": sentence} for sentence in sentences]
     for each, before in zip(rows, [read_pause(row), *between], strict=True):
         if before or each is not rows[0]:
@@ -156,12 +156,12 @@ def join_sentences(
     """Join the sentences with `between` seconds of silence. `between` may list the pause after each one."""
     spoken = list(parts)
     pieces = [np.zeros(round(rate * before), np.float32)]
-    for part, pause in zip(spoken, _after_each(len(spoken), between), strict=True):
+    for part, pause in zip(spoken, _pause_after_each(len(spoken), between), strict=True):
         pieces += [part, np.zeros(round(rate * pause), np.float32)]
     return np.concatenate(pieces)
 
 
-def _after_each(count: int, pauses: float | Sequence[float]) -> Sequence[float]:
+def _pause_after_each(count: int, pauses: float | Sequence[float]) -> Sequence[float]:
     return pauses if isinstance(pauses, Sequence) else [pauses] * (count - 1) + [0.0]
 
 
@@ -179,8 +179,9 @@ def split_sentences(text: str, limit: int = 300, language: str | None = None) ->
     pieces = []
     for sentence in sentences:
         while len(sentence) > limit:
-            breaks = (re.finditer(pattern, sentence[: limit + 1]) for pattern in (r"[,;:—] |[，、；]", " "))
-            cut = next((ends[-1] for found in breaks if (ends := [match.end() for match in found])), limit)
+            head = sentence[: limit + 1]
+            up_to_last_break = re.match(r".*(?:[,;:—] |[，、；])", head) or re.match(r".* ", head)
+            cut = up_to_last_break.end() if up_to_last_break else limit
             pieces.append(sentence[:cut].strip())
             sentence = sentence[cut:].strip()
         pieces.append(sentence)
@@ -188,23 +189,25 @@ def split_sentences(text: str, limit: int = 300, language: str | None = None) ->
 
 
 def _sentences(paragraph: str, language: str | None) -> Iterator[str]:
-    """pysbd only says where to cut: the sentences that it returns can lack characters."""
+    """Only pysbd's offsets are used, because the sentences that it returns can lack characters."""
     from pysbd import Segmenter
     from pysbd.languages import LANGUAGE_CODES
 
     code = iso_code(language or "en")
     segmenter = Segmenter(code if code in LANGUAGE_CODES else "en", char_span=True)
     while paragraph:
-        window, start = paragraph[:_AT_ONCE], 0
+        window, start = paragraph[:_WINDOW_CHARACTERS], 0
         for span in segmenter.segment(window)[:-1] if re.search(r"[^\w\s,'’-].", window) else ():
             sentence = window[start : span.end].strip()
             if _has_words(sentence) and span.end < len(window) and not ends_with_title(sentence, code):
                 yield sentence
                 start = span.end
-        if len(paragraph) <= _AT_ONCE or not start:
-            end = len(paragraph) if len(paragraph) <= _AT_ONCE else window.rfind(" ") + 1 or _AT_ONCE
-            yield paragraph[start:end].strip()
-            start = end
+        if window == paragraph:
+            yield window[start:].strip()
+            return
+        if not start:  # no sentence ends in this window
+            start = window.rfind(" ") + 1 or len(window)
+            yield window[:start].strip()
         paragraph = paragraph[start:]
 
 

@@ -10,7 +10,7 @@ from graftwork import Assets, Dataset, Example, UserError
 
 __all__ = ["Speakers"]
 
-_LISTED = 120
+_MAX_LISTED = 120
 
 
 class Speakers:
@@ -54,19 +54,18 @@ class Speakers:
             return 0
         if not self.names:
             raise UserError(f'the speaker "{name}" is unknown: the training data named no speakers. Leave it out.')
-        known = ", ".join(self.names[:_LISTED])
-        if len(self) > _LISTED:
-            known += f", and {len(self) - _LISTED:,} more"
         cause = f'the speaker "{name}" is not in the training data' if name else "no speaker is given"
-        raise UserError(f"{cause}. Name one of: {known}.")
+        raise UserError(f"{cause}. Name one of: {self._first_names(_MAX_LISTED)}.")
+
+    def _first_names(self, count: int) -> str:
+        more = f", and {len(self) - count:,} more" if len(self) > count else ""
+        return ", ".join(self.names[:count]) + more
 
     def of_example(self, example: Example) -> int:
         """For `Task.prepare`: like `index`, with advice for a validation speaker that training lacks."""
         name = example.values["speaker"]
         if name and name not in self._rows:
-            known = ", ".join(self.names[:10]) or "no names"
-            if len(self) > 10:
-                known += ", …"
+            known = self._first_names(10) or "no names"
             raise UserError(
                 f'the speaker "{name}" is not in the training data, which has {known}. Correct the name, '
                 "train on some clips of that voice, or set task.ignore_speakers=true."

@@ -9,13 +9,13 @@ from graftwork import UserError
 
 __all__ = ["substitutes_for", "with_known_symbols"]
 
-_ALIKE = (
+_SIMILAR = (
     "’' ‘' ʼ' `' ´' “\" ”\" „\" «\" »\" –- —, …. !. ?. ;, :, ,. 。. ，, ！! ？? "
     "øo œe æa łl đd ðd þt ıi qk ck kc xs zs wv vw yi jy "
     "ʒʃ ʃs θs ðz χx xk çʃ ŋn ɲn ɬl ɫl ɭl ʎl ɾr rɹ rɾ ʁɾ ɹɾ ʏy yʏ ɐə ᵻɪ ɚə ɜə ɒɔ ɔo ɑa aɑ ʌa ɛe ɪi ʊu ʋv βb ɣɡ gɡ ɡg"
 )
-"""Pairs of a symbol and one that sounds near it, the better first."""
-_MOST_LOST = 1 / 3
+"""Pairs of a symbol and a similar-sounding substitute. If a symbol has several pairs, the best comes first."""
+_MAX_LOST_SHARE = 1 / 3
 
 
 def with_known_symbols(spelling: str, known: Container[str]) -> tuple[str, str]:
@@ -28,22 +28,25 @@ def with_known_symbols(spelling: str, known: Container[str]) -> tuple[str, str]:
     lost = [symbol for symbol, other in changes.items() if symbol.isalnum() and not other]
     if digits := [symbol for symbol in lost if symbol.isdigit()]:
         raise UserError(
-            f"the text has {named(digits)}, unknown from the training data. "
+            f"the text has {describe_symbols(digits)}, unknown from the training data. "
             "Write numbers as words, or name the language whose words they are: language=CODE."
         )
-    if sum(symbol in lost for symbol in spelling) > _MOST_LOST * sum(map(str.isalnum, spelling)):
-        raise UserError(f"the text has {named(lost)}, unknown from the training data. Spell it another way.")
+    if sum(symbol in lost for symbol in spelling) > _MAX_LOST_SHARE * sum(map(str.isalnum, spelling)):
+        raise UserError(f"the text has {describe_symbols(lost)}, unknown from the training data. Spell it another way.")
 
-    def instead(symbol: str) -> str:
-        parts_words = not symbol.isalnum() and not unicodedata.combining(symbol) and symbol not in "'’ʼ‘"
-        return changes[symbol] or (" " if parts_words else "")
+    def replacement(symbol: str) -> str:
+        separates_words = not symbol.isalnum() and not unicodedata.combining(symbol) and symbol not in "'’ʼ‘"
+        return changes[symbol] or (" " if separates_words else "")
 
-    said = "".join(instead(symbol) if symbol in changes else symbol for symbol in spelling)
-    audible = {symbol: other for symbol, other in changes.items() if symbol.isalnum() or (symbol in "?!" and other)}
-    told = [f'saying "{other}" for "{symbol}"' for symbol, other in audible.items() if other]
+    said = "".join(replacement(symbol) if symbol in changes else symbol for symbol in spelling)
+    notes = [
+        f'saying "{other}" for "{symbol}"'
+        for symbol, other in changes.items()
+        if other and (symbol.isalnum() or symbol in "?!")  # other punctuation makes no audible difference
+    ]
     if left_out := [symbol for symbol, other in changes.items() if not other]:
-        told.append(f"leaving out {' '.join(left_out)}")
-    return " ".join(said.split()), f"{', '.join(told)}, which the training data did not have" if told else ""
+        notes.append(f"leaving out {' '.join(left_out)}")
+    return " ".join(said.split()), f"{', '.join(notes)}, which the training data did not have" if notes else ""
 
 
 def substitute(symbol: str, known: Container[str]) -> str:
@@ -53,11 +56,11 @@ def substitute(symbol: str, known: Container[str]) -> str:
 
 def substitutes_for(known: Container[str]) -> dict[str, str]:
     """For an export's table: the usual symbols that are not `known`, with what `with_known_symbols` puts for them."""
-    usual = [*(pair[0] for pair in _ALIKE.split()), *map(chr, range(0xDF, 0x180))]
+    usual = [*(pair[0] for pair in _SIMILAR.split()), *map(chr, range(0xDF, 0x180))]
     return {symbol: other for symbol in usual if symbol not in known and (other := substitute(symbol, known))}
 
 
-def named(symbols: list[str]) -> str:
+def describe_symbols(symbols: list[str]) -> str:
     return ", ".join(f'"{symbol}" (U+{ord(symbol):04X})' for symbol in symbols[:10])
 
 
@@ -66,4 +69,4 @@ def _candidates(symbol: str) -> Iterator[str]:
     if unicodedata.category(symbol) != "Lm":  # ʲ is not a j
         plain = "".join(part for part in unicodedata.normalize("NFKD", symbol) if not unicodedata.combining(part))
         yield from (plain.casefold(), plain)
-    yield from (pair[1] for pair in _ALIKE.split() if pair[0] == symbol.lower())
+    yield from (pair[1] for pair in _SIMILAR.split() if pair[0] == symbol.lower())

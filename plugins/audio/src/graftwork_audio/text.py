@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import itertools
 import string
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -21,11 +21,9 @@ from graftwork_audio.languages import (
 )
 from graftwork_audio.lexicon import INLINE_PHONEMES
 from graftwork_audio.spoken import spoken_form
-from graftwork_audio.substitutes import named
+from graftwork_audio.substitutes import describe_symbols
 
 __all__ = ["MATCHA_SYMBOLS", "FrontEnd", "FrontEndKind"]
-
-log = logging.getLogger("graftwork")
 
 FrontEndKind = Literal["characters", "phonemes", "ipa"]
 
@@ -37,8 +35,8 @@ MATCHA_SYMBOLS = (
     + "'\u0329'ᵻ"
 )
 """The table of Matcha-TTS's checkpoints. The apostrophe is there twice, and the second one is used."""
-_STAND_IN = "tom"
-_TYPED_FOR_IPA = str.maketrans("g':", "ɡˈː", "./")
+_PLACEHOLDER = "tom"
+_ASCII_TO_IPA = str.maketrans("g':", "ɡˈː", "./")
 
 
 class FrontEnd:
@@ -69,7 +67,9 @@ class FrontEnd:
     ) -> FrontEnd:
         """For `Task.fit`. New symbols follow the base model's. The default language is that model's, or English."""
         base = cls.load(assets) if "text" in assets else None
-        kind, known = base.kind if base else kind, base.symbols if base else [""]
+        known = [""]
+        if base:
+            kind, known = base.kind, base.symbols
         if kind == "phonemes":
             language = _language_of_phonemes(examples, language, base)
         elif kind == "characters" and (language or base is None or base.language):
@@ -101,19 +101,19 @@ class FrontEnd:
         return characters(text)
 
     def _with_inline_phonemes(self, text: str) -> str:
-        """The words around [[phonemes]] are spelled beside a stand-in, or espeak-ng would stress them as if alone."""
-        parts, stand_in = INLINE_PHONEMES.split(text), self.spell(_STAND_IN)
+        """Spell the words around [[phonemes]] beside a placeholder word, or espeak-ng would stress them as if alone."""
+        parts, placeholder = INLINE_PHONEMES.split(text), self.spell(_PLACEHOLDER)
         spelling = ""
-        for number, words in enumerate(parts[::2]):
-            before = _STAND_IN if number else ""
-            inline = parts[2 * number + 1 : 2 * number + 2]
-            sounds = self.spell(f"{before}{words}{' ' + _STAND_IN if inline else ''}")
-            if before:
-                sounds = (
-                    sounds.removeprefix(stand_in) if sounds.startswith(stand_in) else " " + sounds.partition(" ")[2]
-                )
-            if inline:
-                typed = unicodedata.normalize("NFD", inline[0].strip()).translate(_TYPED_FOR_IPA)
+        for number, (words, inline) in enumerate(itertools.zip_longest(parts[::2], parts[1::2])):
+            before = _PLACEHOLDER if number else ""
+            after = "" if inline is None else f" {_PLACEHOLDER}"
+            sounds = self.spell(before + words + after)
+            if before and sounds.startswith(placeholder):
+                sounds = sounds.removeprefix(placeholder)
+            elif before:
+                sounds = " " + sounds.partition(" ")[2]
+            if after:
+                typed = unicodedata.normalize("NFD", inline.strip()).translate(_ASCII_TO_IPA)
                 sounds = f"{sounds.rpartition(' ')[0]} {typed}"
             spelling += sounds
         return " ".join(spelling.split())
@@ -129,7 +129,7 @@ class FrontEnd:
     def encode(self, spelling: str) -> list[int]:
         """The 2n + 1 ids of n symbols, with blanks around and between. Bad text raises a `UserError`."""
         if unknown := self.unknown(spelling):
-            shown = named(unknown)
+            shown = describe_symbols(unknown)
             if self.kind == "phonemes":
                 raise UserError(f"the text is pronounced with {shown}, unknown among the phonemes. Respell the word.")
             known = "".join(self.symbols[1:121])
@@ -147,12 +147,12 @@ class FrontEnd:
 
 
 def characters(text: str) -> str:
-    """Lower case and single spaces, with an accent typed apart from its letter joined to it."""
+    """Normalise to lower case, single spaces and composed accents (NFC)."""
     return " ".join(unicodedata.normalize("NFC", text.lower()).split())
 
 
 def _language_of_phonemes(examples: Iterable[Example], asked: str | None, base: FrontEnd | None) -> str | None:
-    """Any language's rules make some phonemes of any text, so a corpus in another would train without an error."""
+    """espeak-ng turns any text into some phonemes, so a corpus in the wrong language would train without an error."""
     language = asked or (base.language if base else ENGLISH)
     rules = language or ENGLISH
     refuse_phonetic_spelling(examples, rules)
@@ -164,5 +164,5 @@ def _language_of_phonemes(examples: Iterable[Example], asked: str | None, base: 
             f"--data: the texts look like {name_of(other)}, and would get the phonemes of {name_of(rules)}. "
             f"Say which they are: task.language={other}, or {rules}.{otherwise}"
         )
-    phonemes.espeak_voice(rules)  # its absence is one error, not one for each row
+    phonemes.espeak_voice(rules)  # an unknown language gives one error here, and not one for each row
     return language

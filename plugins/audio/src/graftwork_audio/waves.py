@@ -9,9 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import soundfile
@@ -29,15 +28,14 @@ SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 MIN_SECONDS, MAX_SECONDS = 0.05, 300
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 4000, 384_000, 8
 MAX_SAMPLES = 64_000_000
-"""Of all channels together. A FLAC file of a few kilobytes can hold gigabytes of silence."""
+"""The limit for all channels together. A FLAC file of a few kilobytes can hold gigabytes of silence."""
 CUT_IT = "Cut long recordings into clips first: `graftwork cut RECORDINGS --out corpus`, then train on that."
 _SILENCE = 2e-4  # from peak to peak: the dither of a 16-bit file
-_OPEN_SIZE, _OPEN_SECONDS = 10**9, 3600
-_ROUNDING = 0.05  # of times that are written to a tenth of a second
+_STREAMED_BYTES, _STREAMED_SECONDS = 10**9, 3600
+_ROUNDING = 0.05  # the error of times that are rounded to a tenth of a second
 
 
-@dataclass(frozen=True)
-class Recording:
+class Recording(NamedTuple):
     samples: np.ndarray
     rate: int
     channels: int
@@ -57,34 +55,34 @@ def _opened(path: str | os.PathLike[str], name: str) -> Iterator[soundfile.Sound
             if file.frames or file.format != "WAV":
                 yield file
                 return
-        with soundfile.SoundFile(_with_open_size(path)) as file:
+        with soundfile.SoundFile(_with_unbounded_size(path)) as file:
             yield file
     except (soundfile.SoundFileError, TypeError, ValueError) as error:
         cause = getattr(error, "error_string", str(error)).rstrip(".")
         raise UserError(f"{name} cannot be decoded ({cause}). Convert it to WAV, FLAC, MP3 or Ogg.") from error
 
 
-def _with_open_size(path: str | os.PathLike[str]) -> io.BytesIO:
+def _with_unbounded_size(path: str | os.PathLike[str]) -> io.BytesIO:
     """Some programs that write a WAV to a pipe declare a size of 0, which libsndfile believes."""
     with open(path, "rb") as file:
-        return io.BytesIO(file.read(_OPEN_SIZE).replace(b"data\0\0\0\0", b"data\xff\xff\xff\x7f", 1))
+        return io.BytesIO(file.read(_STREAMED_BYTES).replace(b"data\0\0\0\0", b"data\xff\xff\xff\x7f", 1))
 
 
 def decode(path: str | os.PathLike[str], name: str = "") -> Recording:
-    """A usable clip at its own rate, mixed down; or a `UserError` that says why not, calling it `name`."""
+    """Decode a clip to mono at its own sample rate. An unusable clip raises a `UserError` that calls it `name`."""
     name = name or os.fspath(path)
     with _opened(path, name) as file:
         rate, channels, log = file.samplerate, file.channels, file.extra_info
         if file.frames > MAX_SECONDS * rate:
             raise UserError(f"{name} is longer than {MAX_SECONDS} seconds. {CUT_IT}")
-        _require_few_samples(file.frames * channels, name)
+        _check_sample_count(file.frames * channels, name)
         samples = file.read(dtype="float32", always_2d=True).mean(1)
 
     if sizes := re.search(r"^data : (\d+) \(should be (\d+)\)", log, re.MULTILINE):
         declared, held = int(sizes[1]), int(sizes[2])
-        # A program that streams cannot know the size, and declares one that no clip has: each its own.
-        is_open = declared >= _OPEN_SIZE or declared * len(samples) > held * _OPEN_SECONDS * rate
-        if declared > 1.01 * held and not is_open:
+        # A program that streams a WAV cannot know its size, and declares a huge one. The value differs by program.
+        is_streamed = declared >= _STREAMED_BYTES or declared * len(samples) > held * _STREAMED_SECONDS * rate
+        if declared > 1.01 * held and not is_streamed:
             raise UserError(f"{name} is cut short: it holds {held} of {declared} bytes. Copy it again.")
     if len(samples) < MIN_SECONDS * rate:
         raise UserError(f"{name} is too short for speech ({len(samples) / rate:.3f} seconds). Remove it.")
@@ -110,7 +108,7 @@ def cut(path: str, start: float, end: float | None, name: str) -> bytes | None:
             return None
         if not 0 < end - start <= MAX_SECONDS:
             raise UserError(f"the clip is from {start:g} to {end:g} seconds. Give it 0.05 to {MAX_SECONDS} seconds.")
-        _require_few_samples(round((end - start) * rate) * file.channels, name)
+        _check_sample_count(round((end - start) * rate) * file.channels, name)
         file.seek(round(start * rate))
         dtype, subtype = ("int16", "PCM_16") if file.subtype == "PCM_16" else ("float32", "FLOAT")
         samples = file.read(round(end * rate) - round(start * rate), dtype, always_2d=True)
@@ -119,17 +117,15 @@ def cut(path: str, start: float, end: float | None, name: str) -> bytes | None:
     return part.getvalue()
 
 
-def _require_few_samples(count: int, name: str) -> None:
+def _check_sample_count(count: int, name: str) -> None:
     if count > MAX_SAMPLES:
         raise UserError(f"{name} has a clip of over {MAX_SAMPLES:,} samples. Convert it to mono, at 48,000 Hz or less.")
 
 
 def load_audio(path: str | os.PathLike[str], rate: int) -> np.ndarray:
     """The clip in mono at `rate`. A missing, undecodable, silent, very short or overlong one is a `UserError`."""
-    recording = decode(path)
-    if recording.rate == rate:
-        return recording.samples
-    return np.asarray(soxr.resample(recording.samples, recording.rate, rate))
+    samples, own_rate, _ = decode(path)
+    return samples if own_rate == rate else np.asarray(soxr.resample(samples, own_rate, rate))
 
 
 def wav_bytes(samples: np.ndarray | torch.Tensor, rate: int) -> bytes:
@@ -142,15 +138,22 @@ def wav_bytes(samples: np.ndarray | torch.Tensor, rate: int) -> bytes:
     return file.getvalue()
 
 
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Like `itertools.batched`, which needs Python 3.12."""
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
+
+
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`map` on as many threads as torch uses, in order, reading only a little ahead.
 
     Decoding, resampling and Fourier transforms release the interpreter's lock.
     """
-    threads, remaining = min(torch.get_num_threads(), 16), iter(items)
+    threads = min(torch.get_num_threads(), 16)
     pending: deque[Future[list[R]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        while chunk := list(islice(remaining, 8)):
+        for chunk in batched(items, 8):
             pending.append(pool.submit(list, map(function, chunk)))
             if len(pending) > 2 * threads:
                 yield from pending.popleft().result()

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from graftwork import Format, InputFile, UserError, first_line
 
-_ROWS_AT_ONCE = 256
+_BATCH_ROWS = 256
 
 
 class Arrow(Format):
@@ -45,10 +45,10 @@ class Parquet(Arrow):
     def _batches(self, raw: IO[bytes]) -> Any:
         import pyarrow.parquet
 
-        return pyarrow.parquet.ParquetFile(raw, buffer_size=2**20).iter_batches(batch_size=_ROWS_AT_ONCE)
+        return pyarrow.parquet.ParquetFile(raw, buffer_size=2**20).iter_batches(batch_size=_BATCH_ROWS)
 
 
 def _rows_of(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
     for batch in batches:
-        for start in range(0, len(batch), _ROWS_AT_ONCE):
-            yield from batch[start : start + _ROWS_AT_ONCE].to_pylist()
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield from batch[start : start + _BATCH_ROWS].to_pylist()

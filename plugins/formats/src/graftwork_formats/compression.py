@@ -12,7 +12,7 @@ from typing import IO, cast
 from graftwork import InputFile, UserError
 
 MAX_EXPANSION = 200
-"""How many times its size a file may unpack to, beyond the size of one record."""
+"""The largest compression ratio allowed. A file that unpacks to less than the record size limit is always allowed."""
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def gunzipped(path: Path, raw: IO[bytes]) -> Iterator[IO[bytes]]:
         raise UserError(f"{path}:1: the gzip file is damaged or cut short ({error}). Copy it again.") from error
 
 
-def require_modest_expansion(file: InputFile) -> None:
+def refuse_gzip_bomb(file: InputFile) -> None:
     with file.open_bytes() as content:
         if not isinstance(content, gzip.GzipFile):
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from graftwork import InputFile, UserError
-from graftwork_formats.compression import require_modest_expansion
+from graftwork_formats.compression import refuse_gzip_bomb
 
 _SAMPLE_BYTES = 200_000
 _WESTERN = "Windows-1252"
@@ -29,7 +29,7 @@ def encoding_of(file: InputFile) -> str:
     for signatures, cause in _OTHER_FILES.items():
         if start.startswith(signatures) and not (signatures is _MARKUP and file.may_be_markup):
             raise UserError(cause, place=f"{file.path}:1")
-    require_modest_expansion(file)
+    refuse_gzip_bomb(file)
     if not (sample := _sample(file)):
         return "utf-8"
     if (encoding := _detect(sample)) is None:

@@ -42,16 +42,16 @@ class JsonArray(JsonLines):
                 try:
                     value, end = self.decoder.raw_decode(buffer, at)
                 except (ValueError, RecursionError) as error:
-                    held = len(buffer) - at
-                    if held <= file.max_record and (more := text.read(max(2**20, held))):
+                    buffered = len(buffer) - at
+                    if buffered <= file.max_record and (more := text.read(max(2**20, buffered))):
                         buffer, at = file.check(buffer[at:] + more, line), 0
                         continue
-                    position = getattr(error, "pos", at)
-                    if held > file.max_record and (position > len(buffer) - 64 or "Unterminated" in str(error)):
+                    error_at = getattr(error, "pos", at)
+                    if buffered > file.max_record and (error_at > len(buffer) - 64 or "Unterminated" in str(error)):
                         cause = f"the record is longer than {file.max_record:,} characters. Split it up."
                         raise UserError(cause, place=f"{file.path}:{line}") from error
                     # Nothing says where the next record starts, so this cannot be skipped.
-                    line += buffer.count("\n", at, position)
+                    line += buffer.count("\n", at, error_at)
                     raise UserError(f"{file.path}:{line}: {self.explain(error)}") from error
                 yield line, self.fields(value, buffer[at:end])
                 line, at = line + buffer.count("\n", at, end), end

@@ -38,21 +38,21 @@ def _matches(pattern: Path) -> dict[Path, str | None]:
 
 
 def _split_of(file: Path) -> str | None:
-    """`train-00000-of-00002.parquet`, `test.clean/0000.parquet`"""
-    own, folders = (Source.split_named(re.split(r"[-_.*]", name)[0]) for name in (file.name, file.parent.name))
-    return own or folders
+    """The split that the file's or its folder's name starts with: `train-00000.parquet`, `test.clean/0000.parquet`."""
+    return _leading_split(file.name) or _leading_split(file.parent.name)
+
+
+def _leading_split(name: str) -> str | None:
+    return Source.split_named(re.split(r"[-_.*]", name)[0])
 
 
 def _table_of(file: Path) -> tuple[Path, str]:
-    """Equal for the files of one table: their path, less the split and the shard's number."""
-    if (file.parent / "state.json").exists() or file.stem.isdecimal():  # a folder for each split
-        if (
-            Source.split_named(re.split(r"[-_.]", file.parent.name)[0])
-            or (file.parent.parent / "dataset_dict.json").exists()
-        ):
-            return file.parent.parent, ""
-        return file.parent, ""
+    """A key that is equal for the files of one table: their path without the split and the shard's number."""
+    folder = file.parent
+    if (folder / "state.json").exists() or file.stem.isdecimal():  # a folder for each split
+        is_split = _leading_split(folder.name) or (folder.parent / "dataset_dict.json").exists()
+        return folder.parent if is_split else folder, ""
     name = re.sub(r"[-_.]?\d{4,}.*", "", file.stem)
-    in_split_folder = Source.split_named(file.parent.name) is not None
-    is_hub_split = name != file.stem and file.parent.name == "data"
-    return file.parent.parent if in_split_folder else file.parent, "" if _split_of(file) or is_hub_split else name
+    if _split_of(file) or (name != file.stem and folder.name == "data"):  # on the hub, data/NAME-00000 is a split
+        name = ""
+    return folder.parent if Source.split_named(folder.name) else folder, name

@@ -26,7 +26,7 @@ _BROKEN_QUOTE = (
 )
 
 Row = tuple[int, list[str] | str]
-"""A row's first line, with its cells or the cause of its being unreadable."""
+"""A row's first line, with its cells or the reason why it cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Layout:
     first_line: int
     """The header's line, or that of the first data where there is none."""
     cells: list[str]
-    """What that line holds."""
+    """The cells of that line."""
 
 
 class Table(Format):
@@ -50,12 +50,13 @@ class Table(Format):
 
     def __init__(self, file: InputFile, hints: Hints) -> None:
         super().__init__(file, hints)
-        known, headerless, columns = frozenset(map(normalise, hints.known)), hints.headerless, hints.columns
-        self._layout = layout = find_layout(file, known, stated=[normalise(name) for name in columns])
+        known, headerless = frozenset(map(normalise, hints.known)), hints.headerless
+        columns = list(map(normalise, hints.columns))
+        self._layout = layout = find_layout(file, known, stated=columns)
         self.name = f"{SEPARATORS.get(layout.separator, 'line')}-separated"
         header, place = [normalise(cell) for cell in layout.cells], f"{file.path}:{layout.first_line}"
         if columns:
-            self.names = [normalise(name) for name in columns]
+            self.names = columns
             self.has_header = header == self.names
             if not self.has_header and layout.first_line > 1:
                 file.note(f"{file.path}: what stands above line {layout.first_line} is taken for a title")
@@ -101,7 +102,7 @@ class Table(Format):
             )
 
     def _repeats_header(self, cells: list[str]) -> bool:
-        """As joined files do."""
+        """Concatenated files have their header again in the middle."""
         header = self._layout.cells
         if not self.has_header or len(self.names) == 1 or cells[0].casefold() != header[0].casefold():
             return False
@@ -114,7 +115,7 @@ def split_rows(lines: Iterator[str], separator: str, quoted: bool) -> Iterator[R
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)
     while True:
         line = reader.line_num + 1
-        hosts_limit = csv.field_size_limit(MAX_RECORD)  # it holds for the whole process
+        previous_limit = csv.field_size_limit(MAX_RECORD)  # the limit is global, so it is restored below
         try:
             cells: list[str] | str = [cell.strip() for cell in next(reader)]
         except StopIteration:
@@ -122,7 +123,7 @@ def split_rows(lines: Iterator[str], separator: str, quoted: bool) -> Iterator[R
         except csv.Error:
             cells = _BROKEN_QUOTE
         finally:
-            csv.field_size_limit(hosts_limit)
+            csv.field_size_limit(previous_limit)
         if any(cells):
             yield line, cells
 
@@ -140,16 +141,16 @@ def find_layout(file: InputFile, known: frozenset[str], stated: Sequence[str] = 
 
     best: tuple[tuple[float, ...], Layout] | None = None
     for separator, quoted in itertools.product(separators, (True, False)):
-        every = list(split_rows(iter(sample), separator, quoted))
-        rows = [(line, cells) for line, cells in every if isinstance(cells, list)]
+        all_rows = list(split_rows(iter(sample), separator, quoted))
+        rows = [(line, cells) for line, cells in all_rows if isinstance(cells, list)]
         if not rows or (not quoted and separator in ",;"):
             continue
         top, hits = _header(rows, known)
         if stated and list(map(normalise, rows[top][1])) != stated:  # no header
             top = next((i for i, (_, cells) in enumerate(rows[:top]) if not _may_be_title(cells)), top)
         first_line, header = rows[top]
-        below = [cells for line, cells in every if line >= first_line]
-        regular = sum(isinstance(cells, list) and len(cells) == len(header) for cells in below) / len(every)
+        below = [cells for line, cells in all_rows if line >= first_line]
+        regular = sum(isinstance(cells, list) and len(cells) == len(header) for cells in below) / len(all_rows)
         wide = len(header) > 1
         tabbed = separator == "\t" and all(len(cells) > 1 for _, cells in rows)  # no text has a tab in every row
         score = (hits, tabbed, wide and regular > 0.5, regular * wide, quoted, len(header))
@@ -168,7 +169,7 @@ def find_layout(file: InputFile, known: frozenset[str], stated: Sequence[str] = 
 
 
 def _may_be_title(cells: list[str]) -> bool:
-    """A lone cell; but a number with empty cells behind it is a row's id."""
+    """A title has only its first cell filled. But a number followed by empty cells is a row's id."""
     return not any(cells[1:]) and not (len(cells) > 1 and re.fullmatch(r"[-+]?[\d.,]+", cells[0]))
 
 
@@ -179,15 +180,15 @@ def _header(rows: list[tuple[int, list[str]]], known: frozenset[str]) -> tuple[i
     usual = Counter(filled).most_common(1)[0][0]
     # A title is narrower than the table, or padded with empty cells by a spreadsheet.
     widest = max(filled[:_TITLE_ROWS])
-    plain = next(
+    by_shape = next(
         (i for i, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if len(cells) >= width and 2 * filled[i] > usual), 0
     )
-    if filled[plain] == 1 and widest > 1 and usual == 1:
-        plain = filled.index(widest)
+    if filled[by_shape] == 1 and widest > 1 and usual == 1:
+        by_shape = filled.index(widest)
     hits = [len(known.intersection(map(normalise, cells))) for _, cells in rows[:_TITLE_ROWS]]
-    named = hits.index(max(hits))
+    by_names = hits.index(max(hits))
     # One known word further down is more likely a value than a header.
-    top = named if hits[named] > 1 or (hits[named] == 1 and (named <= plain or width == 1)) else plain
+    top = by_names if hits[by_names] > 1 or (hits[by_names] == 1 and (by_names <= by_shape or width == 1)) else by_shape
     if not hits[top] and filled[0] > 1 and looks_like_data(rows[0][1]) and " " in rows[0][1][1]:
         return 0, 0  # short rows of a table without a header, not a title
     return top, hits[top]
@@ -196,8 +197,8 @@ def _header(rows: list[tuple[int, list[str]]], known: frozenset[str]) -> tuple[i
 def _uses_quoting(file: InputFile, separator: str) -> bool:
     """Spreadsheets quote tab-separated cells; scripts do not, and their quotes are text.
 
-    A file in which some quote breaks the rules is of the second kind, unless another cell plainly
-    follows them: then the first is a broken row.
+    If some quote breaks the CSV rules, the file is taken to be a script's. But if another cell clearly follows the
+    rules, it is a spreadsheet's with one broken row.
     """
     doubled, has_quotes = re.compile(rf'(^|{re.escape(separator)})"[^"{re.escape(separator)}]*""'), False
     for line in (line for line in file.lines() if '"' in line):

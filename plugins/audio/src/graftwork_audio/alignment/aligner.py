@@ -21,16 +21,16 @@ from graftwork_audio.waves import in_parallel, load_audio
 
 _MEL = Mel(sample_rate=16000, hop=160, fft=400, bins=40)
 _CEPSTRA, _DELTAS = 14, 6
-_RANGE = 8.0
-"""Of the log-mel under a clip's peak. Without a floor, digital silence and a room's noise would differ."""
-_ROUNDS, _MOST_CLIPS = 14, 600
+_DYNAMIC_RANGE = 8.0
+"""Log-mels are floored this far below a clip's peak, so that digital silence and room noise look the same."""
+_ROUNDS, _MAX_CLIPS = 14, 600
 _PRIOR_FRAMES = 10
-"""A rare sound starts from this many frames of the corpus's average."""
+"""Each state's statistics include this many frames of the corpus average, which smooths those of rare sounds."""
 _STATES = 3
-"""Of a sound: its start, middle and end. A pause has one."""
+"""A sound has three states: its start, middle and end. A pause has one."""
 _SILENCE = 0
 _PAUSE_COST = 1.0
-"""For each frame of a pause, so that one lasts only where there is silence."""
+"""A penalty on each frame of a pause, so that a pause gets frames only where there is silence."""
 
 
 class Aligner:
@@ -50,17 +50,18 @@ class Aligner:
     @classmethod
     def fit(cls, units: Units, clips: Sequence[tuple[str | Path, np.ndarray]]) -> Aligner:
         """`clips` has each recording's path, and the units of its text."""
-        chosen = clips[:: math.ceil(len(clips) / _MOST_CLIPS)]
-        measured = zip(in_parallel(_features, (path for path, _ in chosen)), (said for _, said in chosen), strict=True)
-        expanded = ((features, _states(units, said)[0]) for features, said in measured)
-        usable = [(features, states) for features, states in expanded if len(states) <= len(features)]
+        chosen = clips[:: math.ceil(len(clips) / _MAX_CLIPS)]
+        loaded = in_parallel(lambda clip: (_features(clip[0]), _states(units, clip[1])[0]), chosen)
+        usable = [(features, states) for features, states in loaded if len(states) <= len(features)]
         if not usable:
             raise UserError("--data: every clip is too short for its text. Check that they belong together.")
         frames = torch.cat([features for features, _ in usable])
-        durations = [_even_pace(features, states) for features, states in usable]
+        durations = [_initial_durations(features, states) for features, states in usable]
         for _ in track(range(_ROUNDS), "Aligning text and speech", _ROUNDS):
-            of_frames = np.concatenate([states.repeat(own) for (_, states), own in zip(usable, durations, strict=True)])
-            aligner = cls(units, *_gaussians(frames, torch.from_numpy(of_frames), _STATES * len(units.is_pause)))
+            frame_states = np.concatenate(
+                [states.repeat(own) for (_, states), own in zip(usable, durations, strict=True)]
+            )
+            aligner = cls(units, *_gaussians(frames, torch.from_numpy(frame_states), _STATES * len(units.is_pause)))
             durations = [aligner._durations(features, states) for features, states in usable]
         return aligner
 
@@ -92,17 +93,17 @@ class Aligner:
 
 
 def _features(path: str | Path) -> Tensor:
-    """[T, F]: cepstra and their slopes. Each clip's mean is subtracted, and with it much of its speaker and room."""
+    """[T, F]: cepstra and their deltas. Subtracting the clip's mean removes much of the speaker and the room."""
     mel = torch.from_numpy(_MEL(load_audio(path, _MEL.sample_rate))).double()
     if len(mel) < 2:
         return mel.new_zeros(0, _CEPSTRA + _DELTAS)
-    cepstra = mel.clamp(min=mel.max() - _RANGE) @ cosine_basis(_MEL.bins)[:, :_CEPSTRA].double()
+    cepstra = mel.clamp(min=mel.max() - _DYNAMIC_RANGE) @ cosine_basis(_MEL.bins)[:, :_CEPSTRA].double()
     (slopes,) = torch.gradient(cepstra[:, :_DELTAS], dim=0)
     return torch.cat([cepstra - cepstra.mean(0), slopes], 1)
 
 
 def _states(units: Units, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The states that the units pass through [S], and the place of each unit's last one [U]."""
+    """The states that the units pass through [S], and the index of each unit's last state [U]."""
     states = [
         [_SILENCE] if is_pause else range(_STATES * symbol, _STATES * (symbol + 1))
         for symbol, is_pause in zip(said[:, 0], units.pauses(said), strict=True)
@@ -110,7 +111,7 @@ def _states(units: Units, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(states), np.cumsum([len(own) for own in states]) - 1
 
 
-def _even_pace(features: Tensor, states: np.ndarray) -> np.ndarray:
+def _initial_durations(features: Tensor, states: np.ndarray) -> np.ndarray:
     """The first guess: the quiet ends of a clip are its outer pauses, and the sounds share the rest equally."""
     loudness = features[:, 0].numpy()
     first, last = (loudness >= loudness.mean()).nonzero()[0][[0, -1]]

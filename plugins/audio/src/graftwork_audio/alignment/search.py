@@ -9,7 +9,7 @@ import numpy as np
 
 
 def best_durations(scores: np.ndarray, token_counts: Sequence[int], frame_counts: Sequence[int]) -> np.ndarray:
-    """Each token's number of frames. `scores` has each clip's [frames, tokens] log-likelihoods, in one row."""
+    """Each token's number of frames. `scores` has each clip's [frames, tokens] log-likelihoods, flattened."""
     return _compiled()(scores, np.array(token_counts), np.array(frame_counts))
 
 
@@ -18,7 +18,7 @@ def _search(scores: np.ndarray, token_counts: np.ndarray, frame_counts: np.ndarr
     first_score = first_token = 0
     for clip in range(len(token_counts)):
         tokens, frames = token_counts[clip], frame_counts[clip]
-        best = np.full(tokens, -np.inf)  # of the paths that end on each token, at the current frame
+        best = np.full(tokens, -np.inf)  # the score of the best path to each token at the current frame
         advanced = np.zeros((frames, tokens), np.bool_)
         best[0] = 0.0
         for frame in range(frames):

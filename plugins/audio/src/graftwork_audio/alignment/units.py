@@ -1,4 +1,4 @@
-"""A spelling as the units that take time: sounds with their marks, and the pauses that may lie between words."""
+"""Splits a spelling into the units that get durations: sounds with their marks, and possible pauses between words."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Units:
     def __init__(self, front_end: FrontEnd) -> None:
         self.front_end = front_end
         self.is_pause = np.array([not (symbol.isalnum() or _is_mark(symbol)) for symbol in front_end.symbols])
-        """For each symbol id."""
+        """Whether each symbol id is a space or punctuation."""
 
     def of(self, spelling: str) -> np.ndarray:
         """[units, WIDTH]. An unknown symbol is a `UserError`, without a place."""
@@ -53,7 +53,7 @@ class Units:
         return np.asarray(self.is_pause[units[:, 0]])
 
     def spelling(self, units: np.ndarray) -> str:
-        """For messages."""
+        """The units as text, for messages."""
         spelled = (self.front_end.decode(unit) for unit in units.tolist())
         return "".join("".join(sorted(unit, key=lambda symbol: symbol not in _STRESS)) for unit in spelled).strip()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import logging
 import shlex
@@ -11,11 +10,11 @@ from typing import Annotated
 
 import typer
 
-from graftwork import OutputFolder, UserError
+from graftwork import OutputFolder
+from graftwork_audio.extras import require_extra
 
 log = logging.getLogger("graftwork")
 
-_EXTRA = ("graftwork_hf", "jiwer", "rapidfuzz")
 _PRINTED = 10
 
 
@@ -41,8 +40,7 @@ def audit(
 
     It writes a page on which you can listen to them, and a list for training without them. The corpus is only read.
     """
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise UserError(f'audit needs {missing[0]}. Run `graftwork install "audio[judge]"`.')
+    require_extra("judge", "audit", "graftwork_hf", "jiwer", "rapidfuzz")
     from graftwork_audio.audit.findings import find_faults
     from graftwork_audio.audit.listening import listen
     from graftwork_audio.audit.page import LIST, PAGE, write_page

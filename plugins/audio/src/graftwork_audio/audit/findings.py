@@ -1,4 +1,4 @@
-"""Which clips are at fault. A clip is compared with its transcript, and with its speaker's other clips."""
+"""Finds the faults of clips. A clip is compared with its transcript, and with its speaker's other clips."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from rapidfuzz.distance import Levenshtein
 from graftwork_audio.audit.listening import Clip, Levels
 
 _WRONG_SHARE = 0.35
-"""Of the letters. Whisper's own errors stay below this, and unrelated sentences are above 0.55."""
+"""The share of wrong letters that flags a clip. Whisper's errors stay below it; unrelated sentences are above 0.55."""
 _EXTRA_AT_EDGE, _MISSING_AT_EDGE, _INSIDE = 5, 4, 9
-"""Letters that one side has and the other lacks. A misheard word changes letters, but seldom adds so many."""
+"""How many added or missing letters flag a clip. A misheard word changes letters, but seldom adds so many."""
 _CLIPPED = 0.9
 _SILENCE_SECONDS = 1.5
 _NOISY, _NOISIER = 25.0, 8.0
-"""dB: the noise is this near the speech, and so much nearer than in the speaker's usual clip."""
+"""In dB. A clip is noisy if its SNR is below the first value, and below the speaker's median by the second."""
 _ABRUPT, _MORE_ABRUPT = 18.0, 15.0
-"""dB: the same for the level at a clip's edge."""
-_DEVIATIONS, _UNLIKE = 4, (0.1, 0.15)
-"""Another voice's cosine is this many standard deviations under the usual one, within these bounds."""
-_FEWEST_CLIPS = 5
-"""Of one speaker, to tell what is usual."""
+"""The same two limits for how far the level at a clip's start or end is below its speech."""
+_DEVIATIONS, _COSINE_DROP_RANGE = 4, (0.1, 0.15)
+"""Another speaker's cosine is this many standard deviations below the median. That drop is clamped to the range."""
+_MIN_CLIPS = 5
+"""How many clips a speaker needs for their medians to be meaningful."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Fault:
     reason: str
     detail: str
     severity: float
-    """How many times the limit it reaches."""
+    """The measured value relative to its limit. From 1 upwards, the clip is flagged."""
 
     def describe(self) -> str:
         return f"{self.reason} ({self.detail})"
@@ -60,24 +60,21 @@ class Flagged:
 
 
 def find_faults(clips: Sequence[Clip]) -> list[Flagged]:
-    """The worst first."""
+    """The clips that have a fault, worst first."""
     flagged = []
     for _, group in itertools.groupby(sorted(clips, key=lambda clip: clip.speaker), lambda clip: clip.speaker):
-        own = list(group)
-        peers = own if len(own) >= _FEWEST_CLIPS else clips
+        speaker_clips = list(group)
+        peers = speaker_clips if len(speaker_clips) >= _MIN_CLIPS else clips
         usual = Levels(*np.median([astuple(clip.levels) for clip in peers], axis=0))
-        for clip, voice_faults in zip(own, _other_voices(own), strict=True):
-            faults = [
-                *_of_text(clip.written_letters, clip.heard_letters),
-                *_of_sound(clip.levels, usual),
-                *voice_faults,
-            ]
-            if found := [fault for fault in faults if fault.severity >= 1]:
+        for clip, speaker_fault in itertools.zip_longest(speaker_clips, _speaker_faults(speaker_clips)):
+            faults = [*_text_faults(clip.written_letters, clip.heard_letters), *_audio_faults(clip.levels, usual)]
+            faults.append(speaker_fault)
+            if found := [fault for fault in faults if fault and fault.severity >= 1]:
                 flagged.append(Flagged(clip, sorted(found, key=lambda fault: -fault.severity)))
     return sorted(flagged, key=lambda each: -each.faults[0].severity)
 
 
-def _of_text(written: str, heard: str) -> Iterator[Fault]:
+def _text_faults(written: str, heard: str) -> Iterator[Fault]:
     share = Levenshtein.normalized_distance(written, heard)
     edges = []
     for edge, step in (("end", 1), ("start", -1)):
@@ -112,7 +109,7 @@ def _longest_gap(written: str, heard: str) -> int:
     return longest
 
 
-def _of_sound(levels: Levels, usual: Levels) -> Iterator[Fault]:
+def _audio_faults(levels: Levels, usual: Levels) -> Iterator[Fault]:
     yield Fault("clipping", "its peaks are flat", (1 - _CLIPPED) / max(1 - levels.flatness, 0.03))
     silence_limit = max(_SILENCE_SECONDS, 1.5 * usual.longest_silence)
     yield Fault("long silence", f"{levels.longest_silence:.1f} seconds", levels.longest_silence / silence_limit)
@@ -124,16 +121,15 @@ def _of_sound(levels: Levels, usual: Levels) -> Iterator[Fault]:
         yield Fault("cut audio", f"it {edge} in the middle of a sound", 1 + (limit - level) / _ABRUPT)
 
 
-def _other_voices(clips: Sequence[Clip]) -> list[list[Fault]]:
+def _speaker_faults(clips: Sequence[Clip]) -> Iterator[Fault]:
+    """One for each clip, or none at all if the speaker has too few clips or there is no speaker encoder."""
     voices = [clip.voice for clip in clips if clip.voice is not None]
-    if len(voices) < _FEWEST_CLIPS:
-        return [[] for _ in clips]
+    if len(voices) < _MIN_CLIPS:
+        return
     stacked = torch.stack(voices)
     cosines = F.cosine_similarity(stacked, stacked.median(0).values[None]).numpy()
     usual = np.median(cosines)
     deviation = 1.48 * np.median(np.abs(cosines - usual))  # a standard deviation that outliers do not move
-    limit = np.clip(_DEVIATIONS * deviation, *_UNLIKE)
-    return [
-        [Fault("another speaker", f"likeness {cosine:.2f}, and usually {usual:.2f}", float((usual - cosine) / limit))]
-        for cosine in cosines
-    ]
+    limit = np.clip(_DEVIATIONS * deviation, *_COSINE_DROP_RANGE)
+    for cosine in cosines:
+        yield Fault("another speaker", f"likeness {cosine:.2f}, and usually {usual:.2f}", (usual - cosine) / limit)

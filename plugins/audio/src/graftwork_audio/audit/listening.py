@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from graftwork import Example, Inference, Source, UserError, read_options, track
@@ -18,7 +17,7 @@ from graftwork_audio.judging import VoiceSettings, plain_words
 from graftwork_audio.judging.sound import VoiceEncoder
 from graftwork_audio.judging.transcribing import Transcriber
 from graftwork_audio.languages import ENGLISH, corpus_language
-from graftwork_audio.waves import decode, load_audio
+from graftwork_audio.waves import batched, decode, load_audio
 
 log = logging.getLogger("graftwork")
 
@@ -28,15 +27,15 @@ _FRAMES_PER_SECOND = 50
 
 @dataclass(frozen=True)
 class Levels:
-    """In dB below the clip's loud speech, unless stated."""
+    """A clip's levels. The first three are in dB below its loud speech."""
 
     noise: float
     start: float
     end: float
     longest_silence: float
-    """Seconds"""
+    """In seconds."""
     flatness: float
-    """How near the top 1% of the samples lie to the top 0.1%. Where peaks are cut off, it is close to 1."""
+    """The 99th percentile of the amplitudes divided by the 99.9th. It is close to 1 if the peaks are clipped."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +68,10 @@ def listen(data: Path, options: Sequence[str], device: str, follow_links: bool) 
         log.warning("Clips cannot be checked for a wrong speaker: %s", error)
         encoder = None
 
-    clips, remaining = [], iter(track(examples, "Listening", len(examples)))
-    while batch := list(itertools.islice(remaining, _BATCH)):
+    clips = []
+    for batch in batched(track(examples, "Listening", len(examples)), _BATCH):
         waves = [load_audio(example.values["audio"], _RATE) for example in batch]
-        texts = transcriber.transcribe([torch.from_numpy(wave) for wave in waves], _RATE, language)
+        texts = transcriber.transcribe(waves, _RATE, language)
         for example, wave, heard in zip(batch, waves, texts, strict=True):
             clips.append(_clip(example, heard, language, encoder(wave, _RATE) if encoder else None))
     return clips, len(set(source.problems))
@@ -81,8 +80,8 @@ def listen(data: Path, options: Sequence[str], device: str, follow_links: bool) 
 def _clip(example: Example, heard: str, language: str, voice: Tensor | None) -> Clip:
     audio, speaker, text = (example.values[name] for name in ("audio", "speaker", "text"))
     written, said = (plain_words(each, language).replace(" ", "") for each in (text, heard))
-    recording = decode(audio)  # at its own rate, since resampling would round clipped peaks
-    levels = measure_levels(recording.samples, recording.rate)
+    samples, rate, _ = decode(audio)  # at its own sample rate, since resampling would round off clipped peaks
+    levels = measure_levels(samples, rate)
     return Clip(clip_id(example), audio, example.place, speaker, text, heard, written, said, levels, voice)
 
 

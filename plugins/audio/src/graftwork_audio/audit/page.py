@@ -12,7 +12,7 @@ from graftwork_audio.audit.findings import Flagged
 from graftwork_audio.waves import decode, wav_bytes
 
 PAGE, LIST = "index.html", "flagged.jsonl"
-_MOST_SHOWN = 500
+_MAX_SHOWN = 500
 _STYLE = """
 body { font: 16px/1.45 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem }
 li { margin: 1.5rem 0 } p { margin: 0.3rem 0 } audio { width: 100% } small { color: #666; overflow-wrap: anywhere }
@@ -22,13 +22,13 @@ li { margin: 1.5rem 0 } p { margin: 0.3rem 0 } audio { width: 100% } small { col
 def write_page(out: Path, flagged: Sequence[Flagged], examined: int) -> None:
     with OutputFolder(out, "audit") as folder, folder.draft() as draft:
         entries = []
-        for rank, each in enumerate(flagged[:_MOST_SHOWN], start=1):
-            recording = decode(each.clip.audio)
-            (draft / f"{rank}.wav").write_bytes(wav_bytes(recording.samples, recording.rate))
+        for rank, each in enumerate(flagged[:_MAX_SHOWN], start=1):
+            samples, rate, _ = decode(each.clip.audio)
+            (draft / f"{rank}.wav").write_bytes(wav_bytes(samples, rate))
             entries.append(_entry(each, f"{rank}.wav"))
         lines = [json.dumps(each.as_json(), ensure_ascii=False) + "\n" for each in flagged]
         (draft / LIST).write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
-        shown = f" The first {_MOST_SHOWN} are shown." if len(flagged) > _MOST_SHOWN else ""
+        shown = f" The first {_MAX_SHOWN} are shown." if len(flagged) > _MAX_SHOWN else ""
         page = (
             f'<!doctype html><html lang="en"><meta charset="utf-8"><title>Audit</title><style>{_STYLE}</style>'
             f"<h1>{len(flagged):,} of {examined:,} clips may harm the voice</h1>"

@@ -88,10 +88,11 @@ def make_codec(wanted: CodecRequest, examples: Iterable[Example], assets: Assets
         kind = codec_kind(name)
         source = name if _is_source(name) else None
         codec: Codec = component("codec", kind).create(wanted, source, examples, assets)
-        if (wanted.codebooks or codec.codebooks, wanted.size or codec.size) != (codec.codebooks, codec.size):
+        codebooks, size = wanted.codebooks or codec.codebooks, wanted.size or codec.size
+        if codebooks != codec.codebooks or size != codec.size:
             raise UserError(
                 f"it gives {codec.codebooks} codebooks of {codec.size:,} codes, but this run has "
-                f"{wanted.codebooks or codec.codebooks} of {wanted.size or codec.size:,}. Name the codec that "
+                f"{codebooks} of {size:,}. Name the codec that "
                 "made the run's codes; for a new run, leave task.codebooks and task.codebook_size out."
             )
     except UserError as error:
@@ -118,7 +119,7 @@ def load_codec(assets: Assets) -> Codec:
 
 @contextmanager
 def in_fp32(device: torch.device) -> Iterator[None]:
-    """For a pretrained codec, so that its codes do not depend on the run's precision. A GPU convolves in TF32."""
+    """Run a pretrained codec in fp32, so that its codes do not depend on the run's precision. GPUs still use TF32."""
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
@@ -146,8 +147,8 @@ def _model_type(source: str) -> str:
 
             file = Path(hf_hub_download(source, "config.json"))
         config = json.loads(file.read_text(encoding="utf-8-sig"))
-        return "snac" if "vq_strides" in config else str(config["model_type"])  # SNAC's names no type
-    except Exception as error:  # the hub's client has many kinds of its own
+        return "snac" if "vq_strides" in config else str(config["model_type"])  # SNAC's config has no model_type
+    except Exception as error:  # the hub's client raises many different exceptions
         raise UserError(
             f"no config.json with a model_type was found in such a folder, on the hub or in its cache "
             f"({first_line(error)}). Check the spelling and the connection."

@@ -17,20 +17,20 @@ from graftwork_audio.mels import Mel
 from graftwork_audio.vocoders import VocoderOptions, load_vocoder
 from graftwork_audio.waves import in_parallel, load_audio
 
-_CODEBOOKS, _SIZE = 4, 256
-_FRAMES_PER_CODE, _MOST_FRAMES = 256, 1_000_000
+_DEFAULT_CODEBOOKS, _DEFAULT_SIZE = 4, 256
+_FRAMES_PER_CODE, _MAX_FRAMES = 256, 1_000_000
 _ROUNDS = 16
-_DISTANCES_AT_ONCE = 2**20
+_DISTANCES_PER_CHUNK = 2**20
 
 
 class KMeans(Codec):
-    """Each codebook quantises what the ones before it left over, so a frame is the sum of its K centres."""
+    """Each codebook quantises the residual of the ones before it, so a frame is the sum of its K centres."""
 
     fitted = True
 
     def __init__(self, mel: Mel, centres: Tensor, spread: Tensor | None = None) -> None:
         self.mel, self.centres = mel, centres  # [K, size, any]
-        self.spread = spread  # [any]: how much a frame usually varies within a clip
+        self.spread = spread  # [any]: each feature's average standard deviation within a clip
         self.sample_rate, self.hop = mel.sample_rate, mel.hop
         self.codebooks, self.size, _ = centres.shape
 
@@ -39,21 +39,21 @@ class KMeans(Codec):
         clips = [(e.values["audio"], e.values["seconds"]) for e in examples if "audio" in e.values]
         if not clips:
             raise UserError("this codec is fitted on audio, and there is none. Name the codec that made the codes.")
-        mel, size = Mel.fit(assets, wanted.mel, examples), wanted.size or _SIZE
+        mel, size = Mel.fit(assets, wanted.mel, examples), wanted.size or _DEFAULT_SIZE
         generator = torch.Generator().manual_seed(0)
-        # Clips from all over the corpus, until there are enough frames.
+        # Take clips in random order until there are enough frames.
         order = [clips[index] for index in torch.randperm(len(clips), generator=generator).tolist()]
-        needed = min(_FRAMES_PER_CODE * max(size, _SIZE), _MOST_FRAMES) * mel.hop / mel.sample_rate
+        needed = min(_FRAMES_PER_CODE * max(size, _DEFAULT_SIZE), _MAX_FRAMES) * mel.hop / mel.sample_rate
         count = 1 + sum(total < needed for total in itertools.accumulate(seconds for _, seconds in order))
         paths = [path for path, _ in order[:count]]
         analysed = list(in_parallel(lambda path: cls.analyse(mel, load_audio(path, mel.sample_rate)), paths))
-        rest = torch.cat(analysed)
-        if len(rest) < 2:
+        residual = torch.cat(analysed)
+        if len(residual) < 2:
             raise UserError(f"the clips are too short for frames of {mel.hop} samples. Lower task.mel.hop.")
         books = []
-        for _ in track(range(total := wanted.codebooks or _CODEBOOKS), "Fitting codebooks", total):
-            books.append(_cluster(rest, size, generator))
-            rest = rest - books[-1][_nearest(rest, books[-1])]
+        for _ in track(range(total := wanted.codebooks or _DEFAULT_CODEBOOKS), "Fitting codebooks", total):
+            books.append(_cluster(residual, size, generator))
+            residual = residual - books[-1][_nearest(residual, books[-1])]
         spread = torch.stack([frames.std(0, correction=0) for frames in analysed if len(frames)]).mean(0)
         return cls(mel, torch.stack(books), spread)
 
@@ -68,10 +68,10 @@ class KMeans(Codec):
         return cls(Mel.load(assets), **assets.load_tensors("centres"))
 
     def encode(self, samples: np.ndarray) -> np.ndarray:
-        rest, codes = self.analyse(self.mel, samples), []
+        residual, codes = self.analyse(self.mel, samples), []
         for book in self.centres:
-            codes.append(_nearest(rest, book))
-            rest = rest - book[codes[-1]]
+            codes.append(_nearest(residual, book))
+            residual = residual - book[codes[-1]]
         return torch.stack(codes, 1).numpy()
 
     def decode(self, codes: np.ndarray, options: VocoderOptions | None = None) -> np.ndarray:
@@ -93,12 +93,12 @@ class KMeans(Codec):
 def _nearest(frames: Tensor, centres: Tensor) -> Tensor:
     lengths = centres.square().sum(1)
     with torch.autocast("cpu", enabled=False):
-        parts = frames.split(math.ceil(_DISTANCES_AT_ONCE / len(centres)))
+        parts = frames.split(math.ceil(_DISTANCES_PER_CHUNK / len(centres)))
         return torch.cat([torch.from_numpy(lengths.addmm(p, centres.T, alpha=-2).numpy().argmin(1)) for p in parts])
 
 
 def _cluster(frames: Tensor, size: int, generator: torch.Generator) -> Tensor:
-    """Lloyd's iteration. A centre that no frame chooses starts again at a random frame."""
+    """Lloyd's algorithm. The centre of an empty cluster is moved to a random frame."""
     centres = frames[torch.randperm(max(len(frames), size), generator=generator)[:size] % len(frames)]
     for _ in range(_ROUNDS):
         nearest = _nearest(frames, centres)

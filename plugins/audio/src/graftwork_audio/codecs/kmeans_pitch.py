@@ -21,11 +21,11 @@ from graftwork_audio.vocoders import VocoderOptions, load_vocoder
 
 _CEPSTRA = 32
 _PITCH_WEIGHT, _VOICING_WEIGHT = 10.0, 3.0
-"""What an error in log-F0 or voicing costs, beside one in the cepstrum."""
+"""The weights of log-F0 and voicing in the distance between frames, relative to the cepstrum."""
 _PITCH_WINDOW, _ENVELOPE_WINDOW = 7, 3
-"""Frames over which the errors of quantisation are averaged out."""
+"""The lengths, in frames, of the windows that smooth out quantisation errors."""
 _VOICED_ABOVE = 0.4
-_MOST_GAIN = 3.0
+_MAX_GAIN = 3.0
 
 
 class PitchKMeans(KMeans):
@@ -46,14 +46,14 @@ class PitchKMeans(KMeans):
         log_pitch, voicing = (frames / weights)[:, -2:].split(1, 1)
         hertz = (LOWEST * _smoothed(log_pitch, _PITCH_WINDOW)[:, 0].exp()).clamp(LOWEST, HIGHEST)
         voicing = _smoothed((voicing > _VOICED_ABOVE).float(), _ENVELOPE_WINDOW)[:, 0]
-        frames = self._with_usual_spread(_smoothed(frames, _ENVELOPE_WINDOW))
+        frames = self._restore_variance(_smoothed(frames, _ENVELOPE_WINDOW))
         envelope = (frames / weights)[:, :-2] @ cosines.T + self.mel.mean
         return vocoder.with_pitch(envelope + _ripple(self.mel, hertz, voicing), torch.stack([hertz, voicing], 1))
 
-    def _with_usual_spread(self, frames: Tensor) -> Tensor:
+    def _restore_variance(self, frames: Tensor) -> Tensor:
         """Centres are averages, so their formants are too flat. This is Toda and Tokuda's global variance (2007)."""
         assert self.spread is not None
-        gains = (self.spread / frames.std(0, correction=0).clamp(min=1e-6)).clamp(1, _MOST_GAIN)
+        gains = (self.spread / frames.std(0, correction=0).clamp(min=1e-6)).clamp(1, _MAX_GAIN)
         gains[:2] = 1  # loudness and tilt depend on how much of a clip is silence
         return frames.mean(0) + gains * (frames - frames.mean(0))
 
@@ -62,9 +62,9 @@ class PitchKMeans(KMeans):
 def _tables(mel: Mel) -> tuple[Tensor, Tensor, Tensor]:
     """The cepstrum's basis, the weight of each of a frame's values, and the ripple of each pitch."""
     cosines = cosine_basis(mel.bins)[:, :_CEPSTRA]
-    # Loudness and tilt vary most, and tell sounds apart least.
-    of_cepstra = ((torch.arange(cosines.shape[1]) + 1) / 4).clamp(max=1)
-    return cosines, torch.cat([of_cepstra, torch.tensor([_PITCH_WEIGHT, _VOICING_WEIGHT])]), harmonic_table(mel)
+    # The first coefficients, loudness and spectral tilt, vary most but say least about which sound it is.
+    cepstral_weights = ((torch.arange(cosines.shape[1]) + 1) / 4).clamp(max=1)
+    return cosines, torch.cat([cepstral_weights, torch.tensor([_PITCH_WEIGHT, _VOICING_WEIGHT])]), harmonic_table(mel)
 
 
 def _ripple(mel: Mel, hertz: Tensor, voicing: Tensor) -> Tensor:

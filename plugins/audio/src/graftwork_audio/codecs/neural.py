@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 import os
 from abc import abstractmethod
@@ -16,23 +15,23 @@ from torch import Tensor
 
 from graftwork import Assets, Base, Example, UserError, first_line, model_loaded, to_device
 from graftwork_audio.codecs.base import Codec, CodecRequest, in_fp32, refuse_vocoder
+from graftwork_audio.extras import require_extra
 from graftwork_audio.vocoders import VocoderOptions
 
 _FOLDER = "codec"
-_USUAL_CODEBOOKS = 8
-_SECONDS_AT_ONCE = 60
+_DEFAULT_CODEBOOKS = 8
+_SECONDS_PER_BATCH = 60
 
 
 class Neural(Codec):
-    """One from the hub is stored by its revision; one from a folder is copied into the run."""
+    """A run stores only the revision of a codec from the hub, but a copy of a codec from a folder."""
 
-    usual: ClassVar[str]
-    """The hub name that the codec's own name stands for."""
+    default_source: ClassVar[str]
+    """The hub checkpoint that is used if the user gives only the codec's name."""
     rate_key: ClassVar[str] = "sampling_rate"
 
     def __init__(self, source: str, revision: str | None, codebooks: int | None) -> None:
-        if not all(map(importlib.util.find_spec, ("graftwork_hf", "transformers"))):
-            raise UserError('this codec needs transformers. Run `graftwork install "audio[transformers]"`.')
+        require_extra("transformers", "this codec", "graftwork_hf", "transformers")
         from transformers import AutoModel
 
         from graftwork_hf import load_model, pin_revision
@@ -46,11 +45,11 @@ class Neural(Codec):
         self.source, self.revision = source, revision
         self.sample_rate = getattr(self.model.config, self.rate_key)
         self.hop, self.size, available = self._shape(self.model.config)
-        self.codebooks = min(codebooks or _USUAL_CODEBOOKS, available)
+        self.codebooks = min(codebooks or _DEFAULT_CODEBOOKS, available)
 
     @classmethod
     def create(cls, wanted: CodecRequest, source: str | None, examples: Iterable[Example], assets: Assets) -> Self:
-        return cls(source or cls.usual, None, wanted.codebooks)
+        return cls(source or cls.default_source, None, wanted.codebooks)
 
     def store(self, assets: Assets) -> dict[str, Any]:
         from graftwork_hf import quiet
@@ -72,7 +71,7 @@ class Neural(Codec):
         return self._encode_together([samples])[0]
 
     def encode_batch(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        if self.model.device.type == "cpu":  # it gains nothing there, and takes memory
+        if self.model.device.type == "cpu":  # batching is no faster there, and takes memory
             return super().encode_batch(clips)
         codes: dict[int, np.ndarray] = {}
         for batch in self._batches([math.ceil(len(clip) / self.hop) for clip in clips]):
@@ -82,16 +81,16 @@ class Neural(Codec):
     def _batches(self, frames: list[int]) -> Iterator[list[int]]:
         """Padding would change the codes of a codec that looks ahead, so its batches have clips of one length."""
         is_causal = getattr(self.model.config, "use_causal_conv", False)
-        waiting = sorted(range(len(frames)), key=lambda index: -frames[index])
-        while waiting:
-            longest = frames[waiting[0]]
-            room = max(1, _SECONDS_AT_ONCE * self.sample_rate // (max(1, longest) * self.hop))
-            batch = [index for index in waiting[:room] if is_causal or frames[index] == longest]
-            waiting = waiting[len(batch) :]
+        remaining = sorted(range(len(frames)), key=lambda index: -frames[index])
+        while remaining:
+            longest = frames[remaining[0]]
+            batch_size = max(1, _SECONDS_PER_BATCH * self.sample_rate // (max(1, longest) * self.hop))
+            batch = [index for index in remaining[:batch_size] if is_causal or frames[index] == longest]
+            remaining = remaining[len(batch) :]
             yield batch
 
     def _encode_together(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        # Whole frames: left to themselves, some codecs round up and some drop the end.
+        # Pad to whole frames. Otherwise some codecs round up, and others drop the end.
         frames = [math.ceil(len(clip) / self.hop) for clip in clips]
         padded = np.stack([np.pad(clip, (0, max(frames) * self.hop - len(clip))) for clip in clips], dtype=np.float32)
         with in_fp32(self.model.device):
@@ -113,7 +112,7 @@ class Neural(Codec):
         """The hop, the codebook size, and the most codebooks that it offers."""
 
     @abstractmethod
-    def _encode(self, samples: Tensor) -> Tensor:
+    def _encode(self, samples: Tensor) -> Any:
         """[B, samples] -> [B, at least K, T]"""
 
     def _decode(self, codes: Tensor) -> Any:
@@ -121,60 +120,58 @@ class Neural(Codec):
 
 
 class Encodec(Neural):
-    usual = "facebook/encodec_24khz"
+    default_source = "facebook/encodec_24khz"
 
     def _shape(self, config: Any) -> tuple[int, int, int]:
         if config.normalize or config.chunk_length_s or config.audio_channels != 1:
-            raise UserError(f"its codes alone do not hold the sound, or it is not mono. Use one like {self.usual}.")
+            raise UserError(
+                f"its codes alone do not hold the sound, or it is not mono. Use one like {self.default_source}."
+            )
         count = self.model.quantizer.get_num_quantizers_for_bandwidth(max(config.target_bandwidths))
         return math.prod(config.upsampling_ratios), config.codebook_size, min(count, len(self.model.quantizer.layers))
 
-    def _encode(self, samples: Tensor) -> Tensor:
+    def _encode(self, samples: Tensor) -> Any:
         count = self.model.quantizer.get_num_quantizers_for_bandwidth
         bandwidth = min(rate for rate in self.model.config.target_bandwidths if count(rate) >= self.codebooks)
-        codes: Tensor = self.model.encode(samples[:, None], bandwidth=bandwidth).audio_codes[0]
-        return codes
+        return self.model.encode(samples[:, None], bandwidth=bandwidth).audio_codes[0]
 
     def _decode(self, codes: Tensor) -> Any:
         return self.model.decode(codes[None], [None]).audio_values
 
 
 class Mimi(Neural):
-    usual = "kyutai/mimi"
+    default_source = "kyutai/mimi"
 
     def _shape(self, config: Any) -> tuple[int, int, int]:
         return round(config.sampling_rate / config.frame_rate), config.codebook_size, config.num_quantizers
 
-    def _encode(self, samples: Tensor) -> Tensor:
+    def _encode(self, samples: Tensor) -> Any:
         count = max(self.codebooks, self.model.config.num_semantic_quantizers)
-        codes: Tensor = self.model.encode(samples[:, None], num_quantizers=count).audio_codes
-        return codes
+        return self.model.encode(samples[:, None], num_quantizers=count).audio_codes
 
 
 class Dac(Neural):
-    usual = "descript/dac_16khz"
+    default_source = "descript/dac_16khz"
 
     def _shape(self, config: Any) -> tuple[int, int, int]:
         return math.prod(config.downsampling_ratios), config.codebook_size, config.n_codebooks
 
-    def _encode(self, samples: Tensor) -> Tensor:
-        codes: Tensor = self.model.encode(samples[:, None], n_quantizers=self.codebooks).audio_codes
-        return codes
+    def _encode(self, samples: Tensor) -> Any:
+        return self.model.encode(samples[:, None], n_quantizers=self.codebooks).audio_codes
 
 
 class Xcodec2(Neural):
     """Only encoding needs torchaudio."""
 
-    usual = "HKUSTAudio/xcodec2-hf"
+    default_source = "HKUSTAudio/xcodec2-hf"
 
     def _shape(self, config: Any) -> tuple[int, int, int]:
         return math.prod(config.downsampling_ratios), math.prod(config.quantization_levels), 1
 
-    def _encode(self, samples: Tensor) -> Tensor:
+    def _encode(self, samples: Tensor) -> Any:
         # The extractor adds a sample before it rounds up to whole frames.
         inputs = to_device(self._features(list(samples[:, :-1].cpu().numpy())), samples.device)
-        codes: Tensor = self.model.encode(inputs["input_values"], inputs["input_features"]).audio_codes
-        return codes
+        return self.model.encode(inputs["input_values"], inputs["input_features"]).audio_codes
 
     def _features(self, samples: list[np.ndarray]) -> Any:
         try:
@@ -182,10 +179,7 @@ class Xcodec2(Neural):
 
             extract = Xcodec2FeatureExtractor(sampling_rate=self.sample_rate, hop_length=self.hop)
         except (ImportError, OSError, RuntimeError) as error:
-            if importlib.util.find_spec("torchaudio") is None:
-                raise UserError(
-                    'xcodec2 needs torchaudio to encode. Run `graftwork install "audio[xcodec2]"`.'
-                ) from error
+            require_extra("xcodec2", "encoding with xcodec2", "torchaudio")
             raise UserError(
                 f"xcodec2 needs torchaudio, which is installed but fails ({first_line(error)}). "
                 "Install the release that was built for this torch."
@@ -196,19 +190,18 @@ class Xcodec2(Neural):
 class NeuCodec(Neural):
     """It encodes audio at 16 kHz, and decodes to 24 kHz."""
 
-    usual = "neuphonic/neucodec"
+    default_source = "neuphonic/neucodec"
     rate_key = "output_sampling_rate"
 
     def _shape(self, config: Any) -> tuple[int, int, int]:
         return config.hop_length, math.prod(config.quantization_levels), 1
 
-    def _encode(self, samples: Tensor) -> Tensor:
+    def _encode(self, samples: Tensor) -> Any:
         # The features are w2v-BERT's. NeuCodec's own extractor computes the same ones, but needs torchaudio.
         from transformers import SeamlessM4TFeatureExtractor
 
         rate, hop = self.model.config.input_sampling_rate, self.model.config.encoder_hop_length
-        heard = [np.pad(soxr.resample(clip, self.sample_rate, rate), (0, hop)) for clip in samples.cpu().numpy()]
-        features = SeamlessM4TFeatureExtractor(sampling_rate=rate)(heard, sampling_rate=rate, return_tensors="pt")
-        inputs = to_device([torch.from_numpy(np.stack(heard))[:, None], features["input_features"]], samples.device)
-        codes: Tensor = self.model.encode(*inputs).audio_codes
-        return codes
+        resampled = [np.pad(soxr.resample(clip, self.sample_rate, rate), (0, hop)) for clip in samples.cpu().numpy()]
+        features = SeamlessM4TFeatureExtractor(sampling_rate=rate)(resampled, sampling_rate=rate, return_tensors="pt")
+        inputs = to_device([torch.from_numpy(np.stack(resampled))[:, None], features["input_features"]], samples.device)
+        return self.model.encode(*inputs).audio_codes

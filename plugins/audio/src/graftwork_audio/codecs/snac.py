@@ -1,7 +1,7 @@
 """SNAC, from its makers' package. T frames, K codes in a frame.
 
-Its levels run at different rates. A frame is one code of the slowest level, with the faster levels' codes that lie
-under it, depth first: at 24 kHz that is a, b, c, c, b, c, c, which is Orpheus's order.
+Its levels have different frame rates. A frame is one code of the slowest level and the faster levels' codes for the
+same time span, depth first: at 24 kHz that is a, b, c, c, b, c, c, which is Orpheus's order.
 """
 
 from __future__ import annotations
@@ -20,9 +20,10 @@ from torch import Tensor
 from graftwork import Assets, Example, UserError, first_line, model_loaded, to_device
 from graftwork_audio.checkpoints import load_checkpoint
 from graftwork_audio.codecs.base import Codec, CodecRequest, in_fp32, refuse_vocoder
+from graftwork_audio.extras import require_extra
 from graftwork_audio.vocoders import VocoderOptions
 
-_USUAL = "hubertsiuzdak/snac_24khz"
+_DEFAULT_SOURCE = "hubertsiuzdak/snac_24khz"
 _CONFIG, _WEIGHTS = "config.json", "pytorch_model.bin"
 
 
@@ -30,32 +31,33 @@ class Snac(Codec):
     """Its weights are copied into the run."""
 
     def __init__(self, config: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
-        try:
-            from snac import SNAC
-        except ImportError as error:
-            raise UserError('this codec needs an extra. Run `graftwork install "audio[snac]"`.') from error
+        require_extra("snac", "this codec", "snac")
+        from snac import SNAC
+
         with torch.random.fork_rng([]):
             model = SNAC(**config)
         model.load_state_dict(weights)
         if model.attn_window_size:
-            raise UserError(f"this SNAC is for music, and decodes only whole windows of frames. Use one like {_USUAL}.")
+            raise UserError(
+                f"this SNAC is for music, and decodes only whole windows of frames. Use one like {_DEFAULT_SOURCE}."
+            )
         self.config, self.model, self._device = config, model_loaded(model.eval()), torch.device("cpu")
         strides = model.vq_strides
         slots = sorted((start, level) for level, stride in enumerate(strides) for start in range(0, strides[0], stride))
-        self._slots = [[n for n, (_, own) in enumerate(slots) if own == level] for level in range(len(strides))]
+        self._slots = [[n for n, slot in enumerate(slots) if slot[1] == level] for level in range(len(strides))]
         self.sample_rate, self.hop = model.sampling_rate, int(model.hop_length) * strides[0]
         self.codebooks, self.size = len(slots), model.codebook_size
 
     @classmethod
     def create(cls, wanted: CodecRequest, source: str | None, examples: Iterable[Example], assets: Assets) -> Self:
-        source = source or _USUAL
+        source = source or _DEFAULT_SOURCE
         try:
             folder = source if os.path.isdir(source) else snapshot_download(source, allow_patterns=[_CONFIG, _WEIGHTS])
             config = json.loads(Path(folder, _CONFIG).read_text(encoding="utf-8-sig"))
             return cls(config, load_checkpoint(Path(folder, _WEIGHTS)))
         except UserError:
             raise
-        except Exception as error:  # the hub's client has many kinds of its own
+        except Exception as error:  # the hub's client raises many different exceptions
             raise UserError(
                 f"cannot load the codec {source} ({first_line(error)}). "
                 f"Check the connection, or give a folder with its {_CONFIG} and {_WEIGHTS}."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -10,10 +9,9 @@ from typing import Annotated
 import typer
 
 from graftwork import UserError
+from graftwork_audio.extras import require_extra
 
 log = logging.getLogger("graftwork")
-
-_EXTRA = ("anyascii", "av", "graftwork_hf", "onnxruntime", "rapidfuzz", "silero_vad")
 
 
 def cut(
@@ -57,8 +55,7 @@ def cut(
         raise UserError(
             "give from 2 to 30; Whisper takes at most 30 seconds at once.", place=f"--max-seconds {max_seconds:g}"
         )
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise UserError(f'cut needs {missing[0]}. Run `graftwork install "audio[cut]"`.')
+    require_extra("cut", "cut", "anyascii", "av", "graftwork_hf", "onnxruntime", "rapidfuzz", "silero_vad")
     from graftwork_audio.cutting.cutter import Cutter, Options
     from graftwork_audio.cutting.inputs import find_inputs
 

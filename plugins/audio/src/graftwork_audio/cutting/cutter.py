@@ -1,4 +1,4 @@
-"""From recordings to a corpus: find the pauses, give each clip its text, leave out the doubtful, write the rest."""
+"""Turns recordings into a corpus: finds the pauses, gives each clip its text, and writes the clips that pass."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from graftwork import Source, UserError, track
-from graftwork_audio.cutting.clips import Clip, doubt_length, doubt_outliers, is_overdriven, levelled
+from graftwork_audio.cutting.clips import Clip, check_length, check_outliers, is_clipped, normalised
 from graftwork_audio.cutting.inputs import SUBTITLES, UNNAMED, Input
-from graftwork_audio.cutting.listening import Listener, spread, take_heard
+from graftwork_audio.cutting.listening import Listener, spread, use_whisper_text
 from graftwork_audio.cutting.output import NOT_HEARD, Corpus, NewClip
 from graftwork_audio.cutting.pauses import MARGINS, Speech, find_speech, group
 from graftwork_audio.cutting.recording import Recording, Span
@@ -28,8 +28,8 @@ from graftwork_audio.waves import wav_bytes
 
 log = logging.getLogger("graftwork")
 
-_TRIED_FIRST = 16
-"""Clips that must show a transcript to be the recording's, before hours are spent on the rest."""
+_TRIAL_CLIPS = 16
+"""How many clips are transcribed first, to check that the transcript matches before hours are spent on the rest."""
 _MAX_TEXT_BYTES = 20_000_000
 """A clip that is out of order is searched for in the whole transcript. A long novel has 3 MB."""
 
@@ -42,7 +42,7 @@ class Options:
     device: str
     replace: bool
     may_relabel: bool
-    """Whether --speaker also holds for clips that were cut earlier. It does for a recording that is named alone."""
+    """Whether --speaker also applies to clips that were cut earlier. It does for a recording that is named alone."""
 
 
 class Cutter:
@@ -55,7 +55,7 @@ class Cutter:
         self._not_relabelled: list[Path] = []
 
     def run(self, inputs: Sequence[Input]) -> None:
-        """A recording that cannot be used stops none of the others."""
+        """Cut all recordings. One that cannot be used is reported, and does not stop the others."""
         self._texts = {text: _read_text(text) for text in dict.fromkeys(each.text for each in inputs if each.text)}
         done: dict[str, Input] = {}
         failed: list[tuple[Input, UserError]] = []
@@ -63,15 +63,15 @@ class Cutter:
             for each in inputs:
                 try:
                     recording = Recording(each.recording)
-                    state = self._corpus.state(each.recording)
-                    if state.digest in done:
-                        log.warning("%s is a copy of %s, and is skipped.", each.recording, done[state.digest].recording)
+                    digest = digest_of(each.recording)
+                    if digest in done:
+                        log.warning("%s is a copy of %s, and is skipped.", each.recording, done[digest].recording)
                         continue
-                    self._corpus.note_path(state, each.recording)
+                    state = self._corpus.state(digest, each.recording)
                     self._cut(self._with_earlier_speaker(each, state), recording, state)
-                    done[state.digest] = each
+                    done[digest] = each
                 except UserError as error:
-                    if error.place not in (str(each.recording), str(each.text)):  # a model or a disk fails them all
+                    if error.place not in (str(each.recording), str(each.text)):  # such as a bad model or a full disk
                         raise
                     failed.append((each, error))
             if not done:
@@ -101,76 +101,65 @@ class Cutter:
             log.warning("%s: damaged packets (%d) are skipped. Listen to its clips.", each.recording, recording.damaged)
         said: list[tuple[int, int]] = []
         if each.text and each.text.suffix.lower() in SUBTITLES and not options.transcriber:
-            clips = self._by_subtitles(each.text, recording, speech)
+            clips = self._by_subtitles(each.text, speech)
         else:
-            clips, said = self._by_ear(each.text, recording, speech, state)
-            doubt_outliers(clips, speech)
+            clips, said = self._by_whisper(each.text, speech, state)
+            check_outliers(clips, speech)
 
         if unrecorded := self._corpus.unrecorded_clips(state):
             # The first release recorded no hashes. Making its clips again shows which of them the user has changed.
             spans = [span_of(clip) for clip in unrecorded]
             for row, span, samples in zip(unrecorded, spans, recording.parts(spans), strict=True):
-                self._corpus.record(row, _sound(samples, speech.level(speech.without_margins(span)), recording.rate))
-        written = self._corpus.write_clips(state, each.recording, self._new_clips(each, recording, speech, clips))
+                self._corpus.record(row, _wav(samples, speech, speech.without_margins(span)))
+        written = self._corpus.write_clips(state, each.recording, _new_clips(each, speech, clips))
         state.clips, state.said, state.cut_with = written, said, cut_with
         state.left_out = [_left_out(clip, each.recording) for clip in clips if clip.doubt]
         self._corpus.save(state)
         source = each.text or options.transcriber or DEFAULT_TRANSCRIBER
         log.info("%s: kept %d of %d clips, with texts from %s.", each.recording, len(state.clips), len(clips), source)
 
-    def _by_subtitles(self, text: Path, recording: Recording, speech: Speech) -> list[Clip]:
+    def _by_subtitles(self, text: Path, speech: Speech) -> list[Clip]:
         clips = clips_of_cues(read_cues(text), speech.runs, self._longest)
         for clip in clips:
-            doubt_length(clip, self._longest)
-        doubt_outliers(clips, speech)
+            check_length(clip, self._longest)
+        check_outliers(clips, speech)
         if sum(len(clip.text) for clip in clips if not clip.doubt) < sum(len(clip.text) for clip in clips) / 2:
             raise UserError(
-                f"most of its times do not fit the pauses of {recording.path}. If these are its subtitles, have their "
-                f"words matched instead, with --transcriber {DEFAULT_TRANSCRIBER}.",
+                f"most of its times do not fit the pauses of {speech.recording.path}. If these are its subtitles, "
+                f"have their words matched instead, with --transcriber {DEFAULT_TRANSCRIBER}.",
                 place=str(text),
             )
         return clips
 
-    def _by_ear(
-        self, text: Path | None, recording: Recording, speech: Speech, state: State
-    ) -> tuple[list[Clip], list[tuple[int, int]]]:
+    def _by_whisper(self, text: Path | None, speech: Speech, state: State) -> tuple[list[Clip], list[tuple[int, int]]]:
         runs = speech.runs
-        clips = [Clip(Span(runs[own[0]].start, runs[own[-1]].end)) for own in group(runs, self._longest)]
+        clips = [Clip(Span(runs[part[0]].start, runs[part[-1]].end)) for part in group(runs, self._longest)]
         for clip in clips:
-            doubt_length(clip, self._longest)
+            check_length(clip, self._longest)
         if not (usable := [clip for clip in clips if not clip.doubt]):
             return clips, []
         if text is None:
-            self._listener.hear(recording, speech, usable, state)
+            self._listener.hear(speech, usable, state)
             for clip in usable:
-                take_heard(clip, state)
+                use_whisper_text(clip, state)
             return clips, []
 
-        self._listener.hear(recording, speech, tried := spread(usable, _TRIED_FIRST), state)
+        tried = spread(usable, _TRIAL_CLIPS)
+        self._listener.hear(speech, tried, state)
         transcript = self._transcript(self._texts[text], state.language)
         if not any(transcript.has(clip.heard) for clip in tried):
             heard = max((clip.heard for clip in tried), key=len)
             raise UserError(
-                f'it is not what {recording.path} says, which was heard as "{heard[:80]}". Give the right transcript, '
-                "or move this one away to have Whisper write the texts. If Whisper misheard, give --language, or a "
-                "larger --transcriber.",
+                f'it is not what {speech.recording.path} says, which was heard as "{heard[:80]}". '
+                "Give the right transcript, or move this one away to have Whisper write the texts. "
+                "If Whisper misheard, give --language, or a larger --transcriber.",
                 place=str(text),
             )
-        self._listener.hear(recording, speech, usable, state)
+        self._listener.hear(speech, usable, state)
         return clips, transcript.match(usable)
 
-    def _new_clips(self, each: Input, recording: Recording, speech: Speech, clips: Sequence[Clip]) -> Iterator[NewClip]:
-        kept = [(clip, speech.with_margins(clip.span)) for clip in clips if not clip.doubt]
-        parts = track(recording.parts(span for _, span in kept), f"{each.recording.name}: writing clips", len(kept))
-        for (clip, span), samples in zip(kept, parts, strict=True):
-            if is_overdriven(samples):
-                clip.doubt = "distorted: over 1% of its samples are at full scale"
-                continue
-            speaker = each.speaker if each.is_speaker_given else clip.speaker or each.speaker
-            yield NewClip(span, clip.text, speaker, _sound(samples, speech.level(clip.span), recording.rate))
-
     def _handle_earlier_versions(self, done: dict[str, Input]) -> None:
-        """What was cut from another file of the same name. Only the user knows whether the new file replaces it."""
+        """Handle clips cut from an earlier file at the same path. Only the user knows if the new file replaces it."""
         states = self._corpus.states
         current = {states[digest].path: each.recording for digest, each in done.items() if states[digest].clips}
         for state in states.values():
@@ -188,10 +177,10 @@ class Cutter:
 
     def _finish(self, done: dict[str, Input], failed: Sequence[tuple[Input, UserError]]) -> None:
         corpus = self._corpus
-        doubtful, unsaid = corpus.rows("left_out"), list(self._unsaid(done))
+        left_out = [*corpus.rows("left_out"), *self._unheard_passages(done)]
         unusable = [{"recording": str(each.recording), "reason": str(error)} for each, error in failed]
         clips = corpus.update_metadata()
-        report = corpus.write_left_out([*unusable, *doubtful, *unsaid])
+        report = corpus.write_left_out(unusable + left_out)
         if self._not_relabelled:
             log.warning(
                 "Recordings that were cut earlier keep their speaker (%d, such as %s). "
@@ -201,7 +190,7 @@ class Cutter:
             )
         for each, error in failed:
             log.warning("%s Nothing of %s is cut.", error, each.recording.name)
-        reasons = Counter(row["reason"].partition(":")[0] for row in [*doubtful, *unsaid])
+        reasons = Counter(row["reason"].partition(":")[0] for row in left_out)
         counts = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.most_common())
         if not corpus.rows("clips"):
             raise UserError(f"no clip is good enough: {counts}. See {report}.")
@@ -213,8 +202,8 @@ class Cutter:
         speakers = ", ".join(dict.fromkeys(str(row["speaker"]) for row in clips))
         log.info("Clips: %s, %s in all. Speakers: %s.", f"{len(clips):,}", spoken_time(seconds), speakers)
 
-    def _unsaid(self, done: dict[str, Input]) -> Iterator[dict[str, Any]]:
-        """Several recordings may share a transcript. Where its stretches lie depends on the language of its numbers."""
+    def _unheard_passages(self, done: dict[str, Input]) -> Iterator[dict[str, Any]]:
+        """Recordings may share a transcript. Offsets in it depend on the language that spells out its numbers."""
         said: dict[tuple[Path, str], list[tuple[int, int]]] = {}
         for digest, each in done.items():
             if each.text and (state := self._corpus.states[digest]).said:
@@ -222,6 +211,17 @@ class Cutter:
         for (text, language), stretches in said.items():
             for passage in self._transcript(self._texts[text], language).unsaid(stretches):
                 yield {"transcript": str(text), "reason": NOT_HEARD, "text": passage}
+
+
+def _new_clips(each: Input, speech: Speech, clips: Sequence[Clip]) -> Iterator[NewClip]:
+    kept = [clip for clip in clips if not clip.doubt]
+    waves = track(speech.samples(clip.span for clip in kept), f"{each.recording.name}: writing clips", len(kept))
+    for clip, samples in zip(kept, waves, strict=True):
+        if is_clipped(samples):
+            clip.doubt = "distorted: over 1% of its samples are at full scale"
+            continue
+        speaker = each.speaker if each.is_speaker_given else clip.speaker or each.speaker
+        yield NewClip(speech.with_margins(clip.span), clip.text, speaker, _wav(samples, speech, clip.span))
 
 
 def _read_text(path: Path) -> str:
@@ -236,8 +236,9 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _sound(samples: np.ndarray, level: float, rate: int) -> bytes:
-    return wav_bytes(levelled(samples, level, rate), rate)
+def _wav(samples: np.ndarray, speech: Speech, span: Span) -> bytes:
+    rate = speech.recording.rate
+    return wav_bytes(normalised(samples, speech.level(span), rate), rate)
 
 
 def _left_out(clip: Clip, recording: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Which recordings there are, who speaks in each, and where its words are written."""
+"""Finds the recordings, and each one's speaker and subtitles or transcript."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Input:
     text: Path | None
     speaker: str
     is_speaker_given: bool
-    """Then it holds even where subtitles name others."""
+    """If so, it overrides the speakers that subtitles name."""
 
 
 def find_inputs(paths: Sequence[Path], transcript: Path | None, speaker: str | None, follow_links: bool) -> list[Input]:
@@ -97,28 +97,28 @@ def _by_folder(files: Sequence[Path]) -> dict[Path, list[Path]]:
 
 
 def _texts(files: Sequence[Path], wanted: set[Path], may_share: bool) -> dict[Path, Path]:
-    """A recording's text has its name. Failing that, a folder's only other .txt is that of all its recordings."""
-    here = [file for file in files if is_recording(file) or file in wanted]
-    owners = {name.lower(): file for file in here for name in (file.stem, file.name)}
-    own: dict[Path, list[Path]] = {file: [] for file in here}
-    spare = []
+    """Match texts to recordings by name. If the folder has exactly one other .txt, the other recordings share it."""
+    recordings = [file for file in files if is_recording(file) or file in wanted]
+    owners = {name.lower(): file for file in recordings for name in (file.stem, file.name)}
+    texts_of: dict[Path, list[Path]] = {file: [] for file in recordings}
+    unmatched = []
     for text in (file for file in files if file.suffix.lower() in _TEXTS):
         without_language = re.sub(r"\.[a-z]{2,3}(-\w+)?$", "", stem := text.stem.lower())  # talk.en.srt
         if owner := owners.get(stem) or owners.get(without_language):
-            own[owner].append(text)
+            texts_of[owner].append(text)
         elif not _NO_TRANSCRIPT.match(stem):
-            spare.append(text)
-    lacking = [file for file in here if not own[file]]
-    if len(spare) == 1 and (len(here) == 1 or (may_share and spare[0].suffix.lower() == ".txt")):
-        own |= dict.fromkeys(lacking, spare)
-    elif spare and wanted.intersection(lacking):
+            unmatched.append(text)
+    without_text = [file for file in recordings if not texts_of[file]]
+    if len(unmatched) == 1 and (len(recordings) == 1 or (may_share and unmatched[0].suffix.lower() == ".txt")):
+        texts_of |= dict.fromkeys(without_text, unmatched)
+    elif unmatched and wanted.intersection(without_text):
         log.warning(
-            "%s is not used. To use it, give it the name of its recording, or give it with --transcript.", spare[0]
+            "%s is not used. To use it, give it the name of its recording, or give it with --transcript.", unmatched[0]
         )
-    return {file: _best(file, own[file]) for file in here if file in wanted and own[file]}
+    return {file: _preferred(file, texts_of[file]) for file in recordings if file in wanted and texts_of[file]}
 
 
-def _best(recording: Path, texts: Sequence[Path]) -> Path:
+def _preferred(recording: Path, texts: Sequence[Path]) -> Path:
     kind = min((text.suffix.lower() for text in texts), key=_TEXTS.index)
     best, *others = (text for text in texts if text.suffix.lower() == kind)
     if others:

@@ -13,7 +13,7 @@ _NAMED = re.compile(r"\s*(?:>> ?|- ?)?\[?([^\W\d_][\w.'’-]*(?: [\w.'’()/-]+)
 def split_labels(lines: Sequence[str]) -> list[tuple[str, str]]:
     """Each line's speaker, or "", and the rest of it.
 
-    "Listen: it is late" is speech. So a name before a colon is a label only if it is in capitals, or comes again, or
+    "Listen: it is late" is speech. So a name before a colon is a label only if it is in capitals, or repeats, or
     if most lines begin in this way.
     """
     candidates = [_NAMED.match(line) for line in lines]
@@ -33,6 +33,5 @@ def without_labels(transcript: str) -> str:
 
 
 def _looks_like_a_name(words: str) -> bool:
-    """Not "He said", in which a word is in lower case."""
-    first, *_, last = [words.split()[0], *words.split()]
-    return not first[0].islower() and not last[0].islower()
+    """Neither the first nor the last word starts in lower case, unlike in "He said"."""
+    return not words[0].islower() and not words.split()[-1][0].islower()

@@ -14,13 +14,13 @@ Row = dict[str, Any]
 
 
 class Metadata:
-    """The file as it is now, beside the rows that cut last gave it. What differs is the user's edit."""
+    """The file as it is now. `given` has the rows that cut last wrote to it, so any difference is the user's edit."""
 
     def __init__(self, path: Path, given: Mapping[str, Row]) -> None:
         self.digest = ""
         """The SHA-256 of the file when it was read; empty if there is none."""
         self.lines: list[tuple[str, Row]] = []
-        self._given = given if path.exists() else {}  # a list that was deleted is written anew
+        self._given = given if path.exists() else {}  # a deleted list is written again from scratch
         if path.exists():
             content = path.read_bytes()
             self.digest = hashlib.sha256(content).hexdigest()

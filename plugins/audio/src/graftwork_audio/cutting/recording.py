@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import bisect
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,11 @@ class Span(NamedTuple):
     def seconds(self) -> float:
         return self.end - self.start
 
+    def overlaps_any(self, others: Sequence[Span]) -> bool:
+        """`others` must be sorted, and must not overlap each other."""
+        before = bisect.bisect_left(others, self.end, key=lambda other: other.start)
+        return before > 0 and others[before - 1].end > self.start
+
 
 class Recording:
     """The first audio track of a file, in mono at its own rate."""
@@ -33,7 +39,7 @@ class Recording:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.damaged = 0
-        """Packets that the latest reading could not decode, and skipped as players do."""
+        """How many packets the latest pass could not decode. They are skipped, as media players do."""
         with self._opened() as container:
             self.rate: int = container.streams.audio[0].rate
             self.stated_seconds: float = (container.duration or 0) / av.time_base
@@ -42,25 +48,27 @@ class Recording:
 
     def blocks(self) -> Iterator[np.ndarray]:
         """All samples, a second or two at a time."""
-        form, resampler = None, av.AudioResampler()
+        current_format, resampler = None, av.AudioResampler()
         with self._opened() as container:
             for frame in self._frames(container):
-                if (own := (frame.format.name, frame.layout.name, frame.rate)) != form:  # joined files may differ
+                if (
+                    frame_format := (frame.format.name, frame.layout.name, frame.rate)
+                ) != current_format:  # joined files may differ
                     yield from map(_mono, resampler.resample(None))
-                    form, resampler = own, av.AudioResampler("flt", frame.layout, self.rate, _BLOCK)
+                    current_format, resampler = frame_format, av.AudioResampler("flt", frame.layout, self.rate, _BLOCK)
                 frame.pts = None
                 yield from map(_mono, resampler.resample(frame))
             yield from map(_mono, resampler.resample(None))
 
     def parts(self, spans: Iterable[Span]) -> Iterator[np.ndarray]:
-        """The samples of spans that are in order. Seeking is not exact in compressed files, so all is decoded."""
-        blocks, held, first = self.blocks(), np.zeros(0, np.float32), 0
+        """Yield the samples of sorted spans. The whole file is decoded, as seeking is inexact in compressed files."""
+        blocks, buffer, offset = self.blocks(), np.zeros(0, np.float32), 0
         for span in spans:
             start, end = round(span.start * self.rate), round(span.end * self.rate)
-            while first + len(held) < end and (block := next(blocks, None)) is not None:
-                passed = min(len(held), start - first)
-                held, first = np.concatenate([held[passed:], block]), first + passed
-            yield held[start - first : end - first]
+            while offset + len(buffer) < end and (block := next(blocks, None)) is not None:
+                dropped = min(len(buffer), start - offset)
+                buffer, offset = np.concatenate([buffer[dropped:], block]), offset + dropped
+            yield buffer[start - offset : end - offset]
 
     def _frames(self, container: Any) -> Iterator[Any]:
         self.damaged = 0
@@ -73,7 +81,7 @@ class Recording:
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         try:
-            # As an open file, with no protocol allowed: to FFmpeg, a name or a playlist can mean an address.
+            # FFmpeg gets an open file and no protocols, because it could treat a name or a playlist entry as a URL.
             with (
                 self.path.open("rb") as file,
                 av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,

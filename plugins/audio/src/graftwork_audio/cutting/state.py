@@ -1,4 +1,4 @@
-"""What is known of one recording, from which an interrupted or repeated cut resumes."""
+"""The saved progress for one recording, from which an interrupted or repeated cut resumes."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class State(pydantic.BaseModel):
     heard_with: str = ""
     language: str = ""
     heard: dict[str, tuple[str, float]] = {}
-    """Whisper's text and score for each span, which outlast a change of the transcript."""
+    """Whisper's text and score for each span, which are kept if the transcript changes."""
     cut_with: str = ""
     """A `CutWith`. Empty until all clips are written."""
     clips: list[dict[str, Any]] = []

@@ -8,7 +8,7 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -51,8 +51,8 @@ class Cue:
 
 
 def read_cues(path: Path) -> list[Cue]:
-    """Those that have words, in order of time."""
-    blocks = list(_without_repeats(_blocks(path)))
+    """The cues that have words, in order of time."""
+    blocks = _without_repeats(map(_without_markup, _blocks(path)))
     labelled = iter(split_labels([line for block in blocks for line in block.lines]))
     cues: list[Cue] = []
     label = ""
@@ -60,7 +60,7 @@ def read_cues(path: Path) -> list[Cue]:
         names, lines = zip(*itertools.islice(labelled, len(block.lines)), strict=True)
         voices = [*block.voices, *filter(None, names)]
         starts_turn = bool(_TURN.match(lines[0]))
-        # A label is written where the speaker changes, and holds until the next change. A voice tag has one cue.
+        # A speaker label applies until the next change of speaker. A <v> tag applies only to its own cue.
         label = next(filter(None, reversed(names)), "" if starts_turn else label)
         speaker = block.voices[0] if block.voices else label
         changes_inside = any(map(_TURN.match, lines[1:])) or (any(names[1:]) and not names[0])
@@ -81,27 +81,26 @@ def read_cues(path: Path) -> list[Cue]:
     return sorted(cues, key=lambda cue: cue.span)
 
 
-def _blocks(path: Path) -> Iterator[_Block]:
+def _blocks(path: Path) -> list[_Block]:
     """A cue's text ends at an empty line. What follows up to the next times is a number, a name or a note.
 
     pysubs2 is no help here: it takes WebVTT's names and notes for the text of the cue before them.
     """
-    block, is_open = None, False
-    is_subrip = path.suffix.lower() == ".srt"
+    blocks: list[_Block] = []
+    lines: list[str] = []  # the text of the latest cue
+    is_open, is_subrip = False, path.suffix.lower() == ".srt"
     for number, line in enumerate(Source(path).text().split("\n"), start=1):
         if _LIKE_TIMES.match(line):
-            if block:
-                if is_open and block.lines and block.lines[-1].strip().isdigit():
-                    block.lines.pop()  # the empty line is missing, and this is the next cue's number
-                yield _without_markup(block)
+            if is_open and lines and lines[-1].strip().isdigit():
+                lines.pop()  # the empty line is missing, and this is the next cue's number
             place = f"{path}:{number}"
-            block, is_open = _Block(_span(line, place), place, [], []), True
-        elif block and not line.strip():
-            is_open = is_open and not block.lines and bool(line)  # automatic captions begin with a line of one space
-        elif block and (is_open or (is_subrip and not line.strip().isdigit())):  # SubRip has no names or notes
-            block.lines.append(line)
-    if block:
-        yield _without_markup(block)
+            lines, is_open = [], True
+            blocks.append(_Block(_span(line, place), place, lines, []))
+        elif not line.strip():
+            is_open = is_open and not lines and bool(line)  # automatic captions begin with a line of one space
+        elif is_open or (is_subrip and not line.strip().isdigit()):  # SubRip has no names or notes
+            lines.append(line)
+    return blocks
 
 
 def _without_markup(block: _Block) -> _Block:
@@ -110,27 +109,25 @@ def _without_markup(block: _Block) -> _Block:
     return block._replace(lines=list(filter(None, lines)), voices=voices)
 
 
-def _without_repeats(blocks: Iterable[_Block]) -> Iterator[_Block]:
-    """Each word once, however captions show it again: scrolling, growing word by word, or with a moving highlight."""
-    held, shown = None, [""]
+def _without_repeats(blocks: Iterable[_Block]) -> list[_Block]:
+    """Keep each word once, even if the captions repeat it by scrolling, growing word by word or moving a highlight."""
+    kept: list[_Block] = []
+    shown = [""]
     for block in blocks:
         if not block.lines:
             continue
-        follows = held is not None and abs(block.span.start - held.span.end) < _SAME_TIME
+        follows = kept and abs(block.span.start - kept[-1].span.end) < _SAME_TIME
         before, shown = shown, block.lines
         grows = len(shown) == len(before) and f"{' '.join(shown)} ".startswith(f"{' '.join(before)} ")
-        is_passing = block.span.seconds < 0.05  # automatic captions show a line alone while they scroll
-        if held and follows and grows and not is_passing:
-            kept = shown[len(before) - len(held.lines) :]
-            held = held._replace(span=Span(held.span.start, block.span.end), lines=kept)
-            continue
-        if follows and shown[0] == before[-1]:
+        is_passing = block.span.seconds < 0.05  # automatic captions briefly show a line alone while they scroll
+        if follows and grows and not is_passing:
+            last = kept.pop()
+            lines = shown[len(before) - len(last.lines) :]
+            block = last._replace(span=Span(last.span.start, block.span.end), lines=lines)
+        elif follows and shown[0] == before[-1]:
             block = block._replace(lines=shown[1:])
-        if held and held.lines:
-            yield held
-        held = block
-    if held and held.lines:
-        yield held
+        kept.append(block)
+    return [block for block in kept if block.lines]
 
 
 def _span(line: str, place: str) -> Span:
@@ -143,41 +140,42 @@ def _span(line: str, place: str) -> Span:
 
 
 def clips_of_cues(cues: Sequence[Cue], runs: Sequence[Span], longest: float) -> list[Clip]:
-    """Cues are timed for reading, so each edge moves to its pause. Cues with none between them stay together."""
-    pauses = [
-        Span(*pair)
-        for pair in zip([-math.inf, *(r.end for r in runs)], [*(r.start for r in runs), math.inf], strict=True)
-    ]
+    """Move each cue's edges to the nearest pauses. Cues with no pause between them become one clip."""
+    pauses = list(map(Span, [-math.inf, *(run.end for run in runs)], [*(run.start for run in runs), math.inf]))
     clips: list[Clip] = []
-    taken, waiting = 0, list[Cue]()  # pause n lies before run n
+    next_pause, pending = 0, list[Cue]()  # pause n lies before run n
     until = 0.0
     for cue, following in itertools.zip_longest(cues, cues[1:]):
-        until = max(until, cue.span.end) if waiting else cue.span.end
-        waiting.append(cue)
+        until = max(until, cue.span.end) if pending else cue.span.end
+        pending.append(cue)
         if following and following.span.start - until < _SLACK:
             end = _pause_at((until + following.span.start) / 2, pauses)
             if end is None:
                 continue
         else:
             end = _pause_at(until, pauses)
-        start = _pause_at(waiting[0].span.start, pauses)
-        clip = Clip(Span(waiting[0].span.start, until), " ".join(each.text for each in waiting), speaker=cue.speaker)
-        if start is not None and start > taken and waiting[0].span.start - pauses[taken].end < _SLACK:
-            start = taken  # a cue that comes a moment late must not lose its first word
-        if start is None or end is None or start < taken:
+        start = _pause_at(pending[0].span.start, pauses)
+        clip = Clip(Span(pending[0].span.start, until), " ".join(each.text for each in pending), speaker=cue.speaker)
+        if start is not None and start > next_pause and pending[0].span.start - pauses[next_pause].end < _SLACK:
+            start = next_pause  # a cue that comes a moment late must not lose its first word
+        if start is None or end is None or start < next_pause:
             clip.doubt = "subtitle out of step: it does not begin and end in a pause"
         elif start >= end:
             clip.doubt = "no speech: nothing is said while this subtitle is shown"
         else:
-            clip.span, taken = Span(runs[start].start, runs[end - 1].end), end
-            if any(each.is_dialogue or each.speaker != cue.speaker for each in waiting):
+            clip.span, next_pause = Span(runs[start].start, runs[end - 1].end), end
+            if any(each.is_dialogue or each.speaker != cue.speaker for each in pending):
                 clip.doubt = "several speakers: the subtitles show a dialogue"
         clips.append(clip)
-        waiting = []
-    return _joined(sorted([*clips, *_without_text(clips, runs)], key=lambda clip: clip.span), longest)
+        pending = []
+    spans = sorted(clip.span for clip in clips)
+    clips += [Clip(run, doubt="no subtitle: speech without text") for run in runs if not run.overlaps_any(spans)]
+    return _joined(sorted(clips, key=lambda clip: clip.span), longest)
 
 
 def _pause_at(time: float, pauses: Sequence[Span]) -> int | None:
+    """The index of the pause nearest to `time`, if it is near enough."""
+
     def distance(number: int) -> float:
         return max(pauses[number].start - time, time - pauses[number].end)
 
@@ -186,23 +184,15 @@ def _pause_at(time: float, pauses: Sequence[Span]) -> int | None:
     return nearest if distance(nearest) <= _SLACK else None
 
 
-def _without_text(clips: Sequence[Clip], runs: Sequence[Span]) -> Iterator[Clip]:
-    spans = sorted(clip.span for clip in clips)
-    for run in runs:
-        before = bisect.bisect_left(spans, run.end, key=lambda span: span.start)
-        if not before or spans[before - 1].end <= run.start:
-            yield Clip(run, doubt="no subtitle: speech without text")
-
-
 def _joined(clips: Sequence[Clip], longest: float) -> list[Clip]:
-    """Neighbours of one speaker make one clip where the pause between them does not end a sentence."""
+    """Merge neighbouring clips of one speaker if the pause between them does not end a sentence."""
     joined: list[Clip] = []
     for (doubt, speaker), same in itertools.groupby(clips, lambda clip: (clip.doubt, clip.speaker)):
-        row = list(same)
+        neighbours = list(same)
         if doubt:
-            joined += row
+            joined += neighbours
             continue
-        for own in group([clip.span for clip in row], longest):
-            span = Span(row[own[0]].span.start, row[own[-1]].span.end)
-            joined.append(Clip(span, " ".join(row[number].text for number in own), speaker=speaker))
+        for indices in group([clip.span for clip in neighbours], longest):
+            span = Span(neighbours[indices[0]].span.start, neighbours[indices[-1]].span.end)
+            joined.append(Clip(span, " ".join(neighbours[number].text for number in indices), speaker=speaker))
     return joined

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import json
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, TypeVar
@@ -17,12 +17,13 @@ import torch
 
 from graftwork import Context, Dataset, Evaluation, Example, Item, Monitor, Source, UserError, setting, track
 from graftwork_audio.corpus import CorpusSettings
+from graftwork_audio.extras import require_extra
 from graftwork_audio.judging.sound import OpinionModel, VoiceEncoder, likeness_to_others
 from graftwork_audio.judging.transcribing import Transcriber
 from graftwork_audio.languages import Language, iso_code
 from graftwork_audio.spoken import spoken_form
 from graftwork_audio.vocoders import VocoderOptions
-from graftwork_audio.waves import load_audio, wav_bytes
+from graftwork_audio.waves import batched, load_audio, wav_bytes
 
 __all__ = ["Judge", "JudgeOptions", "VoiceSettings", "spread_over"]
 
@@ -30,8 +31,9 @@ log = logging.getLogger("graftwork")
 
 _DEFAULT = "openai/whisper-base"
 _WITHOUT_SPACES = ("ja", "km", "lo", "my", "th", "yue", "zh")
-_AT_ONCE, _WORST = 8, 5
-_DOUBTFUL = 0.4
+_BATCH, _WORST = 8, 5
+_RECORDING_WER = "recording's wer"
+_SUSPICIOUS_WER = 0.4
 """A word error rate that Whisper seldom has on a recording of the right text."""
 
 Model = TypeVar("Model")
@@ -96,13 +98,16 @@ class Judge:
         self._settings = settings
         self._transcriber: Transcriber | None = None
         self._heard_in_recordings: dict[tuple[str, str | None], str] = {}
-        self._moved: dict[tuple[str, str], str] = {}
+        self._current_paths: dict[tuple[str, str], str] = {}
+        self._load_once = functools.cache(_or_warning)
 
     def noting_recordings(self, examples: Iterable[Example], source: Source) -> Iterator[Example]:
         """For `Task.read`. Prepared data is cached by content, so its paths may point to a deleted copy."""
         for example in examples:
             if source.options is not None and "audio" in example.values:
-                self._moved[os.path.basename(example.values["audio"]), example.values["text"]] = example.values["audio"]
+                self._current_paths[os.path.basename(example.values["audio"]), example.values["text"]] = example.values[
+                    "audio"
+                ]
             yield example
 
     def check(self, language: str | None) -> None:
@@ -131,7 +136,9 @@ class Judge:
         options: JudgeOptions = context.options
         items = spread_over(dataset, options.sentences if context.final else self._settings.word_errors)
         language = options.language or language
-        if items and context.is_main:
+        if not items:
+            return Evaluation()
+        if context.is_main:
             try:
                 self._load(options.transcriber or self._settings.transcriber, context.device, language)
             except UserError as error:
@@ -139,12 +146,15 @@ class Judge:
                     raise
                 log.warning("The word error rate is not measured: %s", error)
                 return Evaluation()
-        said = list(track(speak(items), "Speaking", len(items))) if items else []
+        said = list(track(speak(items), "Speaking", len(items)))
         if not said or not context.is_main:
             return Evaluation()
 
         paths = [self._recording(item) for item in items]
-        heard, in_recordings = self._hear(said, rate, language), self._hear_recordings(paths, rate, language)
+        heard, in_recordings = (
+            self._transcribe(said, rate, language),
+            self._transcribe_recordings(paths, rate, language),
+        )
         if is_phonetic and not in_recordings:
             raise UserError(
                 "The texts are phonemes, so the word error rate needs the recordings. Check that they are in place."
@@ -152,12 +162,11 @@ class Judge:
         texts = in_recordings if is_phonetic else [item["text"] for item in items]
         metrics = error_rates(texts, heard, language)
         if in_recordings and not is_phonetic:
-            metrics |= {
-                f"recordings/{name}": value for name, value in error_rates(texts, in_recordings, language).items()
-            }
+            for name, value in error_rates(texts, in_recordings, language).items():
+                metrics[f"recordings/{name}"] = value
 
         recordings = [load_audio(path, rate) for path in paths] if in_recordings else []
-        scores = self._rate_sound(said, recordings, [int(item.get("speaker", 0)) for item in items], rate)
+        scores = self._score_audio(said, recordings, [int(item.get("speaker", 0)) for item in items], rate)
         for name, values in scores.items():
             if known := [value for value in values if value is not None]:
                 metrics[name] = float(np.mean(known))
@@ -174,18 +183,21 @@ class Judge:
             row |= {"said": f"voice-{number}.wav", "heard": heard[number]}
             media[row["said"]] = wav_bytes(said[number], rate)
             if in_recordings:
-                row |= {"recording": f"recording-{number}.wav", "heard in the recording": in_recordings[number]}
-                row["recording's wer"] = error_rates([text], [in_recordings[number]], language)["wer"]
-                row["path"] = paths[number]
+                row |= {
+                    "recording": f"recording-{number}.wav",
+                    "heard in the recording": in_recordings[number],
+                    _RECORDING_WER: error_rates([text], [in_recordings[number]], language)["wer"],
+                    "path": paths[number],
+                }
                 media[row["recording"]] = wav_bytes(recordings[number], rate)
             rows.append(row)
         rows.sort(key=lambda row: -row["wer"])
         media["sentences.jsonl"] = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
         if context.final:
-            self._tell(rows, len(dataset))
+            self._report(rows, len(dataset))
         return Evaluation(metrics, media)
 
-    def _tell(self, rows: list[dict[str, Any]], available: int) -> None:
+    def _report(self, rows: list[dict[str, Any]], available: int) -> None:
         assert self._transcriber is not None
         more = f" of {available:,}; sentences=N takes more" if available > len(rows) else ""
         log.info("Error rates as %s hears %s sentences%s.", self._transcriber.name, f"{len(rows):,}", more)
@@ -196,39 +208,33 @@ class Judge:
         if worst := [row for row in rows[:_WORST] if row["wer"]]:
             lines = [f"{row['wer']:5.0%}  {row['text']}\n heard {row['heard'][:300]}" for row in worst]
             log.info("The worst:\n%s", "\n".join(lines))
-        by_recording = sorted(rows, key=lambda row: -row.get("recording's wer", 0))[:_WORST]
-        if doubtful := [row for row in by_recording if row.get("recording's wer", 0) >= _DOUBTFUL]:
-            lines = [_with_recording(row) for row in doubtful]
+        if suspicious := [row for row in rows if row.get(_RECORDING_WER, 0) >= _SUSPICIOUS_WER]:
+            lines = [
+                f"{row[_RECORDING_WER]:5.0%}  {row['path']}\n  text {row['text']}\n"
+                f" heard {row['heard in the recording'][:300]}"
+                for row in sorted(suspicious, key=lambda row: -row[_RECORDING_WER])[:_WORST]
+            ]
             log.info(
                 "These recordings may not say their text; `graftwork audit` checks the whole corpus:\n%s",
                 "\n".join(lines),
             )
 
-    def _rate_sound(
+    def _score_audio(
         self, said: list[np.ndarray], recordings: list[np.ndarray], speakers: list[int], rate: int
     ) -> dict[str, list[Any]]:
         """Each sentence's value of each metric. A metric whose model is missing is left out, with a warning."""
         scores: dict[str, list[Any]] = {}
-        if opinion := self._opinion_model:
+        if opinion := self._load_once(OpinionModel, "mos"):
             scores["mos"] = [opinion(samples, rate) for samples in said]
             scores["recordings/mos"] = [opinion(samples, rate) for samples in recordings]
-        if recordings and (encoder := self._voice_encoder):
-            own, real = (torch.stack([encoder(samples, rate) for samples in side]) for side in (said, recordings))
-            scores["likeness"] = likeness_to_others(own, real, speakers)
+        if recordings and (encoder := self._load_once(VoiceEncoder, "likeness")):
+            synthetic, real = (torch.stack([encoder(samples, rate) for samples in side]) for side in (said, recordings))
+            scores["likeness"] = likeness_to_others(synthetic, real, speakers)
             scores["recordings/likeness"] = likeness_to_others(real, real, speakers)
         return scores
 
-    @functools.cached_property
-    def _opinion_model(self) -> OpinionModel | None:
-        return _or_warning(OpinionModel, "mos")
-
-    @functools.cached_property
-    def _voice_encoder(self) -> VoiceEncoder | None:
-        return _or_warning(VoiceEncoder, "likeness")
-
     def _load(self, name: str, device: torch.device, language: str | None) -> None:
-        if not importlib.util.find_spec("jiwer"):
-            raise UserError('the word error rate needs an extra. Run `graftwork install "audio[judge]"`.')
+        require_extra("judge", "the word error rate", "jiwer")
         if self._transcriber is None or self._transcriber.name != name:
             self._transcriber, self._heard_in_recordings = Transcriber(name, device), {}
         if language:
@@ -236,17 +242,15 @@ class Judge:
 
     def _recording(self, item: Item) -> str:
         path = item.get("audio") or ""
-        return self._moved.get((os.path.basename(path), item["text"]), path)
+        return self._current_paths.get((os.path.basename(path), item["text"]), path)
 
-    def _hear(self, waves: Sequence[np.ndarray], rate: int, language: str | None) -> list[str]:
+    def _transcribe(self, waves: Sequence[np.ndarray], rate: int, language: str | None) -> list[str]:
         assert self._transcriber is not None
-        starts, heard = range(0, len(waves), _AT_ONCE), []
-        for start in track(starts, "Listening", len(starts)):
-            batch = [torch.tensor(wave) for wave in waves[start : start + _AT_ONCE]]
-            heard += self._transcriber.transcribe(batch, rate, language)
-        return heard
+        batches = list(batched(waves, _BATCH))
+        progress = track(batches, "Listening", len(batches))
+        return [text for batch in progress for text in self._transcriber.transcribe(batch, rate, language)]
 
-    def _hear_recordings(self, paths: list[str], rate: int, language: str | None) -> list[str]:
+    def _transcribe_recordings(self, paths: list[str], rate: int, language: str | None) -> list[str]:
         """Empty unless every item has its recording: metrics of different sentences could not be compared."""
         if not all(map(os.path.isfile, paths)):
             if any(paths):
@@ -255,7 +259,7 @@ class Judge:
                 )
             return []
         if new := [path for path in paths if (path, language) not in self._heard_in_recordings]:
-            heard = self._hear([load_audio(path, rate) for path in new], rate, language)
+            heard = self._transcribe([load_audio(path, rate) for path in new], rate, language)
             self._heard_in_recordings |= {(path, language): text for path, text in zip(new, heard, strict=True)}
         return [self._heard_in_recordings[path, language] for path in paths]
 
@@ -268,13 +272,8 @@ def _or_warning(load: Callable[[], Model], metric: str) -> Model | None:
         return None
 
 
-def _with_recording(row: dict[str, Any]) -> str:
-    wer = row["recording's wer"]
-    return f"{wer:5.0%}  {row['path']}\n  text {row['text']}\n heard {row['heard in the recording'][:300]}"
-
-
 def error_rates(texts: Sequence[str], heard: Sequence[str], language: str | None) -> dict[str, float]:
-    """Edits over the length of all texts. Case, punctuation and the way to write a number do not count."""
+    """The WER and CER over all texts. They ignore case, punctuation and how numbers are written."""
     import jiwer
 
     wanted, found = ([plain_words(text, language) for text in side] for side in (texts, heard))
@@ -283,6 +282,6 @@ def error_rates(texts: Sequence[str], heard: Sequence[str], language: str | None
 
 def plain_words(text: str, language: str | None) -> str:
     text = unicodedata.normalize("NFKC", spoken_form(text, language) if language else text).casefold()
-    kept = (c if unicodedata.category(c)[0] in "LMN" else "" if c in "'’" else " " for c in text)
-    words = "".join(kept).split()
+    text = re.sub("['’]", "", text)
+    words = "".join(character if unicodedata.category(character)[0] in "LMN" else " " for character in text).split()
     return " ".join("".join(words) if language and iso_code(language) in _WITHOUT_SPACES else words)

@@ -1,8 +1,7 @@
-"""Transcribes short clips with Whisper. B clips."""
+"""Transcribes short clips with Whisper."""
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,13 +13,18 @@ import torch
 from torch import Tensor
 
 from graftwork import Base, UserError, component, to_device
+from graftwork_audio.extras import require_extra
+from graftwork_audio.waves import batched
+
+Wave = np.ndarray | Tensor
+"""Mono samples, on the CPU."""
 
 DEFAULT_TRANSCRIBER = "openai/whisper-small"
-"""The smallest Whisper that is usable in most of its languages, and the largest that keeps up with speech on a CPU."""
+"""The smallest Whisper that is usable in most of its languages, and the largest that runs in real time on a CPU."""
 
 _RATE, _WINDOW_SECONDS = 16_000, 30
-_BATCH, _SCORES_AT_ONCE = 8, 2**21
-_LEAST_TOKENS, _TOKENS_PER_SECOND = 16, 15
+_BATCH, _ATTENTION_SCORES_PER_CHUNK = 8, 2**21
+_MIN_TOKENS, _TOKENS_PER_SECOND = 16, 15
 """English needs about 4 tokens a second, and scripts that Whisper spells in bytes three times that."""
 _WHISPER_CODES = {"cmn": "zh", "nb": "no", "jv": "jw", "fil": "tl", "hyw": "hy"}
 """Where espeak-ng has another code than Whisper."""
@@ -30,8 +34,7 @@ class Transcriber:
     """A Whisper model, by hub name or folder. It decodes greedily, so it is deterministic."""
 
     def __init__(self, name: str = DEFAULT_TRANSCRIBER, device: torch.device | str = "cpu") -> None:
-        if not all(map(importlib.util.find_spec, ("graftwork_hf", "transformers"))):
-            raise UserError('transcribing needs transformers. Run `graftwork install "audio[judge]"`.')
+        require_extra("judge", "transcribing", "graftwork_hf", "transformers")
         from transformers import AutoModelForSpeechSeq2Seq, WhisperFeatureExtractor
 
         from graftwork_hf import load_config, load_model, load_tokenizer, pin_revision
@@ -62,24 +65,24 @@ class Transcriber:
             raise UserError(f'{self.name} does not know the language "{language}". It knows: {", ".join(known)}.')
         return code
 
-    def transcribe(self, waves: Sequence[Tensor], sample_rate: int, language: str | None) -> list[str]:
+    def transcribe(self, waves: Sequence[Wave], sample_rate: int, language: str | None) -> list[str]:
         """The text of each mono wave; empty for silence. Without a `language`, each wave's own is detected."""
         return [text for text, _ in self.scored(waves, sample_rate, language)]
 
-    def scored(self, waves: Sequence[Tensor], sample_rate: int, language: str | None) -> list[tuple[str, float]]:
+    def scored(self, waves: Sequence[Wave], sample_rate: int, language: str | None) -> list[tuple[str, float]]:
         """As `transcribe`, each text with the mean log-probability of its tokens."""
         code = self.code(language) if language else None
         windows = [(number, window) for number, wave in enumerate(waves) for window in _windows(wave, sample_rate)]
         texts, scores = [""] * len(waves), [list[float]() for _ in waves]
-        for start in range(0, len(windows), _BATCH):
-            numbers, batch = zip(*windows[start : start + _BATCH], strict=True)
-            for number, (text, own) in zip(numbers, self._hear(batch, code), strict=True):
+        for numbered in batched(windows, _BATCH):
+            numbers, batch = zip(*numbered, strict=True)
+            for number, (text, log_probs) in zip(numbers, self._decode(batch, code), strict=True):
                 texts[number] = " ".join(f"{texts[number]} {text}".split())
-                scores[number] += own
-        return [(text, sum(own) / max(len(own), 1)) for text, own in zip(texts, scores, strict=True)]
+                scores[number] += log_probs
+        return [(text, sum(log_probs) / max(len(log_probs), 1)) for text, log_probs in zip(texts, scores, strict=True)]
 
-    def detect(self, waves: Sequence[Tensor], sample_rate: int) -> str:
-        """The likeliest language of a few waves together, which is surer than that of each."""
+    def detect(self, waves: Sequence[Wave], sample_rate: int) -> str:
+        """The most likely language of a few clips together, which is more reliable than detecting it in each."""
         windows = [window for wave in waves for window in _windows(wave, sample_rate)][:_BATCH]
         if not self._languages or not windows:
             return "en"
@@ -89,17 +92,17 @@ class Transcriber:
         votes = logits[:, list(self._languages.values())].softmax(1).sum(0)
         return list(self._languages)[int(votes.argmax())]
 
-    def _hear(self, windows: Sequence[np.ndarray], code: str | None) -> Iterator[tuple[str, list[float]]]:
+    def _decode(self, windows: Sequence[np.ndarray], code: str | None) -> Iterator[tuple[str, list[float]]]:
         """Each window's text, and its tokens' log-probabilities."""
         from transformers import LogitsProcessorList
 
-        # Whisper can repeat itself without end. Each clip has its own bound, so that its batch does not matter.
-        room = self._model.config.max_target_positions - 4  # after the tokens for start, language, task and no times
-        limits = [min(room, _LEAST_TOKENS + _TOKENS_PER_SECOND * len(window) // _RATE) for window in windows]
+        # Whisper can repeat itself without end. Each clip has its own limit, so its text is independent of its batch.
+        max_tokens = self._model.config.max_target_positions - 4  # Whisper's prompt has four tokens
+        limits = [min(max_tokens, _MIN_TOKENS + _TOKENS_PER_SECOND * len(window) // _RATE) for window in windows]
         options = {"language": code, "task": "transcribe"} if self._languages else {}
         steps: list[Tensor] = []
 
-        def keep_best(_: Tensor, logits: Tensor) -> Tensor:
+        def record_best_score(_: Tensor, logits: Tensor) -> Tensor:
             steps.append(logits.float().log_softmax(1).amax(1))
             return logits
 
@@ -111,7 +114,7 @@ class Transcriber:
                 num_beams=1,
                 force_unique_generate_call=True,
                 synced_gpus=False,
-                logits_processor=LogitsProcessorList([keep_best]),
+                logits_processor=LogitsProcessorList([record_best_score]),
                 **options,
             )
         special = set(self._tokenizer.all_special_ids)
@@ -122,7 +125,7 @@ class Transcriber:
             yield text, [scores[place] for place in said]
 
     def _features(self, windows: Sequence[np.ndarray]) -> Any:
-        """[B, mels, 3000]"""
+        """[windows, mels, 3000]"""
         features = self._extract(list(windows), sampling_rate=_RATE, return_tensors="pt").input_features
         return to_device(features, self.device).to(self._model.dtype)
 
@@ -143,7 +146,7 @@ def _dtype(device: torch.device) -> torch.dtype:
 
 
 def _register_attention() -> str:
-    """On a CPU in bf16, plain products attend to the sound two to four times as fast as torch's fused kernel."""
+    """On a CPU in bf16, attention over the audio is two to four times as fast with plain matmuls as with SDPA."""
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.masking_utils import sdpa_mask
@@ -152,8 +155,8 @@ def _register_attention() -> str:
         if module.is_causal:
             return sdpa_attention_forward(module, query, key, value, *mask, **options)
         heads = [each.flatten(0, 1) for each in (query * options["scaling"], key, value)]
-        at_once = max(1, _SCORES_AT_ONCE // (query.shape[2] * key.shape[2]))
-        parts = zip(*(each.split(at_once) for each in heads), strict=True)
+        heads_per_chunk = max(1, _ATTENTION_SCORES_PER_CHUNK // (query.shape[2] * key.shape[2]))
+        parts = zip(*(each.split(heads_per_chunk) for each in heads), strict=True)
         attended = torch.cat([(q @ k.mT).softmax(-1) @ v for q, k, v in parts])
         return attended.view(query.shape).transpose(1, 2).contiguous(), None
 
@@ -162,9 +165,9 @@ def _register_attention() -> str:
     return name
 
 
-def _windows(wave: Tensor, sample_rate: int) -> Iterator[np.ndarray]:
-    """Resampled, levelled and split into Whisper's windows. None for silence, where Whisper invents words."""
-    samples = np.nan_to_num(wave.detach().float().cpu().numpy().reshape(-1), posinf=0, neginf=0)
+def _windows(wave: Wave, sample_rate: int) -> Iterator[np.ndarray]:
+    """Resample, normalise and split into Whisper's windows. Silence gives none, as Whisper would invent words."""
+    samples = np.nan_to_num(np.asarray(wave, np.float32), posinf=0, neginf=0)
     if (peak := np.abs(samples).max(initial=0)) < 1e-4:
         return
     samples = soxr.resample(0.5 * samples / peak, sample_rate, _RATE)

@@ -15,7 +15,7 @@ from graftwork_audio.waves import CUT_IT
 
 __all__ = ["Layout", "Row"]
 
-_DEEPEST = 20
+_MAX_DEPTH = 20
 """How many folders below `--data` a layout is looked for."""
 
 
@@ -39,13 +39,13 @@ class Row:
     voice_description: str = ""
 
     def in_split(self, split: str | None) -> Row:
-        """The row as part of a file or folder of that split. If either of the two is held out, the row is."""
+        """Put the row in the split of its file or folder. If that is train, the row's own split wins."""
         return replace(self, split=(self.split or split) if split in (None, "train") else split)
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """What the task uses of a corpus; see `read_corpus`."""
+    """Which parts of a corpus the task uses; see `read_corpus`."""
 
     speakers: bool
     codes: bool
@@ -54,17 +54,11 @@ class Wanted:
 
 
 class Layout(ABC):
-    """Reads one way of arranging a corpus. The first that recognises a path, by rank, is given it."""
+    """Reads one way of arranging a corpus. The highest-ranked layout that recognises a path reads it."""
 
-    _reader: Reader
-    """Set by the reader that makes the layout."""
-
-    def __init__(self, source: Source, settings: CorpusSettings, wanted: Wanted) -> None:
-        self.source, self.settings, self._wanted = source, settings, wanted
-
-    @property
-    def _tree(self) -> Tree:
-        return self._reader.tree
+    def __init__(self, reader: Reader) -> None:
+        self.source, self.settings = reader.source, reader.settings
+        self._reader, self._wanted, self._tree = reader, reader.wanted, reader.tree
 
     @abstractmethod
     def recognises(self, path: Path) -> bool:
@@ -80,15 +74,15 @@ class Layout(ABC):
 
 
 class Reader:
-    """One reading of a corpus. It finds the layout of each file or folder once."""
+    """The state of one pass over a corpus. It caches the layout of each file or folder."""
 
     def __init__(self, source: Source, settings: CorpusSettings, wanted: Wanted, tree: Tree) -> None:
         self.source, self.settings, self.wanted, self.tree = source, settings, wanted, tree
         self._layouts: dict[Path, Layout | None] = {}
 
     def layout_of(self, path: Path) -> Layout | None:
-        if path not in self._layouts and len(path.parts) <= len(self.source.path.parts) + _DEEPEST:
-            layouts = map(self._make, components("speech_layout").values())
+        if path not in self._layouts and len(path.parts) <= len(self.source.path.parts) + _MAX_DEPTH:
+            layouts = (kind(self) for kind in components("speech_layout").values())
             self._layouts[path] = next((layout for layout in layouts if layout.recognises(path)), None)
         return self._layouts.get(path)
 
@@ -102,11 +96,6 @@ class Reader:
             raise self._unknown_layout(path)
         for row in layout.rows(path):
             yield row if self.wanted.speakers else replace(row, speaker="")
-
-    def _make(self, kind: type[Layout]) -> Layout:
-        layout = kind(self.source, self.settings, self.wanted)
-        layout._reader = self
-        return layout
 
     def _unknown_layout(self, folder: Path) -> UserError:
         lists = [file.name for file in self.tree.files(folder) if list_stem(file, (*LIST_SUFFIXES, ".list"))]

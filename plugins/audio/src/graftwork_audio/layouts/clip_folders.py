@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,15 +20,10 @@ _NO_SPEAKER = re.compile(r"wavs?|audio|clips|data|recordings|wavs?[-_]?\d\d.*", 
 
 @dataclass(frozen=True)
 class Clip:
-    audio: Path | None
+    file: Path
+    """The audio, or the codes if there is no audio."""
     transcript: Path | None
     codes: Path | None = None
-
-    @property
-    def file(self) -> Path:
-        file = self.audio or self.codes
-        assert file is not None
-        return file
 
 
 class ClipFolder(Layout):
@@ -43,12 +37,13 @@ class ClipFolder(Layout):
 
     def rows(self, path: Path) -> Iterator[Row]:
         clips = list(self._clips(path))
-        labels = self._labels(path, [clip.file for clip in clips])
-        named = self._wanted.speakers and any(speaker for speaker, _ in labels)
+        labels = self._labels(path, [clip.file.parent for clip in clips])
+        named = self._wanted.speakers and any(speaker for speaker, _ in labels.values())
         uses_codes = self._uses_codes(path, clips)
         self.source.note(f"{path}: {self.form}; subfolders name the speakers" if named else f"{path}: {self.form}")
-        for clip, (speaker, split) in zip(clips, labels, strict=True):
+        for clip in clips:
             file = clip.file
+            speaker, split = labels[file.parent]
             place = f"{file}:1"
             try:
                 if clip.transcript is None:
@@ -62,7 +57,7 @@ class ClipFolder(Layout):
             except UserError as error:
                 self.source.reject(place, re.sub(rf"^{re.escape(str(clip.transcript))}(:\d+)?: ", "", str(error)))
             else:
-                codes = clip.codes.name if clip.codes and (uses_codes or clip.audio is None) else None
+                codes = clip.codes.name if clip.codes and (uses_codes or clip.codes == file) else None
                 yield Row(place, file.parent, file.name, text, speaker, split, codes=codes)
 
     def _clips(self, folder: Path) -> Iterator[Clip]:
@@ -70,16 +65,16 @@ class ClipFolder(Layout):
             transcript = next((beside[name] for end in TRANSCRIPTS if (name := file.stem + end) in beside), None)
             if is_audio(file):
                 yield Clip(file, transcript, beside.get(f"{file.stem}.npy"))
-            elif self._wanted.codes and transcript and file.suffix.lower() == ".npy" and _is_alone(file, beside):
-                yield Clip(None, transcript, file)
+            elif self._wanted.codes and transcript and file.suffix.lower() == ".npy" and _has_no_audio(file, beside):
+                yield Clip(file, transcript, file)
 
     def _text(self, transcript: Path, clip: Path) -> tuple[str, str]:
-        """Its place, and the text."""
+        """The text's place in the transcript, and the text."""
         return f"{transcript}:1", " ".join(line.strip() for _, line in self.source.lines(transcript))
 
     def _uses_codes(self, folder: Path, clips: list[Clip]) -> bool:
-        """Whether .npy files stand in for the audio beside them. Those of floats are mels or the like."""
-        first = next((clip.codes for clip in clips if clip.codes and clip.audio), None)
+        """Whether to read .npy files instead of the audio beside them. Arrays of floats are features, not codes."""
+        first = next((clip.codes for clip in clips if clip.codes and is_audio(clip.file)), None)
         if first is None or not self._wanted.codes or not _holds_integers(first):
             return False
         if self._wanted.prefers_codes:
@@ -88,13 +83,13 @@ class ClipFolder(Layout):
             self.source.warn(f"{folder}: the .npy files beside the audio are unused, as the run's codec encodes it.")
         return self._wanted.prefers_codes
 
-    def _labels(self, root: Path, files: list[Path]) -> list[tuple[str, str | None]]:
-        """The speaker and the split that the folders above each file name."""
-        trails = {file.parent: file.parent.relative_to(root).parts for file in files}
-        depth = _depth_of_splits(list(trails.values()))
+    def _labels(self, root: Path, folders: list[Path]) -> dict[Path, tuple[str, str | None]]:
+        """The speaker and the split that each folder's path names."""
+        folder_parts = {folder: folder.relative_to(root).parts for folder in folders}
+        depth = _depth_of_splits(list(folder_parts.values()))
         labels: dict[Path, tuple[str, str | None]] = {}
         below = set()
-        for folder, parts in trails.items():
+        for folder, parts in folder_parts.items():
             if depth is not None:
                 split, parts = split_within(parts[depth]), parts[depth + 1 :]
             elif parts and (split := Source.split_named(parts[0])):
@@ -110,7 +105,7 @@ class ClipFolder(Layout):
                 f'{root}: all clips are taken to be by "{min(speakers)}". If its subfolders '
                 f"({', '.join(sorted(below)[:3])}) are the speakers, give that folder as --data."
             )
-        return [labels[file.parent] for file in files]
+        return labels
 
 
 class Vctk(ClipFolder):
@@ -136,8 +131,8 @@ class Vctk(ClipFolder):
                 transcripts = (place / f"{stem}{end}" for end in TRANSCRIPTS)
                 yield Clip(file, next(filter(self._tree.has, transcripts), None))
 
-    def _labels(self, root: Path, files: list[Path]) -> list[tuple[str, str | None]]:
-        return super()._labels(root / files[0].relative_to(root).parts[0], files)
+    def _labels(self, root: Path, folders: list[Path]) -> dict[Path, tuple[str, str | None]]:
+        return super()._labels(root / folders[0].relative_to(root).parts[0], folders)
 
 
 class LibriSpeech(ClipFolder):
@@ -145,6 +140,7 @@ class LibriSpeech(ClipFolder):
 
     form = "clips with a .trans.txt in each folder"
     where = "beside it, and no .trans.txt"
+    _last_read: Path | None = None
 
     def _clips(self, folder: Path) -> Iterator[Clip]:
         for file, beside in self._tree.below(folder):
@@ -152,29 +148,25 @@ class LibriSpeech(ClipFolder):
                 yield Clip(file, beside.get(f"{file.stem.rpartition('-')[0]}.trans.txt"))
 
     def _text(self, transcript: Path, clip: Path) -> tuple[str, str]:
-        if clip.stem not in (lines := self._lines(transcript)):
-            raise UserError(f"there is no line for {clip.name}. Add one, or remove the clip.")
-        return lines[clip.stem]
-
-    @functools.cached_property
-    def _lines(self) -> Callable[[Path], dict[str, tuple[str, str]]]:
-        def read(transcript: Path) -> dict[str, tuple[str, str]]:
+        if transcript != self._last_read:  # a chapter's clips come one after another
             lines = ((place, line.strip().partition(" ")) for place, line in self.source.lines(transcript))
-            return {name: (place, text.strip()) for place, (name, _, text) in lines}
-
-        return functools.lru_cache(maxsize=1)(read)
+            self._texts = {name: (place, text.strip()) for place, (name, _, text) in lines}
+            self._last_read = transcript
+        if clip.stem not in self._texts:
+            raise UserError(f"there is no line for {clip.name}. Add one, or remove the clip.")
+        return self._texts[clip.stem]
 
 
 def _speaker_names(parts: Sequence[str]) -> list[str]:
     return [part for part in parts if not _NO_SPEAKER.fullmatch(part)]
 
 
-def _depth_of_splits(trails: list[tuple[str, ...]]) -> int | None:
-    """At which depth all folders are named like `train-clean-100`. One `test_voice` alone is a speaker."""
-    for depth in range(min(map(len, trails), default=0)):
-        names = {parts[depth] for parts in trails}
+def _depth_of_splits(folder_parts: list[tuple[str, ...]]) -> int | None:
+    """The depth at which all folders have names like `train-clean-100`. A single `test_voice` is a speaker."""
+    for depth in range(min(map(len, folder_parts), default=0)):
+        names = {parts[depth] for parts in folder_parts}
         splits = set(map(split_within, names))
-        has_speakers = all(_speaker_names(parts[depth + 1 :]) for parts in trails)
+        has_speakers = all(_speaker_names(parts[depth + 1 :]) for parts in folder_parts)
         if None not in splits and (has_speakers or (depth == 0 and "train" in splits and len(splits) > 1)):
             return depth
         if len(names) > 1:  # only the one folder that an archive unpacks into may lie above the splits
@@ -182,7 +174,7 @@ def _depth_of_splits(trails: list[tuple[str, ...]]) -> int | None:
     return None
 
 
-def _is_alone(codes: Path, beside: dict[str, Path]) -> bool:
+def _has_no_audio(codes: Path, beside: dict[str, Path]) -> bool:
     return not any(codes.stem + suffix in beside for suffix in SUFFIXES)
 
 

@@ -21,13 +21,13 @@ _LANGUAGE = re.compile(
     re.IGNORECASE,
 )
 _EMOTIONS = {"neutral", "happy", "sad", "angry", "surprise", "surprised", "fear", "fearful", "disgust", "calm"}
-# Thai, Lao, Tibetan, Burmese, Khmer, kana and Chinese characters: scripts that put no spaces between words.
+# IPA, pinyin with tone numbers, or ARPAbet.
 _PHONETIC = re.compile(r".*[\u0250-\u02af\u02c8].*|([A-Za-z]+[0-5] ?){2,}|([A-Z]{1,2}[0-2]?( |$)){2,}")
 _SPOKEN_WORDS = re.compile("zero|one|two|three|four|five|six|seven|eight|nine|ten|yes|no", re.IGNORECASE)
 """Words that are common in single-word corpora, and are not names."""
-_FEW, _MANY = 16, 200
-"""Rows: of few, each may well have a speaker of its own; of many, some speaker comes twice."""
-_MOST_COLUMNS, _MOST_OFFERS = 100, 8
+_FEW_ROWS, _MANY_ROWS = 16, 200
+"""In a list with few rows, every row may have a different speaker. In one with many, some speaker must repeat."""
+_MAX_COLUMNS, _MAX_SUGGESTIONS = 100, 8
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,14 @@ def guess_columns(place: str, rows: list[list[str]], commas_in_text: bool = Fals
     """
     widths = Counter(len(cells) for cells in rows if len(cells) > 1)
     width = min(widths, key=lambda each: (-widths[each], each), default=2)
-    if width > _MOST_COLUMNS:
+    if width > _MAX_COLUMNS:
         raise UserError(
-            f"{place}: the list has {width:,} columns, and at most {_MOST_COLUMNS} are told apart by their content. "
+            f"{place}: the list has {width:,} columns, and at most {_MAX_COLUMNS} are told apart by their content. "
             "Add a header that names the columns audio, text and speaker."
         )
     # LJSpeech's third column may be empty in most rows.
     triples = [cells for cells in rows if len(cells) == 3]
-    if width <= 3 and _are_spellings([cells[1] for cells in triples], [cells[2] for cells in triples]):
+    if width <= 3 and _are_same_texts([cells[1] for cells in triples], [cells[2] for cells in triples]):
         return stated_columns("ljspeech")
 
     full = [cells for cells in rows if len(cells) == width]
@@ -77,19 +77,21 @@ def guess_columns(place: str, rows: list[list[str]], commas_in_text: bool = Fals
     if width == 2:
         return _in_order(roles | {others[0].number: "text"}, width)
 
-    roles |= _asides(others)
+    roles |= _auxiliary_roles(others)
     unknown = [column for column in others if column.number not in roles]
     numbers = [number for number, role in roles.items() if role == "number"]
     if len(numbers) > 1 and clips.repeats():  # parts of long recordings; but is the second an end, or a duration?
         meanings = [{numbers[0]: "start", numbers[1]: second} for second in ("end", "duration")]
-        offers = [offer for times in meanings for offer in _offers(roles | times, unknown, width, False)]
+        suggestions = [
+            suggestion for times in meanings for suggestion in _suggestions(roles | times, unknown, width, False)
+        ]
     elif found := _text_and_speaker(unknown, commas_in_text):
         return _in_order(roles | found, width)
     else:
-        offers = _offers(roles, unknown, width, commas_in_text)
+        suggestions = _suggestions(roles, unknown, width, commas_in_text)
     raise UserError(
         f"{place}: it is not clear what the {width} columns are. State them:\n"
-        + "".join(f"  {offer}\n" for offer in offers)
+        + "".join(f"  {suggestion}\n" for suggestion in suggestions)
         + "Or add a header that names the columns audio, text and speaker."
     )
 
@@ -102,7 +104,7 @@ def _holds_paths(column: _Column) -> bool:
     return 2 * sum(cell.lower().endswith(SUFFIXES) for cell in column.cells) >= max(1, len(column.cells))
 
 
-def _asides(columns: list[_Column]) -> dict[int, str]:
+def _auxiliary_roles(columns: list[_Column]) -> dict[int, str]:
     """The columns that are neither text nor speaker: empty ones, durations, languages, emotions and splits."""
     roles = {}
     for column in columns:
@@ -122,7 +124,7 @@ def _asides(columns: list[_Column]) -> dict[int, str]:
 
 
 def _holds_splits(column: _Column, may_be_label: bool) -> bool:
-    """A few other values do not count against it; their rows are named. A voice may be called "test" or "Val"."""
+    """A few other values are tolerated, and their rows reported later. But a speaker may be called "test" or "Val"."""
     splits = [Source.split_named(cell) for cell in column.cells if cell]
     named = set(splits) - {None}
     if 2 * splits.count(None) >= len(splits):
@@ -134,16 +136,16 @@ def _text_and_speaker(columns: list[_Column], commas_in_text: bool) -> dict[int,
     if len(columns) == 1:
         return {columns[0].number: "text"} if columns[0].wordiness() >= 0 else None
     for raw, text in itertools.pairwise(columns):
-        if _are_spellings(raw.cells, text.cells):
+        if _are_same_texts(raw.cells, text.cells):
             # A text that is given in two spellings is the transcript. Further sentences are translations or the like.
             rest = [column for column in columns if column not in (raw, text)]
-            labels = [column for column in rest if _could_name(column, text)]
-            if len(labels) > 1 or (labels and not _names_speakers(labels[0], text)):
+            labels = [column for column in rest if _could_be_speakers(column, text)]
+            if len(labels) > 1 or (labels and not _look_like_speakers(labels[0], text)):
                 return None
             return {raw.number: "raw", text.number: "text"} | {column.number: "speaker" for column in labels}
     if len(columns) != 2:
         return None
-    readings = [(names, text) for names, text in (columns, columns[::-1]) if _names_speakers(names, text)]
+    readings = [(names, text) for names, text in (columns, columns[::-1]) if _look_like_speakers(names, text)]
     if len(readings) != 1:
         return None
     names, text = readings[0]
@@ -153,7 +155,7 @@ def _text_and_speaker(columns: list[_Column], commas_in_text: bool) -> dict[int,
 
 
 def _wordiness(cell: str) -> float:
-    """From -1 for a code such as `p225`, through 0 for a word or a name and 1 for a phrase, to 2 for a sentence."""
+    """Score a cell: -1 for an id such as `p225`, 0 for a word or a name, 1 for a phrase and 2 for a sentence."""
     words = cell.split()
     if len(words) > 4 or re.search(r"[.!?…。！？，、।؟]$|[，。]", cell.rstrip("\"'”’»」』)")):
         return 2
@@ -166,16 +168,16 @@ def _wordiness(cell: str) -> float:
     return 1 if len(re.findall(f"[{UNSPACED}]", cell)) >= 5 else 0
 
 
-def _could_name(names: _Column, text: _Column) -> bool:
-    """Whether nothing speaks against these being the speakers of those texts."""
+def _could_be_speakers(names: _Column, text: _Column) -> bool:
+    """Whether nothing rules out that `names` holds the speakers of `text`."""
     if any(_wordiness(name) == 2 for name in names.values) or names.all_match(_SPOKEN_WORDS):
         return False
-    if _is_length(names, text) or _counts_rows(names) or _are_spellings(names.cells, text.cells):
+    if _is_length(names, text) or _is_row_id(names) or _are_same_texts(names.cells, text.cells):
         return False
     may_be_reading = names.all_match(_PHONETIC) or (names.is_unspaced() and not text.is_unspaced())
-    if may_be_reading and (not names.repeats() or _pair_off(names, text, 2)):
+    if may_be_reading and (not names.repeats() or _are_one_to_one(names, text, 2)):
         return False
-    if names.wordiness() > 0.5 and len(names.values) > 2 and _pair_off(names, text):  # a phrase for each text
+    if names.wordiness() > 0.5 and len(names.values) > 2 and _are_one_to_one(names, text):  # a phrase for each text
         return False
     if text.all_match(r"\d+"):  # spoken numbers
         return names.wordiness() <= 0
@@ -184,21 +186,21 @@ def _could_name(names: _Column, text: _Column) -> bool:
     return names.wordiness() <= text.wordiness()
 
 
-def _names_speakers(names: _Column, text: _Column) -> bool:
-    """Whether there is evidence that these are the speakers of those texts."""
-    if not _could_name(names, text):
+def _look_like_speakers(names: _Column, text: _Column) -> bool:
+    """Whether there is positive evidence that `names` holds the speakers of `text`."""
+    if not _could_be_speakers(names, text):
         return False
-    plainly_names = text.wordiness() - names.wordiness() >= 0.5
+    clearly_names = text.wordiness() - names.wordiness() >= 0.5
     if names.number > text.number:  # the rarer order, where a last column is as often an id or a count
-        if not plainly_names or not names.repeats() or _pair_off(names, text, 2) or text.wordiness() < 0:
+        if not clearly_names or not names.repeats() or _are_one_to_one(names, text, 2) or text.wordiness() < 0:
             return False
         return text.wordiness() > 1 or names.wordiness() < 0 or len(names.values) < len(text.values)
     if len(names.values) <= 0.75 * len(text.values):
         return True
-    if not _pair_off(names, text):  # many people say the same few things
-        return plainly_names or (len(names.values) <= len(text.values) and names.wordiness() <= 0)
+    if not _are_one_to_one(names, text):  # many people say the same few things
+        return clearly_names or (len(names.values) <= len(text.values) and names.wordiness() <= 0)
 
-    # Each name has one text, as in a short list or one for validation. So has a text with its reading or translation.
+    # Each name has exactly one text. That happens in short lists, but also if "names" are readings or translations.
     if names.wordiness() == -1:
         return text.wordiness() > -1
     if any(" " in name for name in names.values) or text.all_match(_PHONETIC):
@@ -206,22 +208,22 @@ def _names_speakers(names: _Column, text: _Column) -> bool:
     if names.is_unspaced():
         pairs = zip(names.cells, text.cells, strict=True)
         are_short = all(len(name) <= 4 and 2.5 * len(name) <= len(said) for name, said in pairs)
-        return plainly_names and are_short and text.is_unspaced()
-    if len(names.values) >= _FEW:
+        return clearly_names and are_short and text.is_unspaced()
+    if len(names.values) >= _FEW_ROWS:
         return names.wordiness() < 0 and text.wordiness() > 0.5
-    return len(names.values) <= 2 or (plainly_names and text.wordiness() > 0)
+    return len(names.values) <= 2 or (clearly_names and text.wordiness() > 0)
 
 
-def _counts_rows(column: _Column) -> bool:
-    """Whether it is an index or an id: no value comes twice, and they count up or are too many for speakers."""
-    if len(column.values) < max(_FEW, len(column.cells)):
+def _is_row_id(column: _Column) -> bool:
+    """Whether it is an index or an id: no value repeats, and they count up or are too many for speakers."""
+    if len(column.values) < max(_FEW_ROWS, len(column.cells)):
         return False
     numbers = [int(re.sub(r"\D", "", cell)[-12:] or 0) for cell in column.cells]
     steps = [after - before for before, after in itertools.pairwise(numbers)]
-    return len(numbers) > _MANY or steps.count(1) > 0.9 * len(steps)
+    return len(numbers) > _MANY_ROWS or steps.count(1) > 0.9 * len(steps)
 
 
-def _pair_off(first: _Column, second: _Column, more_than: int = 0) -> bool:
+def _are_one_to_one(first: _Column, second: _Column, more_than: int = 0) -> bool:
     """Whether the values of two columns go one to one, or nearly."""
     pairs = len(set(zip(first.cells, second.cells, strict=True)))
     return pairs > more_than and min(len(first.values), len(second.values)) > 0.9 * pairs
@@ -229,12 +231,12 @@ def _pair_off(first: _Column, second: _Column, more_than: int = 0) -> bool:
 
 def _is_length(numbers: _Column, text: _Column) -> bool:
     """Frames, bytes and milliseconds are whole numbers too, but they grow with the text."""
-    if len(numbers.values) < _FEW // 2 or not numbers.all_match(r"\d{1,12}") or len(set(map(len, text.cells))) < 2:
+    if len(numbers.values) < _FEW_ROWS // 2 or not numbers.all_match(r"\d{1,12}") or len(set(map(len, text.cells))) < 2:
         return False
     return statistics.correlation([int(cell or 0) for cell in numbers.cells], list(map(len, text.cells))) > 0.8
 
 
-def _are_spellings(first: Sequence[str], second: Sequence[str]) -> bool:
+def _are_same_texts(first: Sequence[str], second: Sequence[str]) -> bool:
     """Whether two columns are the same texts, as written and with numbers and the like spelt out."""
     pairs = list(zip(first, second, strict=True))[:200]
     return sum(_alike(raw[:400].casefold(), normalised[:400].casefold()) for raw, normalised in pairs) > len(pairs) / 2
@@ -249,10 +251,10 @@ def _alike(raw: str, normalised: str) -> bool:
     return bool(kept) and bool(re.search(r"\d", raw)) and Counter(kept) <= Counter(spelt)
 
 
-def _offers(roles: dict[int, str], columns: list[_Column], width: int, commas_in_text: bool) -> list[str]:
-    """The readings that the content allows, each with what it would make of the first row."""
-    offers = list(itertools.islice(_readings(roles, columns, width, commas_in_text), _MOST_OFFERS))
-    return offers or [f"task.layout=path,text,{SKIP},speaker or the like, with a name for each column"]
+def _suggestions(roles: dict[int, str], columns: list[_Column], width: int, commas_in_text: bool) -> list[str]:
+    """The values of `task.layout` that fit the content, each with how it would read the first row."""
+    suggestions = list(itertools.islice(_readings(roles, columns, width, commas_in_text), _MAX_SUGGESTIONS))
+    return suggestions or [f"task.layout=path,text,{SKIP},speaker or the like, with a name for each column"]
 
 
 def _readings(roles: dict[int, str], columns: list[_Column], width: int, commas_in_text: bool) -> Iterator[str]:
@@ -262,7 +264,7 @@ def _readings(roles: dict[int, str], columns: list[_Column], width: int, commas_
     if any(column.wordiness() > 1 for column in texts):
         texts = [column for column in texts if column.wordiness() > 0]
     for text in texts:
-        speakers = [column for column in columns if column is not text and _could_name(column, text)]
+        speakers = [column for column in columns if column is not text and _could_be_speakers(column, text)]
         for speaker in (*speakers, None):
             reading, meaning = roles | {text.number: "text"}, f'the text is "{text.cells[0][:40]}"'
             if speaker:

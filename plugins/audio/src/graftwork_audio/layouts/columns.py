@@ -9,7 +9,7 @@ from graftwork import UserError
 
 NAMED = {"plain": "path,text", "speakers": "path,speaker,text", "ljspeech": "path,raw,text"}
 ROLES = ("path", "text", "speaker", "raw", "split", "start", "end", "duration", "voice_description", "codes")
-"""`raw` is a text that stands in where `text` is empty. A column of any other name is not used."""
+"""`raw` is the text to use where `text` is empty. A column of any other name is not used."""
 SKIP = "skip"
 
 _SYNONYMS = {
@@ -41,6 +41,6 @@ def stated_columns(layout: str) -> list[str]:
 
 
 def as_setting(roles: list[str]) -> str:
-    """What to type for these columns: a usual order's name, or else the columns."""
+    """The `task.layout` setting for these columns, by its short name if it has one."""
     columns = ",".join(roles)
     return f"task.layout={next((name for name, each in NAMED.items() if each == columns), columns)}"

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from graftwork import UserError
+from graftwork_audio.layouts import Row
 from graftwork_audio.layouts.files import split_within
 
 USUAL_NAMES = {
@@ -21,7 +26,7 @@ USUAL_NAMES = {
     ],
     "speaker": [["speaker", "speaker_id", "speaker_name", "client_id"], ["spk", "spk_id"]],
 }
-"""For each role, its names; then those that count where no column has one of the first."""
+"""For each role, two lists of column names: the usual ones, and fallbacks for a table that has none of those."""
 
 
 def seconds(text: str, name: str) -> float | None:
@@ -37,16 +42,14 @@ def seconds(text: str, name: str) -> float | None:
     return value
 
 
-def span(start: str, end: str, duration: str) -> tuple[float, float | None]:
-    """Where a clip lies in its recording. Any of the cells may be empty."""
-    first = seconds(start, "start") or 0.0
-    if not end and (length := seconds(duration, "duration")):
-        return first, first + length
-    return first, seconds(end, "end")
-
-
-def split_of(text: str) -> str | None:
-    split = split_within(text)
-    if text and split is None:
-        raise UserError(f'the split "{text[:40]}" is unknown. Write train, val or test.')
-    return split
+def make_row(place: str, folder: Path, audio: str | bytes, codes: Any, cells: Mapping[str, str]) -> Row:
+    """Build a row from its text cells, by role. A role that is missing counts as an empty cell."""
+    cell = defaultdict(str, cells)
+    start, end = seconds(cell["start"], "start") or 0.0, seconds(cell["end"], "end")
+    if end is None and (duration := seconds(cell["duration"], "duration")):
+        end = start + duration
+    split = split_within(cell["split"])
+    if cell["split"] and split is None:
+        raise UserError(f'the split "{cell["split"][:40]}" is unknown. Write train, val or test.')
+    text = cell["text"] or cell["raw"]
+    return Row(place, folder, audio, text, cell["speaker"], split, start, end, codes, cell["voice_description"])

@@ -10,6 +10,8 @@ from pathlib import Path
 from graftwork import Source
 from graftwork_audio.waves import SUFFIXES
 
+CUT_STATE = ".cut"
+"""The hidden folder in which `graftwork cut` keeps its progress."""
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".parquet")
 _OTHER_RECORDINGS = (
     *(".m4a", ".m4b", ".aac", ".wma", ".amr", ".caf", ".oga", ".mka", ".3gp"),
@@ -18,7 +20,7 @@ _OTHER_RECORDINGS = (
 
 
 class _QuietSource(Source):
-    """For a walk that only looks: it is not yet known whether what it skips matters."""
+    """Walks a folder without reporting what it skips, because it is not yet known whether that matters."""
 
     def note(self, text: str) -> None:
         pass
@@ -33,9 +35,9 @@ class Tree:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._quiet = _QuietSource(source.path, follow_links=source.follow_links)
-        self._tops: list[Path] = []
-        self._files: dict[Path, dict[Path, None]] = {}
-        self._subfolders: dict[Path, list[Path]] = {}
+        self._roots: list[Path] = []
+        self._files: dict[Path, set[Path]] = {}
+        self._subfolders: dict[Path, set[Path]] = {}
         self._repeated: set[Path] = set()
 
     def files(self, folder: Path) -> list[Path]:
@@ -48,12 +50,12 @@ class Tree:
         return file in self._files.get(file.parent, ())
 
     def subfolders(self, folder: Path) -> list[Path]:
-        """Those that hold any file."""
+        """The subfolders that contain a file at any depth, sorted."""
         self._walk(folder)
         return sorted(self._subfolders.get(folder, ()))
 
     def below(self, folder: Path) -> Iterator[tuple[Path, dict[str, Path]]]:
-        """Each file at any depth, once, with the files beside it by name, their endings in lower case."""
+        """Yield each file at any depth once, with its folder's files by name. The names have lower-case extensions."""
         waiting: list[tuple[Path, dict[str, Path]]] = [(folder, {})] if os.path.isdir(folder) else []
         while waiting:
             path, beside = waiting.pop()
@@ -73,45 +75,41 @@ class Tree:
 
     def report_skipped(self) -> None:
         if self._quiet.skipped or self._quiet.problems:
-            for top in self._tops:
+            for top in self._roots:
                 self._source.walk(top)
 
     def _walk(self, top: Path) -> None:
-        if top in self._subfolders or any(map(top.is_relative_to, self._tops)) or not os.path.isdir(top):
+        if top in self._subfolders or any(map(top.is_relative_to, self._roots)) or not os.path.isdir(top):
             return
-        self._tops.append(top)
-        self._subfolders[top] = []
+        self._roots.append(top)
+        self._subfolders[top] = set()
         files = self._quiet.walk(top)
+        for path in [path for path in self._quiet.skipped if path.name == CUT_STATE]:
+            self.mark_as_read(path)  # graftwork's own folder is not worth a message
         if links := [path for path in self._quiet.skipped if path.is_relative_to(top) and os.path.islink(path)]:
             targets = set(map(os.path.realpath, files))
             repeated = [link for link in links if os.path.realpath(link) in targets and not link.name.startswith(".")]
             self._repeated.update(repeated)
             files += repeated
         for file in files:
-            self._files.setdefault(file.parent, {})[file] = None
-        for folder in [folder for folder in self._files if folder not in self._subfolders]:
-            self._add_folder(folder)
-
-    def _add_folder(self, folder: Path) -> None:
-        new = []
-        while folder not in self._subfolders:
-            new.append(folder)
-            folder = folder.parent
-        for folder in reversed(new):
-            self._subfolders[folder] = []
-            self._subfolders[folder.parent].append(folder)
+            self._files.setdefault(file.parent, set()).add(file)
+        for folder in {file.parent for file in files}:
+            self._subfolders.setdefault(folder, set())
+            while folder != top:
+                self._subfolders.setdefault(folder.parent, set()).add(folder)
+                folder = folder.parent
 
 
 def look_into(folder: Path, follow_links: bool) -> tuple[list[Path], dict[Path, str]]:
-    """The files and subfolders directly in a folder that is not read as a whole; and what was skipped, and why."""
+    """List a folder without going into its subfolders. Returns its entries, and the reason for each skipped one."""
     entries: list[Path] = []
 
-    def no_deeper(path: Path) -> str:
+    def list_only(path: Path) -> str:
         entries.append(path)
         return "listed"
 
     source = _QuietSource(folder, follow_links=follow_links)
-    source.walk(skip=no_deeper)
+    source.walk(skip=list_only)
     return sorted(entries), {path: reason for path, reason in source.skipped.items() if reason != "listed"}
 
 
@@ -120,7 +118,7 @@ def is_audio(file: Path) -> bool:
 
 
 def is_recording(file: Path) -> bool:
-    """Whether `graftwork cut` takes it, which decodes more than training does."""
+    """Whether `graftwork cut` can read the file. It decodes more formats than training does."""
     return is_audio(file) or file.suffix.lower() in _OTHER_RECORDINGS
 
 

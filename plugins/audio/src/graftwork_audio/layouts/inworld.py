@@ -1,4 +1,4 @@
-"""What Inworld's vectorizer writes: for each split its samples, all their codes in a row, and where each begins."""
+"""The output of Inworld's vectorizer. Each split has its samples, their concatenated codes, and each one's offset."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Inworld(RecordFile):
     def recognises(self, path: Path) -> bool:
         if path.is_dir():
             return bool(_sample_files(self._tree.files(path)))
-        return self._wanted.prefers_codes and bool(_SAMPLES.fullmatch(path.name)) and _beside(path, "codes").is_file()
+        return self._wanted.prefers_codes and bool(_SAMPLES.fullmatch(path.name)) and _sibling(path, "codes").is_file()
 
     def rows(self, path: Path) -> Iterator[Row]:
         if not path.is_dir():
@@ -34,7 +34,7 @@ class Inworld(RecordFile):
 
     def _with_codes(self, file: Path) -> Iterator[Row]:
         positions = {place: position for position, (place, _) in enumerate(self.source.lines(file))}
-        codes_file, index_file = _beside(file, "codes"), _beside(file, "codes_index")
+        codes_file, index_file = _sibling(file, "codes"), _sibling(file, "codes_index")
         codes, starts = _integers(codes_file), _integers(index_file)
         bounds = np.append(starts.astype(np.int64), len(codes))
         if len(starts) != len(positions) or (len(starts) and bounds[0] != 0) or (np.diff(bounds) < 0).any():
@@ -53,12 +53,12 @@ class Inworld(RecordFile):
 
 def _sample_files(present: list[Path]) -> list[Path]:
     names = {file.name for file in present}
-    files = [file for file in present if _SAMPLES.fullmatch(file.name) and _beside(file, "codes").name in names]
+    files = [file for file in present if _SAMPLES.fullmatch(file.name) and _sibling(file, "codes").name in names]
     merged = [file for file in files if file.name.endswith("_samples.jsonl")]
     return merged or files
 
 
-def _beside(samples: Path, part: str) -> Path:
+def _sibling(samples: Path, part: str) -> Path:
     return samples.with_name(samples.name.replace("samples", part)).with_suffix(".npy")
 
 

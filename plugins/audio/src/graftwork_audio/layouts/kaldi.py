@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from graftwork import UserError
@@ -26,9 +25,9 @@ class Kaldi(Layout):
         speakers = self._speakers(folder)
         used = [name for name in ("wav.scp", "text", "segments", "utt2spk") if self._has(folder / name)]
         self.source.note(f"{folder}: a Kaldi folder, from {', '.join(used)}")
-        if untold := [name for name in segments or recordings if name not in texts]:
+        if without_text := [name for name in segments or recordings if name not in texts]:
             self.source.warn(
-                f"{folder}: clips without a line in text ({len(untold):,}, such as {untold[0]}) are unused."
+                f"{folder}: clips without a line in text ({len(without_text):,}, such as {without_text[0]}) are unused."
             )
 
         root = _root(folder, [audio for _, audio in recordings.values()])
@@ -36,17 +35,16 @@ class Kaldi(Layout):
             try:
                 if speakers and not speakers.get(name):
                     raise UserError(f"{name} has no speaker in utt2spk. Add its line there.")
-                row, recording = Row(place, root, "", text, speakers.get(name, "")), name
+                recording, start, end = name, 0.0, None
                 if segments:
                     recording, start, end = _segment(_look_up(name, segments, "segments"))
-                    row = replace(row, start=start, end=end)
                 audio = _look_up(recording, recordings, "wav.scp")
                 if audio.endswith("|"):
                     raise UserError(f"wav.scp gives a command for {recording}, which is never run. Name an audio file.")
             except UserError as error:
                 self.source.reject(place, str(error))
             else:
-                yield replace(row, audio=audio)
+                yield Row(place, root, audio, text, speakers.get(name, ""), start=start, end=end)
 
     def _has(self, file: Path) -> bool:
         """Where the user names wav.scp or text, there is no folder to walk."""
@@ -57,7 +55,7 @@ class Kaldi(Layout):
         if not speakers:
             listed = self._table(folder / "spk2utt")
             speakers = {name: speaker for speaker, (_, names) in listed.items() for name in names.split()}
-        # Kaldi's way to say that the speakers are not known is to name each as its utterance.
+        # By Kaldi's convention, using each utterance's id as its speaker means that the speakers are unknown.
         if not self._wanted.speakers or all(name == speaker for name, speaker in speakers.items()):
             return {}
         return speakers

@@ -13,7 +13,7 @@ from graftwork import Source, UserError
 from graftwork_audio.layouts import Layout, Row
 from graftwork_audio.layouts.column_guess import guess_columns
 from graftwork_audio.layouts.columns import ROLES, SKIP, as_setting, stated_columns
-from graftwork_audio.layouts.fields import USUAL_NAMES, span, split_of
+from graftwork_audio.layouts.fields import USUAL_NAMES, make_row
 from graftwork_audio.layouts.roots import choose_root
 from graftwork_audio.waves import SUFFIXES
 
@@ -55,30 +55,19 @@ class HeaderlessList(Layout):
     def _row(self, place: str, folder: Path, fields: dict[str, str]) -> Row:
         if fields.get("speaker") == "" and self._wanted.speakers:
             raise UserError("the speaker is empty. Fill it in.")
-        # Without a start, a duration only tells how long the file is.
-        duration = fields.get("duration", "") if "start" in fields else ""
-        start, end = span(fields.get("start", ""), fields.get("end", ""), duration)
-        return Row(
-            place,
-            folder,
-            audio=fields.get("path", ""),
-            text=fields["text"] or fields.get("raw", ""),
-            speaker=fields.get("speaker", ""),
-            split=split_of(fields.get("split", "")),
-            start=start,
-            end=end,
-            codes=(fields.get("codes") or None) if self._wanted.codes else None,
-            voice_description=fields.get("voice_description", ""),
-        )
+        if "start" not in fields:
+            fields["duration"] = ""  # without a start, it is only the length of the whole file
+        codes = (fields.get("codes") or None) if self._wanted.codes else None
+        return make_row(place, folder, fields.get("path", ""), codes, fields)
 
     def _describe(self, path: Path, form: str, roles: list[str], cells: list[str]) -> None:
-        """Show what the first row's cells are taken for, so that a wrong reading is seen."""
+        """Show how the first row was read, so that the user notices a wrong guess."""
         columns = list(enumerate(zip(roles, cells, strict=True), start=1))
         shown = [f'{role} "{cell[:40]}"' for _, (role, cell) in columns if role in ("speaker", "text") and cell]
         self.source.note(f"{path}: a list of {form}, beginning with {', '.join(shown) or 'no text'}")
         used = set(ROLES)
         if self.settings.layout != "auto":
-            used.add(SKIP)  # the user knows
+            used.add(SKIP)  # the user chose to skip it
         if not self._wanted.descriptions:
             used.remove("voice_description")
         if not self._wanted.codes:
@@ -89,7 +78,7 @@ class HeaderlessList(Layout):
     def _guess(self, path: Path, separator: str) -> list[str]:
         table = self._table(path, separator)
         sample = list(itertools.islice(table, _SAMPLE))
-        # A list may be sorted by its splits, so a later row of each is looked at too.
+        # A list may be sorted by split, so add one later row from each split.
         sample += {split: row for row in table for split in map(Source.split_named, row[1]) if split}.values()
         rows = [cells for _, cells in sample]
         # Prose has a space after its commas; the program that wrote the list put none after the first.
@@ -106,7 +95,7 @@ class HeaderlessList(Layout):
     def _is_title(self, place: str, cells: list[str]) -> bool:
         first, *rest = cells
         names_clip = any(suffix in first.lower() for suffix in SUFFIXES)
-        # Words, unlike an id. Excel writes the line sep=.
+        # A title has several words, unlike an id. Excel's `sep=` line counts as one too.
         if names_clip or "".join(rest).strip() or not (" " in first.strip() or first.startswith("sep=")):
             return False
         self.source.warn(f'{place}: "{first[:40]}" is taken for a title, and skipped.')
@@ -117,20 +106,20 @@ class HeaderlessList(Layout):
         lines = [line.strip() for line in self.source.head(path)]
         if not lines or any(map(_has_usual_names, lines[:20])):
             return None
-        # Paths with an ending are the surest sign; then bars and tabs, which prose lacks; then ids, of real
-        # files or before sentences.
+        # The best evidence is a path with an audio extension. Next come bars and tabs, which prose does not have. Last
+        # come ids that name an existing file, or that are followed by a sentence.
         tests = [
-            *((separator, _names_file) for separator in "|\t;,"),
-            *((separator, _any_cells) for separator in "|\t"),
-            *((separator, _id_of_file(path.parent, lines, separator)) for separator in ";,:"),
+            *((separator, _has_audio_path) for separator in "|\t;,"),
+            *((separator, _always) for separator in "|\t"),
+            *((separator, _id_names_a_file(path.parent, lines, separator)) for separator in ";,:"),
             *((separator, _id_and_sentence) for separator in ";,"),
         ]
         for separator, test in tests:
             rows = [[cell.strip(' "') for cell in line.split(separator)] for line in lines]
             passed = [len(cells) > 1 and test(cells) for cells in rows]
-            if 2 * sum(passed) >= len(rows) or (passed[0] and test is _names_file):
-                # Clips from the second line on: the first is a header with names of its own.
-                is_header = not passed[0] and len(rows[0]) > 1 and all(map(_could_be_name, rows[0]))
+            if 2 * sum(passed) >= len(rows) or (passed[0] and test is _has_audio_path):
+                # If the clips start on the second line, the first may be a header with unusual names.
+                is_header = not passed[0] and len(rows[0]) > 1 and all(map(_could_be_column_name, rows[0]))
                 return None if is_header and self.settings.layout == "auto" else separator
         if self.settings.layout != "auto":
             return next((separator for separator in ";," if all(separator in line for line in lines)), None)
@@ -139,13 +128,12 @@ class HeaderlessList(Layout):
 
 def _has_usual_names(line: str) -> bool:
     cells = {re.sub(r"[\s\-]+", "_", cell.strip(' "').casefold()) for cell in re.split(r"[|\t,;]", line)}
-    return all(cells.intersection(itertools.chain(*USUAL_NAMES[role])) for role in ("text", "audio")) or (
-        "codes" in cells and any(cells.intersection(names) for names in USUAL_NAMES["text"])
-    )
+    has_text, has_audio = (not cells.isdisjoint(itertools.chain(*USUAL_NAMES[role])) for role in ("text", "audio"))
+    return has_text and (has_audio or "codes" in cells)
 
 
-def _names_file(cells: list[str]) -> bool:
-    """A bar or a tab in or before the cell shows that the separator is another."""
+def _has_audio_path(cells: list[str]) -> bool:
+    """Whether a cell has an audio extension. A bar or a tab in or before it means that the separator is wrong."""
     for cell in cells:
         if "|" in cell or "\t" in cell:
             return False
@@ -154,7 +142,7 @@ def _names_file(cells: list[str]) -> bool:
     return False
 
 
-def _id_of_file(folder: Path, lines: list[str], separator: str) -> Callable[[list[str]], bool]:
+def _id_names_a_file(folder: Path, lines: list[str], separator: str) -> Callable[[list[str]], bool]:
     """A test of whether a row's first cell names a clip. The disk is searched only if the test is used."""
     names = [(line.partition(separator)[0].strip(' "'), "") for line in lines]
     root = functools.cache(lambda: choose_root(folder, names, SUFFIXES))
@@ -165,16 +153,16 @@ def _id_and_sentence(cells: list[str]) -> bool:
     return bool(re.fullmatch(r"[\w/.-]+", cells[0])) and cells[-1].endswith(tuple(".!?。！？"))
 
 
-def _any_cells(cells: list[str]) -> bool:
+def _always(cells: list[str]) -> bool:
     return True
 
 
-def _could_be_name(cell: str) -> bool:
+def _could_be_column_name(cell: str) -> bool:
     return bool(re.fullmatch(r"[^\W\d]+( \w+)?", cell))
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    """Between bars and tabs a quote is text, unless it plainly follows a spreadsheet's rules."""
+    """Split a line. With bars or tabs as separators, quotes are ordinary text unless they clearly follow CSV rules."""
     cells = line.split(separator)
     if '"' in line:
         quoted = rf'"(?:[^"]|"")*"|[^"{re.escape(separator)}]*'

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graftwork import Record, Records, UserError
 from graftwork_audio.layouts import Layout, Row
-from graftwork_audio.layouts.fields import USUAL_NAMES, span, split_of
+from graftwork_audio.layouts.fields import USUAL_NAMES, make_row
 from graftwork_audio.layouts.files import split_within
 
 _TIMES = {
@@ -45,21 +44,11 @@ class RecordFile(Layout):
                 yield row
 
     def _row(self, record: Record, column: dict[str, str]) -> Row:
-        start, end = span(*(record.text(column.get(role)) for role in _TIMES))
-        row = Row(
-            record.place,
-            Path(record.place.rpartition(":")[0]).parent,  # of its own shard
-            audio=_audio(record, column.get("audio")),
-            text=record.text(column["text"]),
-            speaker=record.text(column.get("speaker")),
-            split=split_of(record.text(column.get("split"))),
-            start=start,
-            end=end,
-            voice_description=record.text(column.get("voice_description")),
-        )
-        if "codes" in column and record.get(column["codes"]) != "":
-            return replace(row, codes=record.get(column["codes"]))
-        return row
+        folder = Path(record.place.rpartition(":")[0]).parent  # the folder of the record's own shard
+        audio = _audio(record, column.get("audio"))
+        codes = record.get(column["codes"]) if "codes" in column else None
+        cells = {role: record.text(name) for role, name in column.items() if role not in ("audio", "codes")}
+        return make_row(record.place, folder, audio, None if codes == "" else codes, cells)
 
     def _match(self, records: Records) -> dict[str, str]:
         present, chosen = set(records.columns), dict(self.settings.columns)
@@ -67,9 +56,10 @@ class RecordFile(Layout):
             role: next((names for names in groups if present.intersection(names)), groups[0])
             for role, groups in USUAL_NAMES.items()
         }
-        # Beside codes, an id is only an id. Beside a column that holds the sound, a path only says where it came from.
+        # In a table with codes, an id does not name an audio file.
         if "codes" in present or "codes" in chosen:
             roles["audio"] = USUAL_NAMES["audio"][0]
+        # If a column contains the audio itself, a path column only says where that came from.
         first = next(iter(records), Record({}))
         candidates = present.intersection(USUAL_NAMES["audio"][0]) or present
         if embedded := [name for name in first if name in candidates and _content(first[name])]:
@@ -131,9 +121,9 @@ def _audio(record: Record, name: str | None) -> str | bytes:
 
 
 def _lists_segments(records: Records, audio_names: list[str], chosen: Mapping[str, str]) -> bool:
-    """Whether the rows' times cut their files. Clips that are cut already often keep the times of their source."""
+    """Whether to cut files at the rows' times. Clips that are already cut often keep the times of their source."""
     present = set(records.columns)
-    if {"audio_filepath", "offset"} <= present:  # NeMo's manifests, where it is defined so
+    if {"audio_filepath", "offset"} <= present:  # a NeMo manifest, whose times always cut the file
         return True
     start = next((name for name in _TIMES["start"] if name in present), None)
     audio = chosen.get("audio") or next((name for name in audio_names if name in present), None)

@@ -12,14 +12,14 @@ from graftwork_audio.layouts.files import look_into
 
 _USUAL_FOLDERS = ("wavs", "clips")
 _TRIED_ELSEWHERE = 32
-"""How many of a list's names are tried in each of the other places, of which there may be thousands."""
+"""How many of a list's names are tried in each of the other candidate folders. There may be thousands of those."""
 
 
 @dataclass(frozen=True)
 class Root:
     folder: Path
     suffixes: tuple[str, ...]
-    """The endings of the files, which a name may lack."""
+    """The extensions that the files can have. The list may leave them out."""
     by_speaker: bool = False
     """Whether each speaker's files are in a subfolder of that name."""
 
@@ -47,7 +47,7 @@ def choose_root(folder: Path, clips: Sequence[tuple[str, str]], suffixes: tuple[
     if not clips:
         return beside
 
-    # Lists kept in a folder of their own name clips from the one above it, or from where the trainer is started.
+    # A list in a folder of its own often has paths relative to the parent folder, or to the working directory.
     outside = [Root(folder.absolute().parent, suffixes), Root(Path(), suffixes)]
     inner = _other_folders(folder, suffixes)
     others = [Root(each, suffixes) for each in inner]
@@ -59,7 +59,7 @@ def choose_root(folder: Path, clips: Sequence[tuple[str, str]], suffixes: tuple[
         return usual[0] if usual and not Path(clips[0][0]).suffix else beside
     if roots[0] in outside:
         return roots[0]
-    for name, speaker in tried:  # wav16/ and wav48/ hold different sound
+    for name, speaker in tried:  # wav16/ and wav48/ have the same names but different audio
         paths = sorted({path for root in roots if (path := root.find(name, speaker))})
         if len(paths) > 1:
             raise UserError(f"{name} could be {paths[0]} or {paths[1]}. Write the folder before each name in the list.")
@@ -74,7 +74,7 @@ def _with_most_clips(roots: Sequence[Root], clips: Sequence[tuple[str, str]]) ->
 
 
 def _other_folders(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """Where else a list's clips may be. Nowhere if it has clips in a usual place: those elsewhere were set aside."""
+    """Other folders that may hold a list's clips. If a usual place has clips, any others were set aside on purpose."""
     entries, _ = look_into(folder, follow_links=True)  # what a list names is followed wherever it leads
     if any(entry.name in _USUAL_FOLDERS or entry.suffix.lower() in suffixes for entry in entries):
         return []

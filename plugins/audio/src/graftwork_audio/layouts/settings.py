@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 
 from graftwork import Settings, setting
 from graftwork_audio.layouts.columns import stated_columns
+
+AbsolutePath = Annotated[Path, pydantic.AfterValidator(lambda path: path.expanduser().absolute())]
+"""The type of a path setting that must still work when the run is resumed from another working directory."""
 
 
 class CorpusSettings(Settings):
@@ -24,16 +27,11 @@ class CorpusSettings(Settings):
         {}, "Which column of a table or JSON file has each role, such as task.columns.text=sentence.", reading=True
     )
     ignore_speakers: bool = setting(False, "Read the corpus as if it named no speakers.", reading=True)
-    leave_out: Path | None = setting(
+    leave_out: AbsolutePath | None = setting(
         None,
         "A list from `graftwork audit`, such as audit/flagged.jsonl. The clips that it lists are left out.",
         reading=True,
     )
-
-    @pydantic.field_validator("leave_out")
-    @classmethod
-    def _from_any_folder(cls, path: Path | None) -> Path | None:
-        return path and path.expanduser().absolute()
 
     @pydantic.field_validator("layout", mode="before")
     @classmethod

@@ -1,6 +1,6 @@
-"""Written forms as a language says them: numbers, dates, times, money, units and abbreviations.
+"""Text normalisation: expands numbers, dates, times, money, units and abbreviations into words.
 
-num2words has the words for numbers, and babel the months, units and separators. This finds where they apply.
+num2words has the words for numbers, and babel the months, units and separators. This module finds where they apply.
 """
 
 from __future__ import annotations
@@ -12,6 +12,11 @@ import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
+
+from babel import Locale, dates, localedata
+from babel.lists import format_list
+from babel.numbers import get_currency_name, get_decimal_symbol
+from babel.units import format_unit
 
 from graftwork_audio.languages import iso_code
 from graftwork_audio.spoken.abbreviations import expand_abbreviations
@@ -38,7 +43,7 @@ _FRACTIONS = {
     "es": {"1/2": "medio", "1/3": "un tercio", "2/3": "dos tercios", "1/4": "un cuarto", "3/4": "tres cuartos"},
     "fr": {"1/2": "un demi", "1/3": "un tiers", "2/3": "deux tiers", "1/4": "un quart", "3/4": "trois quarts"},
 }
-_COUNTED = re.compile(r" (?!(?:was|has|is|as|his|its|this|thus)\b)(?:[a-z]+s|people|men|women|children|feet)\b")
+_PLURAL_NOUN = re.compile(r" (?!(?:was|has|is|as|his|its|this|thus)\b)(?:[a-z]+s|people|men|women|children|feet)\b")
 """An English plural, which shows that 1105 before it is not a year."""
 _GERMAN_ENDINGS = {"n": "am im vom zum zur beim dem den des seit ab bis", "": "der die das"}
 """An ordinal's ending, by the word before it."""
@@ -63,8 +68,6 @@ def spoken_form(text: str, language: str, *, numbers: bool = True) -> str:
 
 @functools.cache
 def _reader(language: str) -> _Reader | None:
-    from babel import localedata
-
     return _Reader(language) if localedata.exists(iso_code(language)) else None
 
 
@@ -72,23 +75,23 @@ class _Reader:
     """Each rule is a pattern, and a method that gets its match. Earlier rules leave plain numbers for later ones."""
 
     def __init__(self, language: str) -> None:
-        from babel import Locale, dates, localedata, numbers
-
         self.code = iso_code(language)
-        variety = "_".join([self.code, *language.upper().split("-")[1:2]])
-        self.locale = locale = Locale.parse(variety if localedata.exists(variety) else self.code)
-        self.variety, self.decimal = variety, numbers.get_decimal_symbol(locale)
+        dialect = "_".join([self.code, *language.upper().split("-")[1:2]])
+        self.locale = locale = Locale.parse(dialect if localedata.exists(dialect) else self.code)
+        self.dialect, decimal = dialect, get_decimal_symbol(locale)
+        self.conjunction = f" {format_list(['', ''], locale=locale).strip()} "
         self.has_dotted_days = "d." in dates.get_date_format("long", locale).pattern
         self.is_month_first = dates.get_date_format("short", locale).pattern.startswith("M")
         full, short = (dates.get_month_names(width, locale=locale) for width in ("wide", "abbreviated"))
+        self.month_names = full
         self.months = {names[n].rstrip("."): full[n] for names in (short, full) for n in names if full[n].isalpha()}
         if self.code == "en":
             self.months["Sept"] = full[9]
 
         month = rf"(?P<month>{'|'.join(map(re.escape, sorted(self.months, key=len, reverse=True))) or '(?!)'})"
         abbreviated = "|".join(re.escape(name) for name, long in self.months.items() if name != long) or "(?!)"
-        group = {".": ",", ",": "[ .]"}.get(self.decimal, "[.,]")
-        fraction = r"[.,]" if self.decimal == "," else r"\."  # 3.5 is not a group of thousands in any language
+        group = {".": ",", ",": "[ .]"}.get(decimal, "[.,]")
+        fraction = r"[.,]" if decimal == "," else r"\."  # 3.5 is not a group of thousands in any language
         number = rf"(?P<whole>[1-9]\d{{0,2}}(?:{group}\d{{3}})+(?!\d)|\d+)(?:{fraction}(?P<fraction>\d+))?"
         start, day = r"(?<![\w.,:/])", r"(?P<day>[12]\d|3[01]|0?[1-9])"
         year = r"(?:,? (?P<year>[12]\d{3})\b)?"
@@ -101,7 +104,7 @@ class _Reader:
         if not locale.currency_formats["standard"].pattern.startswith("¤"):
             money.reverse()  # in 3 € 50, the sign belongs where the language usually has it
         rules: list[tuple[str, Callable[[re.Match[str]], str]]] = [
-            (r"&", self._and),
+            (r"&", lambda _: self.conjunction),
             (rf"{start}(?P<y>\d{{4}})-(?P<m>\d\d)-(?P<d>\d\d)\b", self._numeric_date),
             (rf"{start}(?P<d>\d\d?)(?P<mark>[./])(?P<m>\d\d?)(?P=mark)(?P<y>\d{{4}})\b", self._numeric_date),
             (rf"\b({abbreviated})\.(?= \d)|(?<=[\d.] )({abbreviated})\.(?!$)", lambda match: match[1] or match[2]),
@@ -121,8 +124,8 @@ class _Reader:
         if self.code == "de":
             articles = "|".join(" ".join(_GERMAN_ENDINGS.values()).split())
             rules.append((rf"\b(?P<before>(?i:{articles}) )(?P<day>\d{{1,3}})\.(?= \w)", self._german_ordinal))
-        if suffix := {"en": "st|nd|rd|th", "fr": "er|ème|e", "nl": "ste|de|e"}.get(self.code, r"\.?º"):
-            rules.append((rf"\b([1-9]\d{{0,2}}(?:{group}\d{{3}}){{1,2}}|\d{{1,9}})(?:{suffix})\b", self._ordinal))
+        suffix = {"en": "st|nd|rd|th", "fr": "er|ème|e", "nl": "ste|de|e"}.get(self.code, r"\.?º")
+        rules.append((rf"\b([1-9]\d{{0,2}}(?:{group}\d{{3}}){{1,2}}|\d{{1,9}})(?:{suffix})\b", self._ordinal))
         if group == "[ .]":  # espeak-ng would read each group as a number of its own
             rules.append((rf"{start}[1-9]\d{{0,2}}(?: \d{{3}})+(?!\d)", lambda match: match[0].replace(" ", "")))
         self.rules = [(re.compile(pattern), rule) for pattern, rule in rules]
@@ -136,7 +139,7 @@ class _Reader:
     def words(self, number: Any, form: str = "cardinal", **options: Any) -> str:
         from num2words import CONVERTER_CLASSES, num2words
 
-        language = self.variety if self.variety in CONVERTER_CLASSES else self.code
+        language = self.dialect if self.dialect in CONVERTER_CLASSES else self.code
         try:
             said = num2words(number, lang=language, to=form, **options)
         except Exception as error:  # its languages differ in what they offer, and in what they raise for the rest
@@ -160,7 +163,7 @@ class _Reader:
 
     def _counts_things(self, match: re.Match[str]) -> bool:
         follows_preposition = match.string[: match.start()].lower().endswith(("in ", "since ", "the "))
-        return self.code == "en" and bool(_COUNTED.match(match.string, match.end())) and not follows_preposition
+        return self.code == "en" and bool(_PLURAL_NOUN.match(match.string, match.end())) and not follows_preposition
 
     def _ordinal(self, match: re.Match[str]) -> str:
         return self.words(int(re.sub(r"\D", "", match[1])), "ordinal")
@@ -174,44 +177,33 @@ class _Reader:
         if above >= below or not (said or self.code == "en"):
             return match[0]
         said = said or f"{self.words(above)} {self.words(below, 'ordinal')}{'s' if above > 1 else ''}"
-        return f"{match['whole']}{self._and(match)}{said}" if match["whole"] else said
+        return f"{match['whole']}{self.conjunction}{said}" if match["whole"] else said
 
     def _short_date(self, match: re.Match[str]) -> str:
-        from babel.dates import get_month_names
-
-        return f"{match['day']}. {get_month_names('wide', locale=self.locale)[int(match['m'])]}"
+        return f"{match['day']}. {self.month_names[int(match['m'])]}"
 
     def _digits(self, digits: str) -> str:
         return " ".join(self.words(int(digit)) for digit in digits)
 
     def _with_fraction(self, said: str, whole: str, fraction: str) -> str:
-        """Digit by digit where the language says 7.7 so, since a float would lose the zero of 1.50."""
-        seven = re.escape(self.words(7))
-        if point := re.fullmatch(rf"{seven} (.+) {seven}", self.words(7.7)):
-            return f"{said} {point[1]} {self._digits(fraction)}"
-        # Some languages are given two decimals, as 7.70, and lose the zero of 7.07.
-        if point := re.fullmatch(rf"{seven}(.+){re.escape(self.words(70))}", self.words(7.7)):
+        """Say the decimals digit by digit if the language says 7.7 that way. A float would lose the zero of 1.50."""
+        seven, seventy = re.escape(self.words(7)), re.escape(self.words(70))
+        # In some languages num2words always says two decimals, 7.70, and would lose the zero of 7.07.
+        if point := re.fullmatch(f"{seven}(.+)(?: {seven}|{seventy})", self.words(7.7)):
             return f"{said} {point[1].strip()} {self._digits(fraction)}"
         return self.words(float(f"{whole}.{fraction}"))
 
     def _year(self, digits: str) -> str:
         return self.words(int(digits), "year" if self.code in ("en", "de", "nl", "da") else "cardinal")
 
-    def _and(self, match: re.Match[str]) -> str:
-        from babel.lists import format_list
-
-        return f" {format_list(['', ''], locale=self.locale).strip()} "
-
     def _minus(self, match: re.Match[str]) -> str:
         return self.words(-7).removesuffix(self.words(7)).strip() + " "
 
     def _numeric_date(self, match: re.Match[str]) -> str:
-        from babel.dates import format_date
-
         day, month = int(match["d"]), int(match["m"])
         if self.is_month_first and match.groupdict().get("mark") == "/" and day <= 12:
             day, month = month, day
-        return format_date(datetime.date(int(match["y"]), month, day), "long", self.locale)
+        return dates.format_date(datetime.date(int(match["y"]), month, day), "long", self.locale)
 
     def _day_and_month(self, match: re.Match[str]) -> str:
         before, day = match["before"] or "", int(match["day"])
@@ -244,7 +236,7 @@ class _Reader:
             hour = f"{'ein' if hour == 'eins' else hour} Uhr"
         elif clock == "uur":
             hour = f"{hour} uur"
-        half_of_day = {"a": " A-M", "p": " P-M"}.get(clock[:1], "")  # apart, the A is read as the article
+        half_of_day = {"a": " A-M", "p": " P-M"}.get(clock[:1], "")  # a separate A would be read as the article
         if clock.endswith(".") and match.end() == len(match.string):
             half_of_day += "."
         if not minute:
@@ -258,24 +250,20 @@ class _Reader:
         return value, self.words(int(written)) if _YEAR.fullmatch(written) else written
 
     def _money(self, match: re.Match[str]) -> str:
-        from babel.numbers import get_currency_name
-
         currency, (value, written) = _CURRENCIES.get(match["currency"], match["currency"]), self._amount(match)
         scale = match["scale"] or _SCALE_LETTERS.get((match["letter"] or "").lower(), "")
         try:
             if scale or len(match["fraction"] or "") > 2:
                 name = self.words(Decimal("7.00"), "currency", currency=currency, separator="|").partition("|")[0]
                 return f"{written} {scale} {name.removeprefix(self.words(7))}"
-            exact = value.quantize(Decimal("0.01"))  # an integer would be taken for cents
+            exact = value.quantize(Decimal("0.01"))  # num2words would take an integer for cents
             if value == int(value):
                 return self.words(exact, "currency", currency=currency, separator="|").partition("|")[0].strip()
-            return self.words(exact, "currency", currency=currency, separator=self._and(match).rstrip())
+            return self.words(exact, "currency", currency=currency, separator=self.conjunction.rstrip())
         except LookupError:
             return f"{written} {scale} {get_currency_name(currency, value, self.locale)}"
 
     def _unit(self, match: re.Match[str]) -> str:
-        from babel.units import format_unit
-
         value, written = self._amount(match)
         said = format_unit(value, _UNITS[match["unit"]], "long", format="0", locale=self.locale)
         return re.sub(r"\d+", written, said, count=1)

@@ -44,13 +44,13 @@ _TITLES = "Mr. Mrs. Ms. Dr. Prof. Sr. Sra. Srta. Dra. M. Sig. Dott. dhr. mevr. D
 
 def ends_with_title(text: str, language: str) -> bool:
     last = "".join(text.split()[-1:]).lstrip("(\"'“‘«")
-    is_listed = last in _WORDS.get(language, ()) or last.lower() in _WORDS.get(language, ())
-    is_in_english = language == "en" and last in ("Dr.", "Sr.")  # also drive and senior, which pysbd tells apart
-    return is_listed and last in _TITLES.split() and not is_in_english
+    words = _WORDS.get(language, ())
+    is_ambiguous = language == "en" and last in ("Dr.", "Sr.")  # also drive and senior, which pysbd tells apart
+    return (last in words or last.lower() in words) and last in _TITLES.split() and not is_ambiguous
 
 
 def _follows_name(before: list[str]) -> bool:
-    """A sentence's first word has a capital without being a name: Ask Dr. van Dijk."""
+    """Whether these words end in a name. A sentence's first word need not be one, as in "Ask Dr. van Dijk"."""
     if not before or not before[-1][-1].isalnum():
         return False
     is_first = len(before) == 1 or before[-2].endswith((".", "!", "?"))
@@ -72,7 +72,9 @@ def expand_abbreviations(text: str, language: str) -> str:
             starts_sentence = bool(_SENTENCE_START.match(after))
             if starts_sentence or not after[:1].isupper():
                 said, ends_sentence = _AFTER_A_NAME[short], ends_sentence or starts_sentence
-        return said + ("." if ends_sentence else " " if text[match.end() : match.end() + 1].isalnum() else "")
+        if ends_sentence:
+            return f"{said}."
+        return f"{said} " if text[match.end() : match.end() + 1].isalnum() else said
 
     text = _pattern(language).sub(expand, text)
     return re.sub(r"\bNo\. ?(?=\d)", "number ", text) if language == "en" else text
@@ -80,7 +82,7 @@ def expand_abbreviations(text: str, language: str) -> str:
 
 @functools.cache
 def _pattern(language: str) -> re.Pattern[str]:
-    """With a capital at the start of a sentence, and spaces after inner dots: Z. B."""
+    """Match the abbreviations, also with a leading capital or with spaces after inner dots, as in Z. B."""
     forms = {form for short in _WORDS[language] for form in (short, short[0].upper() + short[1:])}
     patterns = [
         re.escape(form[:-1]).replace(r"\.", r"\. ?") + (r"\." if form[-1] == "." else rf"{re.escape(form[-1])}(?!\w)")

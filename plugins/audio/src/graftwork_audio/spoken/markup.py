@@ -1,7 +1,8 @@
-"""What is written for the eye: Markdown's emphasis, and Roman numerals."""
+"""Notation that is not read out as it is written: Markdown's emphasis, and Roman numerals."""
 
 from __future__ import annotations
 
+import itertools
 import re
 
 _EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|_{1,2}|`|~~)(?=[^\s*_])(.{1,500}?)(?<=\S)\1(?![\w*])")
@@ -37,6 +38,4 @@ def with_arabic_numerals(text: str, language: str) -> str:
 
 def _value(numeral: str) -> int:
     values = [_VALUES[letter] for letter in numeral]
-    return sum(
-        -value if value < following else value for value, following in zip(values, [*values[1:], 0], strict=True)
-    )
+    return sum(-value if value < following else value for value, following in itertools.pairwise([*values, 0]))

@@ -15,6 +15,7 @@ import pydantic
 
 from graftwork import Example, Item, Settings, Source, UserError, atomic, cache_root, hash_path, setting, track
 from graftwork_audio.languages import ENGLISH, name_of, primary
+from graftwork_audio.layouts.settings import AbsolutePath
 from graftwork_audio.prompts import split_sentences
 from graftwork_audio.spoken import spoken_form
 from graftwork_audio.teacher.piper import PiperVoice
@@ -27,7 +28,7 @@ log = logging.getLogger("graftwork")
 
 ENOUGH_MINUTES = 20
 """With less speech than this, a new model does not learn to say sentences that it has not heard."""
-_FEWEST_SENTENCES, _MOST_SENTENCES = 10, 20_000
+_MIN_SENTENCES, _MAX_SENTENCES = 10, 20_000
 _LONGEST_SENTENCE = 200
 _PEAK = 0.7
 
@@ -38,23 +39,16 @@ class TeacherSettings(Settings):
     teacher: str | None = setting(
         None, "A Piper voice that teaches pronunciation to a small corpus: a name such as en_US-john-medium, or a file."
     )
-    teacher_text: Path | None = setting(
+    teacher_text: AbsolutePath | None = setting(
         None, "A text file for the teacher to read. By default, 1,000 English sentences."
     )
     teacher_share: float = setting(0.6, "The share of training examples that come from the teacher.", gt=0, lt=1)
 
-    # A run may be resumed from another folder.
-
     @pydantic.field_validator("teacher")
     @classmethod
     def _absolute_file(cls, name: str | None) -> str | None:
-        is_file = name and name.lower().endswith(".onnx")
-        return str(Path(name).expanduser().absolute()) if name and is_file else name
-
-    @pydantic.field_validator("teacher_text")
-    @classmethod
-    def _absolute_text(cls, path: Path | None) -> Path | None:
-        return path and path.expanduser().absolute()
+        """A run may be resumed from another working directory."""
+        return str(Path(name).expanduser().absolute()) if name and name.lower().endswith(".onnx") else name
 
 
 class Teacher:
@@ -131,13 +125,12 @@ def warn_of_little_speech(examples: Iterable[Example]) -> None:
 
 
 def _read_sentences(path: Path, language: str) -> list[str]:
-    place = f"task.teacher_text={path}"
     text = Source(path).text()
     sentences = list(dict.fromkeys(split_sentences(text, _LONGEST_SENTENCE, language)))
-    if not _FEWEST_SENTENCES <= len(sentences) <= _MOST_SENTENCES:
+    if not _MIN_SENTENCES <= len(sentences) <= _MAX_SENTENCES:
         raise UserError(
             f"it has {len(sentences):,} different sentences. "
-            f"Give {_FEWEST_SENTENCES} to {_MOST_SENTENCES:,}, each with its full stop; about 1,000 is a good number.",
-            place=place,
+            f"Give {_MIN_SENTENCES} to {_MAX_SENTENCES:,}, each with its full stop; about 1,000 is a good number.",
+            place=f"task.teacher_text={path}",
         )
     return sentences

@@ -17,6 +17,8 @@ from graftwork_audio.runtime import onnx_session
 REPOSITORY = "rhasspy/piper-voices"
 _HUB_NAME = re.compile(r"(?P<locale>(?P<family>[a-z]+)_[A-Z]+)-(?P<speaker>\w+)-(?P<quality>x_low|low|medium|high)")
 _PAD, _START, _END = "_", "^", "$"
+_DEFAULT_SCALES = {"noise_scale": 0.667, "length_scale": 1.0, "noise_w": 0.8}
+"""In the order of the graph's input `scales`."""
 
 
 class PiperVoice:
@@ -24,8 +26,8 @@ class PiperVoice:
 
     def __init__(self, name: str) -> None:
         self._place = f"task.teacher={name}"
-        if Path(name).expanduser().is_file():
-            self.path = Path(name).expanduser()
+        self.path = Path(name).expanduser()
+        if self.path.is_file():
             config_path = Path(f"{self.path}.json")
             self.licence = f"the file MODEL_CARD that came with {self.path}"
         elif parts := _HUB_NAME.fullmatch(name):
@@ -60,8 +62,8 @@ class PiperVoice:
         except Exception as error:  # onnxruntime's errors have no common base class
             cause = f"onnxruntime cannot load it ({first_line(error)}). Copy the voice again."
             raise UserError(cause, place=self._place) from error
-        inference = {"noise_scale": 0.667, "length_scale": 1.0, "noise_w": 0.8} | self.config.get("inference", {})
-        scales = np.array([inference[name] for name in ("noise_scale", "length_scale", "noise_w")], np.float32)
+        chosen = self.config.get("inference", {})
+        scales = np.array([chosen.get(name, default) for name, default in _DEFAULT_SCALES.items()], np.float32)
         for text in texts:
             ids = self.ids(text)
             feed = {

@@ -13,7 +13,7 @@ COUNT = 1000
 
 
 def english_sentences() -> list[str]:
-    """Always the same. Each list of words is used up before any of its words comes again."""
+    """The result is deterministic. Every word of a list is used before any is repeated."""
     content = tomllib.loads(resources.files(__package__).joinpath("english.toml").read_text(encoding="utf-8"))
     generator = random.Random(0)
     supplies = {kind: _shuffled_forever(words, generator) for kind, words in content["words"].items()}

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import re
 from abc import ABC, abstractmethod
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pydantic
+import torch
 from torch import Tensor, nn
 
 from graftwork import Settings, UserError, component, model_loaded, setting
@@ -70,7 +72,7 @@ class Vocoder(ABC):
         """A module on the CPU that computes the same, for any number of frames, and that `torch.export` can take."""
         raise UserError(f"{type(self).__name__} cannot be put in an ONNX graph. Choose another vocoder.")
 
-    def require(self, **trained_for: float) -> None:
+    def require(self, **trained_for: float | None) -> None:
         """Refuse a run whose mel differs in any of these fields of `Mel`: the result would be noise."""
         differences = ", ".join(
             f"{name} {value:g} against {getattr(self.mel, name):g}"
@@ -81,6 +83,29 @@ class Vocoder(ABC):
             raise UserError(
                 f"vocoder_path={self.path}: the vocoder was trained on other mels than this run ({differences}). "
                 "Use one that matches, or leave out vocoder and vocoder_path."
+            )
+
+
+class ModuleVocoder(Vocoder):
+    """The base of the built-in vocoders, each of which runs one torch module."""
+
+    network: nn.Module
+
+    @torch.no_grad()
+    def __call__(self, mel: Tensor, *pitch: Any) -> Tensor:
+        if not len(mel):
+            return mel.new_zeros(0, dtype=torch.float32)
+        with torch.autocast(mel.device.type, enabled=False):  # 16 bits are too few for phases, and add audible noise
+            samples: Tensor = self.network.to(mel.device)(mel.float(), *pitch)
+        return samples
+
+    def exportable(self) -> nn.Module:
+        return copy.deepcopy(self.network).cpu()
+
+    def refuse_weights(self, name: str) -> None:
+        if self.path:
+            raise UserError(
+                f"vocoder_path={self.path}: {name} takes no weights. Add vocoder=vocos or hifigan, or leave it out."
             )
 
 
@@ -99,7 +124,7 @@ def vocoder_name(options: VocoderOptions, has_pitch: bool) -> str:
 
 
 def bounded(mel: Tensor) -> Tensor:
-    """An untrained model's log-mels may overflow. Those of sound in [-1, 1] stay within these limits."""
+    """Clamp log-mels to the range that audio in [-1, 1] can have. An untrained model's output may overflow."""
     return mel.float().nan_to_num(-20.0).clamp(-20.0, 6.0)
 
 

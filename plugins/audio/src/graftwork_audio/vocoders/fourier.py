@@ -8,6 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from graftwork_audio.mels import Mel
+
+
+def covered_filters(mel: Mel) -> Tensor:
+    """[bins, F]: the mel filters, without the high frequencies that none of them covers."""
+    return mel.filters[:, : int(mel.filters.any(0).nonzero().max()) + 1].clone()
+
+
+def filter_shares(filters: Tensor) -> Tensor:
+    """[bins, F]: each filter's share of each frequency. It spreads a value for each mel bin over the bin's triangle."""
+    return filters / filters.sum(0).clamp(min=1e-12)
+
 
 def overlap_add(frames: Tensor, hop: int) -> Tensor:
     """[T, window] -> [T + hops − 1, hop], where a window spans `hops` hops."""
@@ -36,7 +48,7 @@ class Fourier(nn.Module):
             self.register_buffer(name, tensor.float().contiguous(), persistent=False)
 
     def coverage(self, frames: int) -> Tensor:
-        """The summed squares of the windows, shaped as `to_samples`."""
+        """The overlap-added squares of the windows, in the shape that `to_samples` returns."""
         return overlap_add(self.window.square().expand(frames, -1), self.hop)
 
     def to_samples(self, spectrum: Tensor) -> Tensor:

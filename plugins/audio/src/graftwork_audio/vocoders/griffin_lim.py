@@ -8,18 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graftwork import UserError
 from graftwork_audio.mels import Mel
-from graftwork_audio.vocoders import Vocoder, bounded
-from graftwork_audio.vocoders.fourier import Fourier, overlap_add
+from graftwork_audio.vocoders import ModuleVocoder, bounded
+from graftwork_audio.vocoders.fourier import Fourier, covered_filters, filter_shares, overlap_add
 
 _UNMIXING_ROUNDS, _PHASE_ROUNDS, _MOMENTUM = 30, 48, 0.95
-_FIRST_PHASES = 127
-"""Frames of random phases, which repeat: a graph can hold those, and cannot draw as torch does."""
+_INITIAL_PHASE_FRAMES = 127
+"""This many frames of random phases are stored and repeated, because an ONNX graph cannot draw torch's numbers."""
 
 
 class _FastFourier(nn.Module):
-    """As `Fourier`, by FFT. A module, because a server can pause or drop long work only where one is called."""
+    """Like `Fourier`, but by FFT. It is a module because a server can pause or cancel work only at a module call."""
 
     window: Tensor
 
@@ -41,32 +40,33 @@ class _Search(nn.Module):
     """T frames, and the F frequencies that the mel filters cover."""
 
     filters: Tensor
-    first_phases: Tensor
+    initial_phases: Tensor
 
     def __init__(self, mel: Mel) -> None:
         super().__init__()
-        # Only windows that overlap by three quarters constrain each other's phases well: add frames between.
-        self.finer = 2 if mel.fft < 4 * mel.hop and mel.hop % 2 == 0 else 1
-        self.hop, frequencies = mel.hop // self.finer, int(mel.filters.any(0).nonzero().max()) + 1
+        # Windows constrain each other's phases well only if they overlap by three quarters. If not, double the frames.
+        self.oversampling = 2 if mel.fft < 4 * mel.hop and mel.hop % 2 == 0 else 1
+        self.hop = mel.hop // self.oversampling
+        self.register_buffer("filters", covered_filters(mel))
+        frequencies = self.filters.shape[1]
         self.fast = _FastFourier(mel.window, self.hop, frequencies)
-        self.register_buffer("filters", mel.filters[:, :frequencies].clone())
-        phases = torch.rand(_FIRST_PHASES, frequencies, generator=torch.Generator().manual_seed(0))
-        self.register_buffer("first_phases", 2 * torch.pi * phases)
+        phases = torch.rand(_INITIAL_PHASE_FRAMES, frequencies, generator=torch.Generator().manual_seed(0))
+        self.register_buffer("initial_phases", 2 * torch.pi * phases)
 
     def forward(self, mel: Tensor) -> Tensor:
         log_mel = bounded(mel)
-        if self.finer > 1:
-            log_mel = F.interpolate(log_mel.T[None], scale_factor=self.finer, mode="linear")[0].T
+        if self.oversampling > 1:
+            log_mel = F.interpolate(log_mel.T[None], scale_factor=self.oversampling, mode="linear")[0].T
         frames, window = log_mel.shape[0], self.fast.window
         coverage = overlap_add(window.square().expand(frames, -1), self.hop).clamp(min=1e-2)
-        phases = self.first_phases[torch.arange(frames, device=mel.device) % _FIRST_PHASES]
+        phases = self.initial_phases[torch.arange(frames, device=mel.device) % _INITIAL_PHASE_FRAMES]
         samples = self.search(self.magnitudes(log_mel.exp()), phases, coverage).flatten()
         start = (len(window) - self.hop) // 2
         return samples[start : start + frames * self.hop]
 
     def magnitudes(self, mel: Tensor) -> Tensor:
         """[T, bins] -> a spectrum [T, F] with that mel. Multiplicative updates keep it smooth and positive."""
-        shares = self.filters / self.filters.sum(0).clamp(min=1e-12)
+        shares = filter_shares(self.filters)
         magnitudes = (mel / self.filters.sum(1)) @ shares
         for _ in range(_UNMIXING_ROUNDS):
             magnitudes = magnitudes * ((mel / (magnitudes @ self.filters.T).clamp(min=1e-12)) @ shares)
@@ -85,7 +85,7 @@ class _Search(nn.Module):
 
 
 class _SearchInGraph(_Search):
-    """The same without complex numbers and FFTs, and with a loop that stays one."""
+    """The same search for ONNX: without complex numbers or FFTs, and with a loop that the export does not unroll."""
 
     def __init__(self, mel: Mel) -> None:
         super().__init__(mel)
@@ -104,21 +104,11 @@ class _SearchInGraph(_Search):
         return self.fourier.to_samples(wanted) / coverage
 
 
-class GriffinLim(Vocoder):
+class GriffinLim(ModuleVocoder):
     def __init__(self, mel: Mel, path: Path | None) -> None:
-        if path:
-            raise UserError(
-                f"vocoder_path={path}: griffin-lim takes no weights. Add vocoder=vocos or hifigan, or leave it out."
-            )
         super().__init__(mel, path)
-        self._search = _Search(mel)
-
-    def __call__(self, mel: Tensor) -> Tensor:
-        if not len(mel):
-            return mel.new_zeros(0, dtype=torch.float32)
-        with torch.autocast(mel.device.type, enabled=False):
-            samples: Tensor = self._search.to(mel.device)(mel)
-        return samples
+        self.refuse_weights("griffin-lim")
+        self.network = _Search(mel)
 
     def exportable(self) -> nn.Module:
         return _SearchInGraph(self.mel)

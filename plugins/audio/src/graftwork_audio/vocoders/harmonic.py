@@ -11,11 +11,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from graftwork import UserError
 from graftwork_audio.mels import Mel
 from graftwork_audio.pitch import HIGHEST, LOWEST, pulse_train
-from graftwork_audio.vocoders import Vocoder, bounded
-from graftwork_audio.vocoders.fourier import Fourier
+from graftwork_audio.vocoders import ModuleVocoder, bounded
+from graftwork_audio.vocoders.fourier import Fourier, covered_filters, filter_shares
 
 _ROUNDS = 4
 _NOISY_ABOVE, _TRANSITION = 5000.0, 700.0
@@ -23,7 +22,7 @@ _NOISY_ABOVE, _TRANSITION = 5000.0, 700.0
 _ENVELOPE_SECONDS = 0.005
 """The envelope's cepstrum fades out by this delay, so that it has formants and no harmonics."""
 _NOISE_FRAMES = 127
-"""Frames of noise, which repeat: a graph can hold those, and cannot draw as torch does."""
+"""This many frames of noise are stored and repeated, because an ONNX graph cannot draw torch's random numbers."""
 
 
 class _SourceFilter(nn.Module):
@@ -38,21 +37,20 @@ class _SourceFilter(nn.Module):
     def __init__(self, mel: Mel) -> None:
         super().__init__()
         self.rate, self.hop, self.fft = mel.sample_rate, mel.hop, mel.fft
-        frequencies = int(mel.filters.any(0).nonzero().max()) + 1
-        filters = mel.filters[:, :frequencies]
-        shares = filters / filters.sum(0).clamp(min=1e-12)  # [bins, F]: spreads a value of each bin over its triangle
+        filters = covered_filters(mel)
+        frequencies = filters.shape[1]
         hertz = torch.arange(frequencies) * mel.sample_rate / mel.fft
         self.fourier = Fourier(mel.window, mel.hop, frequencies)
-        self.register_buffer("filters", filters.clone())
-        self.register_buffer("shares", shares)
+        self.register_buffer("filters", filters)
+        self.register_buffer("shares", filter_shares(filters))
         self.register_buffer("minimum_phase", _minimum_phase(mel)[:, :frequencies].clone())
         self.register_buffer("periodic", torch.sigmoid((_NOISY_ABOVE - hertz) / _TRANSITION))
         self.register_buffer("noise", torch.randn(_NOISE_FRAMES, mel.hop, generator=torch.Generator().manual_seed(0)))
 
     def forward(self, mel: Tensor, pitch: Tensor) -> Tensor:
         """[T, bins], [T, 2] -> [T × hop]"""
-        log_mel, frames = bounded(mel), mel.shape[0]
-        coverage = self.fourier.coverage(frames).clamp(min=1e-2)  # [rows, hop], as all samples here are laid out
+        log_mel, pitch, frames = bounded(mel), pitch.float(), mel.shape[0]
+        coverage = self.fourier.coverage(frames).clamp(min=1e-2)  # [rows, hop], like all samples in this class
         rows = torch.arange(coverage.shape[0], device=mel.device)
         pulses = self.fourier.to_spectrum(self.pulses(pitch[:, 0], rows), frames)
         noise = self.fourier.to_spectrum(self.noise[rows % _NOISE_FRAMES], frames)
@@ -64,10 +62,10 @@ class _SourceFilter(nn.Module):
 
         # Overlapping frames blur each other's gains, so the sound is analysed and corrected a few times.
         wanted = log_mel.exp()
-        samples = self.fourier.to_samples(self.matched(spectrum, wanted)) / coverage
+        samples = self.fourier.to_samples(self.match_mel(spectrum, wanted)) / coverage
         for _ in range(_ROUNDS - 1):
             spectrum = self.fourier.to_spectrum(samples, frames)
-            samples = self.fourier.to_samples(self.matched(spectrum, wanted)) / coverage
+            samples = self.fourier.to_samples(self.match_mel(spectrum, wanted)) / coverage
         start = (self.fft - self.hop) // 2
         return samples.flatten()[start : start + frames * self.hop]
 
@@ -75,17 +73,17 @@ class _SourceFilter(nn.Module):
         """F0 at the frames' centres [T] -> samples [rows, hop]"""
         hertz = hertz.nan_to_num(LOWEST).clamp(LOWEST, HIGHEST)
         within = torch.arange(self.hop, device=hertz.device)
-        place = (rows[:, None] + (within - self.fft / 2) / self.hop).clamp(min=0)  # in frames
-        before = place.floor().long()
+        position = (rows[:, None] + (within - self.fft / 2) / self.hop).clamp(min=0)  # in frames
+        before = position.floor().long()
         last = hertz.shape[0] - 1
         earlier, later = hertz[before.clamp(max=last)], hertz[(before + 1).clamp(max=last)]
-        each = earlier + (later - earlier) * (place - before)
-        cycles = (each / self.rate).cumsum(1)
+        per_sample = earlier + (later - earlier) * (position - before)
+        cycles = (per_sample / self.rate).cumsum(1)
         # Whole cycles are dropped between rows, or float32 would lose the phase in a long sentence.
         gained = cycles[:, -1:] - cycles[:, -1:].round()
-        return pulse_train(cycles + (gained.cumsum(0) - gained), each, self.rate)
+        return pulse_train(cycles + (gained.cumsum(0) - gained), per_sample, self.rate)
 
-    def matched(self, spectrum: Tensor, wanted: Tensor) -> Tensor:
+    def match_mel(self, spectrum: Tensor, wanted: Tensor) -> Tensor:
         real, imaginary = spectrum.chunk(2, 1)
         found = (real * real + imaginary * imaginary + 1e-14).sqrt() @ self.filters.T
         return spectrum * ((wanted / found) @ self.shares).repeat(1, 2)
@@ -98,36 +96,22 @@ def _rotated(spectrum: Tensor, angles: Tensor) -> Tensor:
 
 
 def _minimum_phase(mel: Mel) -> Tensor:
-    """[bins, fft // 2 + 1]: from a log-mel to the phase of the minimum-phase filter of its envelope. That is linear."""
+    """[bins, fft // 2 + 1]: the linear map from a log-mel to the phase of its envelope's minimum-phase filter."""
     peaks = mel.filters.argmax(1)
     shares = mel.filters.clone()
-    shares[0, : peaks[0] + 1] += 1  # the envelope is level beyond the outer filters
+    shares[0, : peaks[0] + 1] += 1  # the envelope is flat beyond the outer filters
     shares[-1, peaks[-1] :] += 1
-    cepstra = torch.fft.irfft(shares / shares.sum(0).clamp(min=1e-12), mel.fft)
+    cepstra = torch.fft.irfft(filter_shares(shares), mel.fft)
     delays = torch.arange(mel.fft) / (_ENVELOPE_SECONDS * mel.sample_rate)
     causal = torch.where((delays > 0) & (delays < 1), 1 + (torch.pi * delays).cos(), 0)
     phases: Tensor = torch.fft.rfft(cepstra * causal).imag
     return phases
 
 
-class Harmonic(Vocoder):
+class Harmonic(ModuleVocoder):
     needs_pitch = True
 
     def __init__(self, mel: Mel, path: Path | None) -> None:
-        if path:
-            raise UserError(
-                f"vocoder_path={path}: harmonic takes no weights. Add vocoder=vocos or hifigan, or leave it out."
-            )
         super().__init__(mel, path)
-        self._source_filter = _SourceFilter(mel)
-
-    def __call__(self, mel: Tensor, pitch: Tensor | None = None) -> Tensor:
-        assert pitch is not None
-        if not len(mel):
-            return mel.new_zeros(0, dtype=torch.float32)
-        with torch.autocast(mel.device.type, enabled=False):
-            samples: Tensor = self._source_filter.to(mel.device)(mel, pitch.float())
-        return samples
-
-    def exportable(self) -> nn.Module:
-        return _SourceFilter(self.mel)
+        self.refuse_weights("harmonic")
+        self.network = _SourceFilter(mel)

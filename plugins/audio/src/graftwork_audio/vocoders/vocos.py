@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,9 @@ from torch import Tensor, nn
 
 from graftwork import Base, UserError, first_line
 from graftwork_audio.checkpoints import load_checkpoint
+from graftwork_audio.extras import require_extra
 from graftwork_audio.mels import Mel
-from graftwork_audio.vocoders import Vocoder
+from graftwork_audio.vocoders import ModuleVocoder
 from graftwork_audio.vocoders.fourier import Fourier
 
 log = logging.getLogger("graftwork")
@@ -38,7 +38,7 @@ class _Block(nn.Module):
 
 
 class _Network(nn.Module):
-    """The layers have the names of the released files, less `backbone.` and `head.`."""
+    """The layers have the names of the released files, without the prefixes `backbone.` and `head.`."""
 
     def __init__(self, mel: Mel, width: int, inner: int, layers: int) -> None:
         super().__init__()
@@ -57,16 +57,17 @@ class _Network(nn.Module):
         return samples.flatten()[self.margin : self.margin + frames * self.hop]
 
 
-class Vocos(Vocoder):
+class Vocos(ModuleVocoder):
     """From a folder or hub repository with config.yaml and the weights, as the package `vocos` reads them."""
 
     takes_hub_names = True
 
     def __init__(self, mel: Mel, path: Path | None) -> None:
-        super().__init__(mel, path or Path(DEFAULT_WEIGHTS))
+        location = path or Path(DEFAULT_WEIGHTS)
+        super().__init__(mel, location)
         if path is None:
             self.require(sample_rate=22050, hop=256, fft=1024, bins=80, f_min=0, f_max=8000)  # before any download
-        config_file, weights_file = _files(path or Path(DEFAULT_WEIGHTS))
+        config_file, weights_file = _local_files(location) if location.is_absolute() else _download(location.as_posix())
         try:
             config = yaml.safe_load(config_file.read_bytes())
             features, sizes, head = (config[part]["init_args"] for part in ("feature_extractor", "backbone", "head"))
@@ -85,9 +86,10 @@ class Vocos(Vocoder):
             ) from error
 
     def _require_same_mels(self, features: dict[str, Any], head: dict[str, Any]) -> None:
-        sizes = {"hop": head["hop_length"], "fft": head["n_fft"], "bins": features["n_mels"]}
-        self.require(sample_rate=features["sample_rate"], **sizes)
-        self.require(**{name: features[name] for name in ("f_min", "f_max") if name in features})
+        self.require(
+            sample_rate=features["sample_rate"], hop=head["hop_length"], fft=head["n_fft"], bins=features["n_mels"]
+        )
+        self.require(f_min=features.get("f_min"), f_max=features.get("f_max"))
         if any(features.get(name, "slaney") != "slaney" for name in ("mel_scale", "norm")):
             raise UserError(
                 f"vocoder_path={self.path}: the vocoder was trained on other mels than this run's, which have Slaney's "
@@ -100,22 +102,9 @@ class Vocos(Vocoder):
                 *(self.path, self.mel.f_max),
             )
 
-    @torch.no_grad()
-    def __call__(self, mel: Tensor) -> Tensor:
-        if not len(mel):
-            return mel.new_zeros(0, dtype=torch.float32)
-        with torch.autocast(mel.device.type, enabled=False):  # 16 bits are too few for a phase
-            samples: Tensor = self.network.to(mel.device)(mel.float())
-        return samples
 
-    def exportable(self) -> nn.Module:
-        return copy.deepcopy(self.network).cpu()
-
-
-def _files(path: Path) -> tuple[Path, Path]:
+def _local_files(path: Path) -> tuple[Path, Path]:
     """The config and the weights."""
-    if not path.is_absolute():
-        return _download(path.as_posix())
     folder = path if path.is_dir() else path.parent
     candidates = [path] if path.is_file() and path.suffix != ".yaml" else [folder / name for name in _WEIGHTS]
     weights = next((file for file in candidates if file.is_file()), None)
@@ -125,10 +114,9 @@ def _files(path: Path) -> tuple[Path, Path]:
 
 
 def _download(name: str) -> tuple[Path, Path]:
-    try:
-        from graftwork_hf import find_file
-    except ImportError as error:
-        raise UserError(f'Fetching {name} needs an extra. Run `graftwork install "audio[transformers]"`.') from error
+    require_extra("transformers", f"Fetching {name}", "graftwork_hf")
+    from graftwork_hf import find_file
+
     try:
         base = Base(name, "main")
         config = find_file(base, "config.yaml")
