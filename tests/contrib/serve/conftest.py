@@ -1,3 +1,4 @@
+import asyncio
 import functools
 import threading
 from contextlib import ExitStack
@@ -5,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
+import jobs
 import pytest
 
 import graftwork
@@ -31,9 +33,18 @@ def served_run(tmp_path_factory):
     return train
 
 
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    job, _ = jobs.arguments("rerank", folder := tmp_path_factory.mktemp("rerank"))
+    return graftwork.train(**jobs.changed(job, {"train.steps": 1, "train.evaluate_every": 0}), out=folder / "run").path
+
+
 @pytest.fixture
-def serving(served_run):
+def serving(served_run, monkeypatch):
     """Starts a real server on loopback, in a thread: of a kind of served_tasks.py, a run or an index."""
+    # uvicorn polls ten times a second, which would add up to 0.2 seconds to stopping each server.
+    hurried = vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)}
+    monkeypatch.setattr("uvicorn.server.asyncio", SimpleNamespace(**hurried))
     with ExitStack() as stack:
 
         def start(kind="echo", options=(), key=None, grace=60, rerank=None, **limits):

@@ -19,18 +19,16 @@ TEXTS = ["abc def ghi", "gh", "ijk l"]
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    trained = []
-    for task, settings in (("retrieval", {"task.query_prefix": "q ", "task.document_prefix": "d "}), ("rerank", {})):
-        job, _ = jobs.arguments(task, folder := tmp_path_factory.mktemp(task))
-        settings |= {"train.steps": 1, "train.evaluate_every": 0}
-        trained.append(graftwork.train(**jobs.changed(job, settings), out=folder / "run"))
-    build_index(trained[0].path, [{"text": text} for text in TEXTS], index := trained[0].path.with_name("index"))
-    return *trained, index
+    job, _ = jobs.arguments("retrieval", folder := tmp_path_factory.mktemp("retrieval"))
+    settings = {"task.query_prefix": "q ", "task.document_prefix": "d ", "train.steps": 1, "train.evaluate_every": 0}
+    run = graftwork.train(**jobs.changed(job, settings), out=folder / "run")
+    build_index(run.path, [{"text": text} for text in TEXTS], folder / "index")
+    return run, folder / "index"
 
 
 @pytest.mark.parametrize("served", ["run", "index"])
 def test_one_embeddings_object_tells_queries_from_documents(serving, runs, served):
-    run, _, index = runs
+    run, index = runs
     url = serving(run.path if served == "run" else index).url
     queries, documents = (
         [output.values["embedding"] for output in run.predict(TEXTS, {"side": side})] for side in ("query", "document")
@@ -54,12 +52,14 @@ def test_one_embeddings_object_tells_queries_from_documents(serving, runs, serve
 
 
 @pytest.mark.parametrize("served", ["run", "index"])
-def test_cohere_reranks(serving, runs, served):
-    _, reranker, index = runs
-    url = (serving(reranker.path) if served == "run" else serving(index, rerank=str(reranker.path))).url
+def test_cohere_reranks(serving, runs, reranker, served):
+    _, index = runs
+    url = (serving(reranker) if served == "run" else serving(index, rerank=str(reranker))).url
+
+    model = Reranker(reranker)
 
     def expected(texts):
-        return Reranker(reranker.path).score(["abc"] * len(texts), texts).sigmoid().numpy()
+        return model.score(["abc"] * len(texts), texts).sigmoid().numpy()
 
     def in_order(results):
         return [result.relevance_score for result in sorted(results, key=lambda result: result.index)]

@@ -1,4 +1,5 @@
 import base64
+import functools
 import importlib
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -21,15 +22,22 @@ def assert_same(served, output):
         np.testing.assert_allclose(*(soundfile.read(io.BytesIO(sound))[0] for sound in sounds), atol=1e-2)
 
 
-def trained(task, folder, **more):
-    job = importlib.import_module(f"jobs.{task.replace('-', '_')}").job(folder)
-    settings = {key: value for key, value in job.settings.items() if key != "train.epochs"}
-    settings |= {"train.steps": 1, "train.evaluate_every": 0} | {f"task.{key}": value for key, value in more.items()}
-    return job, graftwork.train(task, job.data, out=folder / "run", base=job.base, preset=job.preset, settings=settings)
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    @functools.cache
+    def train(task, **more):
+        folder = tmp_path_factory.mktemp(task)
+        job = importlib.import_module(f"jobs.{task.replace('-', '_')}").job(folder)
+        settings = {key: value for key, value in job.settings.items() if key != "train.epochs"}
+        settings |= {"train.steps": 1, "train.evaluate_every": 0} | {f"task.{key}": more[key] for key in more}
+        run = graftwork.train(task, job.data, out=folder / "run", base=job.base, preset=job.preset, settings=settings)
+        return job, run
+
+    return train
 
 
-def test_documents_and_queries_get_the_vectors_of_predict(serving, tmp_path):
-    job, run = trained("retrieval", tmp_path, query_prefix="query: ", document_prefix="passage: ")
+def test_documents_and_queries_get_the_embeddings_of_predict(serving, trained):
+    job, run = trained("retrieval", query_prefix="query: ", document_prefix="passage: ")
     http = openai.DefaultHttpxClient(trust_env=False, verify=False)
     client = openai.OpenAI(base_url=f"{serving(run.path).url}/v1", api_key="unused", max_retries=0, http_client=http)
     text = job.rows[0]["text"]
@@ -46,8 +54,8 @@ def test_documents_and_queries_get_the_vectors_of_predict(serving, tmp_path):
         assert entry.embedding == pytest.approx(expected, abs=1e-5), (model, given)
 
 
-def test_the_server_does_not_start_without_its_vocoder(cli, tmp_path):
-    _, run = trained("matcha", tmp_path)
+def test_the_server_does_not_start_without_its_vocoder(cli, trained, tmp_path):
+    _, run = trained("matcha")
     (tmp_path / "empty").mkdir()
     for weights in ([], [f"vocoder_path={tmp_path / 'empty'}"]):
         result = cli("serve", run.path, "--port", 0, "vocoder=hifigan", *weights)
@@ -55,8 +63,8 @@ def test_the_server_does_not_start_without_its_vocoder(cli, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["retrieval", "tabular", "matcha", "text2semantic", "speech-lm"])
-def test_served_together_as_predicted_alone(task, serving, tmp_path, monkeypatch):
-    job, run = trained(task, tmp_path)
+def test_served_together_as_predicted_alone(task, serving, trained, monkeypatch):
+    job, run = trained(task)
     server, rows = serving(run.path), [dict(row) for row in job.rows[:2]] * 2
     alone = [run.predict([row])[0] for row in rows[:2]] * 2
 

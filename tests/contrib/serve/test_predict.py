@@ -170,12 +170,12 @@ def test_short_requests_are_answered_in_the_middle_of_a_long_row(serving, short_
 
 
 def test_more_long_requests_than_threads_hold_up_no_short_one_and_all_end(serving, short_turns):
-    server, texts = serving(), [f"long {number}" for number in range(calls.MOST_CALLS + 2)]
+    server, texts = serving(), [f"long {number}" for number in range(calls.MAX_CALLS + 2)]
     longs = []
     for seed, text in enumerate(texts):
         longs.append(begun(server, text, seed=seed + 1))
         until(lambda text=text: [text] in server.task.batches)
-        assert len(server.task.looping) <= calls.MOST_CALLS
+        assert len(server.task.looping) <= calls.MAX_CALLS
     assert said(server, "a") == "a"
     server.task.released.update(texts)
     assert [answer_on(long)[1]["outputs"][0]["values"]["said"] for long in longs] == texts
@@ -268,7 +268,7 @@ def test_stalled_uploads_lock_nobody_out(serving, stall):
 @pytest.mark.parametrize("short_of", ["memory", "handles"])
 def test_the_longest_silent_upload_makes_way(serving, stall, monkeypatch, short_of):
     if short_of == "handles":
-        monkeypatch.setattr(connections, "most_connections", lambda: 10)
+        monkeypatch.setattr(connections, "max_connections", lambda: 10)
     server = serving(body=1000 if short_of == "memory" else None)
     stalled = []
     for _ in range(30):

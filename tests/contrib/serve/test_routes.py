@@ -63,7 +63,7 @@ def test_a_stream_that_is_displaced_and_started_again_repeats_no_piece(served_ru
 
     async def crowd(service):
         streams = [asyncio.ensure_future(collect(service, text)) for text in "abcd"]
-        while len(starts) < calls.MOST_CALLS:
+        while len(starts) < calls.MAX_CALLS:
             await asyncio.sleep(0.01)
         await service.predict(connected(), ["short"], {"scale": 3})
         released.set()

@@ -4,7 +4,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import jobs
 import pytest
 
 import graftwork
@@ -13,12 +12,6 @@ from graftwork_retrieval.cross_encoder.scoring import Reranker
 
 ROWS = [{"id": text, "text": text, "kind": len(text) % 2} for text in ("abc def", "gh", "abc", "ijk l", "mn op", "qr")]
 TEXTS = [row["text"] for row in ROWS]
-
-
-@pytest.fixture(scope="module")
-def reranker(tmp_path_factory):
-    job, _ = jobs.arguments("rerank", folder := tmp_path_factory.mktemp("rerank"))
-    return graftwork.train(**jobs.changed(job, {"train.steps": 1, "train.evaluate_every": 0}), out=folder / "run").path
 
 
 @pytest.fixture

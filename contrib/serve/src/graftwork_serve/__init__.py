@@ -13,7 +13,7 @@ from graftwork_serve import hookspecs
 __all__: list[str] = []
 
 loaded_models = weakref.WeakSet[Any]()
-"""A server can pause a call before any module of these."""
+"""The models in this process. The server can pause a call just before any of their modules runs."""
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""The application, and the routes that every task has."""
+"""The FastAPI application, and the routes that every task has."""
 
 import base64
 import importlib.metadata
@@ -16,19 +16,24 @@ from graftwork_serve.limits import Refusal, TaskRefusal
 from graftwork_serve.responses import error_response, json_response, response_of, to_json
 from graftwork_serve.schemas import Error, Predictions, PredictRequest
 from graftwork_serve.searching import SearchService, add_search
-from graftwork_serve.service import BaseService, Service
+from graftwork_serve.service import Service
 from graftwork_serve.transcription import add_transcription
 
 _REFUSALS = {413: "The body is too large.", 422: "The input cannot be used.", 429: "The queue is full."}
-_MOST_PROBLEMS = 5
+_MAX_PROBLEMS = 5
 STALLED_SECONDS = 30.0
-"""A task that calls no module for so long cannot be paused, and keeps every request waiting."""
+"""A task that runs this long without calling a module cannot be paused, and is blocking every other request."""
 
 
-def build_app(service: BaseService, api_key: str | None, local_only: bool) -> FastAPI:
+def build_app(service: Service | SearchService, api_key: str | None, local_only: bool) -> FastAPI:
     version = importlib.metadata.version("graftwork-serve")
-    app = FastAPI(title="graftwork", version=version, description=_description(service), redoc_url=None)
-    app.add_middleware(Guard, limits=service.limits, api_key=api_key, local_only=local_only)
+    limits = service.limits
+    description = (
+        f"{service.description}\n\nA request holds at most {limits.body:,} bytes and {limits.queue:,} rows, "
+        f"and a text {limits.chars:,} characters."
+    )
+    app = FastAPI(title="graftwork", version=version, description=description, redoc_url=None)
+    app.add_middleware(Guard, limits=limits, api_key=api_key, local_only=local_only)
     for kind in (UserError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     # The guard checks the key. This only gives the docs a place to enter it.
@@ -40,22 +45,21 @@ def build_app(service: BaseService, api_key: str | None, local_only: bool) -> Fa
     @app.get("/health")
     async def health() -> Response:
         """Report whether the server can answer, and how many rows are `waiting` and `running`."""
-        batcher = service.batcher
-        about = service.about() | {"waiting": batcher.waiting, "running": batcher.running}
-        if batcher.seconds_of_this_turn > STALLED_SECONDS:
+        about = service.about | {"waiting": service.batcher.waiting, "running": service.batcher.running}
+        if service.batcher.seconds_of_this_turn > STALLED_SECONDS:
             return json_response({"status": "stalled", **about}, 503)
         if reason := await service.fault():
             return json_response({"status": "unavailable", "reason": reason, **about}, 503)
         return json_response({"status": "ok", **about})
 
+    if service.embeds:
+        compatible.add_embeddings(router, service)
+        cohere.add_embed(router, service)
+    if service.reranks:
+        cohere.add_rerank(router, service)
     if isinstance(service, SearchService):
         add_search(router, service)
-        if service.reranks:
-            cohere.add_rerank(router, service)
-        if service.has_sides:
-            _add_embeddings(router, service)
     else:
-        assert isinstance(service, Service)
         _add_routes_of_a_run(router, service)
     if any(getattr(route, "path", "").startswith("/v1/") for route in router.routes):
         compatible.add_models(router, service)
@@ -73,27 +77,18 @@ def _add_routes_of_a_run(router: APIRouter, service: Service) -> None:
         outputs = await service.predict(request, rows, asked.options)
         return response_of(_as_json(outputs), "application/json")
 
-    if service.run.task.output == "embedding":
-        _add_embeddings(router, service)
-    elif service.run.task.output == "audio":
-        from graftwork_serve.speech import add_speech  # with its libraries for sound
+    if service.run.task.output == "audio":
+        from graftwork_serve.speech import add_speech  # only then are the audio libraries imported
 
         add_speech(router, service)
-    elif service.run.task.output == "score":
-        cohere.add_rerank(router, service)
     if "audio" in service.run.task.file_fields:
         add_transcription(router, service)
     for add_routes in components("route").values():
         add_routes(router, service)
 
 
-def _add_embeddings(router: APIRouter, service: BaseService) -> None:
-    compatible.add_embeddings(router, service)
-    cohere.add_embed(router, service)
-
-
 def _as_json(outputs: list[Output]) -> list[bytes]:
-    """Empties `outputs` as it goes, so that long speech is not held twice."""
+    """Encode the outputs in pieces, emptying the list on the way so that long audio is not in memory twice."""
     parts = [b'{"outputs":[']
     while outputs:
         output = outputs.pop(0)
@@ -117,9 +112,10 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def _explain(error: RequestValidationError, hint: str) -> str:
-    """A line for each field. pydantic reports every member of a union apart, under the member's name."""
+    """One line for each invalid field. pydantic reports a separate error for each type of a union, so merge them."""
     causes: dict[str, list[str]] = {}
-    # A list that is too long fails as each of the union's other types too, which would bury the cause.
+    # A list that is too long also fails as each other type of its union, and those errors would bury the cause.
+
     too_long = [problem for problem in error.errors() if problem["type"] == "too_long"]
     for problem in too_long or error.errors():
         path = [str(part) for part in problem["loc"][1:]] or ["the body"]
@@ -131,12 +127,4 @@ def _explain(error: RequestValidationError, hint: str) -> str:
             cause = f"there is no such field; {hint}"
         if cause not in causes.setdefault(where, []):
             causes[where].append(cause)
-    return "\n".join(f"{where}: {', or '.join(each)}." for where, each in list(causes.items())[:_MOST_PROBLEMS])
-
-
-def _description(service: BaseService) -> str:
-    limits = service.limits
-    return (
-        f"{service.describe()}\n\nA request holds at most {limits.body:,} bytes and {limits.queue:,} rows, "
-        f"and a text {limits.chars:,} characters."
-    )
+    return "\n".join(f"{where}: {', or '.join(each)}." for where, each in list(causes.items())[:_MAX_PROBLEMS])

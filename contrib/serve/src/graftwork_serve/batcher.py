@@ -1,4 +1,4 @@
-"""Rows of concurrent requests, gathered into batches that take turns with the model."""
+"""Gathers the rows of concurrent requests into batches, which take turns with the model."""
 
 from __future__ import annotations
 
@@ -7,18 +7,17 @@ import json
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from graftwork import Output, Record, UserError, first_line
-from graftwork_serve.calls import MOST_CALLS, Call, Calls
+from graftwork_serve.calls import MAX_CALLS, Call, Calls
 from graftwork_serve.limits import Limits, Refusal, TaskRefusal, Usage
 
 log = logging.getLogger("graftwork")
 
-_LULL_SECONDS = 0.002
+_GATHER_SECONDS = 0.002
 
 Predict = Callable[[Sequence[Record], Mapping[str, Any]], list[Output]]
 
@@ -30,30 +29,22 @@ class _Job:
     rows: Sequence[Record]
     characters: Sequence[int]
     options: Mapping[str, Any]
+    predict: Predict
     batch_key: tuple[str, int]
-    """Only jobs with equal options and of similar size share a batch, so a short one never waits for a long one."""
+    """The options and the size class. Jobs share a batch only if this and `predict` are equal."""
     usage: Usage
     answer: asyncio.Future[list[Output]]
     batch_rows: int
-    """The most rows in its next batch. A failure halves it, until the row at fault stands alone."""
-    own_predict: Predict | None
-    """Replaces the task's `predict`. Such a job shares no batch."""
+    """The size limit of its next batch. Each failure halves it, until the bad row is in a batch of its own."""
     outputs: list[Output] = field(default_factory=list)
     running: int = 0
     """How many of its rows are in a batch now."""
     was_displaced: bool = False
+    """Whether its call was dropped to make room for another job. If so, it may not do the same to others."""
 
     def refuse(self, refusal: Refusal) -> None:
         if not self.answer.done():
             self.answer.set_exception(refusal)
-
-    @contextmanager
-    def refusing(self) -> Iterator[None]:
-        """A `Refusal` raised in the block becomes this job's answer."""
-        try:
-            yield
-        except Refusal as refusal:
-            self.refuse(refusal)
 
 
 @dataclass(eq=False)
@@ -63,8 +54,8 @@ class _Batch:
 
 
 class Batcher:
-    def __init__(self, predict: Predict, calls: Calls, limits: Limits) -> None:
-        self._predict, self._calls, self._limits = predict, calls, limits
+    def __init__(self, calls: Calls, limits: Limits) -> None:
+        self._calls, self._limits = calls, limits
         self._jobs: list[_Job] = []
         self._paused: deque[_Batch] = deque()
         self._newest: _Batch | None = None
@@ -85,13 +76,13 @@ class Batcher:
 
     def submit(
         self,
+        predict: Predict,
         rows: Sequence[Record],
         characters: Sequence[int],
         options: Mapping[str, Any],
         usage: Usage,
-        own_predict: Predict | None = None,
     ) -> asyncio.Future[list[Output]]:
-        """Cancelling the result withdraws the rows, also those that are being predicted."""
+        """Queue one request. Cancelling the returned future withdraws its rows, even those being predicted."""
         self._limits.check_seconds(usage.seconds)
         if self.waiting + len(rows) > self._limits.queue:
             raise Refusal(f"The queue of {self._limits.queue:,} rows is full. Try again shortly.", 429)
@@ -99,7 +90,7 @@ class Batcher:
         # Compared as JSON, because in Python True == 1 == 1.0, while a filter or a task may tell them apart.
         batch_key = json.dumps(options, sort_keys=True, default=repr), self._limits.size_class(sum(characters))
         self._forget_answered()
-        self._jobs.append(_Job(rows, characters, options, batch_key, usage, answer, self._limits.batch, own_predict))
+        self._jobs.append(_Job(rows, characters, options, predict, batch_key, usage, answer, self._limits.batch))
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
         return answer
@@ -126,11 +117,11 @@ class Batcher:
         self._newest = None
 
     async def _next_job(self) -> _Job | None:
-        """The one that has waited longest, if there is a thread for it."""
+        """The job that has waited longest, if a thread is free or can be freed for it."""
         ready = [job for job in self._unanswered() if not job.running]
-        if len(self._paused) < MOST_CALLS:
+        if len(self._paused) < MAX_CALLS:
             return ready[0] if ready else None
-        # Long calls hold every thread. The newest has the least to lose, and starts again when a thread is free.
+        # Long calls occupy every thread. Drop the newest, which has done the least work, and restart it later.
         newest = self._newest
         assert newest is not None
         for job in ready:
@@ -143,21 +134,21 @@ class Batcher:
         return None
 
     def _make_batch(self, first: _Job) -> _Batch:
+        """Fill a batch with the next rows of `first`, and then of the waiting jobs that are like it."""
         rows: list[Record] = []
         room = self._limits.batch_characters
-        alike = [job for job in self._unanswered() if job.batch_key == first.batch_key]
-        jobs = [job for job in alike if job is not first and not job.running and job.own_predict is first.own_predict]
-        for job in [first, *jobs]:
+        others = [job for job in self._unanswered() if job is not first and not job.running]
+        jobs = [job for job in [first, *others] if job.batch_key == first.batch_key and job.predict == first.predict]
+        for job in jobs:
             for index in range(len(job.outputs), len(job.rows)):
                 if rows and (len(rows) == first.batch_rows or job.characters[index] > room):
                     break
                 rows.append(job.rows[index])
                 room -= job.characters[index]
                 job.running += 1
-        taken = [job for job in [first, *jobs] if job.running]
-        self._jobs.sort(key=lambda job: job.running > 0)  # to the back of the queue
-        predict = first.own_predict or self._predict
-        return _Batch(taken, self._calls.new(lambda: self._try(predict, rows, first.options)))
+        self._jobs.sort(key=lambda job: job.running > 0)  # running jobs go to the back of the queue
+        call = self._calls.new(lambda: _outputs_or_refusal(first, rows))
+        return _Batch([job for job in jobs if job.running], call)
 
     async def _give_turn(self, batch: _Batch) -> None:
         self._turn_began = time.monotonic()
@@ -176,8 +167,7 @@ class Batcher:
         batch.call.result = None
         for job in batch.jobs:
             job.usage.seconds += seconds
-            with job.refusing():
-                self._limits.check_seconds(job.usage.seconds)
+            self._settle(job)
         if len(batch.jobs) > 1 and not self._paused:
             await self._let_others_arrive()
 
@@ -188,13 +178,20 @@ class Batcher:
             job.running = 0
             job.batch_rows = min(2 * job.batch_rows, self._limits.batch)
             job.usage.file_bytes += sum(len(content) for output in own for content in output.files.values())
-            with job.refusing():
-                self._limits.check_answer(job.usage.file_bytes)
-            if len(job.outputs) == len(job.rows) and not job.answer.done():
+
+    def _settle(self, job: _Job) -> None:
+        """Answer the job if it is complete, or refuse it if it is over a limit. The time limit spares complete jobs."""
+        try:
+            self._limits.check_answer(job.usage.file_bytes)
+            if len(job.outputs) < len(job.rows):
+                self._limits.check_seconds(job.usage.seconds)
+            elif not job.answer.done():
                 job.answer.set_result(job.outputs)
+        except Refusal as refusal:
+            job.refuse(refusal)
 
     def _retry_in_halves(self, jobs: list[_Job], refusal: Refusal | None) -> None:
-        """`refusal` is `None` for a call that was dropped."""
+        """Retry a failed batch at half its size, or refuse its only row. `refusal` is `None` for a dropped call."""
         rows = sum(job.running for job in jobs)
         for job in jobs:
             job.running = 0
@@ -204,20 +201,21 @@ class Batcher:
                 job.refuse(refusal or Refusal("The model gave no answer.", 500))
 
     async def _let_others_arrive(self) -> None:
-        """Clients that were answered together ask again together. A lone client never waits here."""
+        """Wait briefly for a fuller batch: clients that were answered together tend to ask again together."""
         before = -1
         while before < self.waiting < self._limits.batch:
             before = self.waiting
-            await asyncio.sleep(_LULL_SECONDS)
+            await asyncio.sleep(_GATHER_SECONDS)
 
-    def _try(self, predict: Predict, rows: list[Record], options: Mapping[str, Any]) -> list[Output] | Refusal:
-        """The error is not passed on: its traceback would hold the batch's tensors while the halves run."""
-        try:
-            return predict(rows, options)
-        except UserError as error:
-            return TaskRefusal(str(error))
-        except (Exception, SystemExit) as error:
-            # Whether the input or the task is at fault cannot be told. The text may hold paths, so it is only logged.
-            if len(rows) == 1:
-                log.warning("The task failed on a row: %r", first_line(error))
-            return TaskRefusal(f"{rows[0].place}: the model cannot take this input ({type(error).__name__}).")
+
+def _outputs_or_refusal(job: _Job, rows: list[Record]) -> list[Output] | Refusal:
+    """Return an error instead of raising it, since its traceback would keep the batch's tensors during the retry."""
+    try:
+        return job.predict(rows, job.options)
+    except UserError as error:
+        return TaskRefusal(str(error))
+    except (Exception, SystemExit) as error:
+        # We cannot tell whether the input or the task is at fault. The message may hold paths, so it is only logged.
+        if len(rows) == 1:
+            log.warning("The task failed on a row: %r", first_line(error))
+        return TaskRefusal(f"{rows[0].place}: the model cannot take this input ({type(error).__name__}).")

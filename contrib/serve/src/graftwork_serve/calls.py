@@ -1,8 +1,8 @@
-"""Calls of `predict` that can be paused and dropped, so that no request holds the model.
+"""Calls of `predict` that can be paused and dropped, so that one request cannot monopolise the model.
 
-Each call in progress has a thread, but only one of them runs at a time: tokenizers and phonemisers are not made for
-several threads, and two calls at once would fight over the cores. A call whose turn is over stops before the next
-module that it enters, so tasks need to do nothing for this.
+Each call in progress has its own thread, but only one runs at a time: tokenizers and phonemizers are not thread-safe,
+and two calls at once would compete for the cores. When its turn is over, a call is paused by a forward pre-hook on the
+next module that it enters, so tasks need no code for this.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ import torch
 from graftwork_serve import loaded_models
 
 TURN_SECONDS = 0.25
-MOST_CALLS = 4
-"""In progress at once. A paused call keeps its tensors."""
+MAX_CALLS = 4
+"""How many calls may be in progress at once. A paused call keeps its tensors in memory."""
 
 
 class _Dropped(BaseException):
@@ -30,7 +30,7 @@ class _Dropped(BaseException):
 
 
 class Call:
-    """`work` starts with the first turn, and must not raise. What it returns is `result`."""
+    """One call of `work`, which starts on the first turn and must not raise. Its return value becomes `result`."""
 
     def __init__(self, work: Callable[[], Any], thread: ThreadPoolExecutor, device: torch.device) -> None:
         self._work, self._thread, self._device = work, thread, device
@@ -65,7 +65,7 @@ class Call:
 
     def pause_if_due(self) -> None:
         if not self.dropped and time.monotonic() >= self._turn_ends and not self._is_capturing():
-            # A task that seeded torch's generator finds it as it left it.
+            # Other calls draw random numbers meanwhile, so restore the generators in case this task seeded them.
             with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
                 self._end_turn()
                 self._resumed.acquire()
@@ -112,13 +112,13 @@ class Calls:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._threads = [ThreadPoolExecutor(1, "graftwork-predict") for _ in range(MOST_CALLS)]
+        self._threads = [ThreadPoolExecutor(1, "graftwork-predict") for _ in range(MAX_CALLS)]
         self._latest: dict[ThreadPoolExecutor, Call] = {}
         self.first_thread = self._threads[0]
         self._watched, self._hooks = weakref.WeakSet[torch.nn.Module](), ExitStack()
 
     def new(self, work: Callable[[], Any]) -> Call:
-        """On the first thread that is free: each one that is used keeps memory and helper threads of its own."""
+        """Use the first free thread, because each thread that ever runs the model keeps its own memory and workers."""
         self._watch_new_models()
         thread = next(each for each in self._threads if each not in self._latest or self._latest[each].finished)
         self._latest[thread] = Call(work, thread, self._device)
@@ -135,7 +135,7 @@ class Calls:
         self._hooks.close()
 
     def _watch_new_models(self) -> None:
-        """A vocoder or a reranker may be loaded at any time. Other threads than ours pass through the hooks."""
+        """Add the pause hook to models loaded since the last call, such as a vocoder. Other threads never pause."""
         for model in set(loaded_models) - set(self._watched):
             self._watched.add(model)
             for module in model.modules():

@@ -102,11 +102,11 @@ def serve(
         from graftwork_serve.app import build_app
         from graftwork_serve.searching import SearchService
         from graftwork_serve.server import Server
-        from graftwork_serve.service import BaseService, Service
+        from graftwork_serve.service import Service
 
         chosen = {"batch": max_batch, "queue": max_queue, "chars": max_chars, "body": max_body}
         limits = functools.partial(Limits.of, **chosen, answer=max_answer, seconds=max_seconds)
-        service: BaseService
+        service: Service | SearchService
         if searcher:
             moved = {"run": model} if model else {}
             opened = searcher(run, device=device, precision=precision, rerank=rerank, **moved)
@@ -130,6 +130,6 @@ def serve(
 
 
 def _tune_interpreter() -> None:
-    """For the rest of this process, which is the command's own."""
+    """These changes last for the rest of the process, which is fine since the command owns it."""
     gc.freeze()  # or parsing a large body sets off collections that each walk through all of torch
     sys.setswitchinterval(0.0002)  # while the event loop is busy, the model waits this long after every operation

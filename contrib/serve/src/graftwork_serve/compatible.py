@@ -42,7 +42,7 @@ def add_models(router: APIRouter, service: BaseService) -> None:
 
 
 def _side(asked: EmbeddingsRequest, own_name: str) -> str | None:
-    """The side that the request chooses. Clients must name some model, so a name that is not ours chooses none."""
+    """Whether the request asks for query or document embeddings. Clients must name a model, so any name is allowed."""
     choices = {"input_type": SIDES.get(asked.input_type or ""), "options.side": asked.options.get("side")}
     name, colon, suffix = asked.model.rpartition(":")
     if colon and asked.model != own_name:

@@ -1,4 +1,4 @@
-"""Connections whose client stalls: they have a deadline, and make way when memory or file handles run short."""
+"""Protection from stalled clients: connections have deadlines, and are closed when memory or file handles run short."""
 
 from __future__ import annotations
 
@@ -14,29 +14,29 @@ from graftwork_serve.limits import Limits
 
 HEADER_SECONDS = 10.0
 READING_SECONDS = 30.0
-_MOST_CONNECTIONS = 4096
+_MAX_CONNECTIONS = 4096
 
 
-def most_connections() -> int:
-    """A server without a free file handle accepts nobody."""
+def max_connections() -> int:
+    """Stay below the limit on file handles, since a server that has none left cannot accept anybody."""
     handles = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
-    return _MOST_CONNECTIONS if handles < 0 else min(_MOST_CONNECTIONS, handles * 3 // 4)
+    return _MAX_CONNECTIONS if handles < 0 else min(_MAX_CONNECTIONS, handles * 3 // 4)
 
 
 class Arrivals:
-    """The connections that owe the rest of a request, the one that has been silent longest first."""
+    """The connections whose request is still arriving, ordered from the longest silent to the most recent."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._most_connections = limits, most_connections()
+        self._limits, self._max_connections = limits, max_connections()
         self._received: dict[Connection, int] = {}
         self._bytes = 0
 
     def add(self, connection: Connection, new_bytes: int) -> None:
         before = self._received.pop(connection, 0)
-        new_bytes = min(new_bytes, self._limits.body - before)  # the guard keeps no more
+        new_bytes = min(new_bytes, self._limits.body - before)  # the guard buffers no more than this
         self._received[connection] = before + new_bytes
         self._bytes += new_bytes
-        if len(connection.connections) > self._most_connections:
+        if len(connection.connections) > self._max_connections:
             next(iter(self._received)).close()
         while self._bytes > self._limits.all_bodies:
             next(each for each, received in self._received.items() if received).close()
@@ -46,7 +46,7 @@ class Arrivals:
 
 
 class Connection(H11Protocol):
-    """uvicorn by itself waits for ever for the end of a header, and for a client to read its answer."""
+    """Adds deadlines. uvicorn alone would wait forever for the end of a header, or for a client to read its answer."""
 
     def __init__(self, *arguments: Any, arrivals: Arrivals, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -97,7 +97,7 @@ class Connection(H11Protocol):
             self._stage = stage
             _cancel(self._sending_deadline)
             if seconds is not None:
-                # Not `close`, which would cut off what the client has yet to read of the last answer.
+                # Not `self.close`, which would discard any part of the last answer that the client has not read.
                 self._sending_deadline = self.loop.call_later(seconds, self.transport.close)
         if seconds is None:
             self._arrivals.remove(self)

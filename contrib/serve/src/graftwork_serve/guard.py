@@ -1,4 +1,4 @@
-"""What a request must pass before any route sees it: the key, the host, the size and the form of its body."""
+"""Middleware that checks the API key, the host, and the size and format of the body before any route runs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ BODY_SECONDS = 30.0
 FORM_ROUTE = "/v1/audio/transcriptions"
 """The one route whose body is not JSON."""
 _SMALL_BODY = 8192
-"""Bytes. The queue bounds how many of these there are, so large bodies cannot crowd them out."""
+"""Bodies up to this many bytes are always admitted, so large ones cannot crowd them out. The queue limits them."""
 _WITHOUT_KEY = ("/health", "/docs", "/openapi.json")
 
 
@@ -35,7 +35,7 @@ class Guard:
             self._authorise(scope["path"], headers)
             if scope["method"] == "POST":
                 body = await self._checked_body(scope["path"], headers, receive)
-                receive = _giving_again(body, receive)
+                receive = _replaying(body, receive)
         except Refusal as refusal:
             return await error_response(str(refusal), refusal.status)(scope, receive, send)
         self._bytes_in_flight += len(body)
@@ -45,7 +45,7 @@ class Guard:
             self._bytes_in_flight -= len(body)
 
     def _authorise(self, path: str, headers: Headers) -> None:
-        # A web page can point a name of its own at 127.0.0.1, and then read a server that trusts loopback.
+        # DNS rebinding: a web page can point its own domain at 127.0.0.1, and then read a server that trusts loopback.
         host = re.sub(r":\d+$", "", headers.get("host", "localhost")).strip("[]").lower()
         if self._local_only and host != "localhost" and not is_loopback(host):
             raise Refusal("Without an API key, this server answers only as localhost or a loopback address.", 403)
@@ -66,7 +66,7 @@ class Guard:
             raise Refusal("The body must be JSON, sent with `Content-Type: application/json`.")
         body = body.removeprefix(b"\xef\xbb\xbf")
         try:
-            # Python's own parser would let through NaN, half a surrogate pair, and nesting that ends the stack.
+            # Python's own parser would accept NaN, half a surrogate pair, and nesting that overflows the stack.
             pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
             raise Refusal(f"The body is not valid JSON in UTF-8: {error}.") from error
@@ -88,7 +88,8 @@ class Guard:
         raise Refusal(f"The body is over the limit of {self._limits.body:,} bytes. Send less at a time.", 413)
 
 
-def _giving_again(body: bytes, receive: Receive) -> Receive:
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    """A `receive` function that first returns the body that the guard has already read."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def receive_again() -> Message:

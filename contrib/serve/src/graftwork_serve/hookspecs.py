@@ -40,7 +40,7 @@ class Served(Protocol):
 
 
 class Searcher(Protocol):
-    """One call runs at a time, and may be paused before any module. A `UserError` is the client's answer."""
+    """Serves one kind of index. Calls run one at a time and may be paused. A `UserError` is sent to the client."""
 
     device: torch.device
 
@@ -74,7 +74,7 @@ def graftwork_routes() -> list[Component]:
     """Register functions `add(router, served)`, which add routes to a FastAPI router. Use `optionalhook=True`.
 
     Each is called once before a run is served, whatever its task, with a `Served`. It should add nothing for a task
-    that it does not know. A `UserError` that a route raises is the client's answer, with the status 422.
+    that it does not know. A `UserError` that a route raises is sent to the client, with the status 422.
     """
     return []
 
@@ -83,6 +83,7 @@ def graftwork_routes() -> list[Component]:
 def graftwork_searchers() -> list[Component]:
     """Register classes that follow `Searcher`. Implement it with `optionalhook=True`: this package may be absent.
 
-    Called once per process: import nothing heavy. The one of the highest rank that `opens` a folder serves it.
+    Called once per process: import nothing heavy. A folder is served by the highest-ranked class that `opens` it.
+
     """
     return []

@@ -1,4 +1,4 @@
-"""The bounds on what clients may ask, and the answer to a request that is refused."""
+"""The limits on requests, and the error that refuses one."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ class Limits:
     answer: int = 128 * 2**20
     seconds: float = 600.0
     usual_chars: int = 256
-    """In an ordinary row. A batch of longer rows has fewer, which bounds its memory."""
+    """The length of a typical row. A batch of longer rows holds fewer of them, which bounds its memory."""
 
     @classmethod
     def of(cls, output: str, takes_files: bool = False, /, **chosen: Any) -> Limits:
-        """A row of speech costs seconds, and its answer megabytes."""
+        """The defaults for a task, overridden by `chosen`. They are lower for speech and files, which cost more."""
         usual = cls(batch=8, queue=64, chars=4096, usual_chars=64) if output == "audio" else cls()
         if takes_files:
             usual = replace(usual, batch=8, queue=64, body=8 * 2**20)
@@ -35,26 +35,25 @@ class Limits:
 
     @property
     def values(self) -> int:
-        """Fields and elements of lists, in all the rows of a request."""
+        """How many fields and list elements the rows of one request may hold in all."""
         return max(self.queue, self.body // 8)
 
     @property
     def all_bodies(self) -> int:
-        """Bytes, for the bodies that are arriving, and again for those that wait for their answer."""
+        """The most bytes in bodies that are still arriving, and separately in those that wait for their answer."""
         return 24 * self.body
 
     def size_class(self, characters: int) -> int:
-        """0 up to half an ordinary row, and one more for each factor of four."""
+        """Only requests of one class share a batch, so that a short request never waits for a long one.
+
+        The class is 0 up to half a typical row, and grows by one for each factor of four.
+        """
         return math.ceil(math.log(max(1, 2 * characters / self.usual_chars), 4))
 
     @property
     def reranked_characters(self) -> int:
-        """A query's characters times its candidates. All the pairs are tokenized in one step that cannot be paused."""
+        """The limit on a query's length times its candidates, whose tokenization cannot be paused."""
         return self.body // 4
-
-    def check_rows(self, count: int) -> None:
-        if not 1 <= count <= self.queue:
-            raise Refusal(f"A request holds 1 to {self.queue:,} rows, and this one has {count:,}.")
 
     def check_seconds(self, seconds: float) -> None:
         if seconds > self.seconds:

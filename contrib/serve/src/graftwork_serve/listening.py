@@ -6,30 +6,25 @@ import errno
 import ipaddress
 import os
 import socket
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from graftwork import UserError
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     family: socket.AddressFamily
+    ip: str
     where: tuple[Any, ...]
-
-    @property
-    def ip(self) -> str:
-        return str(self.where[0])
 
 
 def resolve(host: str, port: int) -> Address:
-    """Once, so that the address which is judged is the one which is bound. IPv4 comes first."""
+    """Resolve the host only once, so that the address we check is the one we bind. IPv4 is preferred."""
     try:
         found = socket.getaddrinfo(host.strip("[]") or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     except (OSError, UnicodeError) as error:
         raise UserError(f"--host {host}: this is not an address. Give a local one, such as 127.0.0.1.") from error
     family, *_, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    return Address(family, where)
+    return Address(family, str(where[0]), where)
 
 
 def is_loopback(ip: str) -> bool:

@@ -1,4 +1,4 @@
-"""The options of `predict` that a request may set: those that cannot name a file."""
+"""Which options of `predict` a request may set. None of them can name a file."""
 
 from __future__ import annotations
 
@@ -16,37 +16,37 @@ if TYPE_CHECKING:
 
 _HEADROOM = 10
 _SENTENCES_AT_ONCE = 2
-_LARGEST_WITHOUT_DEFAULT = 10_000
+_MAX_WITHOUT_DEFAULT = 10_000
+_OPERATOR_ONLY = ("compile",)
+"""Options of a harmless type that a request may still not set. Compiling would block the server for minutes."""
 
 
 class Options:
     def __init__(self, run: Run, given: Sequence[str]) -> None:
-        """`given` is the operator's KEY=VALUE, which may be any option."""
+        """`given` holds the KEY=VALUE arguments of the command line, which may set any option."""
         self._run, self._defaults = run, run.options(list(given))
         self._given = {key.strip().lstrip("+"): value for key, _, value in (text.partition("=") for text in given)}
         self._fields = run.task.PredictOptions.model_fields
-        self.open = {
-            name: field.description or ""
+        self.allowed = {
+            name: field
             for name, field in self._fields.items()
-            if all(_is_harmless(kind, name) for kind in _alternatives(field.annotation))
+            if name not in _OPERATOR_ONLY and all(_is_harmless(kind, name) for kind in _alternatives(field.annotation))
         }
-        """Their descriptions by name."""
 
-    def accepts(self, name: str, *values: str) -> bool:
-        """Whether a request may set the option `name` to each of these words."""
-        if name not in self.open:
-            return False
-        words = [word for kind in _alternatives(self._fields[name].annotation) for word in typing.get_args(kind)]
-        return all(value in words for value in values)
+    def choices(self, name: str) -> set[Any]:
+        """The literal values that a request may give the option `name`."""
+        kinds = _alternatives(self.allowed[name].annotation) if name in self.allowed else []
+        return {value for kind in kinds for value in typing.get_args(kind)}
 
     def merge(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """Validate a request's options, and let them override those of the command line."""
         if not asked:
             return self._given
         for name in asked:
-            if name in self._fields and name not in self.open:
+            if name in self._fields and name not in self.allowed:
                 raise Refusal(f"options.{name}: a request cannot set this. It is given when the server is started.")
-            if name not in self.open:
-                raise Refusal(f"options.{name}: there is no such option. {suggest(name, self.open)}")
+            if name not in self.allowed:
+                raise Refusal(f"options.{name}: there is no such option. {suggest(name, self.allowed)}")
         try:
             chosen = self._run.options(self._given | dict(asked))
         except UserError as error:
@@ -58,25 +58,24 @@ class Options:
         return self._given | values
 
     def for_long_rows(self, merged: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A task may split a long row, and work on `batch_size` of its sentences at once. That takes much memory."""
-        if "batch_size" not in self.open:
+        """Lower `batch_size`. A task may split a long row and run that many sentences at once, using much memory."""
+        if "batch_size" not in self.allowed:
             return merged
         most = self._defaults.batch_size if "batch_size" in self._given else _SENTENCES_AT_ONCE
         return {**merged, "batch_size": most}
 
     def _largest(self, name: str) -> float | None:
-        """Where the task sets no upper limit, one request for a billion solver steps would hold the server for good."""
-        limits, usual = self._fields[name].metadata, getattr(self._defaults, name)
-        if name in ("seed", "speaker") or any(hasattr(limit, "le") or hasattr(limit, "lt") for limit in limits):
+        """Our own cap where the task declares none, or a request for a billion solver steps would block the server."""
+        field, usual = self._fields[name], getattr(self._defaults, name)
+        if name in ("seed", "speaker") or any(hasattr(limit, "le") or hasattr(limit, "lt") for limit in field.metadata):
             return None
-        kinds = list(_alternatives(self._fields[name].annotation))
-        literal = any(typing.get_origin(kind) is Literal for kind in kinds)
-        if usual and isinstance(usual, int | float) and not literal:
+        if usual and isinstance(usual, int | float) and not self.choices(name):
             return _HEADROOM * max(1, abs(usual))
-        return _LARGEST_WITHOUT_DEFAULT if int in kinds or float in kinds else None
+        return _MAX_WITHOUT_DEFAULT if {int, float}.intersection(_alternatives(field.annotation)) else None
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:
+    """The types in a union, without their `Annotated` wrappers."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         yield from _alternatives(arguments[0])
@@ -90,6 +89,4 @@ def _alternatives(annotation: Any) -> Iterator[Any]:
 def _is_harmless(kind: Any, name: str) -> bool:
     if kind is str:
         return name == "speaker"
-    if name == "compile":  # it would hold the server for minutes
-        return False
     return kind in (bool, int, float, type(None)) or typing.get_origin(kind) is Literal

@@ -1,4 +1,4 @@
-"""Keeping this machine's folders out of what clients are told."""
+"""Keeps the server's folder names out of the messages that clients get."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from starlette.responses import Response, StreamingResponse
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_LONGEST_MESSAGE = 2000
+_MAX_MESSAGE_LENGTH = 2000
 _PIECE_BYTES = 2**18
 
 
@@ -23,7 +23,7 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 
 def response_of(parts: list[bytes], media_type: str, status: int = 200) -> Response:
-    """A large answer is sent piece by piece: it is then never copied, and a slow reader is told from a stalled one."""
+    """Send a large answer in pieces, so that it is never copied and a slow reader is not taken for a stalled one."""
     length = sum(len(part) for part in parts)
     headers = {"X-Content-Type-Options": "nosniff", "Content-Length": str(length), **_HEADERS.get(status, {})}
     if length <= _PIECE_BYTES:
@@ -38,6 +38,6 @@ async def _pieces(parts: list[bytes]) -> AsyncIterator[bytes]:
 
 
 def error_response(message: str, status: int) -> Response:
-    text = message[:_LONGEST_MESSAGE].encode(errors="replace").decode()
+    text = message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
     error = {"message": text, "type": _TYPES.get(status, "invalid_request_error"), "param": None, "code": None}
     return json_response({"error": error}, status)

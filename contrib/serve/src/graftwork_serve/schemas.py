@@ -8,11 +8,14 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from pydantic_core import PydanticCustomError
 
 _OPTIONS = "Options of predict; the server's description lists those that a request may set."
-_MOST_KEYS = 100
+_MAX_KEYS = 100
 
 
 class Body(BaseModel):
-    """pydantic reports each bad element, on the event loop. So objects are small, and lists fail at the first."""
+    """A request's body. pydantic builds an error for each bad element, which blocks the event loop.
+
+    So the number of keys is limited, and subclasses declare their lists with `fail_fast`.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -23,8 +26,8 @@ class Body(BaseModel):
         if not isinstance(body, dict):
             return body
         for part in (body, *body.values()):
-            if isinstance(part, dict) and len(part) > _MOST_KEYS:
-                raise PydanticCustomError("too_many_keys", f"an object in it has over {_MOST_KEYS} keys")
+            if isinstance(part, dict) and len(part) > _MAX_KEYS:
+                raise PydanticCustomError("too_many_keys", f"an object in it has over {_MAX_KEYS} keys")
         return {name: value for name, value in body.items() if value is not None}
 
 

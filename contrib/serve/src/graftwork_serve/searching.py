@@ -1,4 +1,4 @@
-"""An index behind `/search`, with its model and its reranker."""
+"""Serves an index at `/search`, along with its embedding model and its reranker."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from graftwork_serve.hookspecs import Searcher
 from graftwork_serve.limits import Limits, Refusal, TaskRefusal
 from graftwork_serve.privacy import without_folders
 from graftwork_serve.responses import response_of, to_json
-from graftwork_serve.rows import check_rows
+from graftwork_serve.rows import checked_rows
 from graftwork_serve.schemas import Body
 from graftwork_serve.service import BaseService
 
@@ -22,7 +22,7 @@ log = logging.getLogger("graftwork")
 
 Value = str | bool | int | float
 _CHARACTERS_PER_HIT = 16
-"""What a hit counts as when batches are filled, so that requests for many hits run one at a time."""
+"""Each requested hit fills a batch like this many characters, so that requests for many hits run one at a time."""
 
 
 class SearchRequest(Body):
@@ -46,15 +46,11 @@ class SearchService(BaseService):
     def __init__(self, searcher: Searcher, path: Path, limits: Limits, reranks: bool) -> None:
         super().__init__(path, searcher.device, limits)
         self._searcher, self.reranks = searcher, reranks
-        self.has_sides = hasattr(searcher, "embed")
+        self.embeds = self.has_sides = hasattr(searcher, "embed")
+        self.about = {"index": self.name, "reranks": reranks}
+        self.description = "An index, which follows its updates."
         self._checking = asyncio.Lock()
         self._logged_fault: str | None = None
-
-    def about(self) -> dict[str, Any]:
-        return {"index": self.name, "reranks": self.reranks}
-
-    def describe(self) -> str:
-        return "An index, which follows its updates."
 
     async def fault(self) -> str | None:
         if not hasattr(self._searcher, "health"):
@@ -70,48 +66,52 @@ class SearchService(BaseService):
         return without_folders(reason) if reason else None
 
     async def search(self, request: Request, asked: SearchRequest) -> bytes:
-        """The answer, as JSON."""
-        records, (characters,) = check_rows([{"query": asked.query}], (), self.limits)
-        cost = characters + asked.top * _CHARACTERS_PER_HIT
-        if self.reranks and asked.rerank is not False:
-            candidates = max(asked.top, asked.rerank_depth)
-            if characters * candidates > self.limits.reranked_characters:
-                raise Refusal(
-                    f"query: {characters:,} characters times {candidates:,} candidates to rerank is over the limit of "
-                    f"{self.limits.reranked_characters:,}. Shorten the query, or lower top and rerank_depth."
-                )
-            cost += candidates * self.limits.usual_chars
-        try:
-            (output,) = await self._answer(request, records, [cost], asked.model_dump(exclude={"query"}))
-        except TaskRefusal:
-            if reason := await self.fault():  # the request is not to blame
-                raise Refusal(reason, 503) from None
-            raise
+        """The hits, as JSON."""
+        with checked_rows([{"query": asked.query}], self.limits) as (records, _):
+            cost, options = self._cost(asked), asked.model_dump(exclude={"query"})
+            try:
+                (output,) = await self._answer(request, self._search, records, [cost], options)
+            except TaskRefusal:
+                if reason := await self.fault():  # the index is at fault, not the request
+                    raise Refusal(reason, 503) from None
+                raise
         return output.files[".json"]
-
-    def _run_batch(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
-        """Rows to score come without options, and rows to embed with their side."""
-        if "side" in options:
-            embeddings = self._searcher.embed([row["text"] for row in rows], options["side"])
-            return [Output({"embedding": embedding}) for embedding in embeddings]
-        queries = [row["query"] for row in rows]
-        if not options:
-            scores = self._searcher.score(queries, [row["document"] for row in rows])
-            return [Output({"score": score}) for score in scores]
-        try:
-            found = self._searcher.search(queries, **options)
-        except UserError as error:  # what is a flag of the command is a field here
-            raise UserError(str(error).removeprefix("--")) from error
-        return [Output({}, {".json": to_json({"hits": hits})}) for hits in found]  # --max-answer counts files
 
     async def predict(
         self, request: Request, rows: Sequence[str | Mapping[str, Any]], options: Mapping[str, Any]
     ) -> list[Output]:
-        if any(isinstance(row, str) for row in rows):  # texts to embed
-            options = {"side": "query", **options}
-            if len(options) > 1 or options["side"] not in ("query", "document"):
-                raise Refusal('options: an index takes only "side", which is query or document.')
-        return await self._answer(request, *check_rows(rows, (), self.limits), options)
+        """Embed rows that are texts, or score rows that hold a query and a document."""
+        if any(item not in (("side", "query"), ("side", "document")) for item in options.items()):
+            raise Refusal('options: an index takes only "side", which is query or document.')
+        with checked_rows(rows, self.limits) as (records, characters):
+            method = self._embed if isinstance(rows[0], str) else self._score
+            return await self._answer(request, method, records, characters, options)
+
+    def _cost(self, asked: SearchRequest) -> int:
+        """How much of a batch the search takes up, in characters."""
+        characters = len(asked.query)
+        candidates = max(asked.top, asked.rerank_depth) if self.reranks and asked.rerank is not False else 0
+        if characters * candidates > self.limits.reranked_characters:
+            raise Refusal(
+                f"query: {characters:,} characters times {candidates:,} candidates to rerank is over the limit of "
+                f"{self.limits.reranked_characters:,}. Shorten the query, or lower top and rerank_depth."
+            )
+        return characters + asked.top * _CHARACTERS_PER_HIT + candidates * self.limits.usual_chars
+
+    def _embed(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
+        embeddings = self._searcher.embed([row["text"] for row in rows], options.get("side", "query"))
+        return [Output({"embedding": embedding}) for embedding in embeddings]
+
+    def _score(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
+        scores = self._searcher.score([row["query"] for row in rows], [row["document"] for row in rows])
+        return [Output({"score": score}) for score in scores]
+
+    def _search(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
+        try:
+            found = self._searcher.search([row["query"] for row in rows], **options)
+        except UserError as error:  # the message names a flag of `graftwork search`, which is a field here
+            raise UserError(str(error).removeprefix("--")) from error
+        return [Output({}, {".json": to_json({"hits": hits})}) for hits in found]  # --max-answer counts only files
 
 
 def add_search(router: APIRouter, service: SearchService) -> None:

@@ -1,4 +1,4 @@
-"""uvicorn, ending in time and as other graftwork commands do."""
+"""uvicorn, changed to shut down within the grace time and to exit like other graftwork commands."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from fastapi import FastAPI
 from graftwork_serve.connections import Arrivals, Connection
 from graftwork_serve.service import BaseService
 
-# Shares of the grace time. What is left after the last is for Python to exit in.
+# Fractions of the grace time. The remainder after the last one is left for Python to exit.
+
 _REFUSE_AT, _DISCONNECT_AT, _KILL_AT = 0.5, 0.55, 0.9
 
 

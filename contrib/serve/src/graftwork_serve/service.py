@@ -1,4 +1,4 @@
-"""What is served, and the way from a request to its model."""
+"""What a server serves, and the path from a request to the model."""
 
 from __future__ import annotations
 
@@ -20,8 +20,7 @@ from graftwork_serve.calls import Calls
 from graftwork_serve.hookspecs import Work
 from graftwork_serve.limits import Limits, Refusal, Usage
 from graftwork_serve.options import Options
-from graftwork_serve.rows import check_rows
-from graftwork_serve.uploads import Uploads
+from graftwork_serve.rows import checked_rows
 
 
 def usage_of(request: Request) -> Usage:
@@ -31,12 +30,18 @@ def usage_of(request: Request) -> Usage:
 
 async def _disconnection(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
-        pass  # a body that the route had no use for
+        pass  # part of a body that the route did not read
 
 
 class BaseService(ABC):
-    """Use it in a `with`, which loads the model on a thread that runs it."""
+    """A run or an index. Entering it with `with` loads the model, on one of the threads that will run it."""
 
+    about: dict[str, Any]
+    """What `/health` reports."""
+    description: str
+    """What `/docs` shows."""
+    embeds = reranks = False
+    """Whether it gets the routes for embeddings, and those for reranking."""
     has_sides = takes_dimensions = False
     """Whether embeddings take the options `side` and `dimensions`."""
 
@@ -47,7 +52,7 @@ class BaseService(ABC):
 
     def __enter__(self) -> Self:
         self._calls = Calls(self._device)
-        self.batcher = Batcher(self._run_batch, self._calls, self.limits)
+        self.batcher = Batcher(self._calls, self.limits)
         try:
             self._calls.first_thread.submit(self._load).result()
         except BaseException:
@@ -59,39 +64,28 @@ class BaseService(ABC):
         self._calls.close(self._session.close)
 
     @abstractmethod
-    def about(self) -> dict[str, Any]:
-        """For `/health`."""
-
-    @abstractmethod
-    def describe(self) -> str:
-        """For `/docs`."""
-
-    @abstractmethod
     async def predict(
         self, request: Request, rows: Sequence[str | Mapping[str, Any]], options: Mapping[str, Any]
     ) -> list[Output]:
         """Check a request's rows, and wait for their outputs."""
 
-    @abstractmethod
-    def _run_batch(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
-        """On one of the model's threads."""
-
     async def fault(self) -> str | None:
-        """Why no request can be answered now, if that is so."""
+        """Why no request can be answered at the moment, or `None` if all is well."""
         return None
 
     def _load(self) -> None:
-        """What is to be done on such a thread before the first request."""
+        """Runs on a model thread before the first request."""
 
     async def _answer(
         self,
         request: Request,
+        predict: Predict,
         records: Sequence[Record],
         characters: Sequence[int],
         options: Mapping[str, Any],
-        own_predict: Predict | None = None,
     ) -> list[Output]:
-        answer = self.batcher.submit(records, characters, options, usage_of(request), own_predict)
+        """Queue the rows and wait for their outputs. They are withdrawn if the client disconnects."""
+        answer = self.batcher.submit(predict, records, characters, options, usage_of(request))
         client_gone = asyncio.ensure_future(_disconnection(request))
         client_gone.add_done_callback(lambda _: answer.cancel())
         try:
@@ -112,55 +106,47 @@ class Service(BaseService):
         self.task_name: str = run.manifest()["settings"]["task"]["name"]
         if type(run.task).predict is Task.predict:
             raise UserError(f'{run.path}: the task "{self.task_name}" does not predict, so there is nothing to serve.')
-        self.has_sides = run.task.output == "embedding" and self.options.accepts("side", "query", "document")
-        self.takes_dimensions = "dimensions" in self.options.open
+        self.embeds, self.reranks = run.task.output == "embedding", run.task.output == "score"
+        self.has_sides = self.embeds and self.options.choices("side") >= {"query", "document"}
+        self.takes_dimensions = "dimensions" in self.options.allowed
         self.created = round(datetime.fromisoformat(run.manifest()["created"]).timestamp())
-
-    def about(self) -> dict[str, Any]:
-        return {"task": self.task_name, "output": self.run.task.output, "step": self.run.step}
-
-    def describe(self) -> str:
-        options = "".join(f"\n- `{name}`: {meaning}" for name, meaning in self.options.open.items()) or " none."
-        return f"A run of the task `{self.task_name}`.\n\nOptions that a request may set:{options}"
-
-    def _run_batch(self, rows: Sequence[Record], options: Mapping[str, Any]) -> list[Output]:
-        return self.run.predict(rows, options)
+        self.about = {"task": self.task_name, "output": run.task.output, "step": run.step}
+        listed = "".join(f"\n- `{name}`: {field.description or ''}" for name, field in self.options.allowed.items())
+        self.description = f"A run of the task `{self.task_name}`.\n\nOptions that a request may set:"
+        self.description += listed or " none."
 
     def _load(self) -> None:
         model, options = self.run.predictor, self.options.merge({})
-        self._session.enter_context(self.run.inferring())  # held, so that the device is not set up for every batch
+        self._session.enter_context(self.run.inferring())  # once, instead of setting the device up for every batch
         if self.run.task.output == "values":
             return
         try:
-            # Without a row to blame, a refusal is about the options: a vocoder's weights, say. No request could work.
+            # With no rows, a UserError must be about the options, such as a vocoder's weights. No request could work.
             list(self.run.task.predict(model, [], self.run.options(options)))
         except UserError:
             raise
         except Exception:
             pass  # a task need not expect to be called without rows
-        with suppress(Exception):  # only so that the first request is quick; the task need not know the word
+        with suppress(Exception):  # a warm-up for the first request; the task may well refuse this text
             self.run.predict("one", options)
 
     async def predict(
         self, request: Request, rows: Sequence[str | Mapping[str, Any]], options: Mapping[str, Any]
     ) -> list[Output]:
-        self.limits.check_rows(len(rows))
-        with Uploads(self.run.task.file_fields) as uploads:
-            records, characters = check_rows(uploads.in_rows(rows), self.run.task.file_fields, self.limits)
+        with checked_rows(rows, self.limits, self.run.task.file_fields) as (records, characters):
             options = self.options.merge(options)
             if max(characters) > self.limits.batch_characters and self.run.device.type == "cpu":
                 options = self.options.for_long_rows(options)
-            return await self._answer(request, records, characters, options)
+            return await self._answer(request, self.run.predict, records, characters, options)
 
     async def stream(
         self, request: Request, work: Work, row: Mapping[str, Any], options: Mapping[str, Any]
     ) -> AsyncIterator[Any]:
-        records, characters = check_rows([row], self.run.task.file_fields, self.limits)
         chosen = self.run.options(self.options.merge(options))
         loop = asyncio.get_running_loop()
         pieces: asyncio.Queue[tuple[int, Any] | None] = asyncio.Queue()
 
-        def attempt(*_: object) -> list[Output]:
+        def attempt(records: Sequence[Record], _: object) -> list[Output]:
             numbers = itertools.count()
 
             def send(piece: Any) -> None:
@@ -170,15 +156,16 @@ class Service(BaseService):
                 work(records[0], chosen, send)
             return [Output({})]
 
-        answer = asyncio.ensure_future(self._answer(request, records, characters, {}, attempt))
-        answer.add_done_callback(lambda _: pieces.put_nowait(None))
-        expected = 0
-        try:
-            while numbered := await pieces.get():
-                number, piece = numbered
-                if number == expected:  # a call that started again repeats its first pieces
-                    expected += 1
-                    yield piece
-            answer.result()
-        finally:
-            answer.cancel()
+        with checked_rows([row], self.limits, self.run.task.file_fields) as (records, characters):
+            answer = asyncio.ensure_future(self._answer(request, attempt, records, characters, {}))
+            answer.add_done_callback(lambda _: pieces.put_nowait(None))
+            expected = 0
+            try:
+                while numbered := await pieces.get():
+                    number, piece = numbered
+                    if number == expected:  # a restarted call sends its first pieces again
+                        expected += 1
+                        yield piece
+                answer.result()
+            finally:
+                answer.cancel()

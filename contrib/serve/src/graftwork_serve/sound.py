@@ -1,10 +1,10 @@
-"""A task's WAV in the formats that OpenAI's clients ask for."""
+"""Converts a task's WAV to the audio formats that OpenAI's clients ask for."""
 
 from __future__ import annotations
 
 import io
 import struct
-from typing import Self
+from contextlib import closing
 
 import numpy as np
 import soundfile
@@ -18,10 +18,10 @@ _ENCODINGS = {
     "pcm": ("RAW", "PCM_16"),
     "wav": ("RAW", "PCM_16"),
 }
-_RATES = {
+_SAMPLE_RATES = {
     "mp3": (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000),
     "opus": (8000, 12000, 16000, 24000, 48000),
-    "pcm": (24000,),  # it has no header, so the rate is part of the protocol
+    "pcm": (24000,),  # it has no header, so the protocol fixes the sample rate
 }
 _FRAMES_AT_ONCE = 2**15
 
@@ -29,56 +29,47 @@ _FRAMES_AT_ONCE = 2**15
 def encode(wav: bytes, format: str) -> bytes:
     if format == "wav":
         return wav
-    with Stream(format) as stream:
-        stream.add(wav, last=True)
-        return stream.written.getvalue()  # with the header as it was finished
+    with closing(Encoder(format, wav, is_streamed=False)) as encoder:
+        encoder.add(wav, last=True)
+        return encoder.written.getvalue()  # finishing the file has updated its header
 
 
-class Stream:
-    """Several WAVs as one sound, whose bytes can be sent before its end is known."""
+class Encoder:
+    """Joins several WAVs into one mono file, whose bytes can be sent before its end is known."""
 
-    def __init__(self, format: str) -> None:
-        self._format, self._sent = format, 0
+    def __init__(self, format: str, first_wav: bytes, is_streamed: bool) -> None:
+        self._input_rate = soundfile.info(io.BytesIO(first_wav)).samplerate
+        rates = _SAMPLE_RATES.get(format, [self._input_rate])
+        rate = next((rate for rate in rates if rate >= self._input_rate), rates[-1])
+        self._resampler = soxr.ResampleStream(self._input_rate, rate, 1)
+        self._header = _streaming_wav_header(rate) if format == "wav" else b""
+        self._sent = 0
+
+        container, subtype = _ENCODINGS[format]
+        # Without a finished header, players estimate an MP3's length from its size and its first frame's bit rate.
+        options = {"bitrate_mode": "CONSTANT", "compression_level": 0.5} if format == "mp3" and is_streamed else {}
+        endian = "LITTLE" if container == "RAW" else "FILE"
         self.written = io.BytesIO()
-        self._file: soundfile.SoundFile | None = None
+        self._file = soundfile.SoundFile(self.written, "w", rate, 1, subtype, endian, container, **options)
 
-    def __enter__(self) -> Self:
-        return self
+    def close(self) -> None:
+        self._file.close()
 
-    def __exit__(self, *_: object) -> None:
-        if self._file is not None:
-            self._file.close()
-
-    def add(self, wav: bytes, last: bool = False) -> bytes:
-        """The bytes that follow those of the previous call."""
-        channels, own_rate = soundfile.read(io.BytesIO(wav), dtype="float32", always_2d=True)
-        header = b""
-        if self._file is None:
-            self._file = self._open(own_rate, is_whole=last)
-            self._resampler = soxr.ResampleStream(own_rate, self._file.samplerate, 1)
-            header = _endless_wav_header(own_rate) if self._format == "wav" else b""
-        samples = channels.mean(1)
-        if self._file.samplerate != own_rate:
+    def add(self, wav: bytes, last: bool) -> bytes:
+        """Encode `wav`, and return the bytes that are new since the previous call."""
+        samples = soundfile.read(io.BytesIO(wav), dtype="float32", always_2d=True)[0].mean(1)
+        if self._file.samplerate != self._input_rate:
             samples = self._resampler.resample_chunk(samples, last)
         for start in range(0, len(samples), _FRAMES_AT_ONCE):
             self._file.write(np.clip(samples[start : start + _FRAMES_AT_ONCE], -1, 1))
         if last:
-            self._file.close()
-        new = bytes(self.written.getbuffer()[self._sent :])
-        self._sent += len(new)
-        return header + new
-
-    def _open(self, own_rate: int, is_whole: bool) -> soundfile.SoundFile:
-        rates = _RATES.get(self._format, (own_rate,))
-        rate = next((rate for rate in rates if rate >= own_rate), rates[-1])
-        container, subtype = _ENCODINGS[self._format]
-        # Without a finished header, players tell an MP3's length from its size and its first frame.
-        steady = {"bitrate_mode": "CONSTANT", "compression_level": 0.5} if container == "MP3" and not is_whole else {}
-        endian = "LITTLE" if container == "RAW" else "FILE"
-        return soundfile.SoundFile(self.written, "w", rate, 1, subtype, endian, container, **steady)
+            self.close()
+        new = self._header + self.written.getbuffer()[self._sent :]
+        self._header, self._sent = b"", self.written.getbuffer().nbytes
+        return new
 
 
-def _endless_wav_header(rate: int) -> bytes:
-    """Mono, 16 bits, and the largest sizes, which readers take for "up to the end"."""
+def _streaming_wav_header(rate: int) -> bytes:
+    """A header for 16-bit mono with the largest possible sizes, which readers take to mean "until the end"."""
     layout = struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
     return b"RIFF\xff\xff\xff\xffWAVEfmt " + layout + b"data\xff\xff\xff\xff"

@@ -1,8 +1,9 @@
-"""OpenAI's route for speech. A text of several sentences is sent as each is ready."""
+"""OpenAI's route for speech. A text of several sentences is streamed, one sentence at a time."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -13,14 +14,14 @@ from starlette.types import Send
 from graftwork import Output, UserError
 from graftwork_serve.limits import Refusal, TaskRefusal, Usage
 from graftwork_serve.responses import response_of
-from graftwork_serve.rows import check_rows
+from graftwork_serve.rows import checked_rows
 from graftwork_serve.schemas import SpeechRequest
 from graftwork_serve.service import Service, usage_of
-from graftwork_serve.sound import MEDIA_TYPES, Stream, encode
+from graftwork_serve.sound import MEDIA_TYPES, Encoder, encode
 
 log = logging.getLogger("graftwork")
 
-_STOCK_VOICES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
+_OPENAI_VOICES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 _RETRY_SECONDS = 0.05
 
 Row = Mapping[str, Any]
@@ -36,13 +37,13 @@ def add_speech(router: APIRouter, service: Service) -> None:
         options, format = dict(asked.options), asked.response_format
         voice = asked.voice if isinstance(asked.voice, str) else asked.voice.id
         if asked.speed != 1:
-            if "length_scale" not in service.options.open:
+            if "length_scale" not in service.options.allowed:
                 raise Refusal(f'speed: the task "{service.task_name}" speaks at one speed. Leave the field out.')
             usual = service.run.options(service.options.merge(options)).length_scale
             options["length_scale"] = (usual or 1) / asked.speed
 
         async def begin(row: Row) -> tuple[Output, Sequence[Row]]:
-            """The first sentence, spoken, and the others. What can be refused is, before any sound is sent."""
+            """Synthesise the first sentence and return the others, so that any refusal comes before audio is sent."""
             # Many readers of FLAC need the length in its header.
             first, *others = [row] if format == "flac" else await _sentences(service, row, options)
             (output,) = await service.predict(request, [first], options)
@@ -52,8 +53,8 @@ def add_speech(router: APIRouter, service: Service) -> None:
         try:
             first, others = await begin(row if voice in not_speakers else {**row, "speaker": voice})
         except TaskRefusal as refusal:
-            # Clients must name a voice, and many name OpenAI's. Only the task knows its speakers, so it is asked first.
-            if voice in not_speakers or voice not in _STOCK_VOICES.split():
+            # Many clients name one of OpenAI's voices. The task may have a speaker of that name, so it is tried first.
+            if voice in not_speakers or voice not in _OPENAI_VOICES.split():
                 raise
             try:
                 first, others = await begin(row)
@@ -81,12 +82,12 @@ class _SpeechResponse(StreamingResponse):
 
 
 async def _sentences(service: Service, row: Row, options: Row) -> Sequence[Row]:
-    (record,), _ = check_rows([row], service.run.task.file_fields, service.limits)
-    chosen = service.run.options(service.options.merge(options))
-    try:
-        sentences = await run_in_threadpool(service.run.task.split_row, record, chosen)
-    except UserError as error:
-        raise TaskRefusal(str(error)) from error
+    with checked_rows([row], service.limits, service.run.task.file_fields) as ((record,), _):
+        chosen = service.run.options(service.options.merge(options))
+        try:
+            sentences = await run_in_threadpool(service.run.task.split_row, record, chosen)
+        except UserError as error:
+            raise TaskRefusal(str(error)) from error
     return sentences if len(sentences) > 1 else [row]
 
 
@@ -94,18 +95,18 @@ async def _stream(
     service: Service, spoken: Output, rows: Sequence[Row], options: Row, format: str, usage: Usage
 ) -> AsyncIterator[bytes]:
     sent = 0
-    with Stream(format) as stream:
+    with closing(Encoder(format, spoken.files[".wav"], is_streamed=True)) as encoder:
 
         async def encoded(output: Output, last: bool = False) -> bytes:
             nonlocal sent
-            sound = await run_in_threadpool(stream.add, output.files[".wav"], last)
+            sound = await run_in_threadpool(encoder.add, output.files[".wav"], last)
             sent += len(sound)
             service.limits.check_answer(sent)
             return sound
 
         for row in rows:
             sound = await encoded(spoken)
-            # One sentence ahead, so that a client that has stopped reading costs no more work.
+            # Stay only one sentence ahead, so that a client that stops reading causes no more work.
             following = asyncio.ensure_future(_speak(service, row, options, usage))
             try:
                 yield sound
@@ -116,8 +117,10 @@ async def _stream(
 
 
 async def _speak(service: Service, row: Row, options: Row, usage: Usage) -> Output:
-    records, characters = check_rows([row], service.run.task.file_fields, service.limits)
-    while service.batcher.waiting >= service.limits.queue:  # it is too late to answer "try again"
-        await asyncio.sleep(_RETRY_SECONDS)
-    (output,) = await service.batcher.submit(records, characters, service.options.merge(options), usage)
+    """Synthesise a later sentence. If the queue is full, wait: it is too late to answer "try again"."""
+    options = service.options.merge(options)
+    with checked_rows([row], service.limits, service.run.task.file_fields) as (records, characters):
+        while service.batcher.waiting >= service.limits.queue:
+            await asyncio.sleep(_RETRY_SECONDS)
+        (output,) = await service.batcher.submit(service.run.predict, records, characters, options, usage)
     return output

@@ -8,7 +8,6 @@ from graftwork_serve.guard import FORM_ROUTE
 from graftwork_serve.limits import Refusal
 from graftwork_serve.responses import json_response, response_of
 from graftwork_serve.service import Service
-from graftwork_serve.uploads import Uploads
 
 
 def add_transcription(router: APIRouter, service: Service) -> None:
@@ -17,8 +16,7 @@ def add_transcription(router: APIRouter, service: Service) -> None:
         request: Request, file: UploadFile, response_format: Annotated[Literal["json", "text"], Form()] = "json"
     ) -> Response:
         """OpenAI's transcriptions. The run decides the language, and the other fields are ignored."""
-        with Uploads(["audio"]) as uploads:
-            (output,) = await service.predict(request, [{"audio": uploads.store(await file.read(), "file")}], {})
+        (output,) = await service.predict(request, [{"audio": await file.read()}], {})
         if "text" not in output.values:
             raise Refusal(f'The task "{service.task_name}" does not predict text. Use /predict.', 404)
         if response_format == "text":
