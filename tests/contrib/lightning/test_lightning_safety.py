@@ -166,7 +166,7 @@ def test_one_changed_label_is_refused(finished):
 
 
 def test_a_changed_label_between_the_compared_examples_is_warned_about(out, warned, monkeypatch):
-    monkeypatch.setattr("graftwork_lightning.identity._MOST_PROBES", 20)
+    monkeypatch.setattr("graftwork_lightning.identity._MAX_PROBES", 20)
     fit(seeded(Tuned), loader(), out=out)
     fit(seeded(Tuned), loader([LABELS[0], 1 - LABELS[1], *LABELS[2:]]), out=out)
     assert "the content of train_loader.dataset has changed" in warned()
@@ -326,8 +326,10 @@ class Keeping(Tuned):
         self.scheduler.step()
 
 
-@pytest.mark.parametrize(("make_scheduler", "is_fresh"), [(warmed_up, True), (warmed_up, False), (Halving, True)])
-def test_a_scheduler_that_the_module_keeps_continues(make_scheduler, is_fresh, out, warned):
+@pytest.mark.parametrize(
+    ("make_scheduler", "with_a_new_module"), [(warmed_up, True), (warmed_up, False), (Halving, True)]
+)
+def test_a_scheduler_that_the_module_keeps_continues(make_scheduler, with_a_new_module, out, warned):
     expected = seeded(Keeping, make_scheduler)
     optimizer = expected.configure_optimizers()
     for batch in list(loader()) * 3:
@@ -338,7 +340,7 @@ def test_a_scheduler_that_the_module_keeps_continues(make_scheduler, is_fresh, o
 
     module, settings = seeded(Keeping, make_scheduler), {"train.epochs": 3}
     fit(module, loader(), out=out, settings=settings, callbacks=pause_at(3))
-    if is_fresh:
+    if with_a_new_module:
         module = seeded(Keeping, make_scheduler)
     fit(module, loader(), out=out, settings=settings)
     torch.testing.assert_close(module.state_dict(), expected.state_dict(), rtol=0, atol=1e-6)

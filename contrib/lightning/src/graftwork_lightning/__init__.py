@@ -17,7 +17,7 @@ _FILES = {"fit": "fitting", "test": "evaluating"}
 
 
 def __getattr__(name: str) -> Any:
-    """Every graftwork command imports this module, so torch is imported only when a function is asked for."""
+    """Every graftwork command imports this module, so `fit` and `test`, which need torch, are imported on first use."""
     if name not in _FILES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_FILES[name]}"), name)

@@ -1,4 +1,4 @@
-"""State besides the weights: counters, lists of outputs, a metric's sums, which layers are frozen or in eval mode."""
+"""State other than weights: counters, lists of outputs, a metric's sums, and the layers' frozen and eval flags."""
 
 from __future__ import annotations
 
@@ -17,21 +17,22 @@ from graftwork_lightning.values import copied, decode, digest, encode_plain
 
 log = logging.getLogger("graftwork")
 
-LIGHTNINGS_OWN = ("_trainer", "_current_fx_name", "_metric_attributes")
+LIGHTNING_ATTRIBUTES = ("_trainer", "_current_fx_name", "_metric_attributes")
 _DATA = (str, int, float, torch.Tensor)
 
 
 class Attributes:
-    """The plain attributes of a module, its layers, its helpers, its dataset, its DataModule and its callbacks.
+    """Saves and restores the plain attributes of a module, its layers, helpers, dataset, DataModule and callbacks.
 
-    A checkpoint holds those that training changed, and all those of a scheduler.
+    They are named by their path, such as `self.encoder.count`. A checkpoint holds those that training has changed, and
+    all those of a scheduler.
     """
 
     def __init__(self, module: nn.Module, dataset: Any, datamodule: Any, callbacks: Mapping[str, Any]) -> None:
         self._module, self._dataset, self._datamodule, self._callbacks = module, dataset, datamodule, callbacks
-        self._torchs_own = set(vars(nn.Module()))
+        self._torch_attributes = set(vars(nn.Module()))
         self.initial = {name: copied(value) for name, value in self._now().items()}
-        self.given_texts = set(privacy.texts_in(self.initial).values())
+        self.initial_texts = set(privacy.texts_in(self.initial).values())
         self._restored: set[str] = set()
 
     def changed(self) -> dict[str, Any]:
@@ -46,16 +47,19 @@ class Attributes:
         }
 
     @contextmanager
-    def noting_given_texts(self) -> Iterator[None]:
-        """Around a hook that runs again in each process, and so may fetch a key, as `__init__` may."""
+    def recording_initial_texts(self) -> Iterator[None]:
+        """Treat text that appears during the block as possibly secret.
+
+        This is for hooks that run again when a run resumes. Like `__init__`, they may fetch an API key.
+        """
         before = set(privacy.texts_in(self._now()).values())
         yield
-        self.given_texts |= set(privacy.texts_in(self._now()).values()) - before
+        self.initial_texts |= set(privacy.texts_in(self._now()).values()) - before
 
     def checkpoint_state(self) -> dict[str, Any]:
         changed, ignored = self.changed(), privacy.ignored_arguments(self._module)
         secrets = privacy.secrets_in(self.initial, ignored) | privacy.secrets_in(self._now(), ignored)
-        return privacy.conceal(changed, self.given_texts, secrets)
+        return privacy.conceal(changed, self.initial_texts, secrets)
 
     def restore_state(self, state: Mapping[str, Any], device: torch.device) -> None:
         saved = {name.rpartition(".")[0] for name in state}
@@ -64,7 +68,7 @@ class Attributes:
         for place in sorted(saved - self._holders().keys()):
             if not place.startswith("callbacks."):
                 log.warning("%s does not exist yet, so its state is not restored. Create it by on_train_start.", place)
-        changes = privacy.reveal(state, self.given_texts, self._now())
+        changes = privacy.reveal(state, self.initial_texts, self._now())
         self.restore(changes, device)
 
     def restore(self, changes: Mapping[str, Any], device: torch.device) -> None:
@@ -76,7 +80,7 @@ class Attributes:
             if place in holders and (name not in now or _differ(value, now[name])):
                 holder, restored = holders[place], decode(value, device)
                 if isinstance(holder, Metric) or attribute in getattr(holder, "_buffers", ()):
-                    restored = move_data_to_device(restored, device)  # these move with the module
+                    restored = move_data_to_device(restored, device)  # `module.to` would have moved these
                 setattr(holder, attribute, restored)
 
     def _holders(self) -> dict[str, Any]:
@@ -85,7 +89,7 @@ class Attributes:
             holders["datamodule"] = self._datamodule
         holders["hparams"] = getattr(self._module, "_hparams", {})
         name, dataset = "dataset", self._dataset
-        while hasattr(dataset, "__dict__"):  # a Subset wraps another
+        while hasattr(dataset, "__dict__"):  # a Subset wraps another dataset
             holders[name] = dataset
             name, dataset = f"{name}.dataset", vars(dataset).get("dataset")
         return holders
@@ -94,25 +98,25 @@ class Attributes:
         found: dict[str, Any] = {}
         for place, holder in self._holders().items():
             if isinstance(holder, nn.Module):
-                values = {name: value for name, value in vars(holder).items() if name not in self._torchs_own}
+                values = {name: value for name, value in vars(holder).items() if name not in self._torch_attributes}
                 values |= {name: holder._buffers.get(name) for name in holder._non_persistent_buffers_set}
             elif place == "hparams":
                 values = hparams(self._module)
             elif place.startswith("self."):
                 values = vars(holder)
-            elif place.startswith("callbacks."):  # a callback often shares a list with its caller, so that stays
+            elif place.startswith("callbacks."):  # not lists, which a callback often shares with its caller
                 values = {name: value for name, value in vars(holder).items() if isinstance(value, _DATA)}
-            else:  # the rest of a dataset or a DataModule is the data itself
+            else:  # a dataset or a DataModule, whose other attributes are the data itself
                 values = {name: value for name, value in vars(holder).items() if isinstance(value, int | float | str)}
-            found |= {f"{place}.{name}": value for name, value in values.items() if name not in LIGHTNINGS_OWN}
+            found |= {f"{place}.{name}": value for name, value in values.items() if name not in LIGHTNING_ATTRIBUTES}
         return encode_plain(found)
 
 
 def helpers(module: nn.Module) -> dict[str, Any]:
-    """By place, the objects with state that the module keeps as attributes: schedulers, a GradScaler, an average."""
+    """The stateful objects that the module keeps as attributes, by path: schedulers, a GradScaler, a moving average."""
     found: dict[str, Any] = {}
-    layers = dict(module.named_modules(prefix="self"))
-    pending = [(f"{place}.{name}", value) for place in layers for name, value in vars(layers[place]).items()]
+    layers = module.named_modules(prefix="self")
+    pending = [(f"{place}.{name}", value) for place, layer in layers for name, value in vars(layer).items()]
     seen = set()
     while pending:
         place, value = pending.pop()
@@ -120,7 +124,7 @@ def helpers(module: nn.Module) -> dict[str, Any]:
             continue
         seen.add(id(value))
         if isinstance(value, list | tuple | dict):
-            entries = value.values() if isinstance(value, dict) else value  # a key may be secret
+            entries = value.values() if isinstance(value, dict) else value  # by position: a key may be secret
             pending += [(f"{place}[{n}]", entry) for n, entry in enumerate(entries) if not isinstance(entry, _DATA)]
         elif _is_helper(value):
             found[place] = value
@@ -129,7 +133,7 @@ def helpers(module: nn.Module) -> dict[str, Any]:
 
 
 def kept_schedulers(module: nn.Module) -> dict[str, Any]:
-    """The helpers that hold an optimizer: torch's schedulers, and those that people write themselves."""
+    """The helpers that hold an optimizer, which finds both torch's schedulers and home-made ones."""
     return {place: helper for place, helper in helpers(module).items() if _holds_an_optimizer(helper)}
 
 
@@ -150,7 +154,7 @@ def _differ(one: Any, other: Any) -> bool:
 
 
 def hparams(module: nn.Module) -> dict[str, Any]:
-    """Reading `module.hparams` would create the attribute."""
+    """A copy of the hyperparameters. Reading `module.hparams` instead would create the attribute."""
     return dict(getattr(module, "_hparams", {}))
 
 

@@ -1,4 +1,4 @@
-"""A DataLoader's batches, each a function of the seed, the epoch and its index, so that a run can resume anywhere."""
+"""A DataLoader's batches. Each depends only on the seed, the epoch and its index, so a run can resume at any batch."""
 
 from __future__ import annotations
 
@@ -21,20 +21,21 @@ from graftwork_lightning.values import digest
 @contextmanager
 def seeded(*parts: int | str) -> Iterator[None]:
     """Seed the CPU's global generators from `parts`, and restore them afterwards."""
-    seed, before = int(digest(parts), 16), (random.getstate(), np.random.get_state(), torch.get_rng_state())
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    seed = int(digest(parts), 16)
     try:
-        yield
+        with torch.random.fork_rng([]):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            yield
     finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        torch.set_rng_state(before[2])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 class Loading(Dataset[Any]):
-    """Loads and collates one batch, as the loader would."""
+    """A dataset whose items are the loader's batches. An index holds the batch's seed and the keys of its examples."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset, self.collate = loader.dataset, loader.collate_fn
@@ -66,7 +67,7 @@ class Batches:
         return len(self.loader)
 
     def take(self, epoch: int, index: int) -> Any:
-        """The batches of an epoch are taken in order, from any first one."""
+        """The next batch. An epoch may be entered at any `index`, but is then read in order."""
         if epoch != self._epoch:
             self._sample(epoch)
         if self._upcoming is None:
@@ -74,21 +75,21 @@ class Batches:
         return next(self._upcoming)
 
     def __iter__(self) -> Iterator[Any]:
-        """For validation: the same batches each time, which leave the loader's generator as it was."""
+        """For validation: the same batches every time, without advancing the loader's generator."""
         before = [generator.get_state() for generator in self._generators]
         self._sample(0)
         self._set_generators(before)
         return iter(track(self._load(0), "Validating", len(self)))
 
     def close(self) -> None:
-        """Workers end with their iterator."""
+        """Stop the loader's workers, by dropping the iterator that owns them."""
         self._upcoming = None
 
     def checkpoint_state(self) -> dict[str, Any]:
         return {"generators": self._first_states, "epoch": self._epoch, "order": self._order_digest()}
 
     def restore_state(self, state: dict[str, Any]) -> None:
-        """A sampler may count or draw by itself, so all epochs so far are sampled again."""
+        """Replay the sampling of all epochs so far, because a sampler may have its own counter or generator."""
         self._first_states = [first.clone() for first in state["generators"]]
         self._set_generators(self._first_states)
         for epoch in range(state["epoch"] + 1):
@@ -113,9 +114,9 @@ class Batches:
             if set_epoch := getattr(sampler, "set_epoch", None):
                 set_epoch(epoch)
         with seeded(self._seed, self.name, epoch):
-            # A DataLoader draws its workers' seed first. So its own generator gives the order that it always gives.
+            # A DataLoader first draws a seed for its workers. Doing the same keeps the order that its generator gives.
             torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
-            # Lightning stops at the last batch, and only workers read ahead. A sampler may draw after that batch.
+            # A sampler may draw more after its last batch. Under Lightning, only workers read far enough for that.
             drawn = list(self._sampler) if self.loader.num_workers else self._sampler
             self._epoch, self._order = epoch, list(itertools.islice(drawn, len(self)))
         if len(self._order) < len(self):
@@ -145,11 +146,12 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _start_worker(users_own: Any, number: int) -> None:
-    # Terminals and schedulers signal all processes. A worker must outlive that, until the step is saved.
+def _start_worker(user_init: Any, number: int) -> None:
+    # Terminals and job schedulers signal every process. A worker must survive that, so that the step can be saved.
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     worker: Any = get_worker_info()
     object.__setattr__(worker, "dataset", worker.dataset.dataset)  # users' code expects its own dataset there
-    if users_own:
-        users_own(number)
+    if user_init:
+        user_init(number)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.trainer import call
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 
 from graftwork import UserError
 from graftwork_lightning import attributes, callbacks
-from graftwork_lightning.refusals import overrides, package_of
-from graftwork_lightning.values import NotPlain, copied, decode, encode
+from graftwork_lightning.refusals import overrides
+from graftwork_lightning.values import copied, decode, encode, encode_or_refuse
 
 if TYPE_CHECKING:
     from graftwork_lightning.session import Session
@@ -25,7 +24,10 @@ def save(session: Session) -> dict[str, Any]:
             "Create it in __init__ or setup.",
             place=f"{session.name}.{added[0]}",
         )
-    states = {name: _encoded(holder.state_dict(), f"{name}.state_dict") for name, holder in _stateful(session).items()}
+    states = {
+        name: copied(encode_or_refuse(holder.state_dict(), f"{name}.state_dict"))
+        for name, holder in _stateful(session).items()
+    }
     checkpoint = _lightning_checkpoint(session)
     given = set(checkpoint)
     call._call_callbacks_on_save_checkpoint(trainer, checkpoint)
@@ -45,15 +47,15 @@ def save(session: Session) -> dict[str, Any]:
         "shortest_loss": session.takes_shortest_loss,
         "modes": session.modes,
         "trainable": attributes.trainable(module),
-        "own": _encoded(own, f"{session.name}.on_save_checkpoint"),
+        "own": copied(encode_or_refuse(own, f"{session.name}.on_save_checkpoint")),
     }
 
 
 def restore(session: Session, state: dict[str, Any]) -> None:
-    """The weights are loaded already."""
+    """Restore what `save` returned, after the kernel has loaded the weights. Older checkpoints lack some keys."""
     trainer, module, device = session.trainer, session.module, session.device
     session.move_to(state["step"], state.get("global_step", state["step"]))
-    session.has_stopped_early = state.get("stopped_early_of") == session.total_steps  # a longer run trains on
+    session.has_stopped_early = state.get("stopped_early_of") == session.total_steps  # unless it was made longer
     for name, holder in _stateful(session).items():
         if name in state.get("states", ()) and (stored := decode(state["states"][name], device)):
             holder.load_state_dict(stored)
@@ -78,7 +80,10 @@ def restore(session: Session, state: dict[str, Any]) -> None:
 
 
 def _repeat_first_hooks(session: Session) -> None:
-    """They run in each process, as under Lightning. The checkpoint already holds what they did to the run."""
+    """Call `on_fit_start` and `on_train_start` again on resuming, as Lightning does, and then undo their effects.
+
+    The checkpoint already includes what they did to the weights and the callbacks' states.
+    """
     module = session.module
     has_hooks = session.callbacks or overrides(module, "on_fit_start") or overrides(module, "on_train_start")
     weights = {name: copied(tensor) for name, tensor in _tensors(module).items()} if has_hooks else {}
@@ -95,19 +100,11 @@ def _stateful(session: Session) -> dict[str, Any]:
     return session.callbacks if datamodule is None else session.callbacks | {"datamodule": datamodule}
 
 
-def _encoded(state: Any, place: str) -> Any:
-    try:
-        return copied(encode(state))
-    except NotPlain as error:
-        cause = f"it stores a {error}, and a checkpoint holds no objects. Store tensors, numbers and text."
-        raise UserError(cause, place=place) from None
-
-
 def _lightning_checkpoint(session: Session) -> dict[str, Any]:
     return {
         "epoch": max(session.step - 1, 0) // session.steps_per_epoch,
         "global_step": session.trainer.global_step,
-        "pytorch-lightning_version": importlib.import_module(package_of(session.module)).__version__,
+        "pytorch-lightning_version": session.package.__version__,
         "state_dict": session.module.state_dict(),
         "hyper_parameters": attributes.hparams(session.module),
         "callbacks": call._call_callbacks_state_dict(session.trainer),
@@ -115,4 +112,4 @@ def _lightning_checkpoint(session: Session) -> dict[str, Any]:
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    return dict([*module.named_parameters(), *module.named_buffers()])

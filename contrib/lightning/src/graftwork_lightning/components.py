@@ -1,4 +1,4 @@
-"""The task, optimizer and strategy through which the kernel drives a `Session`. One example stands for one step."""
+"""The task, optimizer and strategy through which the kernel drives a `Session`. Each example stands for one step."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ log = logging.getLogger("graftwork")
 ACTIVE: ContextVar[Session | None] = ContextVar("session", default=None)
 """The session of the `fit` call that is training."""
 MODULES: WeakValueDictionary[Path, nn.Module] = WeakValueDictionary()
-"""By run, the module that this process has trained. A run stores no code, so its models are copies of that."""
+"""The module that this process trained in each run. A run stores no code, so `run.model` is a copy of this."""
 
 _HEADS = "heads"
 _RESERVED = ("step", "split", "loss", "lr", "grad_norm", "examples", "seconds", "penalty", "skipped")
 
 
 def renamed(metrics: Mapping[str, float]) -> dict[str, float]:
-    """With a prefix on the names that the kernel itself writes to metrics.jsonl."""
+    """Prefix the names that would clash with those the kernel itself writes to metrics.jsonl."""
     return {f"module/{name}" if name in _RESERVED else name: value for name, value in metrics.items()}
 
 
@@ -45,7 +45,7 @@ class LightningSettings(graftwork.Settings):
 
 class _Lightning(graftwork.Task):
     Settings = LightningSettings
-    checks_monitor = True  # in the sanity check, since the module's hooks would notice an extra validation
+    checks_monitor = True  # the sanity check does it; an extra validation would call the module's hooks
     defaults = {
         "optimizer": "_lightning_optimizer",
         "train.strategy": "_lightning_strategy",
@@ -64,10 +64,6 @@ class _Lightning(graftwork.Task):
         self._module = MODULES.get(assets.folder.parent.resolve())
         self._heads: list[str] = assets.get(_HEADS, [])
 
-    @property
-    def session(self) -> Session:
-        return _require_session()
-
     def read(self, source: graftwork.Source) -> Iterable[Example]:
         rows: Any = source.data
         _require_session()
@@ -77,14 +73,14 @@ class _Lightning(graftwork.Task):
         return ["Each example stands for the batches of one step, or for one validation batch."]
 
     def collate(self, items: Sequence[Item], dataset: Dataset) -> None:
-        """The step's number says which batch is due, and the session loads it."""
+        """There is nothing to collate: the session loads each step's batches itself."""
 
     @classmethod
     def import_base(cls, path: Path, assets: Assets) -> Imported:
-        """Under an adapter the module's weights are stored once, so that checkpoints need hold only the adapter."""
+        """With an adapter, store the module's weights once as the base model, so checkpoints hold only the adapter."""
         session = _require_session()
         targets = session.settings["adapter"].get("targets") or ()
-        assets[_HEADS] = heads.find(session.module, targets, session.optimization.all_names())
+        assets[_HEADS] = heads.find(session.module, targets, session.optimization.weights())
         if assets[_HEADS]:
             log.info("Trained in full beside the adapter, as the model's head: %s.", ", ".join(assets[_HEADS]))
         elif not session.settings["train"]["unfreeze"]:
@@ -96,14 +92,14 @@ class _Lightning(graftwork.Task):
     def build(self) -> nn.Module:
         if session := ACTIVE.get():
             for note in session.notes:
-                session.say_once(note)
+                session.log_once(note)
             return session.module
         if self._module is None:
             raise UserError(_ONLY_BY_FIT)
         return copy.deepcopy(self._module).cpu()
 
     def load_base(self, model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, int]:
-        """A head counts as newly initialised, so the kernel trains and saves it."""
+        """Report the head as newly initialised, so that the kernel trains and saves it."""
         new = {name: 0 for name, _ in model.named_parameters() if self._is_in_a_head(name)}
         return {**super().load_base(model, weights), **new}
 
@@ -115,18 +111,19 @@ class _Lightning(graftwork.Task):
         return any(f"{name}.".startswith(f"{head}.") for head in self._heads)
 
     def before_epoch(self, model: Any, dataset: Dataset, context: Context) -> Mapping[str, Tensor]:
-        self.session.begin_epoch()
+        _require_session().begin_epoch()
         return {}
 
     def loss(self, model: Any, batch: None, step: Step) -> Tensor:
-        if step.number == 0:  # `evaluate` validates, in the loader's order and between the module's hooks
+        if step.number == 0:  # validation, which `evaluate` runs through Lightning's own loop instead
             return torch.zeros(1)
-        return self.session.take_step().reshape(1).requires_grad_()  # spares the kernel a graph of its own
+        return _require_session().take_step().reshape(1).requires_grad_()  # or the kernel would build a graph for it
 
     def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
-        metrics = validation.validate(self.session)
+        session = _require_session()
+        metrics = validation.validate(session)
         loss = metrics.pop("loss", math.nan)
-        return Evaluation({"loss": loss, **renamed(metrics)}, self.session.trainer.logger.experiment._take())
+        return Evaluation({"loss": loss, **renamed(metrics)}, session.trainer.logger.experiment._take())
 
     def predict(self, model: Any, rows: Sequence[graftwork.Record], options: Any) -> Iterable[graftwork.Output]:
         raise UserError("A LightningModule predicts by itself. Call your module, or run.model.")
@@ -135,10 +132,10 @@ class _Lightning(graftwork.Task):
         return {"ckpt": CkptExporter()}
 
     def checkpoint_state(self) -> Any:
-        return checkpoint.save(self.session)
+        return checkpoint.save(_require_session())
 
     def restore_state(self, state: Any) -> None:
-        checkpoint.restore(self.session, state)
+        checkpoint.restore(_require_session(), state)
 
 
 class _LightningOptimizer(graftwork.Optimizer):
@@ -146,21 +143,15 @@ class _LightningOptimizer(graftwork.Optimizer):
         session = _require_session()
         if not session.has_started:
             session.placed(next(model.parameters()).device)
-        return _Placeholder(session.device)
+        # The kernel gets a placeholder, from which it reads the learning rate and, in fp16, detects an overflow.
+        return torch.optim.Optimizer([torch.zeros((), device=session.device)], {"lr": 0.0, "weight_decay": 0.0})
 
     def has_converged(self) -> bool:
         return _require_session().has_stopped_early
 
 
-class _Placeholder(torch.optim.Optimizer):
-    """What the kernel takes for the optimizer. It reads the learning rate here, and in fp16 looks for an overflow."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__([torch.zeros((), device=device)], {"lr": 0.0, "weight_decay": 0.0})
-
-
 class _LightningStrategy(graftwork.Strategy):
-    """Lightning's loop makes the backward pass and the update within `loss`. This tells the kernel what happened."""
+    """Reports each step to the kernel. Lightning's loop has already done the backward pass and update, in `loss`."""
 
     def wrap(self, fabric: Any, objective: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self._objective = objective

@@ -1,4 +1,4 @@
-"""`test`: the test loop, which Lightning's Trainer runs by itself."""
+"""`test`, which hands the whole test loop to Lightning's Trainer."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import graftwork
 from graftwork import UserError
 from graftwork_lightning.batches import seeded
 from graftwork_lightning.callbacks import separate, those_that_run
-from graftwork_lightning.refusals import overrides
+from graftwork_lightning.refusals import overrides, package_of
 from graftwork_lightning.trainer import quiet_trainer, reporting_mistakes
 
 
@@ -32,9 +32,10 @@ def test(
     module: Any = model.merged() if isinstance(model, graftwork.Run) else model
     if not overrides(module, "test_step"):
         raise UserError("it is missing. Write it.", place=f"{type(module).__name__}.test_step")
-    lightning_callbacks, _ = separate(callbacks, module)
-    trainer = quiet_trainer(module, **trainer_options)
-    trainer.callbacks += those_that_run(lightning_callbacks, module)
+    package = package_of(module)
+    lightning_callbacks, _ = separate(callbacks, package)
+    trainer = quiet_trainer(package, **trainer_options)
+    trainer.callbacks += those_that_run(lightning_callbacks, package)
     before = module._trainer
     try:
         # On a GPU, the Trainer sets environment variables, which must not outlast this call.

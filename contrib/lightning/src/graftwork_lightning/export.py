@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from graftwork import Exporter, UserError, first_line
+from graftwork_lightning.refusals import package_of
 from graftwork_lightning.trainer import quiet_trainer
 from graftwork_lightning.values import digest
 
@@ -27,10 +28,11 @@ class CkptExporter(Exporter):
             cause = "a .ckpt file is a pickle, which a run may not hold. Export it outside the run's folder."
             raise UserError(cause, place=str(self.out))
         module = run.merged()
-        module.trainer = quiet_trainer(module, accelerator="cpu")
+        module.trainer = quiet_trainer(package_of(module), accelerator="cpu")
         module.trainer.strategy.connect(module)
         checkpoint = module.trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
-        del checkpoint["loops"], checkpoint["epoch"]  # of a Trainer that has not trained
+        del checkpoint["loops"], checkpoint["epoch"]  # meaningless, since this Trainer has not trained
+
         torch.save(checkpoint | {"global_step": run.step}, path)
 
     def verify(self, run: Any, path: Path) -> float:

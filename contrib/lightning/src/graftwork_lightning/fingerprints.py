@@ -1,4 +1,4 @@
-"""Hashes of what a module depends on from outside: functions, constants, and the data that a dataset holds."""
+"""Hashes of what a module depends on besides its own code: outside functions, constants, and a dataset's data."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import site
 import sysconfig
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -22,18 +23,21 @@ from graftwork_lightning.values import digest
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
 _SCALARS = {bool, int, float, str, bytes, type(None)}
-# What is larger is sampled evenly, since it may be a whole corpus.
-_MOST_BYTES = 2**28
-_MOST_SCALARS = 5_000_000
-_MOST_ENTRIES = 100_000
+# Anything larger is sampled at even intervals, since it may be a whole corpus.
+_MAX_BYTES = 2**28
+_MAX_SCALARS = 5_000_000
+_MAX_ENTRIES = 100_000
 _BLOCKS = 256
-_MOST_DEPTH = 40
+_MAX_DEPTH = 40
 
 
 def fingerprint(value: Any, module: nn.Module) -> str:
-    """Follows the user's own code and objects, except `module` itself. A library's object counts by its type."""
+    """Hash `value` and the user's code and objects that it refers to, except `module` itself.
+
+    Of an object from an installed library, only the type is hashed.
+    """
     found = hashlib.blake2b(digest_size=8)
-    seen = {id(module): module}  # it holds the objects, so that no id is used twice
+    seen = {id(module): module}  # keeps the objects alive, so that Python cannot reuse their ids
 
     def add(part: Any, depth: int) -> None:
         if isinstance(part, int | float | str | bytes | PurePath | np.generic | None):
@@ -41,8 +45,8 @@ def fingerprint(value: Any, module: nn.Module) -> str:
         elif isinstance(part, Tensor) or (isinstance(part, np.ndarray) and not part.dtype.hasobject):
             found.update(digest(_sampled(part)).encode())
         elif isinstance(part, list | tuple) and set(map(type, part)) <= _SCALARS:  # labels or token ids, all at once
-            found.update(repr(list(part[:: len(part) // _MOST_SCALARS + 1])).encode())
-        elif id(part) not in seen and depth < _MOST_DEPTH:
+            found.update(repr(list(part[:: len(part) // _MAX_SCALARS + 1])).encode())
+        elif id(part) not in seen and depth < _MAX_DEPTH:
             if not isinstance(part, tuple):
                 seen[id(part)] = part
             found.update(f"{type(part).__name__}(".encode())
@@ -54,29 +58,28 @@ def fingerprint(value: Any, module: nn.Module) -> str:
 
 
 def outside_values(function: FunctionType) -> dict[str, Any]:
-    """The globals and enclosing variables that a function reads, by name. `losses.focal` is one of them."""
-    names = sorted(set(_names(function.__code__)))
+    """The globals and closure variables that a function reads, by name, including dotted ones like `losses.focal`."""
+    names = sorted(names_in(function.__code__))
     values = {name: function.__globals__[name] for name in names if name in function.__globals__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with suppress(ValueError):  # the variable is not assigned yet
             values[name] = cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
     values.pop("__class__", None)
     pending, seen = list(values.items()), set()
     while pending:
         prefix, value = pending.pop()
-        if isinstance(value, ModuleType) and value not in seen and _is_users(vars(value).get("__file__") or ""):
+        if isinstance(value, ModuleType) and value not in seen and _is_user_code(vars(value).get("__file__") or ""):
             seen.add(value)
-            members = {f"{prefix}.{name}": vars(value)[name] for name in names if name in vars(value)}
-            values |= members
-            pending += members.items()
+            attributes = {f"{prefix}.{name}": vars(value)[name] for name in names if name in vars(value)}
+            values |= attributes
+            pending += attributes.items()
     return values
 
 
 def _parts(value: Any) -> Any:
+    """The values inside `value` that its fingerprint is computed from."""
     if isinstance(value, list | tuple):
-        return value[:: len(value) // _MOST_ENTRIES + 1]
+        return value[:: len(value) // _MAX_ENTRIES + 1]
     if isinstance(value, np.ndarray):
         return [value.ravel().tolist()]
     if isinstance(value, dict):
@@ -87,7 +90,7 @@ def _parts(value: Any) -> Any:
         return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, FunctionType):
         function = inspect.unwrap(value)
-        if not isinstance(function, FunctionType) or not _is_users(function.__code__.co_filename):
+        if not isinstance(function, FunctionType) or not _is_user_code(function.__code__.co_filename):
             return [value.__qualname__]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, outside_values(function)]
     if isinstance(value, MethodType):
@@ -95,7 +98,7 @@ def _parts(value: Any) -> Any:
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, type):
-        return [value.__qualname__, *_users_methods(value)]
+        return [value.__qualname__, *_user_methods(value)]
     if inspect.isbuiltin(value) or isinstance(value, ModuleType):
         return [value.__name__]
     if isinstance(value, nn.Module):
@@ -110,35 +113,41 @@ def _parts_of_an_object(value: Any) -> list[Any]:
         return [value[name].to_numpy() for name in value] if value.ndim == 2 else [value.to_numpy()]
     if library == "datasets":
         return [attributes.get("_fingerprint")]
-    kind: type = type(value)
-    if isinstance(value, Dataset | Namespace | SimpleNamespace) or _users_methods(kind):
-        return [type(value), attributes]
+    cls: type = type(value)
+    if isinstance(value, Dataset | Namespace | SimpleNamespace) or _user_methods(cls):
+        return [cls, attributes]
     return []
 
 
 @functools.lru_cache(maxsize=256)
-def _users_methods(cls: type) -> list[FunctionType]:
+def _user_methods(cls: type) -> list[FunctionType]:
     members = [getattr(member, "__func__", member) for base in cls.__mro__ for member in vars(base).values()]
     functions = [inspect.unwrap(member) for member in members if isinstance(member, FunctionType)]
-    return [each for each in functions if isinstance(each, FunctionType) and _is_users(each.__code__.co_filename)]
+    return [each for each in functions if isinstance(each, FunctionType) and _is_user_code(each.__code__.co_filename)]
 
 
-def _is_users(file: str) -> bool:
+def _is_user_code(file: str) -> bool:
     return not file.startswith(_LIBRARY_FOLDERS)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of the functions, lambdas and comprehensions inside it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from nested_code(constant)
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The names of the globals and attributes that `code` mentions."""
+    return {name for inner in nested_code(code) for name in inner.co_names}
 
 
 def _sampled(array: Any) -> Any:
-    """In blocks, as single rows would touch every page of a memory map."""
+    """Sample a large array in blocks of rows, because single rows would touch every page of a memory map."""
     size = math.prod(array.shape) * array.itemsize
-    if size <= _MOST_BYTES:
+    if size <= _MAX_BYTES:
         return array
     stride = math.ceil(len(array) / _BLOCKS)
-    rows = math.ceil(stride * _MOST_BYTES / size)
+    rows = math.ceil(stride * _MAX_BYTES / size)
     return [array[start : start + rows] for start in range(0, len(array), stride)]

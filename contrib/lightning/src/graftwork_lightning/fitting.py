@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 import graftwork
 from graftwork import Event, RunFolder, UserError
 from graftwork_lightning import attributes, identity, one_cycle, refusals
-from graftwork_lightning.callbacks import as_settings, separate
+from graftwork_lightning.callbacks import checkpoint_settings, separate
 from graftwork_lightning.components import ACTIVE, MODULES, _Lightning, renamed
 from graftwork_lightning.session import Session
 from graftwork_lightning.trainer import reporting_mistakes
@@ -34,13 +34,13 @@ Callback = Callable[[Event], Any]
 
 @dataclass
 class _Earlier:
-    """How a module was before and after an earlier `fit` in this process, so that training is not taken for an edit."""
+    """The module before and after an earlier `fit` in this process, so that training is not mistaken for an edit."""
 
     run: Path
     began: identity.Description
     left: identity.Description
     attributes: dict[str, Any]
-    given_texts: set[str]
+    initial_texts: set[str]
 
 
 _earlier: WeakKeyDictionary[nn.Module, _Earlier] = WeakKeyDictionary()
@@ -62,11 +62,12 @@ def fit(
     from the `datamodule` or the module. `settings` are those of `graftwork.train`. `callbacks` may mix Lightning's
     callbacks with functions of a graftwork event. Anything that is not supported raises `UserError`.
     """
-    refusals.package_of(module)  # refuses anything but a LightningModule
-    lightning_callbacks, functions = separate(callbacks, module)
+    package = refusals.package_of(module)
+    lightning_callbacks, functions = separate(callbacks, package)
     if datamodule is None and hasattr(train_loader, "train_dataloader"):  # as in `Trainer.fit(module, datamodule)`
         datamodule, train_loader = train_loader, None
-    refusals.check_datamodule(datamodule, module, train_loader is not None or val_loader is not None)
+    if datamodule is not None:
+        refusals.check_datamodule(datamodule, package, train_loader is not None or val_loader is not None)
     task = graftwork.register(_Lightning)
     chosen, defaults = graftwork.resolve_settings(task, settings=settings), graftwork.resolve_settings(task)
     refusals.check_settings(chosen, defaults)
@@ -81,16 +82,16 @@ def fit(
         session.set_up(train_loader, val_loader, datamodule, lightning_callbacks)
         _apply_callbacks(session, defaults)
         _fill_in_intervals(session, defaults)
-        session.is_continued = exists and bool(RunFolder(run).checkpoints())
-        if exists and not session.is_continued and not chosen["adapter"]:
+        session.is_resumed = exists and bool(RunFolder(run).checkpoints())
+        if exists and not session.is_resumed and not chosen["adapter"]:
             log.warning("%s has no checkpoint, so it starts again, from the weights that the module has now.", run)
-        with _identified(session) as description, _lent(session):
+        with _checked_against_the_run(session) as description, _lent_to_the_kernel(session):
             observers: list[Callback] = [functools.partial(_observe, session, description), *functions]
             if exists:
                 result = graftwork.resume(run, data=_rows(session), settings=chosen, callbacks=observers)
             else:
                 result = _train(session, observers)
-            if not session.has_started:  # it was finished already; building the model loads into the module
+            if not session.has_started:  # the run had already finished, so only load its weights into the module
                 graftwork.load(run, checkpoint="last", device="cpu").model  # noqa: B018
             elif result.manifest()["status"] == "finished" or session.trainer.should_stop:
                 session.end()
@@ -107,13 +108,13 @@ def _rows(session: Session) -> list[dict[str, Any]]:
 def _train(session: Session, callbacks: Sequence[Callback]) -> graftwork.Run:
     run, existed = session.run, session.run.exists()
     with tempfile.TemporaryDirectory(prefix=f"{session.name}-") as folder:
-        base = folder if session.settings["adapter"] else None  # any path has the kernel call `import_base`
+        base = folder if session.settings["adapter"] else None  # any path makes the kernel call `import_base`
         try:
             return graftwork.train(
                 _Lightning, _rows(session), out=run, base=base, settings=session.settings, callbacks=callbacks
             )
         except Exception:
-            # A mistake that the first batch shows must not leave `out` occupied.
+            # If the first batch fails, delete the new run so that the same `out` can be used again.
             if session.has_started and session.step == 0:
                 with suppress(OSError, UserError):
                     RunFolder(run).discard()
@@ -123,13 +124,18 @@ def _train(session: Session, callbacks: Sequence[Callback]) -> graftwork.Run:
 
 
 def _apply_callbacks(session: Session, defaults: Mapping[str, Any]) -> None:
-    """Callbacks fill in the settings that the user has left at their defaults."""
-    asked = as_settings(session.given_callbacks, session.module, session.steps_per_epoch)
-    for key, value in asked["train"].items():
-        if session.settings["train"][key] == defaults["train"][key]:
-            session.settings["train"][key] = value
-    if asked["task"] and _has_default_monitor(session, defaults):
-        session.settings["task"].update(asked["task"])
+    """Let `ModelCheckpoint` and `EarlyStopping` decide the settings that the user has left at their defaults."""
+    train = session.settings["train"]
+    for key, value in checkpoint_settings(session.savers, session.steps_per_epoch).items():
+        if train[key] == defaults["train"][key]:
+            train[key] = value
+
+    # Monitoring the step or the epoch keeps the latest checkpoints, as the kernel does anyway.
+    monitoring = [saver for saver in session.savers if saver.monitor not in (None, "step", "epoch")]
+    # EarlyStopping may also watch a training metric, which cannot pick the best checkpoint.
+    monitoring += [stopper for stopper in session.trainer.early_stopping_callbacks if "val" in stopper.monitor]
+    if monitoring and _has_default_monitor(session, defaults):
+        session.settings["task"].update(monitor=monitoring[0].monitor, mode=monitoring[0].mode)
         session.monitor_source = "callbacks (monitor=...)"
 
 
@@ -138,7 +144,7 @@ def _has_default_monitor(session: Session, defaults: Mapping[str, Any]) -> bool:
 
 
 def _fill_in_intervals(session: Session, defaults: Mapping[str, Any]) -> None:
-    """By default each epoch ends with a validation, and with a line of metrics.jsonl for its metrics."""
+    """By default, validate after each epoch, and choose a logging interval that ends on each epoch's last step."""
     train, per_epoch = session.settings["train"], session.steps_per_epoch
     if not session.validates:
         asked = {"train.patience": train["patience"], "train.evaluate_every": train["evaluate_every"]}
@@ -155,7 +161,7 @@ def _fill_in_intervals(session: Session, defaults: Mapping[str, Any]) -> None:
 
 
 def _observe(session: Session, description: identity.Description, event: Event) -> None:
-    # Before the first checkpoint, but not before the first step: a run that fails in that step leaves nothing behind.
+    # Write this before the first checkpoint but after step 1, so that a run that fails in step 1 leaves no file.
     if (event.kind == "stepped" and event.step == 1) or (event.kind == "started" and event.total_steps == 0):
         identity.write(session.run, description)
     if event.kind == "stepped":
@@ -190,18 +196,18 @@ def _attached(session: Session) -> Iterator[None]:
 
 
 @contextmanager
-def _identified(session: Session) -> Iterator[identity.Description]:
-    """Refuse to continue with another module or other data."""
+def _checked_against_the_run(session: Session) -> Iterator[identity.Description]:
+    """Refuse to resume with a different module or data. On leaving, remember how training changed the module."""
     module, run, trainer = session.module, session.run.resolve(), session.trainer
     loaders = {"train_loader": trainer.train_dataloader, "val_loader": trainer.val_dataloaders}
     optimizer = identity.describe_optimization(session.optimization, session.total_steps)
     now = identity.describe(module, loaders)
-    if (earlier := _earlier.get(module)) and earlier.run == run and session.is_continued:
+    if (earlier := _earlier.get(module)) and earlier.run == run and session.is_resumed:
         now = identity.without_training(now, earlier.began, earlier.left)
         session.attributes.initial |= earlier.attributes
-        session.attributes.given_texts = earlier.given_texts
+        session.attributes.initial_texts = earlier.initial_texts
     description = {part: now[part] | optimizer.get(part, {}) for part in now}
-    before = identity.read(session.run) if session.is_continued else description
+    before = identity.read(session.run) if session.is_resumed else description
     one_cycle.require_long_enough(session, before)
     identity.require_same(session.run, before, description)
     identity.report_other_weights(session.run, before, description, module, session.notes)
@@ -211,12 +217,12 @@ def _identified(session: Session) -> Iterator[identity.Description]:
         initial, changed = session.attributes.initial, session.attributes.changed()
         left = identity.describe(module, loaders, warn=False)
         originals = {name: initial[name] for name in changed if name in initial}
-        _earlier[module] = _Earlier(run, now, left, originals, session.attributes.given_texts)
+        _earlier[module] = _Earlier(run, now, left, originals, session.attributes.initial_texts)
 
 
 @contextmanager
-def _lent(session: Session) -> Iterator[None]:
-    """The kernel adapts and replaces layers. Afterwards the module has its own again, on the CPU, as with Lightning."""
+def _lent_to_the_kernel(session: Session) -> Iterator[None]:
+    """The kernel may adapt and replace layers. Afterwards, restore them and move the module to the CPU."""
     module, adapter = session.module, session.settings["adapter"]
     trainable, weights = attributes.trainable(module), set(module.parameters())
     MODULES[session.run.resolve()] = module

@@ -1,4 +1,4 @@
-"""What a run began with, so that a call with another module or loader does not continue it."""
+"""Records the module and data that a run began with, so that it is not resumed with different ones."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, TensorDataset
 
 from graftwork import UserError, atomic
-from graftwork_lightning.attributes import LIGHTNINGS_OWN, hparams
+from graftwork_lightning.attributes import LIGHTNING_ATTRIBUTES, hparams
 from graftwork_lightning.batches import Loading
 from graftwork_lightning.fingerprints import fingerprint, outside_values
 from graftwork_lightning.optimization import Optimization
@@ -27,31 +27,31 @@ log = logging.getLogger("graftwork")
 
 FILE = "lightning.json"
 _VERSION = 2
-_NAMED = 5
+_MAX_LISTED = 5
 _KEEPS_ITS_WEIGHTS = (
     "The module gets the run's weights, which were trained before this change. "
     "To train from the start, name another `out`."
 )
 _PROBES = 16
-_MOST_PROBES = 1024
-_MOST_PROBED_BYTES = 2**24
-_FRAMEWORKS_OWN = {*vars(nn.Module()), *LIGHTNINGS_OWN, "_hparams", "_hparams_initial", "_device"}
+_MAX_PROBES = 1024
+_MAX_PROBED_BYTES = 2**24
+_FRAMEWORK_ATTRIBUTES = {*vars(nn.Module()), *LIGHTNING_ATTRIBUTES, "_hparams", "_hparams_initial", "_device"}
 
 Description = dict[str, dict[str, Any]]
-"""Facts by name, in parts. A change under `fixed` or `optional` is refused, and one under `noted`, `watched` or
-`weights` is reported. Only under `fixed` and `noted` is it a change if one description lacks the fact."""
+"""Named facts, in five parts. A change in `fixed` or `optional` is an error. One in `noted`, `watched` or `weights`
+only gives a message. A fact that appears or disappears counts as a change only in `fixed` and `noted`."""
 
 
 def describe(module: Any, loaders: dict[str, Any], warn: bool = True) -> Description:
     fixed: dict[str, Any] = {f"hparams.{name}": _shown(value) for name, value in hparams(module).items()}
     for name, layer in module.named_modules(prefix="self"):
         if layer is not module:
-            fixed[f"the layer {name}"] = f"{type(layer).__name__}({layer.extra_repr() if _is_torchs(layer) else ''})"
+            arguments = layer.extra_repr() if _has_stable_repr(layer) else ""
+            fixed[f"the layer {name}"] = f"{type(layer).__name__}({arguments})"
     for name, weight in module.named_parameters(remove_duplicate=False):
         fixed[f"the weight {name}"] = f"{list(weight.shape)}, {weight.dtype}, requires_grad={weight.requires_grad}"
     optional: dict[str, Any] = {}
-    noted = {name: _shown(value) for name, value in vars(module).items() if _is_option(name, value)}
-    noted = {f"self.{name}": value for name, value in noted.items()}
+    noted = {f"self.{name}": _shown(value) for name, value in vars(module).items() if _is_option(name, value)}
     for name, function in reversed(list(own_functions(module))):
         if source := _source(function):
             (optional if name in ("training_step", "forward") else noted)[f"the code of {name}"] = source
@@ -60,7 +60,7 @@ def describe(module: Any, loaders: dict[str, Any], warn: bool = True) -> Descrip
         if loader is not None:
             fixed |= _loader_facts(name, loader)
             optional |= _content(name, loader, warn)
-    weights = {name: "#" + digest(weight) for name, weight in module.named_parameters(prefix="self")}
+    weights = {name: hashed(weight) for name, weight in module.named_parameters(prefix="self")}
     watched = _dependencies(module, loaders)
     parts = {"fixed": fixed, "optional": optional, "noted": noted, "watched": watched, "weights": weights}
     return _without_secrets(parts)
@@ -71,15 +71,14 @@ def describe_optimization(optimization: Optimization, total_steps: int) -> Descr
     for position, optimizer in enumerate(optimization.optimizers):
         label = f"optimizer {position}" if position else "the optimizer"
         fixed[label] = type(optimizer).__name__
-        for number, (group, names) in enumerate(
-            zip(optimizer.param_groups, optimization.names(optimizer), strict=True)
-        ):
+        for number, names in enumerate(optimization.names(optimizer)):
+            group = optimizer.param_groups[number]
             values = {**group, "params": names, "lr": group.get("initial_lr", group.get("lr"))}
             fixed |= {f"{key} of {label}'s group {number}": _shown(value) for key, value in values.items()}
     optional = {}
     for number, config in enumerate(optimization.schedulers):
         fixed[f"scheduler {number}"] = f"{type(config.scheduler).__name__}, each {config.frequency} {config.interval}"
-        for key, value in config.scheduler.state_dict().items():  # these may follow from the run's length
+        for key, value in config.scheduler.state_dict().items():  # these may depend on the run's length
             optional[f"{key} of scheduler {number}, over {total_steps} steps"] = _shown(value)
     for name, cycle in optimization.one_cycles().items():
         optional[f"total_steps of {name}, over {total_steps} steps"] = _shown(cycle.total_steps)
@@ -87,7 +86,7 @@ def describe_optimization(optimization: Optimization, total_steps: int) -> Descr
 
 
 def without_training(now: Description, began: Description, left: Description) -> Description:
-    """`now`, less the changes that training made between `began` and `left`."""
+    """Undo in `now` the changes that an earlier `fit` made, which turned `began` into `left`."""
     undone = {}
     for part, facts in now.items():
         edited = {name for name in {*facts, *left[part]} if facts.get(name) != left[part].get(name)}
@@ -102,7 +101,7 @@ def write(run: Path, description: Description) -> None:
 
 
 def read(run: Path) -> Description:
-    """A file of version 1 may hold secrets, and is replaced by one that does not."""
+    """Read the stored description. A file of version 1 may hold secrets, so it is rewritten without them."""
     try:
         stored = json.loads((run / FILE).read_text(encoding="utf-8"))
         version = stored["version"]
@@ -121,19 +120,18 @@ def read(run: Path) -> Description:
 
 
 def require_same(run: Path, before: Description, now: Description) -> None:
-    changes = _changes(before["fixed"], now["fixed"]) + _shared_changes(before["optional"], now["optional"])
-    if changes:
+    if changes := _changes(before, now, "fixed", "optional"):
         raise UserError(
             f"this run began with another module or other data: {_first_few(changes, '; ')}. "
             "To continue it, give them as they were. To start a new run, name another `out`.",
             place=str(run),
         )
-    if changes := _changes(before["noted"], now["noted"]) + _shared_changes(before["watched"], now["watched"]):
+    if changes := _changes(before, now, "noted", "watched"):
         log.warning("%s began differently: %s. %s", run, _first_few(changes, "; "), _KEEPS_ITS_WEIGHTS)
 
 
 def report_other_weights(run: Path, before: Description, now: Description, module: nn.Module, notes: list[str]) -> None:
-    """Without a seed, random weights differ in each process. That is harmless, unlike another pretrained model."""
+    """Warn if other pretrained weights were loaded. Random weights that differ for lack of a seed only get a note."""
     weights = dict(module.named_parameters(prefix="self"))
     changed = [name for name, value in now["weights"].items() if before["weights"].get(name, value) != value]
     # torch counts the writes to a tensor. A layer's own initialisation makes one, and loading weights makes another.
@@ -150,28 +148,24 @@ def report_other_weights(run: Path, before: Description, now: Description, modul
 
 
 def _first_few(entries: list[str], separator: str) -> str:
-    more = f" and {len(entries) - _NAMED:,} more" if len(entries) > _NAMED else ""
-    return separator.join(entries[:_NAMED]) + more
+    more = f" and {len(entries) - _MAX_LISTED:,} more" if len(entries) > _MAX_LISTED else ""
+    return separator.join(entries[:_MAX_LISTED]) + more
 
 
-def _shared_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    shared = [name for name in before if name in now]
-    return _changes({name: before[name] for name in shared}, {name: now[name] for name in shared})
-
-
-def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _changes(before: Description, now: Description, *parts: str) -> list[str]:
     changes = []
-    for name in {**before, **now}:
-        old, new = before.get(name, "absent"), now.get(name, "absent")
-        if old != new and "#" in (str(old)[:1], str(new)[:1]):
-            changes.append(f"{name} has changed")
-        elif old != new:
-            changes.append(f"{name} was {old} and is {new}")
+    for part in parts:
+        for name in before[part] | now[part]:
+            old, new = before[part].get(name, "absent"), now[part].get(name, "absent")
+            if old == new or (part in ("optional", "watched") and "absent" in (old, new)):
+                continue
+            is_hash = "#" in (str(old)[:1], str(new)[:1])
+            changes.append(f"{name} has changed" if is_hash else f"{name} was {old} and is {new}")
     return changes
 
 
 def _without_secrets(description: Description) -> Description:
-    """Attributes and texts become hashes. Numbers stay readable in hyperparameters, the optimizer and the loaders."""
+    """Hash the module's attributes and all text. Numbers in hyperparameters, optimizers and loaders stay readable."""
 
     def stored(name: str, value: Any) -> Any:
         if not isinstance(value, str) or value.startswith("#"):
@@ -184,12 +178,12 @@ def _without_secrets(description: Description) -> Description:
 
 
 def _shown(value: Any) -> str:
-    """A short value itself, else `#` and a hash."""
-    return repr(value) if isinstance(value, int | float | str | None) else f"#{digest(value)}"
+    """A scalar's `repr`. For anything else, `#` and a hash."""
+    return repr(value) if isinstance(value, int | float | str | None) else hashed(value)
 
 
-def _is_torchs(layer: Any) -> bool:
-    """Another's `extra_repr` may hold an address, which differs in each process."""
+def _has_stable_repr(layer: Any) -> bool:
+    """Trust only torch's own `extra_repr`. Another may contain a memory address, which differs in each process."""
     return type(layer).extra_repr.__module__.startswith("torch.nn.") and " at 0x" not in layer.extra_repr()
 
 
@@ -198,9 +192,9 @@ def _is_option(name: str, value: Any) -> bool:
 
 
 def _source(function: Any) -> str | None:
-    """Without comments and layout. Code that was typed into a prompt has none."""
+    """A hash of the function's source, ignoring comments and layout. `None` if it was typed at a prompt."""
     try:
-        return "#" + digest(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+        return hashed(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function)))))
     except (OSError, SyntaxError):
         return None
 
@@ -217,7 +211,7 @@ def _loader_facts(name: str, loader: DataLoader[Any]) -> dict[str, Any]:
 
 
 def _content(name: str, loader: DataLoader[Any], warn: bool) -> dict[str, str]:
-    """Examples spread over the dataset, as they are collated. Tensors in memory are read whole."""
+    """Hashes of evenly spaced examples, after collating. A `TensorDataset` is hashed in full."""
     dataset: Any = loader.dataset
     size, loading = len(dataset) if hasattr(dataset, "__len__") else 0, Loading(loader)
 
@@ -227,13 +221,14 @@ def _content(name: str, loader: DataLoader[Any], warn: bool) -> dict[str, str]:
 
     try:
         few = probe(_PROBES)
-        facts = {f"the data of {name}": "#" + digest([digest(few), _all_tensors(dataset)])}
+        tensors = dataset.tensors if isinstance(dataset, TensorDataset) else None
+        facts = {f"the data of {name}": hashed([digest(few), tensors])}
         is_repeatable = digest(few) == digest(probe(_PROBES))
         bytes_each = sum(getattr(leaf, "nbytes", 8) for leaf in tree_leaves(few)) // max(len(few), 1)
-        count = min(_MOST_PROBES, _MOST_PROBED_BYTES // max(bytes_each, 1))
-        if is_repeatable and min(count, size) > _PROBES and not isinstance(dataset, TensorDataset):
-            facts[f"an example or a label of {name}"] = more = "#" + digest(probe(count))
-            is_repeatable = not warn or more == "#" + digest(probe(count))
+        count = min(_MAX_PROBES, _MAX_PROBED_BYTES // max(bytes_each, 1))
+        if is_repeatable and min(count, size) > _PROBES and tensors is None:
+            facts[f"an example or a label of {name}"] = more = hashed(probe(count))
+            is_repeatable = not warn or more == hashed(probe(count))
     except Exception:  # a sampler may have keys of its own, and a collate_fn may need whole batches
         return {}
     if not is_repeatable and warn:
@@ -245,13 +240,9 @@ def _content(name: str, loader: DataLoader[Any], warn: bool) -> dict[str, str]:
     return facts if is_repeatable else {}
 
 
-def _all_tensors(dataset: Any) -> Any:
-    return dataset.tensors if isinstance(dataset, TensorDataset) else None
-
-
 def _dependencies(module: Any, loaders: dict[str, Any]) -> dict[str, str]:
-    """What else decides the result. It may also differ for harmless reasons, such as data in another folder."""
-    own = {name: value for name, value in vars(module).items() if name not in _FRAMEWORKS_OWN}
+    """Fingerprints of everything else that affects training. These may change harmlessly, as when data is moved."""
+    own = {name: value for name, value in vars(module).items() if name not in _FRAMEWORK_ATTRIBUTES}
     own |= module._modules | module._buffers
     values = {f"self.{name}": value for name, value in own.items() if not _is_option(name, value)}
     values |= {f"hparams.{name}": value for name, value in hparams(module).items()}

@@ -1,4 +1,4 @@
-"""Handing the loaders to the Trainer's loops, so that those read resumable `Batches`."""
+"""Connects the loaders to the Trainer's loops, wrapped in `Batches` so that they can be resumed."""
 
 from __future__ import annotations
 
@@ -41,9 +41,10 @@ def _attach(loop: Any, name: str, seed: int) -> Any:
     check_loader(name, loader)
     batches = Batches(name, loader, seed)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec")  # torch warns Lightning, and the user can do nothing about it
+        warnings.filterwarnings("ignore", ".*LeafSpec")  # a deprecation inside Lightning, which the user cannot fix
         loop._combined_loader = CombinedLoader(loader, "sequential")
-    loop._combined_loader._flattened = [batches]  # what is iterated; `trainer.train_dataloader` stays the user's
+    loop._combined_loader._flattened = [batches]  # the loop reads this; `trainer.train_dataloader` is unchanged
+
     return batches
 
 

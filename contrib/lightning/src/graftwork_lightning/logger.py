@@ -1,9 +1,9 @@
-"""`self.logger` and its `experiment`, which take TensorBoard's calls and put the results into the run."""
+"""`self.logger` and its `experiment`, which accept TensorBoard's calls and store the results in the run."""
 
 from __future__ import annotations
 
-import importlib
 import io
+import itertools
 import re
 import wave
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class Unsupported(UserError, AttributeError):
 
 
 class StandIn:
-    """Takes the place of one of Lightning's objects, and refuses by name what it lacks."""
+    """Replaces one of Lightning's objects. Using an attribute that it lacks gives an error that lists the others."""
 
     path: ClassVar[str]
 
@@ -40,14 +40,14 @@ class StandIn:
 
 
 class Experiment(StandIn):
-    """As `SummaryWriter`. Everything is filed under the step that is running."""
+    """Replaces TensorBoard's `SummaryWriter`. Everything is stored under the current step, whatever step is passed."""
 
     path = "self.logger.experiment"
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._files: dict[str, bytes] = {}
-        self._names: dict[tuple[str, Any], str] = {}
+        self._files: dict[tuple[str, str, int | None], bytes] = {}
+        """Files that are not written yet, by their tag, their suffix and the step that the caller gave."""
 
     def add_scalar(self, tag: str, scalar_value: Any, *_: Any, **__: Any) -> None:
         self._trainer._results.write(tag, scalar_value)
@@ -82,7 +82,7 @@ class Experiment(StandIn):
         self.add_image(tag, img_tensor, global_step, dataformats=dataformats)
 
     def add_figure(self, tag: str, figure: Any, global_step: Any = None, close: bool = True, **_: Any) -> None:
-        from matplotlib import pyplot  # whoever has a figure has this
+        from matplotlib import pyplot  # not a dependency, but a caller with a figure has it installed
 
         figures = {f"{tag}-{n}": each for n, each in enumerate(figure)} if isinstance(figure, list) else {tag: figure}
         for name, each in figures.items():
@@ -104,18 +104,19 @@ class Experiment(StandIn):
         self._keep(tag, global_step, ".txt", text_string.encode())
 
     def flush(self) -> None:
-        """Files are written at the step's end."""
+        """Nothing to do: files are written at the end of the step."""
 
     def _keep(self, tag: str, step: Any, suffix: str, content: bytes) -> None:
-        stem = re.sub(r"[^\w-]+", "-", tag).strip("-")[:60] or "media"
-        key = (tag + suffix, None if step is None else int(step))
-        if key not in self._names:  # tags may differ only in what a file's name cannot hold
-            names = (f"{stem}-{n}{suffix}" if n else stem + suffix for n in range(len(self._files) + 1))
-            self._names[key] = next(name for name in names if name not in self._files)
-        self._files[self._names[key]] = content
+        self._files[tag, suffix, None if step is None else int(step)] = content
 
     def _take(self) -> dict[str, bytes]:
-        files, self._files, self._names = self._files, {}, {}
+        """Remove and return the waiting files by file name. A name that several tags or steps share gets a number."""
+        files: dict[str, bytes] = {}
+        for (tag, suffix, _), content in self._files.items():
+            stem = re.sub(r"[^\w-]+", "-", tag).strip("-")[:60] or "media"
+            names = (f"{stem}-{n}{suffix}" if n else stem + suffix for n in itertools.count())
+            files[next(name for name in names if name not in files)] = content
+        self._files = {}
         return files
 
 
@@ -127,15 +128,16 @@ class Logger(StandIn):
     name: str
     version = 0
 
-    def __init__(self, trainer: Any, run: Path, package: str) -> None:
-        self._package = package
+    def __init__(self, trainer: Any, run: Path, tensorboard_class: type) -> None:
+        self._tensorboard_class = tensorboard_class
         self.experiment = Experiment(trainer)
-        self.log_dir, self.save_dir, self.name = str(run), str(run), run.name
+        self.log_dir = self.save_dir = str(run)
+        self.name = run.name
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """Modules ask `isinstance(self.logger, TensorBoardLogger)` before they draw."""
-        return importlib.import_module(f"{self._package}.loggers").TensorBoardLogger
+        """Pose as a `TensorBoardLogger`, because modules often check for one before they log images."""
+        return self._tensorboard_class
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         for name, value in metrics.items():
@@ -157,7 +159,7 @@ def _array(values: Any) -> np.ndarray:
 
 
 def _grid(images: np.ndarray) -> np.ndarray:
-    """[N, H, W, C] to one picture, eight to a row."""
+    """Tile images [N, H, W, C] into one, eight to a row."""
     count, height, width, channels = images.shape
     columns = min(count, 8)
     padded = np.pad(images, [(0, -count % columns), (0, 0), (0, 0), (0, 0)])

@@ -1,4 +1,4 @@
-"""What the module logs. Lightning reduces it over an epoch, and it waits here for its line of metrics.jsonl."""
+"""Collects what the module logs. Lightning reduces it over the epoch, and it is kept until metrics.jsonl is written."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Results(_ResultCollection):
         """The latest epoch's values under every name by which a callback could monitor them."""
 
     def log(self, hook: str, name: str, value: Any, **given: Any) -> None:
-        """Values are collected by name and options, not by hook, so that a checkpoint can describe the collection."""
+        """Key each value by its name and options instead of its hook, so that a checkpoint can rebuild the entries."""
         options = {key: given[key] for key in ("on_step", "on_epoch", "logger", "metric_attribute")}
         options["reduce_fx"] = _reduction(name, given["reduce_fx"])
         if not self.training and not options["on_epoch"]:
@@ -33,10 +33,6 @@ class Results(_ResultCollection):
         current = value if isinstance(value, Tensor) else value._forward_cache
         if self.training and options["on_step"] and options["logger"] and current is not None:
             self.write(f"{name}_step" if options["on_epoch"] else name, current)
-
-    def log_epoch_mean(self, name: str, value: Tensor) -> None:
-        options = {"logger": True, "reduce_fx": "mean", "metric_attribute": None, "batch_size": None}
-        self.log("", name, value, on_step=False, on_epoch=True, **options)
 
     def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
         """Lightning calls this without arguments at the end of an epoch."""
@@ -58,7 +54,7 @@ class Results(_ResultCollection):
         return values
 
     def running_sums(self) -> dict[str, dict[str, Any]]:
-        """What the epoch has collected so far, by name. A torchmetrics object holds its own sums."""
+        """The running sums of the epoch so far, by name. A torchmetrics object keeps its sums itself."""
         return {
             result.meta.name: {
                 "total": result.value if result.is_tensor else None,

@@ -1,4 +1,4 @@
-"""OneCycleLR fails after its last step, and a run that continues keeps the cycle with which it began."""
+"""Refuses a run that would outlast its OneCycleLR, which fails after its last step and keeps its length on resuming."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def require_long_enough(session: Session, began: Description) -> None:
         length, planned = lengths
         if config := returned.get(cycle):
             needed = counts[config.interval] // config.frequency
-        elif steps > planned:  # the module steps it: in each step if it was long enough for that, else in each epoch
+        elif steps > planned:  # the module steps it; assume once per step if it was long enough, else once per epoch
             needed = counts["step" if length >= planned else "epoch"]
         else:
             continue
@@ -38,7 +38,7 @@ def require_long_enough(session: Session, began: Description) -> None:
 
 
 def _lengths(scheduler: str, began: Description) -> tuple[int, int] | None:
-    """Of the cycle and of the run, when the run began."""
+    """The lengths of the cycle and of the run, in steps, as they were when the run began."""
     for fact, value in began["optional"].items():
         if match := re.fullmatch(rf"total_steps of {re.escape(scheduler)}, over (\d+) steps", fact):
             return int(value), int(match[1])

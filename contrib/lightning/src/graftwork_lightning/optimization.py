@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch.core import optimizer as lightnings
+from lightning.pytorch.core import optimizer as lightning_optimizer
 from lightning.pytorch.trainer.call import _call_lightning_module_hook
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.types import LRSchedulerConfig
@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from graftwork import UserError, suggest
 from graftwork_lightning.attributes import kept_schedulers
-from graftwork_lightning.values import NotPlain, decode, encode, encode_plain
+from graftwork_lightning.values import decode, encode_or_refuse, encode_plain
 
 
 class Optimization:
@@ -37,12 +37,11 @@ class Optimization:
                 f"it returns {len(self.optimizers)} optimizers, which needs manual optimization. "
                 "Set self.automatic_optimization = False, and step them in training_step."
             )
-        self.all_names()
         trainer.strategy.optimizers = self.optimizers
         trainer.strategy.lr_scheduler_configs = self.schedulers
 
     def names(self, optimizer: torch.optim.Optimizer) -> list[list[str]]:
-        """The names of the parameters in each of its groups."""
+        """The names of the parameters in each of the optimizer's groups."""
         names = {weight: name for name, weight in self._module.named_parameters()}
         groups = [group["params"] for group in optimizer.param_groups]
         if any(weight not in names for group in groups for weight in group):
@@ -52,23 +51,24 @@ class Optimization:
             )
         return [[names[weight] for weight in group] for group in groups]
 
-    def all_names(self) -> list[list[str]]:
-        return [names for optimizer in self.optimizers for names in self.names(optimizer)]
+    def weights(self) -> set[torch.Tensor]:
+        """All parameters that some optimizer updates."""
+        return {weight for each in self.optimizers for group in each.param_groups for weight in group["params"]}
 
     def one_cycles(self) -> dict[str, OneCycleLR]:
-        """By name: those that `configure_optimizers` returned, and those that the module keeps and steps itself."""
+        """The OneCycleLR schedulers by name, whether `configure_optimizers` returned them or the module keeps them."""
         found = {f"scheduler {number}": config.scheduler for number, config in enumerate(self.schedulers)}
         found |= {place: kept for place, kept in kept_schedulers(self._module).items() if kept not in found.values()}
         return {name: scheduler for name, scheduler in found.items() if isinstance(scheduler, OneCycleLR)}
 
     def checkpoint_state(self) -> dict[str, Any]:
-        try:
-            first, *others = [
-                {"names": self.names(optimizer), "optimizer": encode(optimizer.state_dict())}
-                for optimizer in self.optimizers
-            ]
-        except NotPlain as error:
-            raise self._refusal(f"an optimizer's state holds a {error}, which cannot be saved. Remove it.") from None
+        first, *others = [
+            {
+                "names": self.names(each),
+                "optimizer": encode_or_refuse(each.state_dict(), f"{type(each).__name__}.state_dict"),
+            }
+            for each in self.optimizers
+        ]
         schedulers = [_scheduler_state(config.scheduler) for config in self.schedulers]
         return {**first, "others": others, "schedulers": schedulers}
 
@@ -81,18 +81,18 @@ class Optimization:
             _restore_scheduler(config.scheduler, stored, device)
 
     def _unpack(self, returned: Any) -> tuple[list[torch.optim.Optimizer], list[LRSchedulerConfig]]:
-        optimizers, schedulers, monitor = lightnings._configure_optimizers(returned)
+        optimizers, schedulers, monitor = lightning_optimizer._configure_optimizers(returned)
         for scheduler in schedulers:
             self._require_known(scheduler, [field.name for field in dataclasses.fields(LRSchedulerConfig)])
         if self._module.automatic_optimization:
-            configs = lightnings._configure_schedulers_automatic_opt(schedulers, monitor)
+            configs = lightning_optimizer._configure_schedulers_automatic_opt(schedulers, monitor)
         else:
-            configs = lightnings._configure_schedulers_manual_opt(schedulers)
-        lightnings._validate_optimizers_attached(optimizers, configs)
+            configs = lightning_optimizer._configure_schedulers_manual_opt(schedulers)
+        lightning_optimizer._validate_optimizers_attached(optimizers, configs)
         return optimizers, configs
 
     def _require_known(self, given: Any, known: list[str]) -> None:
-        """Lightning only warns of an unknown key, and then trains without the scheduler that it holds."""
+        """Refuse a misspelt key. Lightning would only warn, and then train without the scheduler under that key."""
         for key in given if isinstance(given, Mapping) else ():
             if key not in known:
                 raise self._refusal(f'the key "{key}" has no effect there. {suggest(key, known)}')
@@ -102,7 +102,7 @@ class Optimization:
 
 
 def _scheduler_state(scheduler: Any) -> dict[str, Any]:
-    """A `state_dict` may hold functions, which are left out: the scheduler of a resumed run has them too."""
+    """The `state_dict` without any functions in it. A resumed run creates its scheduler with those functions again."""
     parts = [_scheduler_state(part) for part in getattr(scheduler, "_schedulers", ())]  # of a SequentialLR
     own = {name: value for name, value in scheduler.state_dict().items() if name != "_schedulers"}
     return {"own": encode_plain(own), "parts": parts}

@@ -16,7 +16,7 @@ from graftwork import UserError
 
 
 class _NotFinite(Exception):
-    """Leaves `optimizer.step` from within its closure, before any weight has changed."""
+    """Raised inside the closure to abort `optimizer.step` before any weight has changed."""
 
 
 class CheckedPrecision(Precision):

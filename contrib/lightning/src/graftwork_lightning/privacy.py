@@ -1,8 +1,9 @@
-"""Keeping API keys and passwords out of a run.
+"""Keeps API keys and passwords out of a run.
 
-A checkpoint needs text that training produces, such as the name of a phase. It does not need text that the module was
-given, since the module that continues the run is given that too. So given text is stored as a hash. So is text whose
-name says that it is secret, such as a token that a hook renews, and any text that contains such a secret.
+A checkpoint needs the text that training produces, such as the name of a phase. It does not need the text that the
+module started with, because the module that resumes the run starts with it too. Such initial text is therefore stored
+as a hash. So is text whose name suggests a secret, such as a token that a hook renews, and any text that contains such
+a secret.
 """
 
 from __future__ import annotations
@@ -22,20 +23,20 @@ _SECRET_NAME = re.compile(
     r"|(?<!_to_)(key|token)\]?$",
     re.IGNORECASE,
 )
-_SHORTEST_PART = 8
-"""A shorter secret could be part of any text by chance."""
+_MIN_SECRET_LENGTH = 8
+"""Shorter secrets are not searched for inside other text, where they could occur by chance."""
 
 
 def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
-def hashed(text: str) -> str:
-    return f"#{digest(text)}"
+def hashed(value: Any) -> str:
+    return f"#{digest(value)}"
 
 
 def without_secrets(hparams: Any) -> Any:
-    """Hyperparameters as they may be shown."""
+    """A copy of the hyperparameters in which secrets are replaced by hashes."""
     if not isinstance(hparams, Mapping):
         return without_secrets(vars(hparams)) if hasattr(hparams, "__dict__") else hparams
     shown = {}
@@ -55,7 +56,7 @@ def ignored_arguments(module: Any) -> set[str]:
 
 
 def texts_in(attributes: Mapping[str, Any]) -> dict[str, str]:
-    """The texts of encoded attributes, by their place: `self.headers[Authorization]`."""
+    """All texts in the encoded attributes, by path, such as `self.headers[Authorization]`."""
     found: dict[str, str] = {}
     for name, value in attributes.items():
         map_texts(value, name, found.setdefault)
@@ -72,7 +73,7 @@ def secrets_in(attributes: Mapping[str, Any], ignored: Collection[str]) -> set[s
 
 def conceal(attributes: Mapping[str, Any], given: Collection[str], secrets: Collection[str]) -> dict[str, Any]:
     """The encoded attributes, with a hash in place of each text that may not be stored."""
-    parts = [secret for secret in secrets if len(secret) >= _SHORTEST_PART]
+    parts = [secret for secret in secrets if len(secret) >= _MIN_SECRET_LENGTH]
 
     def stored(place: str, text: str) -> Any:
         is_private = text in given or text in secrets or any(part in text for part in parts)
@@ -82,7 +83,7 @@ def conceal(attributes: Mapping[str, Any], given: Collection[str], secrets: Coll
 
 
 def reveal(stored: Mapping[str, Any], given: Collection[str], now: Mapping[str, Any]) -> dict[str, Any]:
-    """Undo `conceal`. Where the module no longer has a text, such as a replaced key, it keeps the one it has `now`."""
+    """Undo `conceal`. If no known text has the stored hash, as after a key was replaced, keep the current value."""
     by_hash = {digest(text): text for text in given}
     by_place = texts_in(now)
     lost = set()

@@ -1,11 +1,12 @@
-"""Finding what `fit` does not support, before step 1."""
+"""Checks that find what `fit` does not support before step 1."""
 
 from __future__ import annotations
 
 import dis
-import importlib
 import inspect
 import itertools
+import re
+import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from graftwork import UserError
+from graftwork_lightning.fingerprints import names_in, nested_code
 from graftwork_lightning.logger import Experiment, Logger, StandIn
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -32,6 +34,8 @@ _HOOKS = {
 }
 
 _LOOPS = ("fit", "validate", "test", "predict")
+_STAND_INS: dict[str, type[StandIn]] = {"logger": Logger, "logger.experiment": Experiment}
+
 
 _ONE_BATCH = "the loader makes the batches. Set the DataLoader's batch_size, or task.accumulate_grad_batches"
 _ONE_PROCESS = "the module trains in this one process. For several, write a graftwork task"
@@ -55,24 +59,24 @@ _SETTINGS = {
 }
 
 
-def package_of(module: Any) -> str:
-    """Lightning is published under two names, whose classes do not mix."""
-    for cls in type(module).__mro__:
-        for package in PACKAGES:
-            if cls.__name__ == "LightningModule" and cls.__module__.startswith(package):
-                return package
+def package_of(module: Any) -> Any:
+    """The package that `module` was written for. Lightning has two, whose classes cannot be mixed."""
+    for name in PACKAGES:
+        if name in sys.modules and isinstance(module, sys.modules[name].LightningModule):
+            return sys.modules[name]
     kind = f"the class {module.__name__}" if isinstance(module, type) else f"of the type {type(module).__name__}"
     raise UserError(f"this is {kind}. Give an instance of a LightningModule, not compiled as a whole.", place="module")
 
 
 def overrides(module: Any, hook: str) -> bool:
-    base = importlib.import_module(package_of(module)).LightningModule
     own = getattr(module, hook, None)
-    return callable(own) and getattr(own, "__func__", own) is not getattr(base, hook, None)
+    return callable(own) and getattr(own, "__func__", own) is not getattr(
+        package_of(module).LightningModule, hook, None
+    )
 
 
 def own_functions(module: Any) -> Iterator[tuple[str, Any]]:
-    """The methods and properties that the module's author wrote, by name; a subclass's come first."""
+    """The name and function of each method and property that the user wrote, from subclass to base class."""
     for cls in type(module).__mro__:
         if not cls.__module__.startswith(("lightning.", "lightning_fabric.", "pytorch_lightning.", "torch.")):
             for name, member in vars(cls).items():
@@ -90,7 +94,7 @@ def check_settings(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
 
 
 def check_module(module: Any, trainer: Any, settings: Mapping[str, Any]) -> None:
-    """Reports all problems at once."""
+    """Raise one error that lists every unsupported thing in the module."""
     name, problems = type(module).__name__, []
     if not module.automatic_optimization and settings["train"]["clip_norm"]:
         problems.append(f"train.clip_norm: {name} uses manual optimization. Call self.clip_gradients in training_step.")
@@ -110,7 +114,7 @@ def check_module(module: Any, trainer: Any, settings: Mapping[str, Any]) -> None
         problems.append(f"{name}.on_train_batch_start: {NO_SHORT_EPOCH}")
     if settings["train"]["clip_norm"] and overrides(module, "configure_gradient_clipping"):
         problems.append(f"train.clip_norm: {name}.configure_gradient_clipping clips already. Keep one of them.")
-    problems += dict.fromkeys(_unavailable_attributes(module, trainer))
+    problems += dict.fromkeys(_unsupported_uses(module, trainer))
     if problems:
         raise UserError("\n".join(problems))
 
@@ -124,13 +128,12 @@ def check_weights(module: nn.Module) -> None:
             raise UserError("this lazy layer has no shape yet. Call the module on one batch first.", place=name)
 
 
-def check_datamodule(datamodule: Any, module: Any, has_loaders: bool) -> None:
-    package = package_of(module)
-    if datamodule is not None and has_loaders:
+def check_datamodule(datamodule: Any, package: Any, has_loaders: bool) -> None:
+    if has_loaders:
         raise UserError("it is given together with a loader. Give one or the other.", place="datamodule")
-    if datamodule is not None and not isinstance(datamodule, importlib.import_module(package).LightningDataModule):
-        cause = f"this is of the type {type(datamodule).__name__}. Give an instance of {package}.LightningDataModule."
-        raise UserError(cause, place="datamodule")
+    if not isinstance(datamodule, package.LightningDataModule):
+        fix = f"Give an instance of {package.__name__}.LightningDataModule."
+        raise UserError(f"this is of the type {type(datamodule).__name__}. {fix}", place="datamodule")
 
 
 def check_loader(name: str, loader: Any) -> None:
@@ -150,57 +153,57 @@ def check_loader(name: str, loader: Any) -> None:
 
 
 def _may_return_minus_one(hook: Any) -> bool:
-    instructions = list(dis.get_instructions(hook))
     return any(
         after.opname.startswith("RETURN_") and -1 in (before.argval, after.argval)
-        for before, after in itertools.pairwise(instructions)
+        for before, after in itertools.pairwise(dis.get_instructions(hook))
     )
 
 
-def _unavailable_attributes(module: Any, trainer: Any) -> Iterator[str]:
-    """Read from the code, since a hook may reach them only after hours. Aliases are refused when they are used."""
-    stand_ins: dict[str, type[StandIn]] = {"logger": Logger, "logger.experiment": Experiment}
-    stand_ins |= {"trainer.logger": Logger, "trainer.logger.experiment": Experiment}
-    for function, code in _code_of_fitting(module):
-        chain: list[str] | None = None  # the attributes read so far, from `self` on
+def _unsupported_uses(module: Any, trainer: Any) -> Iterator[str]:
+    """Search the bytecode for unsupported uses of `self.trainer` and `self.logger`, which may only run after hours.
+
+    A use through an alias (`logger = self.logger`) is not found here, and fails when it runs.
+    """
+    for function in _functions_used_by_fit(module):
+        for owner, name, is_assigned in _attributes_of_self(function.__code__):
+            place = function.__qualname__
+            stand_in = _STAND_INS.get(owner.removeprefix("trainer."))
+            if stand_in and name not in stand_in.offered():
+                yield f"{place}: {stand_in.refusal(name)}"
+            elif owner == "trainer" and name not in dir(trainer):
+                yield f"{place}: the Trainer has no attribute {name}. Correct or remove it."
+            elif owner == "trainer" and name in _LOOPS:
+                yield f"{place}: self.trainer.{name} cannot run during training. Move it after the call of fit."
+            elif (stand_in or owner == "trainer") and is_assigned and name != "should_stop":
+                yield f"{place}: setting self.{owner}.{name} is not supported. Use fit's settings."
+
+
+def _attributes_of_self(function: CodeType) -> Iterator[tuple[str, str, bool]]:
+    """The owner and name of each attribute reached from `self`, and whether it is assigned.
+
+    `self.trainer.x = 1` gives `("", "trainer", False)` and then `("trainer", "x", True)`.
+    """
+    for code in nested_code(function):
+        chain: list[str] | None = None
         for instruction in dis.get_instructions(code):
-            if chain is not None and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-                name, owner = instruction.argval, ".".join(chain)
-                stand_in = stand_ins.get(owner)
-                if stand_in and name not in stand_in.offered():
-                    yield f"{function}: {stand_in.refusal(name)}"
-                elif owner == "trainer" and name not in dir(trainer):
-                    yield f"{function}: the Trainer has no attribute {name}. Correct or remove it."
-                elif owner == "trainer" and name in _LOOPS:
-                    yield f"{function}: self.trainer.{name} cannot run during training. Move it after the call of fit."
-                elif (stand_in or owner == "trainer") and instruction.opname == "STORE_ATTR" and name != "should_stop":
-                    yield f"{function}: setting self.{owner}.{name} is not supported. Use fit's settings."
-                chain.append(name)
-            elif instruction.opname != "EXTENDED_ARG":
-                loaded = (
-                    instruction.argval[-1] if isinstance(instruction.argval, tuple) and instruction.argval else None
-                )
-                is_self = "self" in (instruction.argval, loaded) and instruction.opname.startswith("LOAD_")
-                chain = [] if is_self else None
+            operation, argument = instruction.opname, instruction.argval
+            if chain is not None and operation in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+                yield ".".join(chain), argument, operation == "STORE_ATTR"
+                chain.append(argument)
+            elif operation != "EXTENDED_ARG":
+                # From Python 3.13 on, one instruction may load two variables. The attribute is then of the second.
+                loaded = argument[-1:] if isinstance(argument, tuple) else [argument]
+                chain = [] if operation.startswith("LOAD_") and "self" in loaded else None
 
 
-def _code_of_fitting(module: Any) -> Iterator[tuple[str, CodeType]]:
-    """Of the hooks that fitting calls, and of the methods that those name."""
+def _functions_used_by_fit(module: Any) -> Iterator[Any]:
+    """The user's hooks that run during `fit`, and the methods that those mention, directly or indirectly."""
     functions = list(own_functions(module))
-    base = importlib.import_module(package_of(module)).LightningModule
-    others = ("test", "predict", "__init__")
-    wanted = [name for name, _ in functions if hasattr(base, name) and not any(word in name for word in others)]
-    seen = set()
-    while wanted:
-        if (name := wanted.pop()) in seen:
-            continue
-        seen.add(name)
+    base = package_of(module).LightningModule
+    wanted = [name for name, _ in functions if hasattr(base, name) and not re.search("test|predict|__init__", name)]
+    for name in wanted:  # the list grows as more names are found
         for function in (function for own, function in functions if own == name):
-            pending = [function.__code__]
-            while pending:
-                code = pending.pop()
-                yield function.__qualname__, code
-                wanted += code.co_names
-                pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+            yield function
+            wanted += sorted(names_in(function.__code__).difference(wanted))
             if "super" not in function.__code__.co_names:
-                break  # what it overrides never runs
+                break  # the base class's version never runs

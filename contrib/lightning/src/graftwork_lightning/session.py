@@ -1,8 +1,7 @@
-"""One call of `fit`. The kernel says when a step or a validation is due, and Lightning's own loops run it."""
+"""The state of one call of `fit`. The kernel decides when to step or validate, and Lightning's own loops do it."""
 
 from __future__ import annotations
 
-import itertools
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +18,7 @@ from graftwork_lightning import attributes, callbacks, checkpoint, loaders, vali
 from graftwork_lightning.metrics import Results
 from graftwork_lightning.optimization import Optimization
 from graftwork_lightning.precision import CheckedPrecision
-from graftwork_lightning.refusals import NO_SHORT_EPOCH, check_weights, overrides
+from graftwork_lightning.refusals import NO_SHORT_EPOCH, check_weights, overrides, package_of
 from graftwork_lightning.trainer import make_trainer, reporting_mistakes
 
 log = logging.getLogger("graftwork")
@@ -29,6 +28,7 @@ class Session:
     def __init__(self, module: Any, run: Path, settings: Mapping[str, Any]) -> None:
         self.module, self.run, self.settings = module, run, settings
         self.name = type(module).__name__
+        self.package = package_of(module)
         self.trainer = make_trainer(module, run, settings)
         self.epoch_loop = self.trainer.fit_loop.epoch_loop
         self.train_results: Results = self.epoch_loop._results
@@ -37,19 +37,19 @@ class Session:
         self.device = torch.device("cpu")
         self.cleanup = ExitStack()
         self.step = 0
-        """The kernel's count. With manual optimization, `trainer.global_step` counts each optimizer separately."""
-        self.is_continued = self.has_started = False
+        """The kernel's step count. Under manual optimization, `trainer.global_step` counts every optimizer's steps."""
+        self.is_resumed = self.has_started = False
         self.is_between_steps = True
         self.has_stopped_early = False
         self.takes_shortest_loss = False
-        """A run of the first release keeps its rule for the validation loss, so that its values stay comparable."""
+        """Runs of the first release took the shortest-named loss as the validation loss, and keep that rule."""
         self.gradients: dict[str, Tensor] = {}
-        """Those that the module has left for its next step. The kernel clears the weights' own."""
+        """Gradients that the module carries over to its next step, kept here because the kernel clears `grad`."""
         self.monitor_source = "task.monitor"
         """Where the user has named the metric that picks the best checkpoint."""
         self.notes: list[str] = []
-        """Messages from before the kernel was called. They wait, since only the kernel shows notes on the console."""
-        self._said: set[str] = set()
+        """Messages that wait until the kernel is running, because only then are they shown on the console."""
+        self._logged_messages: set[str] = set()
 
     # Before step 1
 
@@ -58,13 +58,13 @@ class Session:
         trainer._data_connector.attach_data(module, train_loader, val_loader, datamodule=datamodule)
         trainer.callbacks = trainer._callback_connector._reorder_callbacks(given_callbacks)
         trainer._callback_connector._attach_model_callbacks()
-        self.given_callbacks = trainer.callbacks
-        trainer.callbacks = callbacks.those_that_run(self.given_callbacks, module)
-        if any(callbacks.is_a(callback, "ModelCheckpoint", module) for callback in self.given_callbacks):
+        self.savers = [each for each in trainer.callbacks if isinstance(each, self.package.callbacks.ModelCheckpoint)]
+        trainer.callbacks = callbacks.those_that_run(trainer.callbacks, self.package)
+        if self.savers:
             self.notes.append('ModelCheckpoint saves into the run. For a .ckpt file, call run.export("ckpt", PATH).')
         self.callbacks = callbacks.by_name(trainer.callbacks)
         trainer._callback_connector._attach_model_logging_functions()
-        if self.settings["train"]["evaluate_every"]:  # by this, EarlyStopping knows to check after each validation
+        if self.settings["train"]["evaluate_every"]:  # makes EarlyStopping check after each validation
             trainer.val_check_interval = self.settings["train"]["evaluate_every"]
 
         trainer._data_connector.prepare_data()
@@ -84,7 +84,7 @@ class Session:
             log.warning("%s is in eval mode, and trains so, as under Lightning. Call train() on it first.", self.name)
 
     def placed(self, device: torch.device) -> None:
-        """The module is on its device now, and has its adapter."""
+        """Called once the kernel has moved the module to `device` and added its adapter."""
         self.device = self.precision.device = self.trainer.strategy._root_device = device
         self.module.to(device)  # sets `module.device`
         trains_other_weights = self.settings["adapter"] or self.settings["train"]["unfreeze"]
@@ -92,7 +92,7 @@ class Session:
             self.optimization = Optimization(self.trainer)
         if self.settings["adapter"]:
             self._require_the_adapter_to_train()
-        if not self.is_continued:
+        if not self.is_resumed:
             self.start()
 
     def start(self) -> None:
@@ -108,17 +108,17 @@ class Session:
         self.has_started = True
         self.weight_names = set(self.module.state_dict())
         self.module.zero_grad()
-        with self.running(), self.attributes.noting_given_texts():
+        with self.running(), self.attributes.recording_initial_texts():
             self._call("on_fit_start")
         if check_validation:
             validation.check(self)
-        with self.running(), self.attributes.noting_given_texts():
+        with self.running(), self.attributes.recording_initial_texts():
             self._call("on_train_start")
 
     def _require_the_adapter_to_train(self) -> None:
-        optimized = set(itertools.chain(*self.optimization.all_names()))
+        optimized = self.optimization.weights()
         for name, weight in self.module.named_parameters():
-            if weight.requires_grad and name not in optimized:
+            if weight.requires_grad and weight not in optimized:
                 raise UserError(
                     f"its optimizer lacks the adapter's {name}, which would not train. Give it self.parameters(), or "
                     "name other layers in adapter.targets and train.unfreeze.",
@@ -155,7 +155,7 @@ class Session:
         self.step += 1
 
         if not self.precision.losses:
-            self.say_once("A step had no backward pass, so its loss is logged as 0.")
+            self.log_once("A step had no backward pass, so its loss is logged as 0.")
             return torch.zeros((), device=self.device)
         losses = torch.stack(self.precision.losses)
         if self.module.automatic_optimization:
@@ -169,7 +169,7 @@ class Session:
             raise UserError(NO_SHORT_EPOCH, place=f"{self.name}.on_train_batch_start") from None
 
     def end_step(self) -> None:
-        """What Lightning does after the step's validation, if it has one."""
+        """Do what Lightning does at the end of a step, after the validation if there was one."""
         with self.running():
             self.epoch_loop.update_lr_schedulers("step", update_plateau_schedulers=True)
             self.epoch_loop._batches_that_stepped += 1
@@ -183,7 +183,7 @@ class Session:
     def _reason_to_stop(self) -> str | None:
         if not self.trainer.should_stop:
             return None
-        stoppers = callbacks.stoppers(self.trainer.callbacks, self.module)
+        stoppers = self.trainer.early_stopping_callbacks
         return next(filter(None, (stopper.stopping_reason_message for stopper in stoppers)), None)
 
     def end(self) -> None:
@@ -193,7 +193,7 @@ class Session:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Give the module's hooks the modes and gradients that they left, whatever the kernel has set since."""
+        """Run the module's code with the train/eval modes and gradients it left, which the kernel may have changed."""
         attributes.set_modes(self.module, self.modes)
         for name, gradient in self.gradients.items():
             self.module.get_parameter(name).grad = gradient
@@ -208,7 +208,7 @@ class Session:
         call._call_callback_hooks(self.trainer, hook)
         call._call_lightning_module_hook(self.trainer, hook)
 
-    def say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def log_once(self, message: str) -> None:
+        if message not in self._logged_messages:
+            self._logged_messages.add(message)
             log.info("%s", message)

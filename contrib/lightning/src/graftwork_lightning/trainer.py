@@ -1,4 +1,4 @@
-"""Making `self.trainer`: Lightning's own Trainer, with nothing that prints, logs or saves by itself."""
+"""Creates `self.trainer`: Lightning's own Trainer, set up so that it prints, logs and saves nothing."""
 
 from __future__ import annotations
 
@@ -20,21 +20,21 @@ from graftwork_lightning.precision import CheckedPrecision
 from graftwork_lightning.refusals import package_of
 
 
-def quiet_trainer(module: Any, **options: Any) -> Any:
-    """A Trainer for one process, of the package that `module` comes from."""
-    package = importlib.import_module(package_of(module))
-    environments = importlib.import_module(f"{package.__name__}.plugins.environments")
+def quiet_trainer(package: Any, **options: Any) -> Any:
+    """A single-process Trainer from this Lightning package."""
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    environment = environments.LightningEnvironment()  # a SLURM job must not be taken for ours
-    with _without_notes():
+    environments = importlib.import_module(f"{package.__name__}.plugins.environments")
+    environment = environments.LightningEnvironment()  # so that a SLURM job is not auto-detected
+    with _silenced():
         return package.Trainer(**{"devices": 1, "plugins": [environment], **quiet, **options})
 
 
 def make_trainer(module: Any, run: Path, settings: Mapping[str, Any]) -> Any:
-    """The Trainer whose loops a session advances. The kernel moves the module to its device."""
+    """The Trainer whose loops a `Session` drives. It is set to the CPU, because the kernel moves the module itself."""
     train = settings["train"]
+    package = package_of(module)
     trainer = quiet_trainer(
-        module,
+        package,
         accelerator="cpu",
         max_epochs=-1 if train["epochs"] is None else train["epochs"],
         max_steps=-1 if train["steps"] is None else train["steps"],
@@ -46,29 +46,28 @@ def make_trainer(module: Any, run: Path, settings: Mapping[str, Any]) -> Any:
     trainer.strategy.precision_plugin = CheckedPrecision(train["precision"])
     trainer.strategy.checkpoint_io = _OutsideTheRun(run)
     trainer.strategy.connect(module)
-    trainer.state.fn = importlib.import_module(f"{package_of(module)}.trainer.states").TrainerFn.FITTING
+    trainer.state.fn = package.trainer.states.TrainerFn.FITTING
     trainer.training = True
 
     trainer.fit_loop.epoch_loop._results = Results(training=True)
     trainer.fit_loop.epoch_loop.val_loop._results = Results(training=False)
     trainer._logger_connector.log_metrics = lambda metrics, step=None: None  # `Results` keeps them for metrics.jsonl
-    trainer.loggers = [Logger(trainer, run, package_of(module))]
+    trainer.loggers = [Logger(trainer, run, package.loggers.TensorBoardLogger)]
     return trainer
 
 
 @contextmanager
 def reporting_mistakes(module: Any) -> Iterator[None]:
-    """Turn Lightning's complaints about the module into graftwork's kind of error."""
-    exceptions = importlib.import_module(f"{package_of(module)}.utilities.exceptions")
+    """Turn Lightning's `MisconfigurationException` into a `UserError` that names the hook."""
     try:
         yield
-    except exceptions.MisconfigurationException as error:
+    except package_of(module).utilities.exceptions.MisconfigurationException as error:
         hook = f".{module._current_fx_name}" if module._current_fx_name else ""
         raise UserError(str(error), place=type(module).__name__ + hook) from error
 
 
 class _OutsideTheRun(TorchCheckpointIO):
-    """For `trainer.save_checkpoint`."""
+    """Stops `trainer.save_checkpoint` from writing a pickle into the run's folder."""
 
     def __init__(self, run: Path) -> None:
         self._run = run.resolve()
@@ -80,8 +79,8 @@ class _OutsideTheRun(TorchCheckpointIO):
 
 
 @contextmanager
-def _without_notes() -> Iterator[None]:
-    """A new Trainer lists the accelerators that it has found, which says nothing about the one that will train."""
+def _silenced() -> Iterator[None]:
+    """Silence a new Trainer's list of accelerators, which is misleading since the kernel chooses the device."""
     logger = rank_zero_module.log
     level = logger.level
     logger.setLevel(logging.WARNING)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.trainer.call import _call_lightning_module_hook
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from torch import Tensor
 
 from graftwork import UserError, suggest
 from graftwork_lightning import callbacks
-from graftwork_lightning.metrics import Results
 from graftwork_lightning.values import copied
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def validate(session: Session) -> dict[str, float]:
 
 
 def _validate_without_effects(session: Session) -> dict[str, float]:
-    """The kernel adds a validation at a pause. The run must go on as if there had been none."""
+    """Run the extra validation that the kernel adds at a pause. Training must go on as if it had not happened."""
     trainer = session.trainer
     changed = session.attributes.changed()
     latest = dict(trainer.callback_metrics)
@@ -78,12 +78,11 @@ def _measure(session: Session, run_loop: Callable[[], None]) -> dict[str, float]
     monitor = session.settings["task"]["monitor"]
     if monitor in session.val_results.last_epoch:  # also if it is logged as NAME_epoch, or with logger=False
         logged.setdefault(monitor, float(session.val_results.last_epoch[monitor]))
-    returned.results.reset()
-    returned_loss = returned.results.take()
+    returned_loss = {key: float(mean) for key, mean in returned.results.metrics(on_step=False)["log"].items()}
     name = _name_of_the_loss(logged, bool(returned_loss), session.takes_shortest_loss)
     if name is None:
         return logged | returned_loss
-    session.say_once(f'The validation loss is "{name}".')
+    session.log_once(f'The validation loss is "{name}".')
     return logged | {"loss": logged[name]}
 
 
@@ -91,7 +90,7 @@ class _ReturnedLoss(Callback):
     """Averages the loss that `validation_step` returns."""
 
     def __init__(self) -> None:
-        self.results = Results(training=False)
+        self.results = _ResultCollection(training=False)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -100,7 +99,7 @@ class _ReturnedLoss(Callback):
         if isinstance(loss, Tensor) and loss.ndim == 0:
             self.results.batch = batch
             self.results.batch_size = None
-            self.results.log_epoch_mean("loss", loss)
+            self.results.log("validation_step", "loss", loss)
 
 
 def _name_of_the_loss(logged: Iterable[str], is_returned: bool, takes_shortest: bool) -> str | None:
@@ -117,20 +116,19 @@ def _is_a_loss(name: str) -> bool:
 
 
 def _is_the_whole_loss(name: str) -> bool:
-    """`val_loss` in its usual spellings, such as `val/loss` and `loss/val`, but not `kl_loss` or `val_kl_loss`."""
+    """True for `val_loss` and its usual spellings, like `val/loss` and `loss/val`, but not for `val_kl_loss`."""
     return set(re.findall(r"[^\W_]+", name.lower())) - _VALIDATION_WORDS == {"loss"}
 
 
 def check(session: Session) -> None:
     """Lightning's sanity check, which finds a mistake in validation before an epoch is spent."""
     experiment = session.trainer.logger.experiment
-    drawn_before = experiment._take()
+    files_before = dict(experiment._files)
     metrics = _measure(session, session.trainer._run_sanity_check)
-    experiment._take()
-    experiment._files = drawn_before
+    experiment._files = files_before  # discard the images and audio of the sanity check
 
     logged = [*metrics, *session.val_results.last_epoch]
-    for stopper in callbacks.stoppers(session.trainer.callbacks, session.module):
+    for stopper in session.trainer.early_stopping_callbacks:
         if stopper.strict and "val" in stopper.monitor and stopper.monitor not in logged:
             cause = f'validation logs no "{stopper.monitor}". {suggest(stopper.monitor, logged)}'
             raise UserError(cause, place="EarlyStopping(monitor=...)")

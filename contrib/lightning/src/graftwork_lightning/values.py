@@ -1,18 +1,21 @@
-"""Python values as a checkpoint can hold them: tensors and JSON, and nothing that is executed on loading."""
+"""Encodes Python values for a checkpoint, which holds only tensors and JSON and executes nothing when loaded."""
 
 from __future__ import annotations
 
 import hashlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from graftwork import UserError
+
 HASHED_TEXT = "hash"
-"""The kind of an encoded text of which only the hash is stored."""
+"""The `kind` that marks a text that is stored only as its hash."""
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 _MAPPINGS = {"dict": dict, "Counter": Counter, "OrderedDict": OrderedDict}
@@ -20,11 +23,11 @@ _FACTORIES = {"list": list, "int": int, "float": float, "dict": dict}
 
 
 class NotPlain(Exception):
-    """The value holds an object of another type, which the message names."""
+    """The value contains an object that cannot be encoded. The message is the name of its type."""
 
 
 def encode(value: Any) -> Any:
-    """A scalar as it is, anything else as `[kind, content, ...]`. Tensors are not copied."""
+    """Return a scalar unchanged, and anything else as `[kind, content, ...]`. Tensors are not copied."""
     kind = type(value).__name__
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return ["array" if isinstance(value, np.ndarray) else "number", torch.from_numpy(np.array(value))]
@@ -45,8 +48,16 @@ def encode(value: Any) -> Any:
     raise NotPlain(kind)
 
 
+def encode_or_refuse(state: Any, place: str) -> Any:
+    try:
+        return encode(state)
+    except NotPlain as error:
+        cause = f"it stores a {error}, and a checkpoint holds no objects. Store tensors, numbers and text."
+        raise UserError(cause, place=place) from None
+
+
 def decode(stored: Any, device: torch.device) -> Any:
-    """What was on an accelerator goes to `device`."""
+    """Undo `encode`. Tensors and generators that were on an accelerator go to `device`."""
     if not isinstance(stored, list):
         return stored
     kind, content, *details = stored
@@ -68,18 +79,16 @@ def decode(stored: Any, device: torch.device) -> Any:
 
 
 def encode_plain(values: dict[str, Any]) -> dict[str, Any]:
-    """Those of the `values` that are data. Functions and other objects are made again by the code that made them."""
+    """Encode the values that are data, and skip the others: the user's code creates its functions and objects again."""
     encoded = {}
     for name, value in values.items():
-        try:
+        with suppress(NotPlain):
             encoded[name] = encode(value)
-        except NotPlain:
-            continue
     return encoded
 
 
 def map_texts(stored: Any, place: str, replace: Callable[[str, Any], Any]) -> Any:
-    """An encoded value with `replace(place, text)` for each of its texts, hashed or not, and its keys too."""
+    """Apply `replace(place, text)` to every text in an encoded value, including hashed texts and dict keys."""
     if isinstance(stored, str) or (isinstance(stored, list) and stored[0] == HASHED_TEXT):
         return replace(place, stored)
     if not isinstance(stored, list):
@@ -98,14 +107,14 @@ def map_texts(stored: Any, place: str, replace: Callable[[str, Any], Any]) -> An
 
 
 def copied(stored: Any) -> Any:
-    """With tensors of its own, on the CPU: a checkpoint takes no two that share memory."""
+    """Copy an encoded value's tensors to the CPU, because safetensors refuses tensors that share memory."""
     if isinstance(stored, Tensor):
         return stored.to("cpu", copy=True).contiguous()
     return [copied(entry) for entry in stored] if isinstance(stored, list) else stored
 
 
 def digest(value: Any) -> str:
-    """Equal for equal data. For an object that is not data, only the type's name counts."""
+    """A hash that is equal for equal data. Of an object that is not data, only the name of its type is hashed."""
     found = hashlib.blake2b(digest_size=8)
 
     def add(part: Any) -> None:
