@@ -175,7 +175,7 @@ def test_what_changed_under_a_run_is_refused_and_nothing_is_touched(train, words
 
     assert refused("differs from what the run began with", "--data", write_words(tmp_path / "other.jsonl", seed=1))
     moved = words.rename(tmp_path / "moved.jsonl")
-    assert refused("give its place with --data")
+    assert refused("give its new path with --data")
     (base / "weights").write_text("2")
     assert refused("base model has changed", "--data", moved)
     (base / "weights").write_text("1")

@@ -77,6 +77,18 @@ def test_mixed_precision_autocasts_and_leaves_weights_and_batches_in_fp32(train,
     assert lines(run, "train")[-1]["loss"] < lines(run, "train")[0]["loss"]
 
 
+def test_collate_runs_without_autocast_in_validation_as_in_training(train):
+    seen = set()
+
+    class Watching(Toy):
+        def collate(self, items, dataset):
+            seen.add((dataset.split, (torch.ones(2, 2) @ torch.ones(2, 2)).dtype))
+            return super().collate(items, dataset)
+
+    train("run", "train.precision=bf16", "train.steps=1", task=Watching)
+    assert seen == {("train", torch.float32), ("val", torch.float32)}
+
+
 @pytest.mark.parametrize(
     "settings",
     [

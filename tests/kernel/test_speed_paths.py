@@ -12,7 +12,7 @@ from toy import Pairs, Toy
 
 import graftwork
 from graftwork import UserError
-from graftwork.model import fresh_rows
+from graftwork.model import new_rows
 from graftwork.training import feed, loop, micro_batches
 
 
@@ -167,12 +167,12 @@ def test_a_failing_compiler_is_said_once_and_the_run_goes_on(train, monkeypatch,
 
 
 @pytest.mark.parametrize("padding", [None, 1, 6])
-def test_fresh_rows_give_the_outputs_and_gradients_of_the_whole_matrix(padding, monkeypatch):
+def test_new_rows_give_the_outputs_and_gradients_of_the_whole_matrix(padding, monkeypatch):
     whole = nn.Sequential(nn.Embedding(8, 4, padding), nn.Linear(4, 8))
     whole[1].weight = whole[0].weight
     parted = copy.deepcopy(whole).requires_grad_(False)
-    fresh_rows.unfreeze(parted, parted[0].weight, 5)
-    monkeypatch.setattr(fresh_rows.FreshRows, "forward", lambda *_: pytest.fail("the rows were joined"))
+    new_rows.unfreeze(parted, parted[0].weight, 5)
+    monkeypatch.setattr(new_rows.NewRows, "forward", lambda *_: pytest.fail("the rows were joined"))
 
     ids, direction = torch.tensor([[0, 1, 4, 5], [6, 7, 7, 2]]), torch.randn(2, 4, 8)
     torch.testing.assert_close(parted(ids), whole(ids))
@@ -180,6 +180,6 @@ def test_fresh_rows_give_the_outputs_and_gradients_of_the_whole_matrix(padding, 
         model(ids).backward(direction)
     (rows,) = (parameter for parameter in parted.parameters() if parameter.requires_grad)
     torch.testing.assert_close(rows.grad, whole[0].weight.grad[5:])
-    fresh_rows.fold(parted)
+    new_rows.fold(parted)
     assert [type(layer) for layer in parted] == [nn.Embedding, nn.Linear]
     torch.testing.assert_close(parted(ids), whole(ids))

@@ -1,4 +1,4 @@
-"""Whose process this is. Called from Python, graftwork is a guest, and leaves its host as it found it."""
+"""Whether graftwork owns this process. When it is called from Python, it restores any global state that it changes."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ log = logging.getLogger("graftwork")
 is_ours = False
 """True in the command line's process and in workers. Only there may the heap be tuned, or the process be ended."""
 is_worker = False
-"""True where the parent speaks to the user about signals."""
+"""True in a worker, whose parent tells the user about signals."""
 
-_lock, _visits, _leaving = threading.Lock(), 0, ExitStack()
+_lock = threading.Lock()
+_active_calls = 0
+_cleanup = ExitStack()
 
 
 def owns_process() -> bool:
@@ -41,26 +43,26 @@ def importing_fabric() -> Iterator[None]:
 
 @contextmanager
 def as_guest() -> Iterator[None]:
-    """Show messages meanwhile, and undo what libraries add to the environment. Visits may nest and overlap."""
-    global _visits
+    """Show messages during this block, and then restore the environment variables. Calls may nest and overlap."""
+    global _active_calls
     with _lock:
-        if not _visits:
-            _leaving.callback(log.setLevel, log.level)
-            _leaving.callback(setattr, log, "filters", log.filters[:])  # a bar that an exception left open
+        if not _active_calls:
+            _cleanup.callback(log.setLevel, log.level)
+            _cleanup.callback(setattr, log, "filters", log.filters[:])  # a bar that an exception left open
             log.setLevel(log.level or logging.INFO)
             if not log.hasHandlers():
                 log.addHandler(handler := StandardError())
-                _leaving.callback(log.removeHandler, handler)
+                _cleanup.callback(log.removeHandler, handler)
             if not is_ours:
-                _leaving.callback(_restore_environment, dict(os.environ))
-        _visits += 1
+                _cleanup.callback(_restore_environment, dict(os.environ))
+        _active_calls += 1
     try:
         yield
     finally:
         with _lock:
-            _visits -= 1
-            if not _visits:
-                _leaving.close()
+            _active_calls -= 1
+            if not _active_calls:
+                _cleanup.close()
 
 
 def _restore_environment(before: dict[str, str]) -> None:

@@ -17,7 +17,7 @@ MAX_RECORD = 16 * 2**20
 """Characters in one line, cell or JSON record."""
 _UNREADABLE = re.compile("[\0\udc80-\udcff]")
 _MIXED = re.compile("[\0\udc80-\udcff]|[ÃĂ][\xa1-\xbf]|â€")
-"""Also what UTF-8's accents and quotes become in a code page: files that were joined have both."""
+"""Also matches UTF-8 accents and quotes misread in a code page, which happens when files have been concatenated."""
 
 
 class InputFile:

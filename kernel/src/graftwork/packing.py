@@ -1,4 +1,4 @@
-"""Where packed sequences lie, and how batches reach a device."""
+"""Packed sequences, and moving batches to a device."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ def show_messages() -> None:
 
 
 def printable(text: str) -> str:
-    """Control characters in users' data are spelt out, or the terminal would obey them."""
+    """Escape control characters, so that a terminal does not execute any that come from users' data."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -51,7 +51,7 @@ def readable_size(count: float) -> str:
 class Bar:
     """One line that rewrites itself, on a terminal or in a notebook. Elsewhere it shows nothing, and `live` is false.
 
-    It has no thread, no escape code and no hold on the streams: those erase a debugger's prompt, and garble a cell.
+    It uses no thread, escape codes or stream redirection, which would erase a debugger's prompt and garble a notebook.
     """
 
     def __init__(self, description: str, total: int | None) -> None:
@@ -59,7 +59,7 @@ class Bar:
         self._in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
         self.live = (self._in_notebook or sys.stderr.isatty()) and log.isEnabledFor(logging.INFO)
         if self.live:
-            log.addFilter(self._make_way)
+            log.addFilter(self._erase)
 
     def update(self, done: int, note: str = "") -> None:
         if not self.live:
@@ -71,10 +71,10 @@ class Bar:
         self._draw(line if self._in_notebook else line[: shutil.get_terminal_size().columns - 1])
 
     def close(self) -> None:
-        log.removeFilter(self._make_way)
-        self._make_way()
+        log.removeFilter(self._erase)
+        self._erase()
 
-    def _make_way(self, message: logging.LogRecord | None = None) -> bool:
+    def _erase(self, message: logging.LogRecord | None = None) -> bool:
         if self._drawn:
             self._draw("")
             self._draw("")  # the first blanks the line, the second returns to its start

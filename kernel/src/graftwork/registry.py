@@ -43,7 +43,7 @@ class Plugin:
     name: str
     distribution: str
     version: str
-    """Empty for one that is not installed."""
+    """Empty for a file or class that was passed to `register`."""
     module: ModuleType | None = None
     problems: list[str] = field(default_factory=list)
     disabled: bool = False
@@ -55,7 +55,7 @@ class Offer:
     component: Component
     plugin: Plugin
     ready: type | None = None
-    """The class itself, where it was handed over instead of named."""
+    """The class itself, if it was passed to `register` and need not be imported."""
 
     def load(self) -> Any:
         whose = f'The {self.kind} "{self.component.name}" of {self.plugin.distribution}'
@@ -80,7 +80,7 @@ class Registry:
         self.hook = self.manager.hook
         self.hook.graftwork_addhooks.call_historic(kwargs={"manager": self.manager})
         self._owners: dict[int, Plugin] = {}
-        """By the id of each component, as pluggy does not say who returned what."""
+        """The plugin that offered each component, by the component's id. pluggy does not report that."""
         self._failures: list[tuple[Plugin, Exception]] = []
         self.plugins: list[Plugin] = []
         self.offers: list[Offer] = []
@@ -112,7 +112,7 @@ class Registry:
         return ["strategy" if name == "strategies" else name[:-1] for name in plurals]
 
     def of_kind(self, kind: str) -> list[Offer]:
-        """What users are shown: a name that starts with `_` works, and is not listed."""
+        """The components that users are shown. One whose name starts with `_` works, but is not listed."""
         shown = (offer for offer in self.offers if offer.kind == kind and not offer.component.name.startswith("_"))
         return sorted(shown, key=lambda offer: offer.component.name)
 
@@ -122,7 +122,7 @@ class Registry:
     def find(self, kind: str, name: str) -> Offer:
         offers = self.of_kind(kind)
         found = [offer for offer in self.offers if (offer.kind, offer.component.name) == (kind, name)]
-        found = [offer for offer in found if not offer.plugin.version] or found  # what the user handed over wins
+        found = [offer for offer in found if not offer.plugin.version] or found  # a file or class of the user's wins
         if len(found) > 1:
             found.sort(key=lambda offer: offer.plugin.distribution)
             raise UserError(
@@ -141,7 +141,7 @@ class Registry:
         return found[0]
 
     def hint(self, distribution: str, certain: bool = False) -> str:
-        """A sentence for an error message, if this first-party package is not at work here. Otherwise empty."""
+        """A sentence for an error message if this first-party package is missing, disabled or broken, or else empty."""
         needs = f" This {'needs' if certain else 'may need'} the package {distribution}"
         plugin = next((plugin for plugin in self.plugins if plugin.distribution == distribution), None)
         if plugin is None:
@@ -174,7 +174,7 @@ class Registry:
             raise UserError(f'This run\'s {kind} "{name}" {fix}.')
 
     def versions(self, chosen: Mapping[str, str]) -> dict[str, str]:
-        """Of the plugins that offer the `chosen` component of each kind, and of the libraries that they ask for."""
+        """The versions of the plugins that offer the `chosen` components, and of their dependencies."""
         plugins = [self.find(kind, name).plugin for kind, name in chosen.items()]
         pending = [plugin.distribution for plugin in plugins if plugin.version]
         own, versions = set(pending), dict[str, str]()
@@ -186,7 +186,7 @@ class Registry:
         return dict(sorted(versions.items()))
 
     def add(self, plugin: Plugin, classes: dict[str, type]) -> None:
-        """Take a plugin that is not installed. Its classes replace earlier ones that came this way."""
+        """Add a plugin that is not installed. Its classes replace any of the same name that were added this way."""
         self.plugins.append(plugin)
         if plugin.module:
             self._admit([plugin])
@@ -299,7 +299,7 @@ class Registry:
         return [Offer(kind, component, self._owner(name, component)) for component in components]
 
     def _owner(self, name: str, component: Component) -> Plugin:
-        """What no implementation has returned was added by a wrapper: by preference, the one in its own package."""
+        """The plugin that offered a component. If a wrapper added it, prefer a wrapper from the component's package."""
         package = re.split(r"[.:]", component.target)[0]
         return self._owners.get(id(component)) or max(
             self._wrapping(name), key=lambda plugin: getattr(plugin.module, "__package__", "") == package

@@ -58,14 +58,15 @@ class Run(RunFolder):
     ) -> None:
         super().__init__(path)
         self._stored, self._device = StoredModel(self.path, checkpoint, base), device
-        trained, is_cpu = self._stored.job.config.train, device.torch_device(0).type == "cpu"
+        trained = self._stored.job.config.train
+        is_cpu = device.torch_device(0).type == "cpu"
         if precision == "auto" and not is_cpu and trained.precision in device.inference_precisions():
             precision = trained.precision
         self._inference = Inference(device, "fp32" if precision == "auto" else precision)
         self.device: torch.device = self._inference.device
         self._frozen = trained.frozen
         if is_cpu and self._precision in ("fp32", "int8") and trained.frozen == trained.precision:
-            self._frozen = "fp32"  # bf16 was only what the products rounded to anyway
+            self._frozen = "fp32"  # autocast would have rounded these weights to bf16 anyway
         self.step = self._stored.checkpoint.step
         self.task: Task = self._stored.job.task(self.device, make_storage(self._frozen).defer)
         self.adapter: Adapter | None = self._stored.job.config.make("adapter")
@@ -232,7 +233,7 @@ class Run(RunFolder):
     def _predictions(
         self, rows: Iterable[Row], options: Overrides | None, skipped: list[Problem] | None = None
     ) -> Iterator[tuple[Record, Output]]:
-        """With a list for `skipped`, rows that the task refuses are noted there, and stop nothing."""
+        """If `skipped` is a list, rows that the task refuses are added to it instead of raising an error."""
         chosen = self.options(options)
         records = (_as_record(row, number) for number, row in enumerate(rows, start=1))
         while chunk := list(itertools.islice(records, _ROWS_AT_ONCE)):
@@ -262,15 +263,8 @@ class Run(RunFolder):
 
     def _measure(self, model: nn.Module, dataset: Dataset, context: Context) -> Evaluation:
         settings = self._stored.job.config.train
-        objective = Objective(
-            References(
-                self.task,
-                Assembly(model, [], self.adapter, self._stored.originals),
-                self._device,
-                self.device,
-                settings,
-            )
-        )
+        assembly = Assembly(model, [], self.adapter, self._stored.originals)
+        objective = Objective(References(self.task, assembly, self._device, self.device, settings))
         with self.inferring(), keeping_generators(self._device):
             return evaluation.evaluate(objective, dataset, settings, context)
 

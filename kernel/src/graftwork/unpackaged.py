@@ -56,18 +56,18 @@ def register(plugin: type | str | os.PathLike[str]) -> str:
 
 
 def plugin_options() -> str:
-    """What a command that we suggest must end with, to have the files that this one has."""
+    """The --plugin flags that a suggested command needs in order to load the same plugin files."""
     files = [plugin.distribution for plugin in get_registry().plugins if plugin.module and not plugin.version]
     return "".join(f" --plugin {shlex.quote(file)}" for file in files)
 
 
 def is_in_a_file(cls: type) -> bool:
-    """At its top level, where another process can find it."""
+    """Whether the class is defined at the top level of a file, where another process can import it."""
     return bool(getattr(sys.modules.get(cls.__module__), "__file__", None)) and cls.__qualname__ == cls.__name__
 
 
 def _import_file(path: Path) -> ModuleType:
-    # Under its own name where that is free, so that its hooks can name "file:Class".
+    # Import it under its own name if no module has that name, so that its hooks can refer to "file:Class".
     taken = path.stem in sys.modules or not path.stem.isidentifier()
     if not taken and (found := importlib.util.find_spec(path.stem)):
         taken = found.origin != str(path)

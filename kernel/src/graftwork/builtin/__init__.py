@@ -59,7 +59,7 @@ def graftwork_formats() -> list[Component]:
     return [Component("jsonl", "One JSON object on each line", "graftwork:JsonLines", rank=-20)]
 
 
-@hookimpl(tryfirst=True)  # the bar is closed before other observers speak
+@hookimpl(tryfirst=True)  # the bar is closed before other observers print
 def graftwork_event(event: Event) -> None:
     from graftwork.builtin import display
 

@@ -20,7 +20,7 @@ _QUIET_SECONDS = 5
 class _Display:
     def __init__(self, event: Event) -> None:
         self.bar = Bar("Training", event.total_steps)
-        self.first_step, self.began, self.said = event.step, time.monotonic(), -float("inf")
+        self.first_step, self.began, self.last_shown = event.step, time.monotonic(), -float("inf")
         minutes = RunFolder(event.run).manifest()["settings"]["train"]["minutes"]
         self.deadline = self.began + 60 * minutes if minutes else float("inf")
         self.loss: float | None = None
@@ -31,14 +31,14 @@ class _Display:
         if event.logged:
             self.loss = values["loss"]
         wait = _QUIET_SECONDS if event.logged else 6 * _QUIET_SECONDS
-        if now - self.said < (_FRAME_SECONDS if self.bar.live else wait) and event.step < event.total_steps:
+        if now - self.last_shown < (_FRAME_SECONDS if self.bar.live else wait) and event.step < event.total_steps:
             return
-        self.said = now
+        self.last_shown = now
         left = (now - self.began) / (event.step - self.first_step) * (event.total_steps - event.step)
-        rate = values["examples"] / max(values["seconds"], 1e-4)
+        throughput = values["examples"] / max(values["seconds"], 1e-4)
         left = max(0, min(left, self.deadline - now))
         loss = "" if self.loss is None else f"loss {self.loss:.4f}  "
-        note = f"{loss}{rate:,.1f} examples/s  {duration(left)} left"
+        note = f"{loss}{throughput:,.1f} examples/s  {duration(left)} left"
         self.bar.update(event.step, note)
         if not self.bar.live:
             log.info("step %d/%d  %s", event.step, event.total_steps, note)

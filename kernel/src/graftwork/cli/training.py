@@ -162,7 +162,7 @@ def demo(
         words = ["--text", row["text"]] if "text" in row else ["--input", "YOUR_ROWS"]
         words += [f"{key}={value}" for key, value in row.items() if key in option_names]
         print(f"  graftwork predict {path} {shlex.join(words)}{plugins}")
-    # Without the demo's preset and adapter, the same machine might face a recipe for a GPU.
+    # Suggest the demo's preset and adapter too, since the task's defaults may need a GPU.
     recipe = ["--base", sample.base] if sample.base else []
     recipe += ["--preset", sample.preset] if sample.preset else []
     recipe += [f"adapter={sample.settings['adapter']}"] if "adapter" in sample.settings else []
@@ -171,7 +171,7 @@ def demo(
 
 
 def _write_sample(task_class: type[graftwork.Task], name: str) -> graftwork.Sample:
-    """Into the cache, where it stays for `resume` and for the commands that `demo` suggests."""
+    """Write the sample data into the cache, where `resume` and the commands that `demo` suggests can find it."""
     from graftwork.data.unpacked import cache_root
     from graftwork.run import files, outputs
 

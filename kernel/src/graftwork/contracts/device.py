@@ -167,7 +167,7 @@ def _within_window(
 
 
 def device_of(tensor: Tensor) -> type[Device]:
-    """The device whose session is open. Outside a session, the one that is named as the tensor's torch device is."""
+    """The device class whose session is open, or else the one named after the tensor's device type."""
     kind = tensor.device.type
     return next((cls for own, cls in reversed(_in_session) if own == kind), None) or _named(get_registry(), kind)
 
@@ -200,10 +200,11 @@ def keeping_generators(device: Device) -> Iterator[None]:
 def recomputed(
     device: Device, where: torch.device, function: Callable[..., Any], *arguments: Any, **keywords: Any
 ) -> Any:
-    """Activation checkpointing. torch's own restores neither MPS's generator, nor Python's and NumPy's."""
+    """Activation checkpointing that also restores the generators of MPS, Python and NumPy, which torch's does not."""
     if not torch.is_grad_enabled():
         return function(*arguments, **keywords)
-    state, calls = device.generator_state(), itertools.count()
+    state = device.generator_state()
+    calls = itertools.count()
 
     def call(_: torch.Tensor, *arguments: Any) -> Any:
         if next(calls) == 0:

@@ -45,7 +45,7 @@ class Step:
     total: int = 0
     """The number of steps in the whole run, or 0 in evaluation."""
     _is_dummy: bool = False
-    """This process has no example in the step, and takes part with a borrowed one."""
+    """True if this process has no example in this step, and runs a dummy one to take part in the collectives."""
 
     @property
     def device(self) -> torch.device:

@@ -98,7 +98,7 @@ class Strategy:
         """Apply the gradients, times `factor`."""
         fused: Any = optimizer
         if getattr(fused, "_step_supports_amp_scaling", False) and self.world.device.type in ("cpu", "cuda"):
-            # It scales as it reads, which spares a pass over all gradients. GradScaler asks in this way.
+            # A fused optimizer can scale the gradients as it reads them, as it does for GradScaler. That saves a pass.
             fused.grad_scale = None if factor == 1 else torch.full((), 1 / factor, device=self.world.device)
         elif factor != 1:
             torch._foreach_mul_(self.gradients(parameters), factor)

@@ -1,4 +1,4 @@
-"""A model's tensors: tied ones once, replaced one at a time, and loaded into a model that has grown."""
+"""Listing, replacing and loading a model's tensors, with tied weights kept tied."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode. Afterwards each module is in the mode that it had: a frozen norm may stay in eval mode for good."""
+    """Switch to eval mode, and then restore each module's own mode, since a frozen norm may always be in eval mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -49,7 +49,7 @@ def holders(model: nn.Module) -> dict[Tensor, Holders]:
 def replace_parameters(model: nn.Module, replacement: Callable[[Tensor, Holders], Tensor]) -> None:
     """Call `replacement(parameter, holders)` for each, and put its result under all of the parameter's names.
 
-    Each is freed before the next is made, so the model is never there in both forms.
+    Each old parameter is freed before the next is replaced, so memory never holds the whole model twice.
     """
     remaining = holders(model)
     while remaining:
@@ -70,7 +70,7 @@ def place(model: nn.Module, device: torch.device) -> nn.Module:
 
 @torch.no_grad()
 def load_into(target: Tensor, weights: Mapping[str, Tensor], name: str) -> None:
-    """A weight that is on disk stays there: it only comes from this file now."""
+    """Copy `weights[name]` into `target`. A lazy weight stays on disk, and is read from `weights` when needed."""
     if isinstance(target, LazyWeight):
         target.read_from(lambda: weights[name])
     else:

@@ -1,4 +1,4 @@
-"""The processes of a job, and what they tell each other."""
+"""The processes of a job, and the collective operations between them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 @dataclass
 class World:
-    """With `size` 1 every exchange is the identity, so the loop has one path."""
+    """With `size` 1, every collective returns its input, so the loop needs no special case for one process."""
 
     device: torch.device
     rank: int = 0
@@ -22,9 +22,9 @@ class World:
     local_rank: int = 0
     nodes: int = 1
     hosts: Any = None
-    """A group for Python's values and CPU tensors, which therefore never wait for a device."""
+    """The process group for Python values and CPU tensors. Using it never waits for a device."""
     devices: Any = None
-    """Apart from the strategy's group, so that a gather in backward cannot fall between its reductions."""
+    """The group for device tensors. It is not the strategy's, whose reductions would interleave with our gathers."""
     equal_calls: bool = False
     """Whether each call of the model is a collective, so that all processes must make as many."""
 

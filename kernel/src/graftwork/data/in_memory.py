@@ -15,7 +15,7 @@ from graftwork.errors import UserError
 from graftwork.registry import get_registry
 
 NAMES = ("<data>", "<val>")
-"""What stands for it in messages and in run.json."""
+"""The names of in-memory data in messages and in run.json."""
 
 
 class Indexable(Protocol):
@@ -158,7 +158,7 @@ def _table_rows(table: Any) -> Iterator[dict[str, Any]]:
 
 
 def _plain(value: Any, arrays: bool) -> Any:
-    """As a file would give it. Arrays of numbers become lists only with `arrays`; pictures stay what they are."""
+    """Convert a value to what a file would give. Numeric arrays become lists only with `arrays`. Images are kept."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     is_array = hasattr(value, "tolist") and hasattr(value, "dtype")

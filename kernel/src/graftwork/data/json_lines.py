@@ -51,7 +51,7 @@ class JsonLines(Format):
         """`lines` for a record on each line, `nested` for an array or indented objects, and `None` for other text."""
         with file.open() as text:
             start = text.read(4096).lstrip()
-        # After a comment or a code fence too, which is then named as the broken line that it is.
+        # Look past comments and code fences. They are reported later, as broken lines.
         lines = (line for line in map(str.strip, start.splitlines()) if not line.startswith(("//", "#", "```")))
         first = next(filter(None, lines), "")
         starts_object = re.match(r"""\{\s*(["'}]|\w+\s*:|$)""", first)
@@ -79,7 +79,7 @@ class JsonLines(Format):
             return 'a record must be a JSON object, such as {"text": "…"}.'
         if len(written) > MAX_RECORD:
             return f"the record is longer than {MAX_RECORD:,} characters. Split it up."
-        return _unfit(value, written) or value
+        return _problem_with(value, written) or value
 
     @staticmethod
     def explain(error: Exception) -> str:
@@ -106,12 +106,12 @@ def read_document(file: InputFile) -> Any:
         raise UserError(f"{file.path}:{getattr(error, 'lineno', 1)}: {JsonLines.explain(error)}") from error
     if written[end:].strip():
         return None
-    if cause := _unfit(value, written):
+    if cause := _problem_with(value, written):
         raise UserError(f"{file.path}:1: {cause}")
     return value
 
 
-def _unfit(value: Any, written: str) -> str | None:
+def _problem_with(value: Any, written: str) -> str | None:
     if written.count("[") + written.count("{") > MAX_DEPTH:
         level: list[Any] = [value]
         for _ in range(MAX_DEPTH):

@@ -69,7 +69,7 @@ class Reporter(Protocol):
 
 
 class RowsInMemory:
-    """What a `Format` is for a file, for data that was given from Python. Rows count from 1."""
+    """The counterpart of a `Format` for in-memory data. Rows count from 1."""
 
     name, has_header, has_fixed_columns = "in memory", True, False
 

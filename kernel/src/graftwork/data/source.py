@@ -23,7 +23,7 @@ from graftwork.run import outputs
 
 log = logging.getLogger("graftwork")
 
-_NAMED = 10
+_MAX_LISTED = 10
 """How many skipped paths a message lists."""
 _COLUMNS_TO_PREDICT = ("id", "text", "speaker", "query", "document")
 
@@ -182,9 +182,9 @@ class Source:
                 by_reason.setdefault(reason, []).append(str(path))
         self.skipped |= found.skipped
         for reason, paths in by_reason.items():
-            more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
+            more = f" and {len(paths) - _MAX_LISTED:,} more" if len(paths) > _MAX_LISTED else ""
             say = self.note if reason in (walking.HIDDEN, walking.REPEATED) else self.warn
-            say(f"Skipped {', '.join(paths[:_NAMED])}{more}: {reason}.")
+            say(f"Skipped {', '.join(paths[:_MAX_LISTED])}{more}: {reason}.")
         return found.files
 
     def _shards(self, path: Path) -> dict[Path, str | None]:
@@ -253,7 +253,7 @@ class Source:
 
 
 def _is_header(line: str) -> bool:
-    """Of a .txt to predict. A sentence may hold ", text," too, but it has a space after each comma."""
+    """Whether a .txt starts with a header. A sentence may contain ", text," too, but has a space after each comma."""
     names = [name.strip(' "') for name in re.split(r"[\t,;|]", line.strip().casefold())]
     is_prose = re.search(r"[,;] ", line) and not set(names) <= set(_COLUMNS_TO_PREDICT)
     return "text" in names and not is_prose

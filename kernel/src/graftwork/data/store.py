@@ -95,7 +95,7 @@ class Dataset:
 
     @functools.cached_property
     def _parts(self) -> dict[str, Dataset]:
-        """By name, what each of several `--data` has of this split, with its own tables."""
+        """If `--data` was given several times, each dataset's part of this split by name, with its own tables."""
         parts = {}
         for origin, name in enumerate(self._names):
             if self._sizes[origin]:
@@ -117,7 +117,7 @@ class Dataset:
         return part
 
     def _take(self, indices: Sequence[int], seed: int = 0, step: int = 0) -> list[Item]:
-        """A field at a time, which for a batch is several times faster than `get`."""
+        """Read several items one field at a time, which is several times faster than calling `get` for each."""
         items, places = [Item() for _ in indices], np.asarray(indices, np.int64)
         for name, kind in self._kinds.items():
             values: Any = self._values[name]
@@ -198,7 +198,7 @@ class DatasetWriter:
         self.count += 1
 
     def note_origins(self, names: Sequence[str], origins: np.ndarray) -> None:
-        """Of several `--data`, whose items follow each other."""
+        """Record how many items came from each dataset. The datasets' items are stored one after another."""
         sizes = np.bincount(origins, minlength=len(names)).tolist()
         (self.folder / _ORIGINS).write_text(json.dumps({"names": names, "sizes": sizes}), encoding="utf-8")
 

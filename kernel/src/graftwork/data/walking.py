@@ -1,4 +1,4 @@
-"""The one rule for reading a folder: stay inside it, meet each file once, and say what was skipped."""
+"""Walking a folder: stay inside it, visit each file once, and report what was skipped."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Several processes: who they are, how they start, and what they tell each other."""
+"""Starting, connecting and stopping the processes of a run."""

@@ -1,4 +1,4 @@
-"""Fabric, on processes that already run. It is told everything, and so detects nothing."""
+"""Setting Fabric up in processes that are already running. It is given every setting, so it detects none."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where this process stands among the others, and how it meets them."""
+"""Finding this process's rank, and joining the process group."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class _Slurm(SLURMEnvironment):
 
 
 def outside_launcher() -> ProcessInfo | None:
-    """This process's place, if torchrun or srun started several."""
+    """This process's rank and the world size, if torchrun or srun has started several processes."""
     env = os.environ
     if "LOCAL_RANK" in env and "RANK" in env and int(env.get("WORLD_SIZE", 1)) > 1:
         torchrun = TorchElasticEnvironment()
@@ -61,7 +61,7 @@ def outside_launcher() -> ProcessInfo | None:
 
 @contextmanager
 def join(process: ProcessInfo, device: Device, precision: str) -> Iterator[World]:
-    """Set the device up and meet the other processes. Only the first one logs."""
+    """Set the device up and join the process group. Only the first process logs."""
     where = device.torch_device(process.local_rank)
     with device.session(process.local_rank, process.size // process.nodes, precision):
         if process.size == 1:
@@ -76,5 +76,5 @@ def join(process: ProcessInfo, device: Device, precision: str) -> Iterator[World
         dist.destroy_process_group()
 
 
-def patient_group(world: World) -> object:
+def group_with_long_timeout(world: World) -> object:
     return dist.new_group(timeout=PREPARATION_TIMEOUT, backend="gloo") if world.size > 1 else None

@@ -1,4 +1,4 @@
-"""Calling functions in processes of their own, which follow this one's signals and cannot outlive it."""
+"""Running functions in worker processes, which get this process's signals and end when it does."""
 
 from __future__ import annotations
 
@@ -49,7 +49,8 @@ def spawn(*calls: Callable[[], T], on_line: Callable[[str], None] | None = None,
             'A worker imported a file that starts training. Put that call under `if __name__ == "__main__":`.'
         )
     children: list[subprocess.Popen[str]] = []
-    readers, stopper = [], Stopper(quiet=host.is_worker)
+    readers = []
+    stopper = Stopper(quiet=host.is_worker)
     stopper.deferring = True
     with scratch_folder() as folder, stopper.listening():
         try:
@@ -78,13 +79,13 @@ def spawn(*calls: Callable[[], T], on_line: Callable[[str], None] | None = None,
             for reader in readers:
                 reader.join(5)
         endings = {int(file.stem): pickle.loads(file.read_bytes()) for file in folder.glob("*.ending")}
-    # A process that died without a word is the cause. Otherwise the first to fail is: the others only lost their peer.
+    # A process that died without reporting is the cause. Otherwise it is the first that failed, as the rest follow.
     silent = [(number, code) for number, code in enumerate(codes) if code and number not in endings]
     errors = [error for _, error, _ in sorted(endings.values(), key=lambda ending: ending[0]) if error]
     if stopper.signal and (silent or not errors):
         raise Interrupted(stopper.signal)
     if silent:
-        raise WorkerError(_death(*silent[0]))
+        raise WorkerError(_describe_exit(*silent[0]))
     if errors:
         raise errors[0]
     return [endings[number][2] for number in range(len(calls))]
@@ -116,7 +117,7 @@ def _exit_code(child: subprocess.Popen[str], ending: Path) -> int | None:
     return code
 
 
-def _death(number: int, code: int) -> str:
+def _describe_exit(number: int, code: int) -> str:
     if code == -9:
         return f"Process {number} was killed by SIGKILL. If memory ran out, lower train.micro_batch_size."
     if code < 0:
@@ -156,7 +157,8 @@ def _run_as_child(path: Path) -> None:
             gc.disable()  # collecting among the objects of torch's import takes a quarter of its time
             for plugin in plugins:
                 register(plugin if os.path.isfile(plugin) else pkgutil.resolve_name(plugin))
-            call, _is_starting_up = pickle.load(file), False
+            call = pickle.load(file)
+            _is_starting_up = False
             gc.freeze()
             gc.enable()
             result = call()

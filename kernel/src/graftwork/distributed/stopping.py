@@ -1,4 +1,4 @@
-"""Signals. While steps are taken, one asks for a stop at the step's end; a second Ctrl-C leaves at once."""
+"""Handling signals. During training, a signal stops the run after the current step, and a second Ctrl-C at once."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from graftwork.contracts.device import Device
 from graftwork.contracts.task import Task
 from graftwork.contracts.weights import load_into, persistent_buffers
 from graftwork.errors import UserError, suggest
-from graftwork.model import fresh_rows
+from graftwork.model import new_rows
 from graftwork.run.checkpoints import Checkpoint
 from graftwork.run.tensor_file import TensorFile
 from graftwork.seeds import derive_seed
@@ -35,10 +35,10 @@ class Assembly:
     """The parameters that a checkpoint holds."""
     adapter: Adapter | None
     originals: dict[str, Tensor] | None
-    """The first values of all that training changes, by each of its names. Only kept where that is a mere adapter."""
+    """The initial values of the trained tensors, under all their names. Kept only if just an adapter trains."""
 
     def unfreeze(self, values: Mapping[str, Tensor]) -> None:
-        """Frozen weights train from now on. `values` are whole, where the model holds shards."""
+        """Record that these weights train from now on. `values` are full tensors, even if the model is sharded."""
         self.saved += [name for name in values if name not in self.saved]
         if self.originals is not None and values:
             parameters = dict(self.model.named_parameters())
@@ -71,19 +71,20 @@ class Assembly:
 def assemble(task: Task, adapter: Adapter | None, device: Device, settings: TrainSettings) -> Assembly:
     device.seed(derive_seed(settings.seed, "build"))
     model = task.build()
-    fresh = dict(task.fresh(model))
+    first_new_rows = task.fresh(model)
     if inherited := BASE_WEIGHTS in task.assets:
-        fresh = dict(inherit(task, model))
+        first_new_rows = inherit(task, model)
     unfrozen = _parameters_to_unfreeze(model, settings.unfreeze)
     originals = None
     if adapter is not None:
-        first_rows = {model.get_parameter(name): row for name, row in fresh.items()} | dict.fromkeys(unfrozen, 0)
+        first_rows = {model.get_parameter(name): row for name, row in first_new_rows.items()}
+        first_rows |= dict.fromkeys(unfrozen, 0)
         targets = task.adapter_targets(model)
         model.requires_grad_(False)
         adapter.attach(model, targets)
         originals = None if first_rows else first_values(model)
         for parameter, row in first_rows.items():
-            fresh_rows.unfreeze(model, parameter, row)
+            new_rows.unfreeze(model, parameter, row)
     for parameter in unfrozen:
         parameter.requires_grad_(True)
     # Without a base model, nothing but the checkpoint could give the frozen weights back.
@@ -91,7 +92,7 @@ def assemble(task: Task, adapter: Adapter | None, device: Device, settings: Trai
     saved = [
         name
         for name, parameter in model.named_parameters()
-        if parameter.requires_grad or not has_base or (adapter is None and name in fresh)
+        if parameter.requires_grad or not has_base or (adapter is None and name in first_new_rows)
     ]
     return Assembly(model, saved, adapter, originals)
 
@@ -115,7 +116,7 @@ def inherit(task: Task, model: nn.Module) -> Mapping[str, int]:
 
 
 def first_values(model: nn.Module) -> dict[str, Tensor]:
-    """Copies of what training changes."""
+    """Copy the trainable parameters and the buffers."""
     changing = [*(p for p in model.parameters() if p.requires_grad), *persistent_buffers(model).values()]
     return by_every_name(model, {tensor: tensor.detach().clone() for tensor in changing})
 
@@ -128,7 +129,7 @@ def by_every_name(model: nn.Module, values: Mapping[Any, Tensor]) -> dict[str, T
 @torch.no_grad()
 def make_plain(model: nn.Module, adapter: Adapter | None) -> nn.Module:
     """Merge newly initialised rows and the adapter into `model`, which then has the layers that `build` gave it."""
-    fresh_rows.fold(model)
+    new_rows.fold(model)
     if adapter is not None:
         adapter.merge(model)
     return model

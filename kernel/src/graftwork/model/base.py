@@ -1,4 +1,4 @@
-"""`--base`: where the weights start, recorded so that a change is noticed."""
+"""Recording the base model, so that a later change to it is noticed."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from graftwork.run.files import hash_json, hash_path, visible_files
 log = logging.getLogger("graftwork")
 
 BaseRecord = dict[str, Any]
-"""`given` as typed; and the pretrained model beneath, if any: `name`, with a hub `revision`, or with the hashes of a
-folder's `files` and one `sha256` over them."""
+"""`given` is `--base` as it was typed. If there is a pretrained model, `name` is its hub name or folder. A hub model
+also has a `revision`, and a folder has the hashes of its `files` and one `sha256` over those."""
 
 _NOTES = re.compile(r"(?i)(^|/)(readme|licen[cs]e|notes?|notice)[^/]*$|\.(md|rst|pdf|png|jpe?g|svg|gif|log|ipynb)$")
 

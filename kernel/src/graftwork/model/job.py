@@ -29,10 +29,10 @@ class Job:
     base: BaseRecord | None
     assets: Path
     inherited: Mapping[str, Any] | None = None
-    """Of a new run: the task's settings that its base model has fixed."""
+    """For a new run, the task settings that its base model determines."""
 
     def task(self, device: torch.device | None = None, defer: Defer | None = None, with_weights: bool = True) -> Task:
-        """`defer` and `with_weights` are for its `Base`."""
+        """Create the task. `defer` and `with_weights` are passed on to its `Base`."""
         base = None
         if self.base and "name" in self.base:
             base = Base(self.base["name"], self.base.get("revision"), with_weights, defer)

@@ -1,4 +1,4 @@
-"""The models that a loss may consult and never trains: a task's references, and the model without its adapter."""
+"""Frozen models that a loss may use: the task's reference models, and the model without its adapter."""
 
 from __future__ import annotations
 
@@ -41,9 +41,7 @@ class References:
 
     @contextmanager
     def without_adapter(self) -> Iterator[nn.Module]:
-        """Attaching an adapter changes no output, so its initial weights give the base model, and no adapter needs a
-        switch.
-        """
+        """Swap the initial weights in. A new adapter changes no output, so that gives the base model."""
         swaps = []
         for name, tensor in self._first_weights.items():
             owner, _, attribute = name.rpartition(".")
@@ -88,7 +86,7 @@ class References:
         return model.eval()
 
 
-class _BeneathTheRun:
+class _RefusedBase:
     def __getattr__(self, name: str) -> Any:
         raise UserError(
             "references: --base is a run, and `self.base` is only the pretrained model beneath it. "
@@ -98,14 +96,12 @@ class _BeneathTheRun:
 
 @contextmanager
 def _building_from_the_run(task: Task) -> Iterator[None]:
-    """Inside this block, `task.build()` loads the base run's weights too, and `task.base`, which lacks them, is
-    refused.
-    """
+    """If `--base` is a run, make `task.build()` load that run's weights, and make using `task.base` an error."""
     if BASE_WEIGHTS not in task.assets:
         yield
         return
     base, build = task.base, task.build
-    guard: Any = base and _BeneathTheRun()
+    guard: Any = base and _RefusedBase()
 
     def with_the_runs_weights() -> nn.Module:
         task.base = base

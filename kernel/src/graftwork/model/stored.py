@@ -22,7 +22,7 @@ from graftwork.settings.compose import restore
 class StoredModel:
     def __init__(self, run: Path, checkpoint: str | int = "best", moved_base: Path | None = None) -> None:
         self.manifest = manifest = RunFolder(run).manifest()
-        # The machine that trained is not this one, and the plugins of its optimizer and strategy need not be here.
+        # Inference must work even if the run's optimizer, device and strategy are not installed here.
         used = {group: manifest["settings"][group] for group in ("task", "adapter")}
         used["train"] = manifest["settings"]["train"] | {"strategy": "auto"}
         get_registry().require_origins(used, manifest.get("plugins", {}))
@@ -30,7 +30,7 @@ class StoredModel:
         self.checkpoint = checkpoints.choose(run, checkpoint)
 
     def assemble(self, task: Task, device: Device, trained: bool = True) -> nn.Module:
-        """On the CPU and in eval mode, with the averaged weights where there are any."""
+        """Build the model on the CPU and in eval mode. If the checkpoint has averaged weights, those are loaded."""
         base.require_unchanged(self.job.base, self.manifest["created"])
         if trained and (cause := self.checkpoint.damage()):
             fix = "Restore it from a copy, or choose another with --checkpoint."

@@ -1,4 +1,4 @@
-"""The batch plan: a pure function of lengths, seed and step, so no loader state is ever stored."""
+"""The batch plan. A batch depends only on the lengths, the seed and the step, so there is no loader state to save."""
 
 from __future__ import annotations
 
@@ -54,20 +54,28 @@ class Plan:
         lengths: np.ndarray | None = None,
         keys: np.ndarray | None = None,
     ) -> Plan:
-        """Without `lengths`, it serves only to count."""
+        """The plan for a dataset. Without `lengths`, it is good only for counting steps and examples."""
         lengths = np.zeros(len(dataset), np.int8) if lengths is None else lengths
         weights = settings.data_weights or [1.0] * len(dataset._names)
         origins = dataset.origins() if weights else None
-        grouping = keys, settings.group_size
-        return cls(lengths, settings.batch_size, settings.seed, settings.max_examples, weights, origins, *grouping)
+        return cls(
+            lengths,
+            settings.batch_size,
+            settings.seed,
+            settings.max_examples,
+            weights,
+            origins,
+            keys,
+            settings.group_size,
+        )
 
     def _of_epoch(self, epoch: int) -> np.ndarray:
         """Each dataset is cycled across epochs, so that every example is eventually used even with a weight below 1."""
         parts = []
         for origin, (pool, count) in enumerate(zip(self._pools, self.drawn, strict=True)):
             if count != len(pool):
-                ring = np.random.RandomState(derive_seed(self.seed, "ring", origin) % 2**32).permutation(pool)
-                pool = ring[np.arange(epoch * count, (epoch + 1) * count) % len(ring)]
+                cycle = np.random.RandomState(derive_seed(self.seed, "ring", origin) % 2**32).permutation(pool)
+                pool = cycle[np.arange(epoch * count, (epoch + 1) * count) % len(cycle)]
             parts.append(pool)
         return np.concatenate(parts)
 
@@ -92,7 +100,7 @@ def _in_groups(order: np.ndarray, keys: np.ndarray, size: int, generator: np.ran
 
 
 def divide(batch: np.ndarray, rank: int, processes: int, micro_batch_size: int | None) -> list[np.ndarray]:
-    """One process's micro-batches. Dealing a sorted batch to and fro evens out the work."""
+    """One process's micro-batches. The sorted batch is dealt out in snake order (0, 1, 1, 0, …) to balance the work."""
     share = batch
     if processes > 1:
         turn = np.arange(len(batch)) % (2 * processes)

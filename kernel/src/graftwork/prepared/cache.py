@@ -1,4 +1,4 @@
-"""Prepared data, made once and kept under a key of everything that shaped it."""
+"""The cache of prepared data. An entry's key covers everything that affects its content."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ log = logging.getLogger("graftwork")
 
 FORMAT_VERSION = 2
 CHUNK = 256
-USUAL_GIGABYTES = 50
+DEFAULT_GIGABYTES = 50
 _CODE = "code.json"
 _HEX = "[0-9a-f]"
 
@@ -57,7 +57,7 @@ def prepare(
             raise UserError(cause, place=str(home)) from error
         code_stamps.stamps(type(task))  # noted now, since a file may be edited while the data is being prepared
         if is_current(folder):
-            log.info("Reusing the prepared data from the cache; train.cache=false prepares it anew.")
+            log.info("Reusing the prepared data from the cache; train.cache=false prepares it again.")
         else:
             files.sweep(home)
             with files.atomic(folder) as partial:
@@ -118,7 +118,7 @@ def _index(folder: Path) -> Any:
 
 
 def is_current(folder: Path) -> bool:
-    """Whether an entry is intact, and the code that made it is unchanged. Asking counts as a use."""
+    """Whether an entry is intact, and the code that made it is unchanged. This also marks it as recently used."""
     try:
         os.utime(folder / "index.json")
         return code_stamps.are_current(json.loads((folder / _CODE).read_bytes())) and is_intact(folder)
@@ -140,9 +140,9 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 
 def _evict(root: Path, in_use: Path) -> None:
-    """Past the limit, what was used longest ago goes. A run that has it mapped keeps it, and resuming prepares anew."""
+    """Delete the least recently used entries beyond the size limit. A run that has one memory-mapped is unaffected."""
     try:
-        room = 1e9 * float(os.environ.get("GRAFTWORK_CACHE_GB") or USUAL_GIGABYTES)
+        room = 1e9 * float(os.environ.get("GRAFTWORK_CACHE_GB") or DEFAULT_GIGABYTES)
     except ValueError:
         raise UserError("give a number of gigabytes, such as 50.", place="GRAFTWORK_CACHE_GB") from None
     entries = []

@@ -1,4 +1,4 @@
-"""Which code a result was made with, so that a change to it is noticed."""
+"""Recording which code produced a result, so that a change to that code is noticed."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ def source_of(task_class: type) -> dict[str, str] | None:
 
     `None` for a class of a notebook, a script or a function: it may depend on anything in memory.
     """
+    if any("<locals>" in cls.__qualname__ for cls in task_class.__mro__):
+        return None
+    packages = {cls.__module__.partition(".")[0] for cls in task_class.__mro__}
     hashes: dict[str, str] = {}
-    for cls in task_class.__mro__:
-        name = cls.__module__.partition(".")[0]
-        if name == "graftwork" or name in sys.stdlib_module_names:
-            continue
+    for name in sorted(packages - {"graftwork", *sys.stdlib_module_names}):
         sources = [(label, file) for label, file in _files_of(name) if file.suffix == ".py"]
-        if name == "__main__" or "<locals>" in cls.__qualname__ or not sources:
+        if name == "__main__" or not sources:
             return None
         hashes |= {label: hash_path(file) for label, file in sources}
     return hashes
@@ -49,14 +49,9 @@ def stamps(task_class: type) -> dict[str, Any]:
     Whatever a task has called is among the loaded modules, wherever and whenever it was imported.
     """
     modules = _loaded_modules()
-    times = {}
-    for name, file in modules.items():
-        # Upgrading a library rewrites its top module too, which saves thousands of stamps.
-        is_inside_a_library = _is_installed(file) and name.rpartition(".")[0] in modules
-        if name.startswith("graftwork") or not is_inside_a_library:
-            times[file] = _first_seen.setdefault(file, _stamp(file))
-    resources = _files_of(task_class.__module__.partition(".")[0])
-    times = {str(file): _stamp(file) for _, file in resources} | times
+    times = {str(file): _stamp(file) for _, file in _files_of(task_class.__module__.partition(".")[0])}
+    for file in modules.values():
+        times[file] = _first_seen.setdefault(file, _stamp(file))
     return {"files": times, "packages": {name: file for name, file in modules.items() if "." not in name}}
 
 
@@ -69,14 +64,25 @@ def are_current(noted: Mapping[str, Any]) -> bool:
 
 
 def _loaded_modules() -> dict[str, str]:
-    """Their files, by name. The standard library and the user's script are left out."""
+    """The file of each loaded module, except for the standard library and the user's script.
+
+    An installed library's thousands of submodules are left out too, since an upgrade also rewrites its top module.
+    """
     modules = {}
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")  # asking a lazy module itself would import more
-        is_left_out = name.partition(".")[0] in sys.stdlib_module_names or name in ("__main__", "__mp_main__")
-        if isinstance(file, str) and not is_left_out:
+    skipped = {*sys.stdlib_module_names, "__main__", "__mp_main__"}
+    for name in sorted(sys.modules):  # a package comes before its submodules
+        if name in skipped or name.rpartition(".")[0] in skipped:
+            skipped.add(name)
+        elif file := _file_of(name):
             modules[name] = file
+            if _is_installed(file) and not name.startswith("graftwork"):
+                skipped.add(name)
     return modules
+
+
+def _file_of(module: str) -> str | None:
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")  # asking a lazy module would import more
+    return file if isinstance(file, str) else None
 
 
 def _is_installed(file: str) -> bool:
@@ -96,7 +102,7 @@ def _files_of(package: str) -> Iterator[tuple[str, Path]]:
 
 def _location(package: str) -> str | None:
     if package in sys.modules:
-        return getattr(sys.modules[package], "__dict__", {}).get("__file__")
+        return _file_of(package)
     spec = importlib.util.find_spec(package)
     return spec.origin if spec else None
 

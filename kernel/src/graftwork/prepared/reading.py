@@ -24,7 +24,7 @@ from graftwork.registry import get_registry
 from graftwork.run.files import hash_json, writing
 
 MAX_HELD_OUT = 2000
-_MOST_SPELT_OUT = 256
+_MAX_UNHASHED_VALUES = 256
 
 
 class _Pickler(pickle.Pickler):
@@ -44,7 +44,7 @@ class _Spool:
         self.count = 0
         self.labels: set[str] = set()
         self.needed = array("Q")
-        """The groups that first brought a label."""
+        """For each label, the first group that has it. These groups are never held out."""
 
     def add(self, example: Example, plain: Callable[[Any], Any]) -> None:
         values = _canonical(example.values, plain)
@@ -91,7 +91,7 @@ class Examples:
 
 
 class Reading:
-    """All that `task.read` made of `--data` and `--val`."""
+    """The examples that `task.read` yields for `--data` and `--val`."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class Reading:
         self._training_data = [Path(os.path.abspath(path)) for path in paths]
         self.path, self.val, self._options, self._follow_links = data, val, options, follow_links
         self.names = data.names() if isinstance(data, Several) else []
-        """Of several `--data`. What `--val` brings counts as one more, without a name."""
+        """The datasets' names, if `--data` is given several times. `--val` counts as one more dataset, with no name."""
         self.problems: list[Problem] = []
         self.has_named_splits = val is not None
         self._spools: list[dict[str, _Spool]] = [{} for _ in range(len(self.names) + 1)]
@@ -151,11 +151,13 @@ class Reading:
         return {split: len(self.tables[split]) for split in SPLITS if split in self.tables}
 
     def hold_out(self, share: float) -> None:
-        """Where a `--data` has no validation split, make one of its groups with the lowest hashes."""
+        """For each dataset without a validation split, hold out the groups with the lowest hashes."""
         if self.val or self._held_out or not share:
             return
         lacking = {
-            n: spools["train"] for n, spools in enumerate(self._spools) if {*spools} & {*SPLITS[:2]} == {"train"}
+            origin: spools["train"]
+            for origin, spools in enumerate(self._spools)
+            if "train" in spools and "val" not in spools
         }
         groups = {origin: np.array(spool.groups, np.uint64) for origin, spool in lacking.items()}
         # One group always trains.
@@ -206,7 +208,7 @@ class Reading:
 
     def _read(self, task: Task, data: Data, spools: dict[str, _Spool], route: Callable[[str], str | None]) -> None:
         source = self._source(data)
-        # Where no file could give the same examples, arrays need not be spelt out to have the same fingerprint.
+        # A table must have the same fingerprint as its file. Other in-memory data has no file, so it can be hashed.
         plain = _plain if source.data is None or is_table(source.data) else _plain_or_hashed
         for example in track(task.read(source), "Reading"):
             if not isinstance(example, Example):
@@ -253,8 +255,8 @@ def _plain(value: Any) -> Any:
 
 
 def _plain_or_hashed(value: Any) -> Any:
-    """A picture's numbers take a hundred times as long to write as to hash."""
-    if getattr(value, "ndim", 0) and np.prod(value.shape) > _MOST_SPELT_OUT:
+    """Hash large arrays, such as images, because writing them as JSON takes a hundred times as long."""
+    if getattr(value, "ndim", 0) and np.prod(value.shape) > _MAX_UNHASHED_VALUES:
         numbers = np.asarray(value.detach().cpu().double() if hasattr(value, "detach") else value)
         if numbers.dtype.kind in "biuf":
             return [numbers.dtype.str, numbers.shape, _hash(numbers.tobytes())]

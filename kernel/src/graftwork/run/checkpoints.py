@@ -1,4 +1,4 @@
-"""Checkpoints: safetensors and JSON, written beside their place, checked by checksum, pruned last."""
+"""Writing, verifying and pruning checkpoints, which hold safetensors and JSON."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Checkpoint:
         }
         self.files: dict[str, TensorFile] = {}
         for name in self.sums:
-            with suppress(OSError, SafetensorError):  # `damage` tells
+            with suppress(OSError, SafetensorError):  # reported by `damage`
                 self.files[name] = TensorFile(path / f"{name}.safetensors")
 
     def damage(self) -> str | None:
@@ -87,7 +87,7 @@ def set_aside(damaged: Mapping[Path, str], intact: Checkpoint | None) -> None:
 
 
 def prune(run: Path, keep: int) -> None:
-    """Keep the latest, and what each of those calls best: resume may fall back to any of them."""
+    """Keep the latest checkpoints, and the best one according to each of them, since resuming may use any of them."""
     checkpoints = RunFolder(run).checkpoints()
     recent = list(checkpoints)[-keep:]
     kept = {*recent, *((read_state(checkpoints[step]) or {}).get("best_step") for step in recent)}

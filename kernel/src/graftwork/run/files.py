@@ -1,4 +1,4 @@
-"""Writing so that a kill or a full disk never leaves half of anything."""
+"""Atomic writes, so that a killed process or a full disk never leaves a partial file in place."""
 
 from __future__ import annotations
 
@@ -86,17 +86,17 @@ def rename(source: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Delete in one step, as others see it: a kill leaves only litter that `sweep` clears."""
-    doomed = path.with_name(_own_name(PARTIAL))
+    """Delete atomically, by renaming first. A kill leaves only a hidden partial file, which `sweep` clears."""
+    hidden = path.with_name(_own_name(PARTIAL))
     with writing(path):
-        rename(path, doomed)
-    _delete(doomed)
+        rename(path, hidden)
+    _delete(hidden)
 
 
 def sweep(folder: Path) -> None:
     """Clear what killed writers left in a folder that the caller holds."""
-    for litter in folder.glob(f"{PARTIAL}*"):
-        _delete(litter)
+    for leftover in folder.glob(f"{PARTIAL}*"):
+        _delete(leftover)
 
 
 @contextmanager
@@ -112,14 +112,14 @@ def _own_name(prefix: str) -> str:
 
 @functools.cache
 def _machine() -> str:
-    """Equal where process ids mean the same: containers may share a name and a folder."""
+    """Identifies the host and its process id namespace, since containers may share a host name and a folder."""
     namespace = os.readlink("/proc/self/ns/pid") if os.path.islink("/proc/self/ns/pid") else ""
     return hash_json([socket.gethostname(), namespace])[:8]
 
 
 @functools.lru_cache(maxsize=256)
 def _clear_orphans(folder: Path, prefix: str) -> None:
-    """What processes of this machine left behind when they were killed. Once for each folder: it may be large."""
+    """Delete what this machine's killed processes left behind. A folder may be large, so each is searched once."""
     for path in folder.glob(f"{prefix}{_machine()}-*"):
         if (owner := re.search(r"-(\d+)-[^-]*$", path.name)) and not psutil.pid_exists(int(owner[1])):
             with suppress(OSError):

@@ -22,7 +22,7 @@ FORMAT_VERSION = 2
 GROUPS = "groups.safetensors"
 """Hashes of the groups of examples that trained and validated, so that `evaluate` can tell them from new ones."""
 INHERITED = ".inherited"
-"""What came from the base model, until `fit` has made it into the assets."""
+"""Holds the base model's assets until `fit` has created the run's own."""
 INPUTS = "inputs.json"
 """What was read, so that `resume` need not read unchanged files again."""
 CODE = "code.json"
@@ -81,9 +81,9 @@ class RunFolder:
             if state := read_state(checkpoint):
                 if state["best_at_pause"] is not None:
                     return state["step"], state["best_at_pause"]
-                # A base model has not beaten weights that were never evaluated.
-                was_challenged = state["evaluations_since_best"] or state["evaluated_at_pause"]
-                if state["best_step"] == 0 < state["step"] and not was_challenged:
+                # The base model counts as the best only once trained weights have been evaluated too.
+                was_compared = state["evaluations_since_best"] or state["evaluated_at_pause"]
+                if state["best_step"] == 0 < state["step"] and not was_compared:
                     return None
                 return None if state["best_step"] is None else (state["best_step"], state["best_value"])
         return None
@@ -123,7 +123,7 @@ def resume_command(run: Path) -> str:
 
 
 def refuse_occupied(out: Path) -> None:
-    """What a `train` that was killed before its manifest left behind does not count."""
+    """Refuse a folder that is not empty, ignoring leftovers of a `train` that was killed before it wrote run.json."""
     if os.path.isfile(out):
         raise UserError(f"--out {out}: this is a file. Name a new folder.")
     if not is_empty(out, ignoring=[INHERITED, ".lock"]):

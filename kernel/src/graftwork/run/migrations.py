@@ -1,4 +1,4 @@
-"""What runs from earlier releases need. It is applied when they are opened, and changes no file."""
+"""Migrations for runs from earlier releases. They are applied when a run is opened, and change no file."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def current_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def current_state(state: dict[str, Any]) -> dict[str, Any]:
-    """For a checkpoint's state.json, of which format 1 lacks these."""
+    """Add the keys that a state.json of format 1 lacks."""
     return {
         "thawed": [],
         "saved_too": [],

@@ -1,4 +1,4 @@
-"""The one rule for writing: replace or delete only our own unchanged files, and only with a complete replacement."""
+"""Writing outputs. A command replaces or deletes only its own unchanged files, and only once the new ones are ready."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from graftwork.errors import UserError
 from graftwork.run import files
 
 PREFIX = ".graftwork-"
-"""Of the record, the lock and the draft that an `OutputFolder` keeps in its folder."""
+"""Starts the names of the record, the lock and the draft that an `OutputFolder` keeps in its folder."""
 _CLUTTER = (".DS_Store", ".gitkeep", "Thumbs.db", "desktop.ini", "lost+found")
 
 
@@ -232,5 +232,5 @@ def is_empty(folder: Path, ignoring: Collection[str] = ()) -> bool:
 
 
 def _hash_of(path: Path) -> str | None:
-    """Only of a plain file: a link is the user's, wherever it leads."""
+    """The hash of a regular file. A link has none, because it always belongs to the user."""
     return files.hash_path(path) if os.path.isfile(path) and not os.path.islink(path) else None

@@ -1,4 +1,4 @@
-"""A safetensors file, read and written a tensor at a time: a large model's checkpoint fits in no process."""
+"""Reading and writing safetensors one tensor at a time, since a sharded model may not fit in one process."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Layers of settings to one validated configuration. Later layers win."""
+"""Merging layers of settings into one validated configuration. Later layers override earlier ones."""
 
 from __future__ import annotations
 
@@ -95,10 +95,10 @@ def resolve_settings(
 
 def read_options(options_class: type[S], options: Overrides | None) -> S:
     """Validate the KEY=VALUE arguments of `predict` and `evaluate`."""
-    # Messages about reading name a task's setting; where an option stands in for it, both spellings work.
+    # A reader's error may suggest `task.NAME=…`, so an option is accepted with that prefix too.
     layer = [replace(e, key=e.key[1:]) if e.key[0] == "task" and e.key[1:] else e for e in to_layer(options)]
     for entry in layer:
-        # What `train` takes as a setting is a flag where a run is used, since its own settings stay as they are.
+        # These are settings for `train`, but flags for commands that use a finished run.
         if entry.name in ("device", "train.precision") and entry.name not in options_class.model_fields:
             raise UserError(f"{entry}={entry.value}: there is a flag for that. Write --{entry.key[-1]} {entry.value}.")
     return _validate(options_class, _nested(layer), (), layer[::-1])
@@ -145,7 +145,7 @@ def _resolve(task: str, given: list[Layer], user: list[Layer]) -> Config:
             if len(entry.key) == 1:
                 raise UserError(f"{entry}: this is a group. Set one of its keys, such as train.epochs=3.")
             known = group in classes and entry.key[1] in classes[group].model_fields
-            # What was written for one optimizer must not stop a later layer from choosing another.
+            # Drop a setting of one optimizer, say, if a later layer chooses another optimizer that lacks it.
             was_for_another = chosen_so_far.get(group) != names.get(group)
             if not known and was_for_another and (group in chosen_so_far or number < len(given)):
                 continue

@@ -35,7 +35,7 @@ class Settings(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _read_typed_text(cls, values: Any) -> Any:
-        # What people type stays text up to here, where the field's type says what it may mean.
+        # Typed values stay text until here, so that the field's type decides what they mean.
         if not isinstance(values, dict):
             return values
         fields = cls.model_fields
@@ -50,14 +50,14 @@ def marked(settings: type[Settings], mark: str) -> set[str]:
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
-    """The members of a union, or the one type."""
+    """The types in a union, or the type itself."""
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         return typing.get_args(annotation)
     return (annotation,)
 
 
 def _with_yaml_types(value: Any, annotation: Any) -> Any:
-    """Where the field's type is `Any`, and so says nothing, YAML's own types count."""
+    """If a field's type is `Any`, convert unquoted text by YAML's own rules."""
     options = alternatives(annotation)
     if isinstance(value, Unquoted):
         return value.typed() if Any in options else str(value)

@@ -1,4 +1,4 @@
-"""Configs that are Hydra's: a file with a `defaults:` list, or what `@hydra.main` hands over."""
+"""Hydra configs: a file with a `defaults:` list, or the config that `@hydra.main` passes."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import graftwork
 from graftwork.model.job import choose_device
 from graftwork.settings.layers import Overrides, to_layer
-from graftwork.testing.rules import Broken, check_offer, check_resume, require_close, rule, workshop
+from graftwork.testing.rules import Broken, check_offer, check_resume, require_close, rule, scratch_environment
 
 _TOKENS, _WIDTH = 12, 16
 
@@ -26,13 +26,13 @@ class _Net(nn.Module):
         super().__init__()
         self.embed, self.mix = nn.Embedding(_TOKENS, _WIDTH), nn.Conv1d(_WIDTH, _WIDTH, 3, padding=1)
         self.up, self.down = nn.Linear(_WIDTH, 2 * _WIDTH), nn.Linear(2 * _WIDTH, _WIDTH)
-        self.norm, self.spared = nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self.norm, self.untargeted = nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH)
         self.head = nn.Linear(_WIDTH, _TOKENS, bias=False)
         self.head.weight = self.embed.weight
 
     def forward(self, ids: Tensor) -> Tensor:
         states = self.mix(self.embed(ids).mT).mT
-        logits: Tensor = self.head(self.spared(self.norm(states + self.down(F.gelu(self.up(states))))))
+        logits: Tensor = self.head(self.untargeted(self.norm(states + self.down(F.gelu(self.up(states))))))
         return logits
 
 
@@ -75,12 +75,12 @@ def _require_descent(task: str, out: Path, settings: dict[str, Any], steps: int)
 def check_adapter(adapter: str | type[graftwork.Adapter], settings: Overrides | None = None) -> None:
     """Check an adapter with the given settings, which must leave the base model's weights frozen."""
     task, settings = _job("adapter", check_offer("adapter", adapter), settings)
-    with workshop() as folder:
+    with scratch_environment() as folder:
         resolved = graftwork.resolve_settings(task, settings=settings)["adapter"]
         cls = graftwork.component("adapter", resolved.pop("name"))
         torch.manual_seed(0)
         model, ids = _Net().requires_grad_(False).eval(), torch.arange(_TOKENS).view(2, -1)
-        plain, own, spared = copy.deepcopy(model), list(model.parameters()), model.spared
+        plain, own, untargeted = copy.deepcopy(model), list(model.parameters()), model.untargeted
 
         with rule("it starts as the identity"):
             cls(cls.Settings(**resolved)).attach(model, _TARGETS)
@@ -89,7 +89,7 @@ def check_adapter(adapter: str | type[graftwork.Adapter], settings: Overrides | 
             trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
             if any(parameter.requires_grad or parameter not in set(model.parameters()) for parameter in own):
                 raise Broken("a weight of the base model is trainable, or no longer in the model")
-            if not trainable or (model.spared is not spared and not resolved.get("targets")):
+            if not trainable or (model.untargeted is not untargeted and not resolved.get("targets")):
                 raise Broken("a layer that is not a target was adapted" if trainable else "nothing is trainable")
             model(ids).sum().backward()
             if unused := [name for name, parameter in trainable.items() if parameter.grad is None]:
@@ -117,7 +117,7 @@ def check_adapter(adapter: str | type[graftwork.Adapter], settings: Overrides | 
 def check_optimizer(optimizer: str | type[graftwork.Optimizer], settings: Overrides | None = None) -> None:
     """Check an optimizer with the given settings."""
     task, settings = _job("optimizer", check_offer("optimizer", optimizer), settings)
-    with workshop() as folder:
+    with scratch_environment() as folder:
         check_resume(task, folder, {"data": folder}, settings)
         with rule("it descends"):
             _require_descent(task, folder / "descent", settings, steps=20)
@@ -127,7 +127,7 @@ def check_device(device: str | type[graftwork.Device], settings: Overrides | Non
     """Check a device, in each precision that it offers. It must be available on this machine."""
     name = check_offer("device", device)
     task, settings = _job("device", name, settings)
-    with workshop() as folder, rule("it runs a step"):
+    with scratch_environment() as folder, rule("it runs a step"):
         for precision in choose_device(name).precisions():
             chosen = {"train.precision": precision, "optimizer.lr": 0.01}
             _require_descent(task, folder / precision, settings | chosen, steps=16)

@@ -1,4 +1,4 @@
-"""The rules by name, each with the usual cause of its breaking; and the checks that all kinds share."""
+"""The conformance rules, each with the usual cause of a failure, and the checks that apply to every component."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def rule(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def workshop() -> Iterator[Path]:
+def scratch_environment() -> Iterator[Path]:
     """A scratch folder with a cache of its own, and no messages."""
     log, cache = logging.getLogger("graftwork"), os.environ.get("GRAFTWORK_CACHE")
     level = log.level

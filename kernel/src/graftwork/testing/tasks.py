@@ -27,7 +27,7 @@ from graftwork.model.job import Job, make_device
 from graftwork.prepared import cache
 from graftwork.prepared.batches import divide
 from graftwork.settings.layers import Overrides, to_layer
-from graftwork.testing.rules import Broken, check_offer, check_resume, require_close, rule, workshop
+from graftwork.testing.rules import Broken, check_offer, check_resume, require_close, rule, scratch_environment
 from graftwork.testing.two_processes import check_evaluate
 from graftwork.training import preparation
 from graftwork.training.evaluation import all_terms
@@ -52,7 +52,7 @@ def check_task(
 ) -> None:
     """Check a task, on the CPU. By default on its own `sample`; give `data` and the rest for a smaller job."""
     name = check_offer("task", task)
-    with workshop() as folder:
+    with scratch_environment() as folder:
         (folder / "data").mkdir()
         with rule("it trains"):
             sample = Sample(Path(data)) if data else graftwork.component("task", name).sample(folder / "data")
@@ -148,7 +148,7 @@ def _check_layers(model: torch.nn.Module) -> None:
 
 
 def _check_collate(learner: Learner, batch: np.ndarray) -> None:
-    """After `augment` it may: the global generators are then its own."""
+    """With `augment`, `collate` may use the global generators, since it then never runs beside the model."""
     if not learner.feed.augments:
         learner.device.seed(0)
         expected = draw_from_host()
@@ -159,7 +159,7 @@ def _check_collate(learner: Learner, batch: np.ndarray) -> None:
 
 
 def _check_descent(learner: Learner, batch: np.ndarray) -> None:
-    """Each phase alone: against each other, their losses need not fall."""
+    """Train each phase alone, because adversarial losses need not fall when they are trained together."""
     phases = learner.phases
     for phase in phases:
         learner.phases = [phase]
@@ -195,7 +195,7 @@ def _check_neighbours(learner: Learner, batch: np.ndarray) -> None:
 
 
 def _gradients(learner: Learner, batch: np.ndarray, size: int | None) -> dict[str, Tensor]:
-    """Of the parameters that the backward passes reach."""
+    """The gradients of the parameters that the backward passes reach."""
     learner.settings = learner.settings.model_copy(update={"micro_batch_size": size, "micro_batch_tokens": None})
     work = fetch_work(learner, 1, batch)
     for phase in learner.phases:

@@ -11,16 +11,18 @@ from torch import Tensor
 
 class Average:
     def __init__(self, parameters: Mapping[str, Tensor], decay: float) -> None:
-        self.decay, self.tensors = decay, dict[str, Tensor]()
+        self.decay = decay
+        self.tensors: dict[str, Tensor] = {}
         self.include(parameters)
 
     def include(self, parameters: Mapping[str, Tensor]) -> None:
-        self.parameters, held = parameters, self.tensors
-        self.tensors = {name: held[name] if name in held else p.detach().clone() for name, p in parameters.items()}
+        self.parameters = parameters
+        known = self.tensors
+        self.tensors = {name: known[name] if name in known else p.detach().clone() for name, p in parameters.items()}
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        # A short memory at first, so that a run stopped early is not mostly its random start.
+        # The decay starts low, so that the average of a short run is not dominated by the initial weights.
         decay = min(self.decay, step / (step + 9))
         torch._foreach_lerp_(list(self.tensors.values()), list(self.parameters.values()), 1 - decay)
 
@@ -41,7 +43,7 @@ class Average:
 class MeanWithStart(Average):
     """`decay` times the weights at the start, plus the rest times the trained ones (WiSE-FT).
 
-    It follows each update by its share, so that a resumed run needs nothing but this and the weights.
+    It adds a fraction of each update, so a resumed run does not need the initial weights.
     An adapter's factors cannot be averaged one by one, so the learner replaces those (`Adapter.scaled_update`).
     """
 

@@ -1,4 +1,4 @@
-"""What a run was started with, and whether its data or its code has changed since."""
+"""Detecting whether a run's data or code has changed since it was started."""
 
 from __future__ import annotations
 
@@ -30,43 +30,43 @@ def code_changes(run: Path, job: Job, manifest: dict[str, Any]) -> list[str]:
     changes = [f"{name} ({before[name]} to {now[name]})" for name in now if before.get(name, now[name]) != now[name]]
     if not (run / CODE).exists():
         return changes or ["graftwork"]  # an older release has started this run
-    before, now = _noted(run / CODE), code_stamps.own_code(_task_class(job))
+    before, now = _read_record(run / CODE), code_stamps.own_code(_task_class(job))
     return changes + [file for file in now if before.get(file, now[file]) != now[file]]
 
 
 def remember_inputs(run: Path, job: Job, reading: Reading, prepared: Path) -> None:
-    """Note what was read, so that resuming can see that nothing has changed without reading it again."""
+    """Record the files that were read, so that resuming need not read them again if they are unchanged."""
     if roots := _on_disk(reading.path, reading.val):
         inputs = sorted(map(os.path.abspath, reading.inputs))
-        noted = {"prepared": str(prepared), "stamp": _stamp(run, job, roots, inputs), "files": inputs}
-        files.write_json(run / INPUTS, noted)
+        record = {"prepared": str(prepared), "stamp": _stamp(run, job, roots, inputs), "files": inputs}
+        files.write_json(run / INPUTS, record)
 
 
-def recall(run: Path, job: Job, data: Data | Several, val: Data | None) -> Path | None:
+def prepared_if_unchanged(run: Path, job: Job, data: Data | Several, val: Data | None) -> Path | None:
     """The run's prepared folder, if it is intact and neither the files nor the code have changed."""
-    roots, noted = _on_disk(data, val), _noted(run / INPUTS)
-    if not (roots and noted and job.config.train.cache):
+    roots, record = _on_disk(data, val), _read_record(run / INPUTS)
+    if not (roots and record and job.config.train.cache):
         return None
-    is_unchanged = noted["stamp"] == _stamp(run, job, roots, noted["files"])
-    return Path(noted["prepared"]) if is_unchanged and cache.is_current(Path(noted["prepared"])) else None
+    is_unchanged = record["stamp"] == _stamp(run, job, roots, record["files"])
+    return Path(record["prepared"]) if is_unchanged and cache.is_current(Path(record["prepared"])) else None
 
 
 def last_prepared(run: Path) -> Path | None:
     """The folder that the run has trained from so far, if the cache still has it whole."""
-    folder = _noted(run / INPUTS).get("prepared")
+    folder = _read_record(run / INPUTS).get("prepared")
     return Path(folder) if folder and cache.is_intact(Path(folder)) else None
 
 
 def are_inputs_as_old_as(run: Path, job: Job, reading: Reading, created: str) -> bool:
     """Whether the files that the run read are all still there, and no file of the data is newer than the run."""
-    roots, inputs = _on_disk(reading.path, reading.val), _noted(run / INPUTS).get("files", [])
+    roots, inputs = _on_disk(reading.path, reading.val), _read_record(run / INPUTS).get("files", [])
     if not roots or not all(map(os.path.isfile, inputs)):
         return False
     began = datetime.fromisoformat(created).timestamp() + 1  # it is stated in whole seconds
     return all(status.st_mtime <= began for status in _statuses(run, job, roots, inputs).values())
 
 
-def _noted(file: Path) -> dict[str, Any]:
+def _read_record(file: Path) -> dict[str, Any]:
     """These files only save time or add a message, so a damaged one counts as missing."""
     try:
         return dict(json.loads(file.read_bytes()))
@@ -79,7 +79,7 @@ def _task_class(job: Job) -> Any:
 
 
 def _on_disk(data: Data | Several, val: Data | None) -> list[Path] | None:
-    """`None` if either is in memory, where only reading it shows a change."""
+    """The data's paths. `None` if some of it is in memory, since a change there can be found only by reading it."""
     given = [*each(data), val] if val else each(data)
     paths = [path for path in given if isinstance(path, Path)]
     return paths if len(paths) == len(given) else None

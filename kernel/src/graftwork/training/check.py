@@ -1,4 +1,4 @@
-"""`graftwork check`: all that `train` does up to a real step, without a run folder."""
+"""`graftwork check`: a dry run of `train` up to a real step, without a run folder."""
 
 from __future__ import annotations
 
@@ -65,14 +65,16 @@ def _about(reading: Reading) -> dict[str, Any]:
 
 
 def _try_steps(job: Job, prepared: Path, device: Device, estimate: dict[str, Any]) -> dict[str, Any]:
-    """One process's share of the longest batch for the memory, then of an ordinary one for the time."""
-    # Here, since they bring Fabric, whose import takes longer than all of --data-only.
+    """Take one process's part of two steps: the longest batch to measure memory, and a typical one for the time."""
+    # These import Fabric, which takes longer than a whole check with --data-only.
     from graftwork.training.learner import Learner, total_steps
     from graftwork.training.step import take_step
     from graftwork.training.validation import require_monitor
 
-    settings, task, dataset = job.config.train, job.task(), cache.open_prepared(prepared)["train"]
-    lengths, processes = np.asarray(task.lengths(dataset), np.int64), settings.processes * settings.nodes
+    settings, task = job.config.train, job.task()
+    dataset = cache.open_prepared(prepared)["train"]
+    lengths = np.asarray(task.lengths(dataset), np.int64)
+    processes = settings.processes * settings.nodes
     plan = Plan.of(dataset, settings, lengths, task.shared_work(dataset))
     found = {
         "lengths": {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())},

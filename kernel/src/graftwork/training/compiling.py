@@ -1,4 +1,4 @@
-"""`train.compile`: the task's blocks through torch.compile, where that works."""
+"""`train.compile`: compiling the task's blocks with torch.compile."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ log = logging.getLogger("graftwork")
 
 
 def compile_blocks(blocks: list[nn.Module], device: torch.device, precision: str) -> None:
-    """Blocks, not the model: equal ones share their code, and names in checkpoints stay as they are."""
+    """Compile each block and not the whole model: equal blocks share their code, and parameter names do not change."""
     if not blocks:
         log.warning("train.compile does nothing here: the task's model has no repeated blocks.")
         return

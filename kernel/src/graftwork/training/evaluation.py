@@ -1,4 +1,4 @@
-"""Validation: the losses over fixed batches, each example once, and the task's own metrics."""
+"""Computing validation losses and the task's own metrics. The batches are the same in every evaluation."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ def _evaluate_one(objective: Objective, dataset: Dataset, settings: TrainSetting
         batch = order[start : start + settings.batch_size]
         for number, part in enumerate(divide(batch, 0, 1, None if task.coupled else size)):
             device.seed(derive_seed(SEED, start, number))
-            micro = MicroBatch(task, dataset, SEED, 0, part.tolist())
+            with torch.autocast("cpu", enabled=False):  # as in training, where collating is outside the forward pass
+                micro = MicroBatch(task, dataset, SEED, 0, part.tolist())
             step = Step(0, SEED, micro.indices, size, world.alone(), objective.references, epoch=context.epoch)
             for name, term in all_terms(objective, micro.on(world.device), step).items():
                 sums.append((name, term, int(micro.counts.get(term.counted_as, micro.counts[EXAMPLES]))))
@@ -72,7 +73,7 @@ def _evaluate_one(objective: Objective, dataset: Dataset, settings: TrainSetting
 
 
 def all_terms(objective: Objective, micro: MicroBatch, step: Step) -> dict[str, Term]:
-    """Of every phase. A loss with phases may take a gradient itself, for a penalty, so autograd stays on for it."""
+    """The loss terms of all phases. Autograd stays on for a named phase, whose loss may have a gradient penalty."""
     terms: dict[str, Term] = {}
     for phase in objective.phase_names:
         with torch.set_grad_enabled(phase is not None):
@@ -94,7 +95,7 @@ def write_media(run: Path, step: int, evaluation: Evaluation) -> tuple[Path, ...
     folder = _media_folder(run, step)
     if not evaluation.media:
         return ()
-    remove_media(run, step)  # of a step that was lost and is now taken again
+    remove_media(run, step)  # left over if this step is being repeated after a crash
     with files.atomic(folder) as partial:
         write_files(partial, evaluation)
     return tuple(folder / name for name in evaluation.media)

@@ -1,10 +1,10 @@
-"""A step's micro-batches, collated in a thread while the step before it runs."""
+"""Prefetching: a thread collates the next step's micro-batches while the current step runs."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import numpy as np
@@ -19,15 +19,16 @@ Collate = Callable[[np.ndarray], list[MicroBatch]]
 
 
 class Feed:
-    """It is handed `collate` in each call: holding its owner would keep a finished run's model in memory."""
+    """`collate` is passed to each call and not stored, because it would keep a finished run's model in memory."""
 
     def __init__(self, device: torch.device, augments: bool) -> None:
-        self._device, self._is_quick, self.augments = device, False, augments
+        self._device, self.augments = device, augments
+        self._is_quick = False
         self._thread = ThreadPoolExecutor(1, "graftwork-collate")  # it ends when this is collected
         self._ready: tuple[np.ndarray, Future[list[MicroBatch]]] | None = None
 
     def take(self, collate: Collate, batch: np.ndarray) -> list[MicroBatch]:
-        """What went wrong in the thread is raised here, in the step that it belongs to."""
+        """Return the batch's micro-batches. An error in the thread is raised here, in the step that it belongs to."""
         ready, self._ready = self._ready, None
         if ready and np.array_equal(ready[0], batch):
             return ready[1].result()
@@ -35,17 +36,17 @@ class Feed:
 
     @contextmanager
     def working_ahead(self, collate: Collate, batch: np.ndarray | None) -> Iterator[None]:
-        """The thread is idle again afterwards, so an evaluation never calls the task's `collate` beside it."""
-        ahead = None if batch is None or self._is_quick else self._thread.submit(self._make, collate, batch)
-        self._ready = (batch, ahead) if batch is not None and ahead else None
+        """Collate `batch` during this block. Its end waits for that, so `collate` never runs twice at once."""
+        if batch is not None and not self._is_quick:
+            self._ready = batch, self._thread.submit(self._make, collate, batch)
         try:
             yield
         finally:
-            if ahead:
-                ahead.exception()
+            if self._ready:
+                wait([self._ready[1]])
 
     def upload(self) -> None:
-        """Queue the copy of the next batch behind the work that the device is doing now, if it has been collated."""
+        """If `working_ahead` has collated a batch, queue its upload behind the work that the device is doing now."""
         if self._ready and self._device.type != "cpu" and not self._ready[1].exception():
             self._ready[1].result()[0].on(self._device)
 

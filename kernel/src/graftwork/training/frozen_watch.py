@@ -25,18 +25,18 @@ _MOVING_REFERENCE = (
 class FrozenWatch:
     def __init__(self, references: References, strategy: Strategy, weights: Mapping[str, Tensor]) -> None:
         self._references, self._strategy, self._weights = references, strategy, weights
-        self._of_model, self._of_references = self._model_checksums(), self._reference_checksums()
+        self._model_sums, self._reference_sums = self._model_checksums(), self._reference_checksums()
 
     def require_same_references(self) -> None:
-        if self._of_references != self._reference_checksums():
+        if self._reference_sums != self._reference_checksums():
             raise UserError(_MOVING_REFERENCE)
 
     def save_what_has_changed(self) -> None:
         now = self._model_checksums()
-        self._references.assembly.saved += [name for name in now if now[name] != self._of_model[name]]
-        if self._of_references and self._of_references != self._reference_checksums():
+        self._references.assembly.saved += [name for name in now if now[name] != self._model_sums[name]]
+        if self._reference_sums and self._reference_sums != self._reference_checksums():
             log.warning("%s", _MOVING_REFERENCE)
-            self._of_references = []
+            self._reference_sums = []
 
     def _model_checksums(self) -> dict[str, int]:
         unsaved = sorted(self._weights.keys() - self._references.assembly.saved)

@@ -36,7 +36,7 @@ log = logging.getLogger("graftwork")
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """All that a process needs to train an opened run."""
+    """What a process needs in order to train a run that is already locked and prepared."""
 
     run: Path
     prepared: Path | None
@@ -48,7 +48,7 @@ OpenRun = Callable[[Config, Device], AbstractContextManager[WorkerSpec]]
 
 
 def open_and_train(config: Config, stated: set[str], open_run: OpenRun, callbacks: Sequence[Callback]) -> Path:
-    """`open_run` locks and prepares. Under torchrun or srun, process 0 does that for all."""
+    """`open_run` locks the run and prepares its data. Under torchrun or srun, only process 0 calls it."""
     if process := launchers.outside_launcher():
         layout = {"processes": process.size // process.nodes, "nodes": process.nodes}
         for key in stated & layout.keys():
@@ -60,12 +60,13 @@ def open_and_train(config: Config, stated: set[str], open_run: OpenRun, callback
     elif config.train.processes > 1:
         _require_importable(config)
     device = make_device(config)
-    config, stopper = resolve(config, device), Stopper(quiet=host.is_worker)
+    config = resolve(config, device)
+    stopper = Stopper(quiet=host.is_worker)
 
     with stopper.listening(), ExitStack() as stack:
         world = stack.enter_context(launchers.join(process or launchers.ProcessInfo(), device, config.train.precision))
         stack.enter_context(keeping_generators(device))
-        waiting = launchers.patient_group(world)
+        waiting = launchers.group_with_long_timeout(world)
         try:
             opened = stack.enter_context(open_run(config, device)) if world.rank == 0 else None
         except UserError:
@@ -103,7 +104,7 @@ def _spawn_workers(spec: WorkerSpec, count: int, callbacks: Sequence[Callback]) 
         packed = cloudpickle.dumps(callbacks)
     except (TypeError, pickle.PicklingError) as error:
         raise UserError(f"callbacks: they cannot be sent to other processes ({error}). Use one process.") from error
-    torch.cuda.empty_cache()  # what a codec has used here, while preparing the data, is needed by a worker
+    torch.cuda.empty_cache()  # the workers need the memory that this process used to prepare the data
     with files.scratch_folder() as scratch:
         processes = [launchers.ProcessInfo(rank, count, rank, 1, (scratch / "store").as_uri()) for rank in range(count)]
         try:
@@ -118,8 +119,10 @@ def _spawn_workers(spec: WorkerSpec, count: int, callbacks: Sequence[Callback]) 
 
 def _worker(spec: WorkerSpec, process: launchers.ProcessInfo, packed_callbacks: bytes) -> int:
     callbacks = pickle.loads(packed_callbacks)
-    config, stopper = restore(RunFolder(spec.run).manifest()["settings"]), Stopper(quiet=True)
-    with stopper.listening(), launchers.join(process, device := make_device(config), config.train.precision) as world:
+    config = restore(RunFolder(spec.run).manifest()["settings"])
+    device = make_device(config)
+    stopper = Stopper(quiet=True)
+    with stopper.listening(), launchers.join(process, device, config.train.precision) as world:
         return _work(spec, world, device, stopper, callbacks)
 
 
@@ -134,5 +137,5 @@ def _work(spec: WorkerSpec, world: World, device: Device, stopper: Stopper, call
         folder.update_manifest(spec.run, settings=job.config.with_train(**dict(learner.settings)).to_json())
     loop = Loop(spec.run, job.config, learner, start, stopper, callbacks)
     if manifest["data"].get("read_anew_at") == loop.state.step:
-        loop.state.shared_epoch = -1  # what `before_epoch` gave was for other examples
+        loop.state.shared_epoch = -1  # the examples have changed, so `before_epoch` must run again
     return loop.train()

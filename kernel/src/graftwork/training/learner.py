@@ -88,22 +88,17 @@ class Learner:
         self.objective = Objective(self.references)
         self.weights = dict(model.named_parameters())
         self.parameters = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
-        """All that have ever been trainable."""
+        """The weights that have been trainable at some point."""
         self.plan = Plan.of(dataset, settings, self.lengths, task.shared_work(dataset))
-        self.epoch, self.total_steps = 0, total_steps(settings, self.plan.steps_per_epoch)
+        self.epoch = 0
+        self.total_steps = total_steps(settings, self.plan.steps_per_epoch)
         self.buffers = list(persistent_buffers(model).values())
         if settings.micro_batch_size == "auto":
-            chosen = min(world.gather(self._choose_micro_batch_size()))
-            tokens = settings.micro_batch_tokens
-            if micro_batches.is_divided_for_a_cpu(self.objective, world.device) and not settings.recompute:
-                tokens = tokens or micro_batches.tokens_on_cpu(blocks)
-            self.settings = settings.model_copy(update={"micro_batch_size": chosen, "micro_batch_tokens": tokens})
-            if chosen * world.size < settings.batch_size:
-                log.info("Micro-batch size: %d", chosen)
+            self._resolve_auto_micro_batches(blocks)
         chosen_phases: Any = task.phases(model) or {None: self.weights.values()}
         self.phases = [
-            Phase(name, held if isinstance(held, Group) else Group(held), job.config.make("optimizer"))
-            for name, held in chosen_phases.items()
+            Phase(name, group if isinstance(group, Group) else Group(group), job.config.make("optimizer"))
+            for name, group in chosen_phases.items()
         ]
         self.average = Average({}, settings.average) if settings.average else None
         if settings.keep_base:
@@ -115,10 +110,22 @@ class Learner:
         may_write = self.has_after_step or overrides(task, "before_epoch")
         self._watch = FrozenWatch(self.references, self.strategy, self.weights) if may_write else None
 
+    def _resolve_auto_micro_batches(self, blocks: list[torch.nn.Module]) -> None:
+        settings, world = self.settings, self.world
+        size = min(world.gather(self._choose_micro_batch_size()))
+        tokens = settings.micro_batch_tokens
+        if not tokens and not settings.recompute and micro_batches.helps_on_cpu(self.objective, world.device):
+            tokens = micro_batches.tokens_on_cpu(blocks)
+        self.settings = settings.model_copy(update={"micro_batch_size": size, "micro_batch_tokens": tokens})
+        if size * world.size < settings.batch_size:
+            log.info("Micro-batch size: %d", size)
+
     def _choose_micro_batch_size(self) -> int:
-        if self.world.device.type != "cuda":
-            return micro_batches.size_without_a_trial(self.objective, self.world.device, self.lengths, self.at_once)
-        return self._try_batch(np.argsort(-self.lengths, kind="stable")[: self.at_once].tolist())
+        if self.world.device.type == "cuda":  # elsewhere a trial is of no use, since running out of memory is fatal
+            return self._try_batch(np.argsort(-self.lengths, kind="stable")[: self.at_once].tolist())
+        if micro_batches.helps_on_cpu(self.objective, self.world.device):
+            return micro_batches.size_on_cpu(self.lengths, self.at_once)
+        return self.at_once
 
     def _try_batch(self, longest: list[int]) -> int:
         step = Step(1, 0, (), None, self.world, self.references, self.objective.phase_names[0], 0, self.total_steps)
@@ -130,7 +137,8 @@ class Learner:
             phase.include(self.parameters, self.task, self.model)
         if self.average:
             self.average.include(self.parameters)
-        with _requiring_grad(self.parameters.values(), True):  # as in a resumed run, whose buckets must be the same
+        # DDP must fill its buckets as it would in a resumed run, so weights that were frozen again are included.
+        with _requiring_grad(self.parameters.values(), True):
             self.strategy.wrap(self.fabric, self.objective, [phase.optimizer for phase in self.phases])
 
     def _scale_adapter_update(self) -> None:
@@ -150,9 +158,9 @@ class Learner:
         ]
         if not unfrozen:
             return
-        if packed := [name for name in unfrozen if isinstance(self.weights[name], LazyWeight)]:
+        if compressed := [name for name in unfrozen if isinstance(self.weights[name], LazyWeight)]:
             raise UserError(
-                f"{packed[0]} was unfrozen, but is stored in {self.settings.frozen}. "
+                f"{compressed[0]} was unfrozen, but is stored in {self.settings.frozen}. "
                 "Start a new run with train.frozen=fp32; `--base` with this one keeps what it has learned."
             )
         self.assembly.unfreeze({name: self.strategy.whole(self.weights[name]) for name in unfrozen})
@@ -160,19 +168,28 @@ class Learner:
         self.parameters = {name: w for name, w in self.weights.items() if w.requires_grad or name in self.parameters}
         self._set_up_optimizers()
         if self.world.size > 1:
-            gc.collect()  # the earlier wrapper's hooks go only with it
+            gc.collect()  # the earlier DDP wrapper's hooks are removed only when it is collected
 
     def training_only(self, phase: Phase) -> AbstractContextManager[None]:
         if phase.name is None:
             return nullcontext()
-        return _requiring_grad((p for p in self.parameters.values() if p not in phase.members), False)
+        return _requiring_grad((p for p in self.parameters.values() if p not in phase.all_parameters), False)
 
     def step_info(
         self, number: int, indices: Sequence[int], phase: Phase | None = None, is_dummy: bool = False
     ) -> Step:
-        place = (phase.name if phase else None, self.epoch, self.total_steps)
-        seed, size = self.settings.seed, self.micro_batch_size
-        return Step(number, seed, indices, size, self.world, self.references, *place, is_dummy)
+        return Step(
+            number,
+            self.settings.seed,
+            indices,
+            self.micro_batch_size,
+            self.world,
+            self.references,
+            phase=phase.name if phase else None,
+            epoch=self.epoch,
+            total=self.total_steps,
+            _is_dummy=is_dummy,
+        )
 
     @torch.no_grad()
     def after_step(self, number: int, indices: Sequence[int]) -> None:
@@ -199,6 +216,7 @@ class Learner:
 
     @property
     def at_once(self) -> int:
+        """How many examples this process runs at a time."""
         return self.micro_batch_size or math.ceil(self.settings.batch_size / self.world.size)
 
     @contextmanager

@@ -6,7 +6,7 @@ import copy
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ import numpy as np
 
 from graftwork.contracts.optimizer import Schedule
 from graftwork.contracts.step import Context
+from graftwork.contracts.values import Evaluation
 from graftwork.distributed.stopping import Stopper
 from graftwork.errors import UserError
 from graftwork.events import Callback, Event, EventKind, Requests
@@ -51,32 +52,35 @@ class Loop:
         callbacks: Sequence[Callback] = (),
     ) -> None:
         self.run, self.learner, self.stopper, self.callbacks = run, learner, stopper, callbacks
-        self.task, self.world, self.is_main = learner.task, learner.world, learner.world.rank == 0
-        self.settings = settings = learner.settings
+        self.task, self.world, self.settings = learner.task, learner.world, learner.settings
+        self.plan, self.total = learner.plan, learner.total_steps
+        self.is_main = self.world.rank == 0
         self.schedule = config.make("schedule")
-        self.plan, self.total, per_epoch = learner.plan, learner.total_steps, learner.plan.steps_per_epoch
-        self.validation = None if settings.evaluate_every == 0 else learner.dataset.tables.get("val")
+
+        self.validation = None if self.settings.evaluate_every == 0 else learner.dataset.tables.get("val")
         if self.validation is None and type(self.schedule).evaluated is not Schedule.evaluated:
             cause = "it follows the evaluations, and this run has none. Give --val, or choose another schedule."
             raise UserError(cause, place=f"schedule={config.names['schedule']}")
         self.monitor = self.task.monitor if self.validation is None else self.task.monitor_for(self.validation)
         if self.monitor.mode not in ("min", "max"):
             raise UserError(f'The mode of the task\'s monitor is "{self.monitor.mode}". Make it "min" or "max".')
-        self.evaluate_every = settings.evaluate_every or min(1000, per_epoch * math.ceil(self.total / per_epoch / 20))
+        epochs_apart = math.ceil(self.total / self.plan.steps_per_epoch / 20)
+        self.evaluate_every = self.settings.evaluate_every or min(1000, epochs_apart * self.plan.steps_per_epoch)
+
+        self._is_new = start is None
         self.state = states.State() if start is None else states.restore(start, learner, self.schedule)
         self._requests = Requests(self.state.figures)
-        self.saved_step = None if start is None else self.state.step
         if start and start.state["evaluated_at_pause"] and self.is_main:
             remove_media(run, start.step)
-        has_base = self.task.base is not None or BASE_WEIGHTS in self.task.assets
-        self._evaluates_first = self.total == 0 or (has_base and self.validation is not None)
-        """So that the base model is the best checkpoint if training does not improve on it."""
         self._upcoming: np.ndarray | None = None
         self._dropped_observers: list[Any] = []
 
     def train(self) -> int:
-        """Go on until finished or paused. Returns the signal that paused it, or 0."""
-        if self.validation is not None and self.saved_step is None and not self._evaluates_first:
+        """Train until the run is finished or paused. Returns the signal that paused it, or 0."""
+        # A base model is evaluated and saved, so that it stays the best checkpoint if training does not improve on it.
+        has_base = self.task.base is not None or BASE_WEIGHTS in self.task.assets
+        saves_step_0 = self.total == 0 or (has_base and self.validation is not None)
+        if self._is_new and self.validation is not None and not saves_step_0:
             require_monitor(self.learner, self.validation)
         if self.is_main:
             self.metrics = MetricsLog(self.run, self.state.metrics_bytes)
@@ -85,6 +89,9 @@ class Loop:
         self.stopper.deferring = True
         try:
             self._emit("started")
+            if self._is_new and saves_step_0:
+                self._log_evaluation(self._evaluate(self.state))
+                self._save()
             signal = self._steps()
         except (Exception, KeyboardInterrupt) as error:
             with suppress(UserError):  # on a full disk, the first error is the one to show
@@ -105,41 +112,43 @@ class Loop:
     def _steps(self) -> int:
         state, settings = self.state, self.settings
         began = saved_at = time.monotonic()
-        if self._evaluates_first and self.saved_step is None:
-            self._log("val", *self._evaluate(state))
-            self._save()
         while not self._is_done():
             outcome = self._step()
-            last = state.step == self.total
-            results = self._evaluate(state) if last or state.step % self.evaluate_every == 0 else ({}, ())
-            if results[0]:
-                self.schedule.evaluated(state.best_step == state.step)
-            self._log_step(outcome, state.step % settings.log_every == 0 or self._is_done())
-            self._log("val", *results)
+            evaluation = None
+            if state.step == self.total or state.step % self.evaluate_every == 0:
+                evaluation = self._evaluate(state)
+            is_best = state.best_step == state.step
+            if evaluation:
+                self.schedule.evaluated(is_best)
+            self._log_step(outcome)
+            self._log_evaluation(evaluation)
 
-            # Clocks and signals differ between processes, so they agree here.
+            # Each process has its own clock and signals, so they must agree on whether to save and stop.
             now = time.monotonic()
-            is_late = self._requests.stop or now - began >= 60 * (settings.minutes or math.inf)
+            should_pause = self._requests.stop or now - began >= 60 * (settings.minutes or math.inf)
             is_overdue = now - saved_at >= 60 * settings.checkpoint_minutes
-            signal, timed_out, overdue = self.world.max([self.stopper.signal, is_late, is_overdue])
-            regular = settings.checkpoint_every and state.step % settings.checkpoint_every == 0
-            if timed_out and not signal and not results[0] and not self._is_done():
+            signal, should_pause, is_overdue = self.world.max([self.stopper.signal, should_pause, is_overdue])
+            is_scheduled = settings.checkpoint_every and state.step % settings.checkpoint_every == 0
+            if should_pause and not (signal or evaluation or self._is_done()):
                 self._pause_with_an_evaluation()
-            elif signal or timed_out or overdue or regular or state.best_step == state.step or self._is_done():
+            elif signal or should_pause or is_overdue or is_scheduled or is_best or self._is_done():
                 self._save()
                 saved_at = now
-            if signal or timed_out:
+            if signal or should_pause:
                 return int(signal)
         return 0
 
     def _pause_with_an_evaluation(self) -> None:
-        """What has trained since the last one is used if it is better. A resumed run knows nothing of this."""
+        """Evaluate once more, so that the latest weights are used if they are the best.
+
+        A resumed run must behave as if it had never paused, so this evaluation works on a copy of the state.
+        """
         state, trial = self.state, copy.deepcopy(self.state)
-        results = self._evaluate(trial)
+        evaluation = self._evaluate(trial)
         state.best_at_pause = trial.best_value if trial.best_step == state.step else None
         state.evaluated_at_pause = True
         self._save()
-        self._log("val", *results)  # behind the checkpoint's length of metrics.jsonl, where resuming cuts it
+        self._log_evaluation(evaluation)  # after saving, so that resuming drops this line from metrics.jsonl
 
     def _is_done(self) -> bool:
         has_converged = all(phase.plugin.has_converged() for phase in self.learner.phases)
@@ -149,17 +158,17 @@ class Loop:
         return self.state.evaluations_since_best >= (self.settings.patience or math.inf)
 
     def _step(self) -> Outcome:
-        state, learner, began = self.state, self.learner, time.perf_counter()
+        state, learner = self.state, self.learner
         learner.epoch = state.step // self.plan.steps_per_epoch
         if learner.epoch != state.shared_epoch:
             self._begin_epoch(learner.epoch)
-            began = time.perf_counter()
+        began = time.perf_counter()
         batch = self.plan.batch(state.step) if self._upcoming is None else self._upcoming
-        rate_factor = self.schedule.factor(state.step, self.total, self.plan.steps_per_epoch)
+        lr_factor = self.schedule.factor(state.step, self.total, self.plan.steps_per_epoch)
         # An epoch's first batch must wait for `before_epoch`.
-        goes_on = (state.step + 1) % self.plan.steps_per_epoch and state.step + 1 < self.total
-        self._upcoming = self.plan.batch(state.step + 1) if goes_on else None
-        outcome = take_step(learner, state.step + 1, batch, rate_factor, self._upcoming)
+        can_prefetch = (state.step + 1) % self.plan.steps_per_epoch and state.step + 1 < self.total
+        self._upcoming = self.plan.batch(state.step + 1) if can_prefetch else None
+        outcome = take_step(learner, state.step + 1, batch, lr_factor, self._upcoming)
         state.step += 1
         state.examples += len(batch)
         state.seconds += time.perf_counter() - began
@@ -197,25 +206,25 @@ class Loop:
             )
         log.warning("Step %d: %s is not finite, so the step is skipped.", state.step, what)
 
-    def _evaluate(self, state: states.State) -> tuple[Mapping[str, float], tuple[Path, ...]]:
-        """Also notes a new best in `state`."""
-        learner, monitor = self.learner, self.monitor
+    def _evaluate(self, state: states.State) -> Evaluation | None:
+        """Evaluate on the validation data, if there is any, and record in `state` whether this step is the best."""
         if self.validation is None:
-            return {}, ()
-        result = validate(learner, self.validation, monitor, epoch=max(0, state.shared_epoch))
-        value, sign = result.metrics[monitor.name], 1 if monitor.mode == "max" else -1
-        loss = result.metrics["loss"]  # settles a tie: an accuracy on few examples soon stops moving
+            return None
+        result = validate(self.learner, self.validation, self.monitor, epoch=max(0, state.shared_epoch))
+        value = result.metrics[self.monitor.name]
+        sign = 1 if self.monitor.mode == "max" else -1
+        loss = result.metrics["loss"]  # breaks ties, which are common for an accuracy on few examples
         is_best = state.best_value is None or (sign * value, -loss) > (sign * state.best_value, -(state.best_loss or 0))
         if math.isfinite(value) and is_best:
             state.best_step, state.best_value, state.evaluations_since_best = state.step, value, 0
             state.best_loss = loss if math.isfinite(loss) else None
         else:
             state.evaluations_since_best += 1
-        return result.metrics, write_media(self.run, state.step, result) if self.is_main else ()
+        return result
 
-    def _log_step(self, outcome: Outcome, logged: bool) -> None:
+    def _log_step(self, outcome: Outcome) -> None:
         state = self.state
-        if not logged:
+        if state.step % self.settings.log_every and not self._is_done():
             self._emit("stepped", values={"loss": outcome.totals.means()["loss"], **self._totals()})
             return
         values = Totals(state.unlogged or outcome.totals.terms).means()
@@ -226,12 +235,12 @@ class Loop:
             for names, norms in outcome.norms:
                 values |= {f"grad_norm/{name}": norm for name, norm in zip(names, norms.tolist(), strict=True)}
         state.unlogged = {}
-        self._log("train", values, ())
+        self._emit("stepped", values=values | self._totals(), logged=True)
 
-    def _log(self, split: str, values: Mapping[str, float], files: tuple[Path, ...]) -> None:
-        if values and self.is_main:
-            kind: EventKind = "stepped" if split == "train" else "evaluated"
-            self._emit(kind, values={**values, **self._totals()}, logged=True, files=files)
+    def _log_evaluation(self, evaluation: Evaluation | None) -> None:
+        if evaluation and self.is_main:
+            files = write_media(self.run, self.state.step, evaluation)
+            self._emit("evaluated", values={**evaluation.metrics, **self._totals()}, logged=True, files=files)
 
     def _totals(self) -> dict[str, float]:
         return {"examples": self.state.examples, "seconds": round(self.state.seconds, 4)}
@@ -242,8 +251,7 @@ class Loop:
         if path := states.save(self.run, self.state, self.learner, self.schedule):
             checkpoints.prune(self.run, self.settings.keep)
             self._emit("saved", files=(path,))
-        self.saved_step = self.state.step
-        self.world.sum([0])  # nobody leaves before it is on disk: a launcher would kill the writer
+        self.world.sum([0])  # a barrier: if another process exited now, its launcher would kill the one that writes
 
     def _finish(self, status: str) -> None:
         if not self.is_main:

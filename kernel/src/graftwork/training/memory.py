@@ -1,4 +1,4 @@
-"""What to say when memory runs out."""
+"""Turning out-of-memory errors into advice."""
 
 from __future__ import annotations
 
@@ -9,7 +9,14 @@ import torch
 
 from graftwork.errors import UserError, counted
 
-_SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "size calculation overflowed")
+_SIGNS = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "size calculation overflowed",
+    "Overflow when unpacking",
+)
 
 
 def explaining_a_large_model() -> AbstractContextManager[None]:
@@ -32,8 +39,8 @@ def _explaining(advice: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError, TypeError) as error:
-        # On a CPU, torch says it in words only.
-        is_too_large = any(sign in str(error) for sign in (*_SIGNS, "Overflow when unpacking"))
+        # On a CPU, torch has no exception class for this, so the message must be matched.
+        is_too_large = any(sign in str(error) for sign in _SIGNS)
         if not is_too_large and not isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise
         raise UserError(f"Out of memory {advice}") from error

@@ -1,4 +1,4 @@
-"""`train.micro_batch_size=auto`."""
+"""Choosing the micro-batch size for `train.micro_batch_size=auto`."""
 
 from __future__ import annotations
 
@@ -25,15 +25,13 @@ def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
-def is_divided_for_a_cpu(objective: Objective, device: torch.device) -> bool:
-    """Dividing a coupled batch would cost a second forward pass."""
+def helps_on_cpu(objective: Objective, device: torch.device) -> bool:
+    """Dividing a coupled batch would cost a second forward pass, and with BatchNorm it would change the gradient."""
     return device.type == "cpu" and not objective.task.coupled and not has_batch_norm(objective.model)
 
 
-def size_without_a_trial(objective: Objective, device: torch.device, lengths: np.ndarray, share: int) -> int:
-    """At most a process's `share` of the batch. For devices on which running out of memory is fatal."""
-    if not is_divided_for_a_cpu(objective, device):
-        return share
+def size_on_cpu(lengths: np.ndarray, share: int) -> int:
+    """Divide a process's `share` of the batch into equal parts of about `ROWS_ON_CPU` tokens."""
     parts = max(1, round(share * float(lengths.mean()) / ROWS_ON_CPU))
     return -(-share // parts)
 
@@ -48,7 +46,7 @@ def tokens_on_cpu(blocks: list[nn.Module]) -> int | None:
 def largest_that_fits(
     objective: Objective, strategy: Strategy, dataset: Dataset, longest: list[int], step: Step
 ) -> int:
-    """Halve until the `longest` examples pass, with room left for all that a step holds besides."""
+    """Halve the size until the `longest` examples fit, leaving room for the gradients and the optimizer's state."""
     task, model, settings, device = objective.task, objective.model, strategy.settings, strategy.world.device
     _, gradients, state = strategy.shares(settings)
     copies = gradients + state * (2 + bool(settings.average) + 2 * bool(settings.keep_base))

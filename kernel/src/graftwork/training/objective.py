@@ -28,7 +28,7 @@ class Term(NamedTuple):
     value: Tensor
     weight: float
     counted_as: str
-    """Its name in the task's `loss` and `counts`. In metrics.jsonl, the phase's comes first."""
+    """The term's name in the task's `loss` and `counts`. In metrics.jsonl, it is prefixed with the phase's name."""
 
 
 def overrides(task: Task, method: str) -> bool:
@@ -71,15 +71,15 @@ class Totals:
         self.terms.update({name: list(values) for name, values in (stored or {}).items()})
 
     def add(self, name: str, total: float, count: float, weight: float) -> None:
-        held = self.terms[name]
-        held[:] = held[0] + total, held[1] + count, weight
+        total_so_far, count_so_far, _ = self.terms[name]
+        self.terms[name] = [total_so_far + total, count_so_far + count, weight]
 
     def update(self, other: Totals) -> None:
         for name, values in other.terms.items():
             self.add(name, *values)
 
     def means(self) -> dict[str, float]:
-        """`loss`, then each term. A term with count 0 is 0."""
+        """The weighted total as `loss`, followed by the mean of each term. A term whose count is 0 has the mean 0."""
         means = {name: total / count if count else 0.0 for name, (total, count, _) in self.terms.items()}
         loss = sum(means[name] * weight for name, (_, _, weight) in self.terms.items() if weight)
         return {"loss": loss} | means | {"loss": loss}
@@ -110,10 +110,8 @@ class Objective(nn.Module):
                 term = Sum(term)
             value = term.value
             total = value.to(torch.promote_types(value.dtype, torch.float32)).sum()
-            if step.phase is None:
-                terms[name] = Term(total, term.weight, name)
-            else:
-                terms[f"{step.phase}/{name}"] = Term(total, term.weight, name)
+            prefix = "" if step.phase is None else f"{step.phase}/"
+            terms[prefix + name] = Term(total, term.weight, name)
         micro.unmatched_counts -= named.keys() if named or step.phase is None else micro.counts.keys()
         if step.phase == self.phase_names[-1] and (step.phase is None or not step.number) and micro.unmatched_counts:
             unknown = sorted(micro.unmatched_counts)
@@ -125,17 +123,17 @@ class Objective(nn.Module):
 
     def forward(self, micro: MicroBatch, step: Step, counts: Mapping[str, float], is_last: bool) -> Tensor:
         """This micro-batch's part of the step's loss, scaled for a strategy that averages over the processes."""
-        terms, parts = self.terms(micro, step), []
+        terms = self.terms(micro, step)
         micro.terms = {name: term._replace(value=term.value.detach()) for name, term in terms.items()}
+        parts = []
         for term in terms.values():
             count = counts.get(term.counted_as, counts[EXAMPLES])
+            scale = 0.0 if micro.is_dummy or not count else term.weight * step._world.size / count
             if term.weight:
-                parts.append(
-                    term.value * (0.0 if micro.is_dummy or not count else term.weight * step._world.size / count)
-                )
+                parts.append(term.value * scale)
         if is_last and (penalty := self.task.penalty(self.model)) is not None:
             micro.penalty = penalty.detach()
             parts.append(penalty.float())
-        if not any(part.requires_grad for part in parts):  # backward must run all the same: it is a collective
+        if not any(part.requires_grad for part in parts):  # backward is a collective, so it must still run
             parts += [parameter.flatten()[:0].sum() for parameter in self.parameters() if parameter.requires_grad]
         return sum(parts[1:], parts[0])

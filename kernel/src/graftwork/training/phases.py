@@ -18,16 +18,17 @@ class Phase:
     optimizer: torch.optim.Optimizer
 
     def __init__(self, name: str | None, group: Group, plugin: Optimizer) -> None:
-        self.name, self.plugin, self.members = name, plugin, set(group.parameters)
-        """`members` includes frozen parameters."""
+        self.name, self.plugin = name, plugin
+        self.all_parameters = set(group.parameters)
+        """Including the frozen ones."""
         self.lr = plugin.settings.lr if group.lr is None else group.lr
         self.weight_decay = plugin.settings.weight_decay if group.weight_decay is None else group.weight_decay
         self.parameters: dict[str, nn.Parameter] = {}
-        """Those that have ever been trainable."""
+        """The parameters that have been trainable at some point."""
 
     def include(self, trainable: Mapping[str, nn.Parameter], task: Task, model: nn.Module) -> None:
-        """Have an optimizer for all members among `trainable`, keeping what state there is."""
-        self.parameters = {name: parameter for name, parameter in trainable.items() if parameter in self.members}
+        """Make the optimizer cover this phase's `trainable` parameters. If it is rebuilt, it keeps its state."""
+        self.parameters = {name: weight for name, weight in trainable.items() if weight in self.all_parameters}
         if not self.parameters:
             whose = "The model" if self.name is None else f'The phase "{self.name}"'
             raise UserError(f"{whose} has no trainable parameter. Check adapter.targets, or the task's `build`.")
@@ -49,7 +50,7 @@ class Phase:
     def _groups(self, task: Task, model: nn.Module) -> list[dict[str, Any]]:
         """Grouped by learning rate and weight decay."""
         own = {parameter: group for group in task.parameter_groups(model) for parameter in group.parameters}
-        spared = {
+        without_decay = {
             parameter
             for module in model.modules()
             for name, parameter in module.named_parameters(recurse=False)
@@ -60,13 +61,13 @@ class Phase:
             group = own.get(parameter)
             lr = self.lr if group is None or group.lr is None else group.lr
             decay = self.weight_decay if group is None or group.weight_decay is None else group.weight_decay
-            groups.setdefault((lr, 0.0 if parameter in spared else decay), []).append(parameter)
+            groups.setdefault((lr, 0.0 if parameter in without_decay else decay), []).append(parameter)
         return [{"params": params, "lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()]
 
 
 def require_one_phase_each(phases: list[Phase], trainable: Mapping[str, nn.Parameter], task: Task) -> None:
     for name, parameter in trainable.items():
-        owners = [f'"{phase.name}"' for phase in phases if parameter in phase.members]
+        owners = [f'"{phase.name}"' for phase in phases if parameter in phase.all_parameters]
         where = f"{type(task).__name__}.phases: the weight {name} is in"
         if not owners:
             raise UserError(f"{where} no phase, so it would never train. Add it to one, or freeze it.")
@@ -75,5 +76,5 @@ def require_one_phase_each(phases: list[Phase], trainable: Mapping[str, nn.Param
 
 
 def _is_norm(module: nn.Module) -> bool:
-    # By type, not by the attribute's name. Libraries define their own, such as LlamaRMSNorm.
+    # By class name, because libraries define their own normalization layers, such as LlamaRMSNorm.
     return any(cls.__name__.rstrip("123d").endswith("Norm") for cls in type(module).__mro__)

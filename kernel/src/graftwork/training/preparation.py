@@ -60,7 +60,7 @@ def read_seeded(
 
 
 def fit(job: Job, reading: Reading, inherited: Path, device: Device) -> None:
-    """Make the assets: those of the base model, with what the task learns from the data."""
+    """Create the run's assets: copy the base model's, and let the task add what it learns from the data."""
     if "train" not in reading.tables:
         raise UserError(f"--data {reading.path}: it has no training examples, only {', '.join(reading.counts)}.")
     with files.atomic(job.assets) as partial:
@@ -101,7 +101,7 @@ def prepare_for_training(
 
 
 def report_bad_rows(problems: Sequence[Problem], skip_bad: bool) -> None:
-    """They stop the job, unless the user has allowed them."""
+    """Raise an error that lists the bad rows, or only warn if the user has passed --skip-bad."""
     if problems and not skip_bad:
         raise UserError(report(problems, skippable=True), problems=problems)
     if problems:
@@ -110,7 +110,7 @@ def report_bad_rows(problems: Sequence[Problem], skip_bad: bool) -> None:
 
 @contextmanager
 def listing_bad_rows(reading: Reading, skip_bad: bool) -> Iterator[None]:
-    """They may be why a later stage fails, so they are not lost behind its error."""
+    """Add the bad rows to any error from this block, since they may be its cause."""
     try:
         yield
     except UserError as error:

@@ -1,4 +1,4 @@
-"""What `train` and `check` are asked for, and the job that it becomes."""
+"""The arguments of `train` and `check`, and how they become a `Job`."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Request:
             require_path("--val", self.val)
 
     def job(self, assets: Path) -> Job:
-        """Resolve the base model, leaving what it holds in the new folder `assets`."""
+        """Resolve the base model. If it is a run or a checkpoint, its assets are copied to the new folder `assets`."""
         assets.mkdir()
         task = component("task", self.task)
         if self.base is None:
@@ -67,7 +67,7 @@ class Request:
         return Job(self.config(inherited), record, assets, inherited)
 
     def final_config(self, job: Job, reading: Reading, resolved: TrainSettings, device: Device) -> Config:
-        """With the task's defaults for this data, and on the processes that were decided before it was read."""
+        """Add the task's defaults for this data. The number of processes stays as it was resolved earlier."""
         task = job.task(device.torch_device(0))
         for_data = task.defaults_for(reading.tables["train"]) if "train" in reading.tables else {}
         config = self.config(job.inherited, for_data) if for_data else job.config

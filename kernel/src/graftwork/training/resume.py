@@ -33,20 +33,27 @@ from graftwork.training.start import data_paths, prepare_run, say_how_to_resume
 log = logging.getLogger("graftwork")
 
 _CHANGEABLE = (
-    *(
-        "steps",
-        "epochs",
-        "minutes",
-        "micro_batch_size",
-        "micro_batch_tokens",
-        "precision",
-        "recompute",
-        "compile",
-        "cache",
-        "follow_links",
-    ),
-    *("processes", "nodes", "strategy", "zero_stage", "keep", "patience"),
-    *("checkpoint_every", "checkpoint_minutes", "evaluate_every", "log_every", "log_grad_norms"),
+    "steps",
+    "epochs",
+    "minutes",
+    "micro_batch_size",
+    "micro_batch_tokens",
+    "precision",
+    "recompute",
+    "compile",
+    "cache",
+    "follow_links",
+    "processes",
+    "nodes",
+    "strategy",
+    "zero_stage",
+    "keep",
+    "patience",
+    "checkpoint_every",
+    "checkpoint_minutes",
+    "evaluate_every",
+    "log_every",
+    "log_grad_norms",
 )
 
 
@@ -74,17 +81,18 @@ def resume(
                     place=group if key == "name" else f"{group}.{key}",
                 )
     stated = {entry.key[-1] for entry in overrides if entry.key[0] == "train"}
-    return open_and_train(config, stated, functools.partial(_old_run, run, data, val, base), callbacks)
+    return open_and_train(config, stated, functools.partial(_existing_run, run, data, val, base), callbacks)
 
 
 @contextmanager
-def _old_run(
+def _existing_run(
     run: Path, data: Data | Several | None, val: Data | None, base: Path | None, config: Config, device: Device
 ) -> Iterator[WorkerSpec]:
     with folder.hold(run):
         manifest = RunFolder(run).manifest()
         start, damaged = checkpoints.latest_intact(run)
-        step, job = start.step if start else 0, Job(config, bases.moved(manifest["base"], base), run / "assets")
+        step = start.step if start else 0
+        job = Job(config, bases.moved(manifest["base"], base), run / "assets")
         stored, wanted = manifest["settings"]["train"], config.to_json()["train"]
         same_length = all(stored[key] == wanted[key] for key in ("steps", "epochs", "patience"))
         if manifest["status"] == "finished" and same_length and not damaged and start:
@@ -109,7 +117,9 @@ def _old_run(
                 f"Pass the same again: {folder.resume_command(run)}",
                 place=str(run),
             )
-        prepared = changes.recall(run, job, data, val) or _read_again(run, job, data, val, manifest, device, step)
+        prepared = changes.prepared_if_unchanged(run, job, data, val)
+        if prepared is None:
+            prepared = _read_again(run, job, data, val, manifest, device, step)
         manifest["data"] |= data_paths(data, val)
         if changed := changes.code_changes(run, job, manifest):
             listed = ", ".join(changed[:10]) + (", …" if len(changed) > 10 else "")
@@ -123,7 +133,8 @@ def _old_run(
         checkpoints.set_aside(damaged, start)
         folder.update_manifest(run, status="running", settings=config.to_json(), data=manifest["data"], base=job.base)
         log.info("Resuming %s from step %d.", run, step)
-        spec, start = WorkerSpec(run, prepared, start.path if start else None), None  # open files would outlast pruning
+        spec = WorkerSpec(run, prepared, start.path if start else None)
+        del start  # its open files would keep their disk space after the checkpoint is pruned
         try:
             yield spec
         except KeyboardInterrupt:
@@ -136,7 +147,7 @@ def _read_again(
 ) -> Path:
     for option, path in (*(("--data", own) for own in each(data)), ("--val", val)):
         if isinstance(path, Path) and not path.exists() and not find_shards(path):
-            raise UserError(f"{path}: the run's data is not there. If it has moved, give its place with {option}.")
+            raise UserError(f"{path}: the run's data is not there. If it has moved, give its new path with {option}.")
     with files.scratch_folder() as scratch:
         fitted = job if job.assets.exists() else Job(job.config, job.base, run / folder.INHERITED)
         reading = preparation.read(fitted, data, val, scratch)
@@ -144,7 +155,7 @@ def _read_again(
         if reading.fingerprint == stored["fingerprint"]:
             return prepare_run(run, job, reading, manifest, device)
 
-        # An upgrade may read the same files better. That must not cost the run.
+        # A newer version may read the same files differently. The run must still be resumable.
         is_same_request = (
             stored | data_paths(data, val) == stored
             and job.config.settings["task"] == restore(manifest["settings"]).settings["task"]

@@ -32,7 +32,7 @@ class SplitReader:
     def __init__(self, run: Path, stored: StoredModel, task: Task, device: Device, precision: str) -> None:
         self._stored, self._task, self._device, self._precision = stored, task, device, precision
         self.groups = safetensors.numpy.load_file(run / GROUPS) if (run / GROUPS).exists() else {}
-        """Of the examples that trained and validated. For format 1 they are found when its own data is read."""
+        """Group hashes of the training and validation examples. Format 1 lacks them until its data is read again."""
 
     def read(
         self, given: Given, split: str | None, options: Overrides | None, skip_bad: bool, follow_links: bool
@@ -60,7 +60,7 @@ class SplitReader:
                 reading.hold_out(self._stored.job.config.train.holdout)
                 name = "val" if split is None and "val" in reading.tables else name
             elif not reading.has_named_splits and name in ("val", "test"):
-                name = "train"  # a file of its own: all of it is meant
+                name = "train"  # a separate file without splits is evaluated whole
             if name not in reading.counts:
                 splits = [*reading.counts] if reading.has_named_splits else [*reading.counts, "all"]
                 raise UserError(f"--split {split}: {data} has no such split. {suggest(name, splits)}")

@@ -33,7 +33,7 @@ from graftwork.training.request import Request
 log = logging.getLogger("graftwork")
 
 _PREPARE_DESPITE_PROBLEMS = 10_000
-"""Up to so many examples, waiting for `prepare` to add its problems to the list costs little."""
+"""With up to this many examples, `prepare` runs despite bad rows, so that all problems are reported together."""
 
 
 def train(request: Request, out: Path | None, callbacks: Sequence[Callback] = ()) -> Path:
@@ -105,7 +105,7 @@ def prepare_run(run: Path, job: Job, reading: Reading, manifest: dict[str, Any],
     # The run folder is the one place that all machines are sure to share.
     root = run / ".cache" if job.config.train.nodes > 1 and not os.environ.get("GRAFTWORK_CACHE") else None
     data = manifest["data"]
-    with device.session(0, 1, job.config.train.precision):  # its end frees what a codec has taken of the device
+    with device.session(0, 1, job.config.train.precision):
         prepared, problems = preparation.prepare_for_training(job, reading, data["skip_bad"], device, root)
     if problems:
         with files.atomic(run / folder.SKIPPED) as partial:
@@ -119,7 +119,7 @@ def prepare_run(run: Path, job: Job, reading: Reading, manifest: dict[str, Any],
 
 def say_how_to_resume(run: Path) -> None:
     with suppress(UserError):
-        if RunFolder(run).manifest()["status"] == "running":  # the loop says it where it paused itself
+        if RunFolder(run).manifest()["status"] == "running":  # if the loop has paused, it has said so itself
             folder.update_manifest(run, status="paused")
             log.info("Stopped. Continue with: %s", folder.resume_command(run))
 

@@ -1,4 +1,4 @@
-"""All that the future of a run depends on, to a checkpoint and back."""
+"""Saving and restoring everything that a resumed run needs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from graftwork.run import checkpoints
 from graftwork.run.tensor_file import in_file_order
 from graftwork.training.learner import Learner
 
-# What names the parameters, and what depends on the device.
+# Keys of a parameter group that are not saved, because they refer to live parameters or depend on the device.
 _REBUILT = ("params", "param_names", "fused", "foreach", "capturable")
 
 
@@ -39,7 +39,7 @@ class State:
     unlogged: dict[str, list[float]] = field(default_factory=dict)
     """The sums of the steps since the last line of metrics.jsonl."""
     figures: dict[str, float] = field(default_factory=dict)
-    """What callbacks and observers have logged for the next line."""
+    """Metrics that callbacks have logged for the next line. Stored checkpoints use this name as a key."""
     metrics_bytes: int = 0
     shared_epoch: int = -1
     """The epoch for which `before_epoch` has run."""
@@ -103,13 +103,13 @@ def restore(checkpoint: checkpoints.Checkpoint, learner: Learner, schedule: Sche
     if learner.average:
         learner.average.tensors = {n: strategy.part(p, files["average"][n]) for n, p in learner.parameters.items()}
     learner.dataset.shared = dict(files.get("shared", {}))
-    files.clear()  # open, they would keep their space on disk when they are pruned
+    files.clear()  # open files would keep their disk space after the checkpoint is pruned
     kept = (f.name for f in dataclasses.fields(State) if f.name in stored and not f.name.endswith("_at_pause"))
     return State(**{name: stored[name] for name in kept})
 
 
 class _OnDisk(Mapping[str, Any]):
-    """An optimizer's state, read one parameter at a time, so that a process that keeps a part never holds it all."""
+    """An optimizer's state, read one parameter at a time, so that a process with a shard never loads all of it."""
 
     def __init__(self, state: Any, tensors: Mapping[str, Tensor]) -> None:
         self._entries, self._tensors = dict(state["dict"]), tensors
@@ -130,7 +130,7 @@ def _stateful(learner: Learner, schedule: Schedule) -> dict[str, Stateful]:
 
 
 def _split(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    """Move the tensors of a nest into `tensors`; return the rest as JSON that refers to them."""
+    """Move the tensors in a nested value into `tensors`, and return the rest as JSON that refers to them."""
     if isinstance(value, Tensor):
         tensors[name] = value
         return {"tensor": name}

@@ -1,4 +1,4 @@
-"""One step: the same gradient whatever the micro-batches and processes."""
+"""One optimizer step. Its gradient does not depend on the micro-batch size or the number of processes."""
 
 from __future__ import annotations
 
@@ -42,19 +42,20 @@ class Outcome:
 
 
 def take_step(
-    learner: Learner, number: int, batch: np.ndarray, rate_factor: float, upcoming: np.ndarray | None = None
+    learner: Learner, number: int, batch: np.ndarray, lr_factor: float, upcoming: np.ndarray | None = None
 ) -> Outcome:
     """Take step `number`, counted from 1, on the examples `batch`. Meanwhile, collate the `upcoming` ones."""
     learner.include_unfrozen()
     if learner.has_after_step and overrides(learner.task, "checkpoint_state"):
         upcoming = None  # its batch may depend on what `after_step` does, as it would after a resume
-    work, outcome = fetch_work(learner, number, batch), Outcome()
+    work = fetch_work(learner, number, batch)
+    outcome = Outcome()
     with memory.explaining_a_large_batch(learner.world.device, learner.at_once):
         for phase in learner.phases:
             ahead = upcoming if phase is learner.phases[-1] else None
             collating = learner.feed.working_ahead(functools.partial(_micro_batches, learner, number + 1), ahead)
             with learner.training_only(phase):
-                _update(learner, phase, work, rate_factor, collating, outcome)
+                _update(learner, phase, work, lr_factor, collating, outcome)
             if outcome.not_finite:
                 break
     if learner.scaler:
@@ -75,10 +76,11 @@ def fetch_work(learner: Learner, number: int, batch: np.ndarray) -> Work:
 
 
 def accumulate(learner: Learner, phase: Phase, work: Work) -> None:
-    """Leave the whole batch's gradient in the parameters."""
-    world, named = learner.world, [] if phase.name is None else [phase.name]
+    """Run the forward and backward pass of each micro-batch, so that the gradients are those of the whole batch."""
+    world = learner.world
+    phase_name = [] if phase.name is None else [phase.name]
     for index, micro in enumerate(work.micros):
-        learner.device.seed(derive_seed(learner.settings.seed, "step", work.number, world.rank, index, *named))
+        learner.device.seed(derive_seed(learner.settings.seed, "step", work.number, world.rank, index, *phase_name))
         step = learner.step_info(work.number, micro.indices, phase, micro.is_dummy)
         is_last = micro is work.micros[-1]
         learner.strategy.backward(is_last, micro.on(world.device), step, work.counts, is_last)
@@ -88,7 +90,7 @@ def _update(
     learner: Learner,
     phase: Phase,
     work: Work,
-    rate_factor: float,
+    lr_factor: float,
     collating: AbstractContextManager[None],
     outcome: Outcome,
 ) -> None:
@@ -97,52 +99,51 @@ def _update(
         if phase.name is None:
             raise UserError(f"Step {work.number}: every weight is frozen. Leave some that require a gradient.")
         return
-    parameters, buffers_before = list(trainable.values()), [buffer.clone() for buffer in learner.buffers]
-    # `augment` uses the global generators, as dropout does, so it runs only while the host waits for the device.
-    beside_the_model, beside_the_wait = (
-        (nullcontext(), collating) if learner.feed.augments else (collating, nullcontext())
-    )
-    with beside_the_model:
+    parameters = list(trainable.values())
+    buffers_before = [buffer.clone() for buffer in learner.buffers]
+    # The next batch is usually collated while the model runs. But `augment` uses the global generators, as dropout
+    # does, so with it the batch is collated later, while the host waits for the device.
+    with nullcontext() if learner.feed.augments else collating:
         accumulate(learner, phase, work)
     if learner.scaler:
         learner.strategy.gradients(parameters)
         learner.scaler.unscale_(phase.optimizer)
     norms = learner.strategy.gradient_norms(parameters)
     learner.feed.upload()
-    with beside_the_wait:
+    with collating if learner.feed.augments else nullcontext():
         totals, grad_norm = _add_up(learner, work, norms)
     outcome.totals.update(totals)
     outcome.norms.append((list(trainable), norms))
     outcome.grad_norm = math.hypot(outcome.grad_norm, grad_norm)
-    outcome.lr = outcome.lr or float(phase.optimizer.param_groups[phase.logged_group]["lr"]) * rate_factor
+    outcome.lr = outcome.lr or float(phase.optimizer.param_groups[phase.logged_group]["lr"]) * lr_factor
     outcome.not_finite = _first_not_finite(totals, grad_norm)
     if outcome.not_finite:
-        for buffer, before in zip(learner.buffers, buffers_before, strict=True):  # running statistics saw it too
+        for buffer, before in zip(learner.buffers, buffers_before, strict=True):  # undo the running statistics
             buffer.copy_(before)
-    elif totals.terms:  # a phase whose loss has no terms sits this step out
+    elif totals.terms:  # a phase whose loss has no terms is skipped in this step
         clipping = min(1.0, (learner.settings.clip_norm or math.inf) / (grad_norm + 1e-6))
-        _apply(learner, phase, parameters, rate_factor, clipping)
+        _apply(learner, phase, parameters, lr_factor, clipping)
     phase.optimizer.zero_grad()
     for parameter in parameters:
         parameter.grad = None
 
 
-def _apply(learner: Learner, phase: Phase, parameters: Sequence[Tensor], rate_factor: float, clipping: float) -> None:
+def _apply(learner: Learner, phase: Phase, parameters: Sequence[Tensor], lr_factor: float, clipping: float) -> None:
     """The schedule scales the learning rates for this update only, so the optimizer's own scheduler works too."""
-    if rate_factor == 1:
+    if lr_factor == 1:
         learner.strategy.step(phase.optimizer, parameters, clipping)
         return
-    rates = [(group, group["lr"]) for group in phase.optimizer.param_groups]
-    for group, rate in rates:
-        group["lr"] = rate * rate_factor
+    peak_lrs = [(group, group["lr"]) for group in phase.optimizer.param_groups]
+    for group, peak_lr in peak_lrs:
+        group["lr"] = peak_lr * lr_factor
     learner.strategy.step(phase.optimizer, parameters, clipping)
-    for group, rate in rates:
-        if group["lr"] != rate * rate_factor:
+    for group, peak_lr in peak_lrs:
+        if group["lr"] != peak_lr * lr_factor:
             raise UserError(
                 "schedule: the optimizer has a scheduler of its own, and two cannot set one learning rate. "
                 "Set schedule=constant schedule.warmup=0."
             )
-        group["lr"] = rate
+        group["lr"] = peak_lr
 
 
 def _micro_batches(learner: Learner, number: int, batch: np.ndarray) -> list[MicroBatch]:
@@ -165,21 +166,22 @@ def _parts(learner: Learner, batch: np.ndarray, rank: int) -> list[np.ndarray]:
 
 
 def _add_up(learner: Learner, work: Work, norms: Tensor) -> tuple[Totals, float]:
-    """An update's one wait for the device: all sums, the gradient's norm and the penalty are read together."""
+    """Read the losses, the gradient norm and the penalty together, so that an update waits for the device once."""
     micros, counts = work.micros, work.counts
     terms = micros[0].terms
     if any(micro.terms.keys() != terms.keys() for micro in micros):
         raise UserError(f"{type(learner.task).__name__}.loss must return the same terms for every batch.")
-    penalty, real = micros[-1].penalty, [micro for micro in micros if not micro.is_dummy]
+    penalty = micros[-1].penalty
+    real = [micro for micro in micros if not micro.is_dummy]
     scalars = [micro.terms[name].value for name in terms for micro in real]
     scalars += [torch.linalg.vector_norm(norms), norms.new_zeros(()) if penalty is None else penalty.reshape(())]
-    *sums, grad_norm, cost = torch.stack([scalar.to(norms) for scalar in scalars]).tolist()
+    *sums, grad_norm, penalty_value = torch.stack([scalar.to(norms) for scalar in scalars]).tolist()
     own = [sum(sums[index * len(real) : (index + 1) * len(real)], 0.0) for index in range(len(terms))]
     totals = Totals()
     for (name, term), total in zip(terms.items(), learner.world.sum(own), strict=True):
         totals.add(name, total, counts.get(term.counted_as, counts[EXAMPLES]), term.weight)
     if penalty is not None and terms:
-        totals.add("penalty", cost, 1, 1)
+        totals.add("penalty", penalty_value, 1, 1)
     return totals, grad_norm
 
 

@@ -21,7 +21,7 @@ def validate(learner: Learner, validation: Dataset, monitor: Monitor, epoch: int
 
 
 def require_monitor(learner: Learner, validation: Dataset) -> None:
-    """Before step 1. Only an evaluation shows which metrics a task gives."""
+    """Check before step 1 that the monitored metric exists. Only an evaluation shows which metrics a task gives."""
     monitor = learner.task.monitor_for(validation)
     if monitor.name != "loss" and not learner.task.checks_monitor:
         validate(learner, validation, monitor, epoch=0)
