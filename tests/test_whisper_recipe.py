@@ -37,7 +37,7 @@ def test_it_keeps_the_contract(base, corpus):
 
 
 def test_both_exports_transcribe_as_the_run_does(base, corpus, tmp_path):
-    settings = SETTINGS | {"train.steps": 5, "task.language": "de"}
+    settings = SETTINGS | {"train.steps": 5, "task.language": "de", "train.precision": "bf16"}
     graftwork.train(graftwork.register(RECIPE), corpus, base=base, out=tmp_path / "run", settings=settings)
     run = graftwork.load(tmp_path / "run", checkpoint="last")
     run.export("transformers", tmp_path / "whole")

@@ -145,6 +145,7 @@ class Whisper(graftwork.Task):
         return Sample(demo_corpus(folder), "openai/whisper-tiny", settings=settings, rows=rows)
 
 
+@torch.autocast("cpu", enabled=False)  # the extractor fails in bf16
 def features_of(processor, clips):
     """Log-mel spectrograms [clips, mel bins, frames]. Whisper's encoder always takes a whole window."""
     return processor.feature_extractor(list(clips), sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
