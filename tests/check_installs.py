@@ -1,4 +1,4 @@
-"""`./run package [resolve | train | scaffold]`: installs from a git repository and from wheels."""
+"""`./run package [resolve | train | scaffold | set_up]`: installs from a git repository and from wheels."""
 
 import json
 import shutil
@@ -86,8 +86,16 @@ def scaffold(repository, scratch):
     print(run("graftwork", "doctor"))
 
 
+def set_up(repository, scratch):
+    """`./run setup` in a new clone, where none of the packages is installed yet."""
+    for name in ("run", "constraints.txt"):
+        shutil.copy(ROOT / name, repository)
+    subprocess.run([sys.executable, repository / "run", "setup"], check=True)
+    subprocess.run([repository / ".venv/bin/graftwork", "doctor"], check=True)
+
+
 if __name__ == "__main__":
-    for check in (resolve, train, scaffold):
+    for check in (resolve, train, scaffold, set_up):
         if sys.argv[1:] in ([], [check.__name__]):
             with tempfile.TemporaryDirectory() as folder:
                 check(copy_repository(Path(folder, "repository")), Path(folder))
