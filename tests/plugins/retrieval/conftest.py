@@ -13,12 +13,9 @@ def base(tmp_path_factory):
     return tiny.encoder_folder(tmp_path_factory.mktemp("base") / "encoder")
 
 
-@pytest.fixture
-def write(tmp_path):
-    """`write("name", content)`: text as it is, or rows as JSON lines."""
-
+def writer(folder):
     def put(name, content):
-        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(
             content if isinstance(content, str) else "".join(json.dumps(row) + "\n" for row in content), "utf-8"
         )
@@ -28,7 +25,12 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def beir(write):
+def write(tmp_path):
+    """`write("name", content)`: text as it is, or rows as JSON lines."""
+    return writer(tmp_path)
+
+
+def write_beir(write):
     """40 queries over 40 documents, some of them copies of each other; graded, with a judged irrelevant one each."""
     rows = pairs(40)
     write("beir/corpus.jsonl", [{"_id": f"d{i}", "title": "", "text": row["pos"][0]} for i, row in enumerate(rows)])
@@ -40,9 +42,19 @@ def beir(write):
 
 
 @pytest.fixture
-def train(base, tmp_path):
+def beir(write):
+    return write_beir(write)
+
+
+@pytest.fixture(scope="session")
+def shared_beir(tmp_path_factory):
+    """The same data, for tests that do not change it."""
+    return write_beir(writer(tmp_path_factory.mktemp("shared")))
+
+
+def trainer(base, folder):
     def run(data, *settings, base=base, name="run", **options):
-        shutil.rmtree(tmp_path / name, ignore_errors=True)
+        shutil.rmtree(folder / name, ignore_errors=True)
         settings = [
             "train.steps=2",
             "train.batch_size=8",
@@ -51,6 +63,17 @@ def train(base, tmp_path):
             "device=cpu",
             *settings,
         ]
-        return graftwork.train("retrieval", data, base=base, out=tmp_path / name, settings=settings, **options)
+        return graftwork.train("retrieval", data, base=base, out=folder / name, settings=settings, **options)
 
     return run
+
+
+@pytest.fixture
+def train(base, tmp_path):
+    return trainer(base, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def train_shared(base, tmp_path_factory):
+    """Like `train`, for a run that several tests of a module read."""
+    return trainer(base, tmp_path_factory.mktemp("shared"))

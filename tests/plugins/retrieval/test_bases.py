@@ -154,6 +154,11 @@ def start(train, write):
     return lambda base, *settings, **more: train(data, "train.steps=0", "train.holdout=0", *settings, base=base, **more)
 
 
+@pytest.fixture(scope="module")
+def with_dense(base, tmp_path_factory):
+    return save(tmp_path_factory.mktemp("dense") / "theirs", modules=[encoder(base), mean(), dense()])
+
+
 @pytest.mark.parametrize("name", FOLDERS)
 def test_a_folder_gives_their_embeddings_and_so_does_its_export(name, base, start, tmp_path):
     folder = save(tmp_path / "theirs", **FOLDERS[name](base, tmp_path))
@@ -202,7 +207,7 @@ def test_an_encoder_that_pads_on_the_left_is_exported_to_pad_on_the_right(base, 
 
 
 @pytest.mark.parametrize("architecture", ["DPRQuestionEncoder", "DPRContextEncoder"])
-def test_dpr_gives_its_own_vectors(architecture, start, tmp_path):
+def test_dpr_gives_its_own_embeddings(architecture, start, tmp_path):
     run = start(dpr_folder(tmp_path / "dpr", architecture))
     model = getattr(transformers, architecture).from_pretrained(tmp_path / "dpr")
     expected = model(**tiny.tokenizer()(TEXTS[:3], padding=True, return_tensors="pt")).pooler_output
@@ -272,8 +277,8 @@ def test_a_cross_encoder_is_refused_unless_its_backbone_is_asked_for(base, start
         ("config_sentence_transformers.json", {"prompts": {"x": "y"}, "default_prompt_name": "x"}, "query_prefix=y"),
     ],
 )
-def test_what_cannot_be_followed_is_refused_by_name(file, changes, named, base, start, tmp_path):
-    folder = save(tmp_path / "theirs", modules=[encoder(base), mean(), dense()])
+def test_what_cannot_be_followed_is_refused_by_name(file, changes, named, with_dense, start, tmp_path):
+    folder = shutil.copytree(with_dense, tmp_path / "theirs")
     edit(folder / file, **changes)
     with pytest.raises(UserError, match=named):
         start(folder)

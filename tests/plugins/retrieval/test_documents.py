@@ -165,7 +165,7 @@ def test_an_empty_folder_and_files_that_cannot_be_read_are_named(cli, docs, tmp_
         ({"rows.csv": "query,document,text\nA,One.,x\nB,Two.,y\n"}, "rows.csv", 2),
     ],
 )
-def test_queries_are_made_up_only_where_there_are_none(files, data, examples, write, tmp_path):
+def test_queries_are_synthetic_only_where_there_are_none(files, data, examples, write, tmp_path):
     for name, content in files.items():
         write(name, content)
     assert graftwork.check("retrieval", tmp_path / data, data_only=True)["examples"]["total"] == examples
@@ -178,8 +178,8 @@ def test_documents_alone_train_near_the_base_and_their_metrics_are_marked(train,
     manifest = run.manifest()
     assert (manifest["monitor"]["name"], sum(manifest["data"]["examples"].values())) == ("made_up_ndcg@10", 40)
     assert manifest["settings"]["train"]["keep_base"] > 0
-    figures = run.evaluate(docs, out=tmp_path / "details")
-    assert all("made_up_" in name for name in [*figures, *lines(run, "val")[0]] if "@" in name or "gain" in name)
+    metrics = run.evaluate(docs, out=tmp_path / "details")
+    assert all("made_up_" in name for name in [*metrics, *lines(run, "val")[0]] if "@" in name or "gain" in name)
     assert (tmp_path / "details/made_up_queries.jsonl").exists()
     held_out, trained = (set(run.dataset(docs, split).column("positive")) for split in ("val", "train"))
     assert not held_out & trained
@@ -251,7 +251,7 @@ def test_a_querys_cloze_does_not_depend_on_the_other_queries_in_its_process(trai
     assert len(set(map(tuple, together))) > 4
 
 
-def test_real_queries_choose_the_checkpoint_and_each_data_is_searched_by_itself(train, docs, beir):
+def test_real_queries_choose_the_checkpoint_and_each_dataset_is_searched_by_itself(train, docs, beir):
     run = train([docs, beir], "task.made_up_queries=40", "train.keep_base=0")
     (best,) = (line for line in lines(run, "val") if line["step"] == run.step)
     assert (run.manifest()["monitor"]["name"], run.manifest()["settings"]["train"]["keep_base"]) == ("ndcg@10", 0)
@@ -303,7 +303,7 @@ def test_generated_queries_are_filtered_and_trained_on(train, write, base, monke
 
 def test_each_querys_rank_and_those_that_moved_most_are_written(train, beir, tmp_path):
     run = train(beir, "optimizer.lr=0.01")
-    figures = run.evaluate(beir, options={"trec_run": tmp_path / "trec"}, out=tmp_path / "out")
+    metrics = run.evaluate(beir, options={"trec_run": tmp_path / "trec"}, out=tmp_path / "out")
     rows, gained, lost = (
         [json.loads(line) for file in tmp_path.glob(f"out/{name}.jsonl") for line in file.read_text().splitlines()]
         for name in ("queries", "gained", "lost")
@@ -317,7 +317,7 @@ def test_each_querys_rank_and_those_that_moved_most_are_written(train, beir, tmp
         assert row["rank"] == 1 + min(map(own.index, row["relevant_ids"]))
         assert row["found"] == [texts[name] for name in own[:5]]
         assert row["relevant"] == [texts[name] for name in row["relevant_ids"]]
-    assert sum(row["gain"] for row in rows) / 10 == pytest.approx(figures["base/gain"], abs=1e-3)
+    assert sum(row["gain"] for row in rows) / 10 == pytest.approx(metrics["base/gain"], abs=1e-3)
     gains = sorted(row["gain"] for row in rows)
     assert [row["gain"] for row in lost] == [gain for gain in gains if gain < 0]
     assert [row["gain"] for row in gained] == [gain for gain in gains[::-1] if gain > 0]

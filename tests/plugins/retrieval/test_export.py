@@ -13,7 +13,7 @@ import graftwork
 TEXTS = ["abc def", "Ghi, jkl mno pqr stu", "a " * 200]
 
 
-def assert_same_vectors(run, theirs):
+def assert_same_embeddings(run, theirs):
     for side, encode in (("query", theirs.encode_query), ("document", theirs.encode_document)):
         ours = torch.tensor([output.values["embedding"] for output in run.predict(TEXTS, {"side": side})])
         torch.testing.assert_close(ours, encode(TEXTS, convert_to_tensor=True), atol=1e-4, rtol=1e-4)
@@ -30,7 +30,7 @@ def test_a_base_is_read_as_sentence_transformers_reads_it(include_prompt, base, 
     theirs = SentenceTransformer(modules=stages, prompts={"query": "find: ", "document": "text: "}, device="cpu")
     theirs.save(str(tmp_path / "theirs"), create_model_card=False)
     run = train(beir, "train.steps=0", base=tmp_path / "theirs")
-    assert_same_vectors(run, theirs)
+    assert_same_embeddings(run, theirs)
     assert run.export("sentence-transformers", tmp_path / "out") < 1e-4
 
 
@@ -42,12 +42,12 @@ def test_a_base_is_read_as_sentence_transformers_reads_it(include_prompt, base, 
         ["task.query_length=6", "task.max_length=20"],
     ],
 )
-def test_an_export_gives_the_trained_vectors_and_serves_as_a_base(settings, train, beir, cli, tmp_path):
+def test_an_export_gives_the_trained_embeddings_and_serves_as_a_base(settings, train, beir, cli, tmp_path):
     run = train(beir, "optimizer.lr=1e-2", *settings)
     assert cli("export", run.path, "--format", "sentence-transformers", "--out", tmp_path / "out").code == 0
     theirs = SentenceTransformer(str(tmp_path / "out"), device="cpu")
-    assert_same_vectors(run, theirs)
-    assert_same_vectors(train(beir, "train.steps=0", base=tmp_path / "out", name="again"), theirs)
+    assert_same_embeddings(run, theirs)
+    assert_same_embeddings(train(beir, "train.steps=0", base=tmp_path / "out", name="again"), theirs)
     card = (tmp_path / "out/README.md").read_text()
     assert (f"| ndcg@10 | {run.best()[1]:.4f} |" in card, str(tmp_path.parent) in card) == (True, False)
 

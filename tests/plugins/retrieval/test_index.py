@@ -11,9 +11,9 @@ from graftwork_retrieval.index import vectors as neighbours
 from graftwork_retrieval.task import Retrieval
 
 
-@pytest.fixture
-def run(train, beir):
-    return train(beir, "task.query_prefix=q: ", "task.document_prefix=d: ", "task.matryoshka=8")
+@pytest.fixture(scope="module")
+def run(train_shared, shared_beir):
+    return train_shared(shared_beir, "task.query_prefix=q: ", "task.document_prefix=d: ", "task.matryoshka=8")
 
 
 @pytest.mark.parametrize("dimensions", [None, 8])

@@ -112,7 +112,7 @@ def test_in_training_the_rest_of_a_file_is_no_negative(site, train):
     dataset = train(questions, f"task.corpus={docs}", "train.holdout=0").dataset(questions, "train")
     links = links_of(dataset)
     for item in dataset:
-        files = [links.corpus.get("id", row).partition("#")[0] for row in links.known(item["same"])]
+        files = [links.corpus.get("id", row).partition("#")[0] for row in links.positives_of(item["same"])]
         assert files == [asked[item["text"]]] * 4
 
 

@@ -247,13 +247,14 @@ def test_many_positives_and_negatives_of_one_query_cost_their_sum(put):
         "data": [{"query": "q", "pos": positives, "neg": negatives}],
         "pairs": "query\tpos\tlabel\n" + table(labelled),
     }
-    paths = [put(files), put(files).with_name("pairs")]
+    paths = [data := put(files), data.with_name("pairs")]
     for path in paths:
         examples = list(read(Source(path), RetrievalSettings()))
         assert sum(len(json.dumps([example.values, example.content])) for example in examples) < 200 * len(examples)
-    assert check(paths[0])["fingerprint"] == check(paths[1])["fingerprint"]
+    of_pairs = check(paths[1])["fingerprint"]
+    assert check(paths[0])["fingerprint"] == of_pairs
     put({"data": [{"query": "q", "pos": positives, "neg": [*negatives[1:], "another"]}]})
-    assert check(paths[0])["fingerprint"] != check(paths[1])["fingerprint"]
+    assert check(paths[0])["fingerprint"] != of_pairs
 
 
 def test_a_plugin_brings_its_own_layout(put, write, clean, request):

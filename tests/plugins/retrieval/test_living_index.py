@@ -129,7 +129,7 @@ def test_a_search_that_an_update_overtakes_gives_the_new_index(base, tmp_path, m
     assert [hit.id for hit in opened.search("new")] == ["new"]
 
 
-def test_an_index_of_format_1_gains_fields_and_keeps_its_vectors(encoded, tmp_path, monkeypatch):
+def test_an_index_of_format_1_gains_fields_and_keeps_its_embeddings(encoded, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[2] / "formats" / "index-1", tmp_path / "sample"))
     with pytest.raises(UserError, match="--update"):
         Index("index").search("who bakes", where={"source": "a"})

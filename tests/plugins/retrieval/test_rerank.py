@@ -80,11 +80,16 @@ def test_the_loss_follows_its_formula(loss, train_rerank, classifier, write):
 def test_it_is_evaluated_on_top_of_a_retriever(train_rerank, train, classifier, beir, tmp_path):
     retriever = train(beir)
     run = train_rerank(beir, f"task.retriever={retriever.path}", "task.depth=12", "optimizer.lr=0.01")
-    figures, alone = run.evaluate(beir, out=tmp_path / "details"), retriever.evaluate(beir)
-    assert figures["retriever/ndcg@10"] == pytest.approx(alone["ndcg@10"])
-    assert figures["recall@12"] == figures["retriever/recall@12"]
+    metrics, alone = run.evaluate(beir, out=tmp_path / "details"), retriever.evaluate(beir)
+    assert metrics["retriever/ndcg@10"] == pytest.approx(alone["ndcg@10"])
+    assert metrics["recall@12"] == metrics["retriever/recall@12"]
     by_words = run.evaluate(beir, options={"retriever": "bm25", "baselines": False})
     assert (by_words["retriever/ndcg@10"], "base/gain" in by_words) == (pytest.approx(alone["bm25/ndcg@10"]), False)
+
+    summary = [json.loads(line) for line in (tmp_path / "details" / "summary.jsonl").read_text().splitlines()]
+    assert [row["system"] for row in summary] == ["run", "retriever", "base"]
+    assert summary[1]["ndcg@10"] == pytest.approx(alone["ndcg@10"], abs=1e-4)
+    assert "retriever: ndcg@10" in summary[1]["verdict"]
 
     index = build_index(retriever.path, beir, tmp_path / "index")
     described = [json.loads(line) for line in (tmp_path / "details" / "queries.jsonl").read_text().splitlines()]
@@ -95,7 +100,7 @@ def test_it_is_evaluated_on_top_of_a_retriever(train_rerank, train, classifier, 
             logits = reranker.score([row["query"]] * 12, [hit.text for hit in hits]).round(decimals=5).tolist()
             order = [name for _, name in sorted(zip(logits, (hit.id for hit in hits), strict=True), reverse=True)][:10]
             reciprocal.append(max([1 / (1 + order.index(id)) for id in row["relevant_ids"] if id in order], default=0))
-        assert figures[name] == pytest.approx(np.mean(reciprocal))
+        assert metrics[name] == pytest.approx(np.mean(reciprocal))
 
 
 def test_negatives_are_the_retrievers_candidates_and_never_positives(train_rerank, write):
@@ -107,6 +112,11 @@ def test_negatives_are_the_retrievers_candidates_and_never_positives(train_reran
         mined = run.task.before_epoch(run.model, dataset, context)["mined"].numpy()
     texts = [[links.corpus.get("text", row) for row in links.find(keys[keys != 0])] for keys in mined]
     assert texts == [["e ab"], ["e ab"], [], []]
+
+
+def test_repeated_rows_do_not_hide_that_there_are_negatives(train_rerank, write):
+    data = write("repeated.csv", "query,positive\n" + "a,b\nc,d\n" * 2)
+    assert train_rerank(data, "train.holdout=0", "train.steps=0").manifest()["status"] == "finished"
 
 
 def test_the_exports_score_as_the_run(train_rerank, beir, tmp_path):

@@ -21,12 +21,14 @@ TAUGHT = [
 ]
 
 
-@pytest.fixture
-def score(train, write):
+@pytest.fixture(scope="module")
+def score(train_shared, tmp_path_factory):
     """The untrained model's cosine over the temperature."""
-    start = train(write("start.csv", "query,positive\na,b\nc,d\n"), *STILL, "train.steps=0", name="start")
-    vectors = {c: torch.tensor(start.predict(c)[0].values["embedding"]) for c in "abcpqrsxyz"}
-    return lambda query, document: (vectors[query] @ vectors[document]).item() / 0.05
+    data = tmp_path_factory.mktemp("score") / "start.csv"
+    data.write_text("query,positive\na,b\nc,d\n")
+    start = train_shared(data, *STILL, "train.steps=0")
+    embeddings = {c: torch.tensor(start.predict(c)[0].values["embedding"]) for c in "abcpqrsxyz"}
+    return lambda query, document: (embeddings[query] @ embeddings[document]).item() / 0.05
 
 
 def table(header, rows, separator=","):
@@ -100,7 +102,7 @@ def test_a_cross_encoder_scores_mined_negatives_and_the_run_resumes_exactly(trai
     assert_same_run(run, graftwork.resume(train(data, *settings, "train.minutes=1e-9", name="paused").path))
 
 
-def test_several_data_keep_their_own_negatives_and_scores(train, write, score):
+def test_several_datasets_keep_their_own_negatives_and_scores(train, write, score):
     first, second = (write(f"{number}.jsonl", [row]) for number, row in enumerate(TAUGHT))
     together = train(write("both.jsonl", TAUGHT), *STILL, name="together")
     assert lines(train([first, second], *STILL))[0]["loss"] == pytest.approx(lines(together)[0]["loss"])

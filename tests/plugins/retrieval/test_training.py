@@ -100,7 +100,7 @@ def test_evaluate_agrees_with_pytrec_eval_on_a_search_by_hand(train, beir, cli, 
         file.write("q30\tgone\t2\nq0\tgone\t1\nq1\td5\t0\n")
     run = train(beir, "optimizer.lr=3e-3")
     result = cli("evaluate", run.path, "--data", beir, "--split", "test", "--json", f"trec_run={tmp_path}/run.trec")
-    figures = json.loads(result.out)
+    metrics = json.loads(result.out)
     assert '2 judgments name a missing or empty document, such as "gone"' in result.err
 
     corpus, queries = (
@@ -127,12 +127,12 @@ def test_evaluate_agrees_with_pytrec_eval_on_a_search_by_hand(train, beir, cli, 
         ]
     for system, ranking in rankings:
         for ours, theirs in {"ndcg@10": "ndcg_cut_10", "recall@10": "recall_10", "map@100": "map_cut_100"}.items():
-            assert figures[system + ours] == pytest.approx(
+            assert metrics[system + ours] == pytest.approx(
                 np.mean([r[theirs] for r in evaluator.evaluate(ranking).values()]), abs=1e-4
             )
-    assert figures["bm25/gain_low"] <= figures["ndcg@10"] - figures["bm25/ndcg@10"] <= figures["bm25/gain_high"]
-    assert 0 <= figures["hybrid/model_weight"] <= 1
-    assert figures["bm25/ndcg@10"] > 0.5
+    assert metrics["bm25/gain_low"] <= metrics["ndcg@10"] - metrics["bm25/ndcg@10"] <= metrics["bm25/gain_high"]
+    assert 0 <= metrics["hybrid/model_weight"] <= 1
+    assert metrics["bm25/ndcg@10"] > 0.5
 
 
 def test_evaluate_reads_data_with_other_columns_and_another_corpus(train, write, beir, cli):
@@ -143,8 +143,8 @@ def test_evaluate_reads_data_with_other_columns_and_another_corpus(train, write,
     assert "task.columns.query=NAME" in cli("evaluate", run.path, "--data", other).err
     options = ["task.columns.query=in", "columns.positive=out", "baselines=false", "depths=1,41"]
     assert run.evaluate(other, options=options)["recall@1"] == 1
-    figures = run.evaluate(other, options=[*options, f"corpus={beir}/corpus.jsonl"])
-    assert (figures["recall@41"], figures["recall@1"]) == (1, 0)
+    metrics = run.evaluate(other, options=[*options, f"corpus={beir}/corpus.jsonl"])
+    assert (metrics["recall@41"], metrics["recall@1"]) == (1, 0)
     assert run.evaluate(beir, options=["baselines=false"])["recall@100"] == 1
 
 
@@ -199,7 +199,7 @@ def test_mined_negatives_raise_the_loss_as_often_as_asked(train, write):
     assert losses[0] == losses[1] < losses[2]
 
 
-def test_the_golden_preset_trains_two_towers_with_the_norm_at_its_own_rate(train, beir):
+def test_the_golden_preset_trains_two_towers_with_the_norm_at_its_own_learning_rate(train, beir):
     start, run = (
         train(beir, "optimizer=sgd", "optimizer.lr=1e-12", f"train.steps={n}", preset="golden", name=str(n))
         for n in (0, 1)
@@ -285,8 +285,8 @@ def test_a_document_that_is_the_query_itself_is_neither_a_hit_nor_a_negative(tra
     data = write("set/qrels/train.tsv", "a\tb\t1\nc\tc\t1\n").parents[1]
     write("set/qrels/test.tsv", "a\tb\t1\n")
     run = train(data, "train.steps=0", "train.holdout=0")
-    figures = run.evaluate(data, "test", ["depths=1,3"])
-    assert (figures["recall@1"], figures["base/recall@1"], figures["bm25/recall@1"]) == (1, 1, 1)
+    metrics = run.evaluate(data, "test", ["depths=1,3"])
+    assert (metrics["recall@1"], metrics["base/recall@1"], metrics["bm25/recall@1"]) == (1, 1, 1)
     mined = [json.loads(line) for line in cli("mine", run.path).out.splitlines()]
     assert [sorted(p["docid"] for p in row["negative_passages"]) for row in mined] == [["c"], ["a", "b"]]
 

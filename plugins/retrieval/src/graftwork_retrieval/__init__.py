@@ -16,7 +16,7 @@ import pluggy
 from graftwork import Component, hookimpl
 from graftwork_retrieval import hookspecs
 
-# Without its `__dir__`: pluggy finds the hooks below through `dir`, and would import every name listed there.
+# lazy_loader's `__dir__` is left out: pluggy finds the hooks with `dir`, and would import every name it lists.
 __getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
@@ -36,18 +36,22 @@ def graftwork_tasks() -> list[Component]:
 
 @hookimpl
 def graftwork_retrieval_layouts() -> list[Component]:
-    own = "graftwork_retrieval.layouts"
+    package = "graftwork_retrieval.layouts"
     return [
-        Component("documents", "Documents without queries", f"{own}.unlabelled:Unlabelled", rank=-5),
-        Component("folder", "BEIR, MTEB, MS MARCO, or a file for each split", f"{own}.folder:Folder", rank=-10),
-        Component("squad", "SQuAD's JSON", f"{own}.squad:Squad", rank=-20),
-        Component("llamaindex", "LlamaIndex's fine-tuning JSON", f"{own}.llamaindex:LlamaIndex", rank=-20),
-        Component("trec", "Relevance judgments (qrels) without a header", f"{own}.id_lists:TrecJudgments", rank=-30),
-        Component("id-tuples", "Pairs or triples of ids without a header", f"{own}.id_lists:IdTuples", rank=-40),
-        Component("nested", "Rows inside one field, such as `set`", f"{own}.nested:Nested", rank=-50),
-        Component("judgments", "A table of query id, document id and grade", f"{own}.judgments:Judgments", rank=-60),
-        Component("questions", "Questions that name a file or a passage", f"{own}.questions:Questions", rank=-70),
-        Component("table", "A query with its passages in each row", f"{own}.table:Table", rank=-100),
+        Component("documents", "Documents without queries", f"{package}.unlabelled:Unlabelled", rank=-5),
+        Component("folder", "BEIR, MTEB, MS MARCO, or a file for each split", f"{package}.folder:Folder", rank=-10),
+        Component("squad", "SQuAD's JSON", f"{package}.squad:Squad", rank=-20),
+        Component("llamaindex", "LlamaIndex's fine-tuning JSON", f"{package}.llamaindex:LlamaIndex", rank=-20),
+        Component(
+            "trec", "Relevance judgments (qrels) without a header", f"{package}.id_lists:TrecJudgments", rank=-30
+        ),
+        Component("id-tuples", "Pairs or triples of ids without a header", f"{package}.id_lists:IdTuples", rank=-40),
+        Component("nested", "Rows inside one field, such as `set`", f"{package}.nested:Nested", rank=-50),
+        Component(
+            "judgments", "A table of query id, document id and grade", f"{package}.judgments:Judgments", rank=-60
+        ),
+        Component("questions", "Questions that name a file or a passage", f"{package}.questions:Questions", rank=-70),
+        Component("table", "A query with its passages in each row", f"{package}.table:Table", rank=-100),
     ]
 
 

@@ -1,8 +1,7 @@
-"""`index`, `search` and `mine`."""
+"""The commands `index`, `search` and `mine`."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import logging
 from collections.abc import Iterator
@@ -42,7 +41,7 @@ Columns = Annotated[
         "task.document_prefix, task.pooling and task.similarity.",
     ),
 ]
-_OF_A_MODEL = ("query_prefix", "document_prefix", "pooling", "similarity")
+_MODEL_SETTINGS = ("query_prefix", "document_prefix", "pooling", "similarity")
 
 
 def index(
@@ -94,15 +93,8 @@ def index(
     """Encode a corpus for search. If it is interrupted, the same command continues it."""
     from graftwork_retrieval.index.building import build_index
 
-    roles, settings = {}, {}
-    for text in columns or ():
-        key, equals, value = text.removeprefix("task.").partition("=")
-        if not equals:
-            raise UserError(f'"{text}" does not name a column. Write columns.text=NAME.')
-        if key in _OF_A_MODEL:
-            settings[key] = value
-        else:
-            roles[key.removeprefix("columns.")] = value
+    roles = named_columns(columns, "columns.text=NAME")
+    settings = {name: roles.pop(name) for name in _MODEL_SETTINGS if name in roles}
     build_index(
         run,
         data,
@@ -129,6 +121,17 @@ def index(
 
 def _names(listed: str) -> list[str]:
     return [name.strip() for name in listed.split(",") if name.strip()]
+
+
+def named_columns(arguments: list[str] | None, example: str) -> dict[str, str]:
+    """Parse KEY=VALUE arguments. A key may start with `task.` or `columns.`, which is dropped."""
+    values = {}
+    for text in arguments or ():
+        key, equals, value = text.removeprefix("task.").removeprefix("columns.").partition("=")
+        if not equals:
+            raise UserError(f'"{text}" does not name a column. Write {example}.')
+        values[key] = value
+    return values
 
 
 def search(
@@ -161,24 +164,22 @@ def search(
     """Search an index."""
     if (query is None) == (input is None):
         raise UserError("Give either a QUERY or --input FILE.")
-    if query is not None and not query.strip():
-        raise UserError("The query is empty. Give the words to search for.")
-    wanted: dict[str, list[str]] = {}
+    filters: dict[str, list[str]] = {}
     for condition in where or ():
         name, equals, value = condition.partition("=")
         if not (equals and name.strip()):
             raise UserError(f"--where {condition}: write FIELD=VALUE, such as source=minutes.md.")
-        wanted.setdefault(name.strip(), []).append(value)
-    from graftwork_retrieval.index.searching import Index
+        filters.setdefault(name.strip(), []).append(value)
+    from graftwork_retrieval.index import searching
 
     queries = _read_queries(input) if input else [("1", query or "")]
-    opened = Index(index, run=run, device=device, precision=precision)
+    opened = searching.Index(index, run=run, device=device, precision=precision)
     found = opened.search_many(
-        [text for _, text in queries], top, mode, where=wanted, rerank=rerank, rerank_depth=rerank_depth
+        [text for _, text in queries], top, mode, where=filters, rerank=rerank, rerank_depth=rerank_depth
     )
     for (name, text), hits in zip(queries, found, strict=True):
         if as_json:
-            listed = [{"rank": rank, **dataclasses.asdict(hit)} for rank, hit in enumerate(hits, start=1)]
+            listed = searching.as_json(hits)
             print(json.dumps({"id": name, "query": text, "hits": listed} if input else listed))
             continue
         if input:
@@ -191,8 +192,8 @@ def search(
             print(f"{rank:3}  {hit.score:7.4f}{similarity}  {one_line(hit.id + page)}{title}  {one_line(body)}")
         if not hits:
             causes = [" and ".join(where)] if where else []
-            lacking = " and ".join(causes + ["any of these words"] * (mode == "bm25"))
-            log.info("No document has %s.%s", lacking, opened.filter_hint(wanted))
+            conditions = " and ".join(causes + ["any of these words"] * (mode == "bm25"))
+            log.info("No document has %s.%s", conditions, opened.filter_hint(filters))
 
 
 def _read_queries(path: Path) -> list[tuple[str, str]]:
@@ -211,7 +212,7 @@ def _read_queries(path: Path) -> list[tuple[str, str]]:
 
 
 def one_line(text: str) -> str:
-    """Control characters in a document must not reach the terminal."""
+    """Shorten a text to one line, without control characters, which the terminal would obey."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text[:400]).split())
     return line if len(line) <= 100 else f"{line[:99]}…"
 
@@ -252,7 +253,7 @@ def mine(
 
 
 def _mined_lines(run: Path, data: Path | None, changes: dict[str, Any], checkpoint: str, device: str) -> Iterator[str]:
-    """A generator, so that an --out that is taken is refused before the work starts."""
+    """This is a generator, so that an --out that already exists is refused before any work starts."""
     from graftwork_retrieval.embedding import open_run
     from graftwork_retrieval.task import Retrieval
     from graftwork_retrieval.training import mining

@@ -1,4 +1,4 @@
-"""What the tasks that embed queries and documents share: reading, tokens, prediction, and opening their runs."""
+"""The base class of the tasks that embed queries and documents: reading, tokenizing and prediction."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -23,20 +23,19 @@ from graftwork_retrieval.pretrained.recipe.reading import read_recipe
 from graftwork_retrieval.pretrained.recipe.unstored import read_as_trained
 from graftwork_retrieval.pretrained.tokens import Tokens
 from graftwork_retrieval.settings import EncoderSettings, EvaluateOptions, PredictOptions
-
-if TYPE_CHECKING:
-    from graftwork_retrieval.training.endpoint import Endpoint
-    from graftwork_retrieval.training.generator import Generator
+from graftwork_retrieval.training.endpoint import Endpoint
+from graftwork_retrieval.training.generator import Generator
 
 log = logging.getLogger("graftwork")
 
 
 class EmbeddingTask(graftwork.Task):
-    """Its model has `encode`, `width` and `cosine`, as `BiEncoder` has."""
+    """A subclass's model must have `encode`, `width` and `cosine`, like `BiEncoder`."""
 
     PredictOptions = PredictOptions
     EvaluateOptions = EvaluateOptions
     settings: EncoderSettings
+    base: graftwork.Base  # None only under `check --data-only`, which calls nothing but `read` and `defaults_for`
 
     formats = """
         Documents alone: a folder of Markdown, text, HTML, PDF and Word files, or records with a text field
@@ -70,21 +69,20 @@ class EmbeddingTask(graftwork.Task):
 
     @functools.cached_property
     def recipe(self) -> Recipe:
-        return self._base_recipe().with_settings(self.settings.model_copy(update=self._lengths()))
+        return self._with_settings(self._base_recipe())
+
+    def _with_settings(self, recipe: Recipe) -> Recipe:
+        return recipe.with_settings(self.settings.model_copy(update=self._lengths()))
 
     def _base_recipe(self) -> Recipe:
-        assert self.base is not None
         return Recipe.load(self.assets) if ASSET in self.assets else read_as_trained(self.base)
 
     @functools.cached_property
     def tokens(self) -> dict[Side, Tokens]:
-        assert self.base is not None
         return {side: Tokens(self.base, self.recipe.towers[side], side) for side in SIDES}
 
     @functools.cached_property
     def _generator(self) -> Generator | Endpoint:
-        from graftwork_retrieval.training.endpoint import Endpoint
-        from graftwork_retrieval.training.generator import Generator
 
         settings = self.settings
         assert settings.generator
@@ -94,21 +92,18 @@ class EmbeddingTask(graftwork.Task):
 
     def read(self, source: graftwork.Source) -> Iterable[Example]:
         self._is_training = source.options is None
-        return reading.read(source, self.settings, self._tokens_to_cut_by)
+        return reading.read(source, self.settings, self._tokens_for_splitting)
 
-    def _tokens_to_cut_by(self) -> Tokens | None:
+    def _tokens_for_splitting(self) -> Tokens | None:
         return Tokens(self.base, self._recipe_before_fit().towers["document"], "document") if self.base else None
 
     def _recipe_before_fit(self) -> Recipe:
-        assert self.base is not None
         is_stored = ASSET in self.assets or "base" in self.assets
         recipe = self._base_recipe() if is_stored else read_recipe(self.base, self.settings, warn=False)
-        return recipe.with_settings(self.settings.model_copy(update=self._lengths()))
+        return self._with_settings(recipe)
 
     def fit(self, examples: Iterable[Example]) -> None:
-        assert self.base is not None
-        from_run = "base" in self.assets
-        recipe = self._base_recipe() if from_run else read_recipe(self.base, self.settings)
+        recipe = self._base_recipe() if "base" in self.assets else read_recipe(self.base, self.settings)
         prompts = {example.values["prefix"] for example in examples}
         if len(prompts) == 1 and None not in prompts and self.settings.query_prefix is None:
             recipe = recipe.with_prefix("query", *prompts)
@@ -125,36 +120,40 @@ class EmbeddingTask(graftwork.Task):
         self.assets["queries"] = {"made_up": sum(bool(example.values["made_from"]) for example in examples)}
 
     def _lengths(self) -> dict[str, int | None]:
-        """The lengths that are set, or else those of the run given as `--base`."""
+        """The maximum lengths from the settings, or else those of the run that is given as `--base`."""
         inherited = self.assets.get("lengths", {})
         return {name: getattr(self.settings, name) or inherited.get(name) for name in ("max_length", "query_length")}
 
     def prepare(self, examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
         rows = [dict(example.values) for example in examples]
-        made_up = [row for row in rows if row.get("made_from")]
-        if made_up and self.settings.generator:
-            written = self._generator.queries([row["made_from"] for row in made_up], [row["query"] for row in made_up])
-            for row, query in zip(made_up, written, strict=True):
+        synthetic = [row for row in rows if row.get("made_from")]
+        if synthetic and self.settings.generator:
+            written = self._generator.queries(
+                [row["made_from"] for row in synthetic], [row["query"] for row in synthetic]
+            )
+            for row, query in zip(synthetic, written, strict=True):
                 row.update({"query": query, "generated": True, "quoted": row["positive"]} if query else {})
         if examples[0].split == CORPUS:
             tokens, cut = self.tokens["document"]([row["text"] for row in rows])
         else:
             tokens, cut = self.tokens["query"]([row["query"] for row in rows])
         for row, ids, was_cut in zip(rows, tokens, cut, strict=True):
-            item = dict(row)
-            if (prefix := item.pop("prefix", None)) is not None:
+            if (prefix := row.pop("prefix", None)) is not None:
                 (ids,), (was_cut,) = self.tokens["query"]([row["query"]], prefix)
-            if "query" in item:
-                item["text"] = item.pop("query")
-            if "negatives" in item:
-                item |= {name: np.array(item[name], np.int64) for name in ("negatives", "alike")}
-                item |= {name: np.array(item[name], np.float32) for name in ("score", "negative_scores", "similarity")}
-                item["rest"] = self._without_quotation(item["made_from"], item["text"])
-                item |= {"made_up": bool(item.pop("made_from")), "generated": "generated" in item}
-            yield item | {"tokens": ids, "cut": was_cut, "same": key(ids.tobytes())}
+            if "query" in row:
+                row["text"] = row.pop("query")
+            if "negatives" in row:
+                row |= {name: np.array(row[name], np.int64) for name in ("negatives", "alike")}
+                row |= {name: np.array(row[name], np.float32) for name in ("score", "negative_scores", "similarity")}
+                row["rest"] = self._without_quotation(row["made_from"], row["text"])
+                row |= {"made_up": bool(row.pop("made_from")), "generated": "generated" in row}
+            yield row | {"tokens": ids, "cut": was_cut, "same": key(ids.tobytes())}
 
     def _without_quotation(self, passage: str, query: str) -> np.ndarray:
-        """The tokens of a synthetic query's passage without that query, for two in three (inverse cloze); else none."""
+        """Tokenize a passage with its synthetic query removed (the inverse cloze task).
+
+        This is done for two in three queries that are short quotations. The others give an empty array.
+        """
         if len(passage) < 3 * len(query) or query not in passage or not key(query) % 3:
             return np.empty(0, np.int32)
         return self.tokens["document"]([passage.replace(query, "", 1)])[0][0]
@@ -170,16 +169,18 @@ class EmbeddingTask(graftwork.Task):
         return pin_revision(name)
 
     def monitor_for(self, validation: Dataset) -> graftwork.Monitor:
-        """Real queries decide where there are any."""
+        """If the validation data has any real queries, they select the best checkpoint."""
         links = prepared.links_of(validation)
         if self.monitor.name == "spearman" and not links.has_scores:
             raise UserError(
                 "task.monitor: spearman needs scored pairs, and the validation data has none. "
                 "Choose loss, or a ranking metric such as ndcg@10."
             )
-        if "@" not in self.monitor.name or (~links.is_made_up & ~links.is_scored).any():
+        if "@" not in self.monitor.name or (~links.is_synthetic & ~links.is_scored).any():
             return self.monitor
-        return graftwork.Monitor("spearman" if links.has_scores else measuring.MADE_UP + self.monitor.name, "max")
+        return graftwork.Monitor(
+            "spearman" if links.has_scores else measuring.SYNTHETIC_PREFIX + self.monitor.name, "max"
+        )
 
     def embed(
         self, model: Any, texts: Sequence[str], side: Side, width: int | None = None, tokens: Tokens | None = None
@@ -195,9 +196,9 @@ class EmbeddingTask(graftwork.Task):
         outputs: dict[int, graftwork.Output] = {}
         for side, chosen in texts.items():
             tokens, _ = self.tokens[side](list(chosen.values()))
-            vectors = model.encode(tokens, side, options.dimensions).tolist()
-            for number, vector, ids in zip(chosen, vectors, tokens, strict=True):
-                outputs[number] = graftwork.Output({"embedding": vector, "tokens": len(ids)})
+            embeddings = model.encode(tokens, side, options.dimensions).tolist()
+            for number, embedding, ids in zip(chosen, embeddings, tokens, strict=True):
+                outputs[number] = graftwork.Output({"embedding": embedding, "tokens": len(ids)})
         return [outputs[number] for number in range(len(rows))]
 
     @classmethod

@@ -1,4 +1,4 @@
-"""`evaluate` and `export`, where they are given an index."""
+"""The commands `evaluate` and `export`, when they are given an index."""
 
 from __future__ import annotations
 
@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from graftwork import UserError
-from graftwork_retrieval.commands import Device, IndexPath, Precision, QueryModel, Rerank, RerankDepth, one_line
+from graftwork_retrieval.commands import (
+    Device,
+    IndexPath,
+    Precision,
+    QueryModel,
+    Rerank,
+    RerankDepth,
+    named_columns,
+    one_line,
+)
 
 if TYPE_CHECKING:
     from graftwork_retrieval.index.evaluation import Results
@@ -43,13 +52,9 @@ def evaluate(
     from graftwork_retrieval.index.searching import Index
     from graftwork_retrieval.index.stored import Generation
 
-    chosen = {}
-    for text in columns or ():
-        role, equals, name = text.removeprefix("task.").removeprefix("columns.").partition("=")
-        if not equals:
-            raise UserError(f'"{text}" does not name a column. Write columns.query=NAME or columns.positive=NAME.')
-        chosen[role] = name
-    generation, source = Generation(index), Source(data)
+    chosen = named_columns(columns, "columns.query=NAME or columns.positive=NAME")
+    generation = Generation(index)
+    source = Source(data)
     questions = read_labelled(generation, source, chosen)
     if not (skip_bad and questions):
         source.raise_problems()

@@ -1,4 +1,4 @@
-"""The settings and options of the task."""
+"""The settings and options of `retrieval`. The other two tasks share some of them."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ def _absolute_if_a_folder(name: str | None) -> str | None:
     return os.path.abspath(name) if name and os.path.isdir(name) else name or None
 
 
-class EncoderSettings(Settings):
-    """How data is read, and what the bi-encoder is: the model that is trained, or the teacher of a static one."""
+class DataSettings(Settings):
+    """How the data is read. All three tasks have these."""
 
     columns: dict[str, str] = setting(
         {},
@@ -47,6 +47,16 @@ class EncoderSettings(Settings):
         "By default, the model learns the order of the ratings (CoSENT).",
         reading=True,
     )
+
+    @pydantic.field_validator("corpus", "queries")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and Path(os.path.abspath(path))  # the run may be resumed from another folder
+
+
+class EncoderSettings(DataSettings):
+    """Describes the bi-encoder: the model that is trained, or the teacher of a static model."""
+
     made_up_queries: int = setting(
         3072, "How many synthetic queries to create when the data has only documents. A passage gets at most 8.", ge=2
     )
@@ -96,11 +106,6 @@ class EncoderSettings(Settings):
         "How many documents validation searches in addition to the relevant ones. `evaluate` searches all of them.",
         ge=0,
     )
-
-    @pydantic.field_validator("corpus", "queries")
-    @classmethod
-    def _absolute(cls, path: Path | None) -> Path | None:
-        return path and Path(os.path.abspath(path))  # the run may be resumed from another folder
 
     _generator_is_absolute = pydantic.field_validator("generator")(_absolute_if_a_folder)
 

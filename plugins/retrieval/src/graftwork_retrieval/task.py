@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,18 +13,19 @@ from torch import Tensor, nn
 
 import graftwork
 from graftwork import Context, Dataset, Example, Item, Step, UserError
+from graftwork_hf import load_config
 from graftwork_retrieval.data import prepared
 from graftwork_retrieval.data.collections import CORPUS
 from graftwork_retrieval.embedding import EmbeddingTask
 from graftwork_retrieval.evaluation import measuring
+from graftwork_retrieval.export import Refusal
 from graftwork_retrieval.model import BiEncoder, LayerNorm
+from graftwork_retrieval.pretrained.encoders import linear_layers
 from graftwork_retrieval.pretrained.recipe import SIDES
 from graftwork_retrieval.settings import RetrievalSettings
 from graftwork_retrieval.training import mining, safe_defaults
 from graftwork_retrieval.training.loss import batch_losses
-
-if TYPE_CHECKING:
-    from graftwork_retrieval.training.teacher import Teacher
+from graftwork_retrieval.training.teacher import Teacher
 
 log = logging.getLogger("graftwork")
 
@@ -66,7 +67,7 @@ class Retrieval(EmbeddingTask):
 
     @property
     def tokenizer(self) -> Any:
-        """What an adapter's export saves beside it."""
+        """The tokenizer that is saved with an exported adapter."""
         return self.tokens["document"].for_export()
 
     @functools.cached_property
@@ -75,7 +76,6 @@ class Retrieval(EmbeddingTask):
 
     @functools.cached_property
     def _teacher(self) -> Teacher:
-        from graftwork_retrieval.training.teacher import Teacher
 
         assert self.settings.teacher
         return Teacher(self.settings.teacher, self.device, sum(t.max_length for t in self.recipe.towers.values()))
@@ -92,40 +92,42 @@ class Retrieval(EmbeddingTask):
 
     def lengths(self, dataset: Dataset) -> np.ndarray:
         links = prepared.links_of(dataset)
-        listed = links.listed if self.settings.negatives is None else np.minimum(links.listed, self.settings.negatives)
-        return dataset.lengths("tokens") + links.corpus.lengths("tokens")[links.positives] * (1 + listed)
+        passages = 1 + links.listed_per_epoch(self.settings.negatives)
+        return dataset.lengths("tokens") + links.corpus.lengths("tokens")[links.positives] * passages
 
     def shared_work(self, dataset: Dataset) -> np.ndarray:
         links = prepared.links_of(dataset)
-        return np.asarray(links.same[links.positives])
+        return links.token_hashes[links.positives]
 
     def describe(self, dataset: Dataset) -> Iterator[str]:
         recipe = self.recipe
+        links = prepared.links_of(dataset)
         for side, table in zip(SIDES, (dataset, dataset.tables[CORPUS]), strict=True):
-            tower, median = recipe.towers[side], np.median(table.lengths("tokens"))
+            tower = recipe.towers[side]
+            median = np.median(table.lengths("tokens"))
             prefix = f', after the prefix "{tower.prefix}"' if tower.prefix else ""
-            name, cut = "Queries" if side == "query" else "Documents", table.column("cut").mean()
+            name = "Queries" if side == "query" else "Documents"
+            cut = table.column("cut").mean()
             yield f"{name}: {median:.0f} tokens (median), {cut:.0%} cut at {tower.max_length}{prefix}"
         poolings = dict.fromkeys(" and ".join(tower.pooling) for tower in recipe.towers.values())
         template = ", through the chat template" if any(tower.chat for tower in recipe.towers.values()) else ""
         yield f"Embeddings: {' / '.join(poolings)} pooling{template}; {'cosine' if recipe.cosine else 'dot product'}"
-        if listed := prepared.links_of(dataset).listed.mean():
+        if listed := links.listed.mean():
             fact = f"Listed negatives: {listed:.1f} per example"
             if listed > 8 and self.settings.negatives is None:
                 fact += "; task.negatives limits them, which makes steps faster"
             yield fact
-        if made_up := int(prepared.links_of(dataset).is_made_up.sum()):
+        if synthetic := int(links.is_synthetic.sum()):
             written = int(dataset.column("generated").sum())
             origin = "spans of the passages; task.generator has a language model write them"
             if self.settings.generator:
                 origin = f"{written:,} by {self.settings.generator}; spans replace those that failed the filter"
-            yield f"Synthetic queries: {made_up:,} ({origin})"
+            yield f"Synthetic queries: {synthetic:,} ({origin})"
         elif self.settings.generator:
             yield "task.generator is not used: the data has queries. Give the documents as another --data."
 
     def validate(self, dataset: Dataset, batch_size: int) -> None:
         links = prepared.links_of(dataset)
-        queries, same = np.unique(dataset.column("same")), links.same
         if self.settings.teacher:
             self._teacher  # noqa: B018  loaded now, so that a wrong name is reported before step 1
         if links.is_scored.all():
@@ -136,45 +138,35 @@ class Retrieval(EmbeddingTask):
                 )
             return
 
-        def is_negative_for_some_query(pool: np.ndarray) -> bool:
-            different = len(np.unique(same[pool]))
-            return any(len(np.unique(same[links.known(query)])) < different for query in queries)
-
-        if self.settings.negatives != 0 and any(
-            np.setdiff1d(
-                same[links.find(dataset.get("negatives", index))], same[links.known(dataset.get("same", index))]
-            ).size
-            for index in np.flatnonzero(dataset.lengths("negatives")).tolist()
-        ):
-            return
+        if self.settings.negatives != 0:
+            for index in np.flatnonzero(dataset.lengths("negatives")).tolist():
+                listed = links.find(dataset.get("negatives", index))
+                if not links.is_positive(listed, dataset.get("same", index)).all():
+                    return
         mines = self._to_mine(dataset) and self.settings.mine_probability
-        if mines and is_negative_for_some_query(mining.candidates(dataset, self.settings.mine_held_out)):
+        if mines and links.has_negative(mining.candidates(dataset, self.settings.mine_held_out)):
             return
         if batch_size == 1:
             raise UserError(
                 "train.batch_size: with one pair in a batch and no listed or mined negatives, a query has no negative, "
                 "so nothing would be learned. Raise it, or set task.mine."
             )
-        if not is_negative_for_some_query(links.positives):
-            raise UserError(
-                "--data: every passage is a positive of every query, so there is no negative and nothing would be "
-                "learned. Add other queries with their own passages, or list negatives."
-            )
+        if not links.has_negative(links.positives):
+            raise UserError(mining.NO_NEGATIVES)
 
     def collate(self, items: Sequence[Item], dataset: Dataset) -> prepared.Batch:
         return prepared.collate(items, dataset, self.settings.negatives)
 
     def build(self) -> BiEncoder:
-        assert self.base is not None
-        return BiEncoder(self.base, self.recipe, self.settings, {side: self.tokens[side].unpooled() for side in SIDES})
+        return BiEncoder(
+            self.base, self.recipe, self.settings, {side: self.tokens[side].skipped_tokens() for side in SIDES}
+        )
 
     def fresh(self, model: nn.Module) -> dict[str, int]:
         return {name: 0 for name, _ in model.named_parameters() if name.split(".")[2] == "head"}
 
     def adapter_targets(self, model: nn.Module) -> list[str]:
-        modules = model.named_modules()
-        linear = [name for name, module in modules if type(module).__name__ in ("Linear", "Conv1D")]
-        return [name for name in linear if name.split(".")[2] == "encoder"]
+        return [name for name in linear_layers(model) if name.split(".")[2] == "encoder"]
 
     def parameter_groups(self, model: Any) -> Iterator[graftwork.Group]:
         if self.settings.embedding_lr:
@@ -189,7 +181,7 @@ class Retrieval(EmbeddingTask):
         return batch_losses(model, batch, step, self.settings, self.temperature)
 
     def _to_mine(self, dataset: Dataset) -> int:
-        """A teacher needs negatives to score."""
+        """How many negatives to mine. A teacher needs some to score, so they are mined if the data lists none."""
         has_listed = self.settings.negatives != 0 and prepared.links_of(dataset).listed.any()
         return self.settings.mine or (_MINED_FOR_A_TEACHER if self.settings.teacher and not has_listed else 0)
 
@@ -206,25 +198,29 @@ class Retrieval(EmbeddingTask):
         if prepared.links_of(dataset).has_scores:
             return graftwork.Evaluation(measuring.correlations(model, dataset, context))
         if context.final:
-            return measuring.in_full(model, dataset, context)
+            return measuring.final_evaluation(model, dataset, context)
         return graftwork.Evaluation(
-            measuring.during_training(lambda trial, *asked: trial.dense(model, *asked), dataset, context, self.settings)
+            measuring.validation_metrics(
+                lambda searcher, *arguments: searcher.dense(model, *arguments), dataset, context, self.settings
+            )
         )
 
     def exporters(self) -> Mapping[str, graftwork.Exporter]:
         from graftwork_retrieval.export.gguf import GgufExporter, fits_gguf
         from graftwork_retrieval.export.onnx import OnnxExporter
-        from graftwork_retrieval.export.peft import NoPeftExporter, peft_finds_encoder
         from graftwork_retrieval.export.sentence_transformers import SentenceTransformersExporter
 
-        assert self.base is not None
         exporters = {
             "sentence-transformers": SentenceTransformersExporter(),
             "onnx": OnnxExporter(),
         }
         if fits_gguf(self):
             exporters["gguf"] = GgufExporter()
-        # Of a run as base, the adapter's export saves the encoder itself.
-        if "base" not in self.assets and not peft_finds_encoder(self.base, self.recipe.towers["query"]):
-            exporters["peft"] = NoPeftExporter()
+        # PEFT loads the encoder by the base model's name. If the base is a run, the export saves the encoder itself.
+        tower = self.recipe.towers["query"]
+        if "base" not in self.assets and (tower.folder or tower.adapted or load_config(self.base).model_type == "dpr"):
+            exporters["peft"] = Refusal(
+                "--format peft: this run's encoder is only a part of its base model (a Router, DPR, or another "
+                "adapter), so PEFT could not load it. Use --format sentence-transformers, which holds the whole model."
+            )
         return exporters

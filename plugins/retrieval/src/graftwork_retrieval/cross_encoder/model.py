@@ -1,4 +1,4 @@
-"""The cross-encoder: a transformers sequence classifier over packed pairs. B pairs, N tokens, D width."""
+"""The cross-encoder: a transformers sequence classifier, run on packed pairs. B pairs, N tokens, D width."""
 
 from __future__ import annotations
 
@@ -12,30 +12,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from graftwork import Base, Packing, UserError, pack, to_device, track
+from graftwork import Base, Packing, UserError, pack, to_device
 from graftwork_hf import Packed, load_config, load_model, load_tokenizer, stated_context
-
-_TOKENS_AT_ONCE = 8192
-_CHARACTERS_PER_TOKEN = 64
-"""More than any text needs, and a bound on the time that one huge text can take."""
+from graftwork_retrieval.pretrained.batching import fill_in_batches
+from graftwork_retrieval.pretrained.recipe import CHARACTERS_PER_TOKEN
 
 
 class PairTokens:
-    """A query and a passage as one sequence, cut as sentence-transformers cuts it: the longer one first."""
+    """Tokenizes a query and a passage as one sequence. As in sentence-transformers, the longer is truncated first."""
 
     def __init__(self, base: Base, max_length: int | None = None) -> None:
         self.tokenizer = load_tokenizer(base)
         positions = stated_context(load_config(base)) or 512
-        most = min(self.tokenizer.model_max_length, positions)
-        if max_length and max_length > most:
-            raise UserError(f"task.max_length: {base.name} takes {most} tokens at most, not {max_length}. Lower it.")
-        self.max_length: int = max_length or most
+        limit = min(self.tokenizer.model_max_length, positions)
+        if max_length and max_length > limit:
+            raise UserError(f"task.max_length: {base.name} takes {limit} tokens at most, not {max_length}. Lower it.")
+        self.max_length: int = max_length or limit
 
     def __call__(self, queries: Sequence[str], passages: Sequence[str]) -> list[np.ndarray]:
-        """For each pair [T, 2]: a token's id and its segment."""
+        """Return an array [T, 2] for each pair, with each token's id and segment."""
         if not queries:
             return []
-        sides = ([text[: self.max_length * _CHARACTERS_PER_TOKEN] for text in side] for side in (queries, passages))
+        sides = ([text[: self.max_length * CHARACTERS_PER_TOKEN] for text in side] for side in (queries, passages))
         encoded = self.tokenizer(
             *sides, truncation=True, max_length=self.max_length, return_attention_mask=False, verbose=False
         )
@@ -58,7 +56,7 @@ def is_classifier(config: Any) -> bool:
 
 
 def load_classifier(base: Base, dropout: float | None = None) -> Any:
-    """A cross-encoder as it is; a plain encoder under a new head with one output."""
+    """Load a cross-encoder. A plain encoder gets a newly initialised head with one output."""
     from transformers import AutoModel, AutoModelForSequenceClassification
 
     config = load_config(base, dropout=dropout)
@@ -86,11 +84,14 @@ _POOLINGS: list[Callable[[Tensor, Packing], Tensor]] = [
     lambda states, packing: packing.mean(states),
     lambda states, packing: states[packing.offsets[1:].long() - 1],
 ]
-"""What the heads of transformers look at: the first token, the mean, the last token."""
+"""The inputs that transformers' classification heads use: the first token, the mean, or the last token."""
 
 
 class CrossEncoder(nn.Module):
-    """Packed where a probe shows that to give the classifier's own scores; else in length-sorted padded batches."""
+    """Runs on packed sequences if a test shows that this gives the classifier's own scores.
+
+    Otherwise it runs on padded batches of similar length.
+    """
 
     def __init__(self, classifier: Any) -> None:
         super().__init__()
@@ -100,43 +101,42 @@ class CrossEncoder(nn.Module):
         self._pooling = self._probe() if self._packed.is_packed and classifier.device.type != "meta" else None
 
     def forward(self, pairs: Pairs) -> Tensor:
-        """-> logits [B]"""
+        """Return each pair's logit, [B]."""
         logits = self._padded(pairs) if self._pooling is None else self._unpadded(pairs, self._pooling)
         logits = logits.float()
         return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
 
     @torch.no_grad()
     def score(self, pairs: Sequence[np.ndarray], progress: str | None = None) -> Tensor:
-        """Any number of pairs, in bounded memory. Sorted, so that equal lengths share a call of attention."""
+        """The logits of any number of pairs, in bounded memory."""
         device = self.classifier.device
-        order = np.argsort([-len(pair) for pair in pairs], kind="stable")
-        batch_of = np.cumsum([len(pairs[index]) for index in order]) // _TOKENS_AT_ONCE
-        batches = np.split(order, np.flatnonzero(np.diff(batch_of)) + 1) if len(pairs) else []
         logits = torch.empty(len(pairs), device=device)
-        for batch in track(batches, progress, len(batches)) if progress else batches:
-            packed = to_device(Pairs.of([pairs[index] for index in batch]), device)
-            logits[to_device(torch.from_numpy(batch), device)] = self(packed)
-        return logits
+        return fill_in_batches(logits, lambda batch: self(to_device(Pairs.of(batch), device)), pairs, progress)
 
     def _unpadded(self, pairs: Pairs, pooling: Callable[[Tensor, Packing], Tensor]) -> Tensor:
         ids, segments = pairs.tokens.unbind(1)
         states = self._packed(ids + segments * self.classifier.config.vocab_size, pairs.packing)  # [N, D]
         pooled = pooling(states, pairs.packing)[:, None]  # [B, 1, D]
-        # Each architecture has a head of its own, written into its forward. It is shown sequences of one token.
+        # Each architecture's head is written into its forward method. To run only the head, replace the backbone with a
+        # stub and pass each pooled state as a sequence of one token.
         head = copy.copy(self.classifier)
-        head._modules = head._modules | {head.base_model_prefix: _Given(getattr(head.base_model, "pooler", None))}
+        head._modules = head._modules | {
+            head.base_model_prefix: _IdentityBackbone(getattr(head.base_model, "pooler", None))
+        }
         mask = torch.ones_like(pooled[..., 0], dtype=torch.long)
-        logits: Tensor = type(head).forward(head, inputs_embeds=pooled, attention_mask=mask).logits
-        return logits
+        return type(head).forward(head, inputs_embeds=pooled, attention_mask=mask).logits
 
     def _padded(self, pairs: Pairs) -> Tensor:
-        sequences, lengths = pairs.packing.split(pairs.tokens), pairs.packing.lengths
-        order, logits = sorted(range(len(lengths)), key=lambda index: -lengths[index]), dict[int, Tensor]()
+        sequences = pairs.packing.split(pairs.tokens)
+        lengths = pairs.packing.lengths
+        order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        logits = dict[int, Tensor]()
         padding = self.classifier.config.pad_token_id
         while order:
-            # A decoder finds its last token by the padding's id, and without one takes a single sequence.
+            # A decoder finds its last token by the padding id. If it has none, it takes one sequence at a time.
             batch = [i for i in order[: 1 if padding is None else None] if lengths[i] >= 0.7 * lengths[order[0]]]
-            order, rows = order[len(batch) :], [sequences[index] for index in batch]
+            order = order[len(batch) :]
+            rows = [sequences[index] for index in batch]
             inputs = {
                 "input_ids": pad_sequence([row[:, 0] for row in rows], True, padding or 0),
                 "attention_mask": pad_sequence([torch.ones_like(row[:, 0]) for row in rows], True),
@@ -148,30 +148,34 @@ class CrossEncoder(nn.Module):
 
     @torch.no_grad()
     def _probe(self) -> Callable[[Tensor, Packing], Tensor] | None:
+        """Find the pooling that makes packed scores equal the padded ones, or return `None` if there is none."""
         ids = np.arange(11, 50, 3) % self.classifier.config.vocab_size
         tokens = np.stack([ids, (np.arange(len(ids)) % 5 > 2) * self._has_segments], 1)
         pairs = to_device(Pairs.of([tokens[:5], tokens[5:]]), self.classifier.device)
-        expected, errors = self._padded(pairs), {}
+        expected = self._padded(pairs)
+        errors = {}
         for pooling in _POOLINGS:
             try:
                 errors[pooling] = float((self._unpadded(pairs, pooling) - expected).abs().max())
-            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # a head that needs more
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # the head needs more input
                 return None
         best = min(errors, key=errors.__getitem__)
         return best if errors[best] <= 1e-4 * float(expected.abs().max()) else None
 
 
 class _WithSegments(nn.Module):
-    """A backbone for `Packed`, which knows only ids: an id is `token + segment * vocabulary`."""
+    """Passes segment ids through `Packed`, which takes only token ids, as `token + segment * vocabulary size`."""
 
     def __init__(self, backbone: Any, has_segments: bool) -> None:
         super().__init__()
-        self.backbone, self.config, self.has_segments = backbone, backbone.config, has_segments
+        self.backbone = backbone
+        self.config = backbone.config
+        self.has_segments = has_segments
         self.training = backbone.training
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.backbone.device)
+        return self.backbone.device
 
     def get_input_embeddings(self) -> Callable[[Tensor], Tensor]:
         return self._embed
@@ -188,8 +192,8 @@ class _WithSegments(nn.Module):
         return self.backbone(inputs_embeds=rows[..., :-1], **inputs)
 
 
-class _Given:
-    """In a backbone's place: its states are what it is given."""
+class _IdentityBackbone:
+    """Stands in for a backbone, and returns its input embeddings as the hidden states."""
 
     def __init__(self, pooler: Any) -> None:
         self.pooler = pooler

@@ -13,13 +13,16 @@ import graftwork
 from graftwork import Inference, UserError
 from graftwork_hf import load_config
 from graftwork_retrieval.cross_encoder.model import CrossEncoder, PairTokens, is_classifier, load_classifier
-from graftwork_retrieval.pretrained.model_names import as_base, is_run, naming
+from graftwork_retrieval.pretrained.model_names import as_base, errors_naming, is_run
 
 _PAIRS_AT_ONCE = 4096
 
 
 class Reranker:
-    """`max_length` bounds a pair's tokens. `place` is the flag or setting that named the model, for messages."""
+    """A cross-encoder, loaded for scoring.
+
+    `max_length` limits the tokens in a pair. `place` is the flag or setting that named the model, for error messages.
+    """
 
     def __init__(
         self,
@@ -31,7 +34,7 @@ class Reranker:
         place: str = "--rerank",
     ) -> None:
         self._runtime: graftwork.Run | Inference
-        with naming(place, name), torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
+        with errors_naming(place, name), torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
             if is_run(name):
                 self._runtime = run = graftwork.load(name, device=device, precision=precision)
                 if (task := run.manifest()["settings"]["task"]["name"]) != "rerank":
@@ -46,13 +49,17 @@ class Reranker:
                         "Give one such as cross-encoder/ms-marco-MiniLM-L6-v2, or train one with the task rerank."
                     )
                 self._runtime = Inference(device, precision)
-                self.tokens, self.model = PairTokens(base), self._runtime.place(CrossEncoder(load_classifier(base)))
+                self.tokens = PairTokens(base)
+                self.model = self._runtime.place(CrossEncoder(load_classifier(base)))
         self.tokens.max_length = min(self.tokens.max_length, max_length or self.tokens.max_length)
 
     def score(self, queries: Sequence[str], passages: Sequence[str], progress: str | None = None) -> Tensor:
-        """The logit of each query with the passage in the same place, on the CPU. `progress` names a bar."""
+        """Return the logit of each (query, passage) pair, on the CPU. `progress` is the label of a progress bar."""
         with self._runtime.inferring():
             return score_texts(self.model, self.tokens, queries, passages, progress)
+
+    def probabilities(self, queries: Sequence[str], passages: Sequence[str]) -> list[float]:
+        return self.score(queries, passages).double().sigmoid().tolist()
 
 
 def score_texts(

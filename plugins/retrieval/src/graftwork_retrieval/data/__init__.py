@@ -1,1 +1,1 @@
-"""Queries, documents and judgments, from any of the usual formats to examples and a corpus."""
+"""Reading queries, documents and relevance judgments, and turning them into examples and a corpus."""

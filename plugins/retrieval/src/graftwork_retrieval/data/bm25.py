@@ -1,4 +1,4 @@
-"""Words in any script, and BM25 over them."""
+"""BM25 keyword search, with word splitting that works in any script."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from graftwork import UserError
 _INVISIBLE = re.compile(r"[\xad\u200c-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]|(?<=i)\u0307")
 """Soft hyphens, joiners and direction marks, and the dot that is left over when Turkish İ is folded."""
 _INNER_PUNCTUATION = re.compile(r"['\u2018\u2019.,:;\ud800-\udfff]")
-"""ICU keeps `Ana's` and `os.path` whole, so `Ana` and `path` would not find them. It refuses lone surrogates."""
+"""Replaced by spaces. ICU would keep `Ana's` and `os.path` as single words, and it rejects lone surrogates."""
 _WORD_CHARACTER = re.compile(r"\w")
 
 
@@ -29,15 +29,16 @@ def split_words(text: str) -> list[str]:
 
 
 def split_words_by_regex(text: str) -> list[str]:
-    """How the vocabulary of an index of format 1 or 2 was made. Its queries must be split in the same way."""
+    """The word splitting of indexes in formats 1 and 2. Their queries must be split in the same way."""
     return re.findall(r"\w+", text.lower())
 
 
 class Bm25:
-    """Without stemming or a stop list, so that it serves any language."""
+    """A BM25 index. It uses no stemming or stop words, so that it works in any language."""
 
     def __init__(self, index: Any, split: Callable[[str], list[str]] = split_words) -> None:
-        self.index, self._split = index, split
+        self.index = index
+        self._split = split
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> Bm25:
@@ -52,7 +53,7 @@ class Bm25:
         return cls(index)
 
     def search(self, queries: Sequence[str], depth: int, among: np.ndarray | None = None) -> list[dict[int, float]]:
-        """Only documents that share a word with the query, and are `among` those rows."""
+        """Rank the documents that share a word with each query. `among` restricts the search to those rows."""
         rankings: list[dict[int, float]] = []
         for query in queries:
             scores = torch.from_numpy(self._scores(query)[slice(None) if among is None else among])
@@ -62,7 +63,7 @@ class Bm25:
         return rankings
 
     def _scores(self, query: str) -> np.ndarray:
-        """Of every document. bm25s would read a word's column again for each time that the query repeats it."""
+        """Score every document. bm25s's own scoring would read a word's column again each time the query repeats it."""
         matrix = self.index.scores
         scores = np.zeros(matrix["num_docs"], np.float32)
         for column, repeats in Counter(self.index.get_tokens_ids(self._split(query))).items():

@@ -1,4 +1,4 @@
-"""The passages in a cell: a text, an id, an object with a title, or a list of any of these."""
+"""Reading the passages in a table's cell, which may be a text, an id, an object with a title, or a list of these."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,17 +21,29 @@ _USED = frozenset(("title", "text", "contents", *_IDS))
 
 
 def join_texts(*parts: str) -> str:
-    """A title, its text and what is appended."""
+    """Join a title, a text and any appended field with spaces, skipping empty parts."""
     return " ".join(filter(None, parts))
 
 
 def field_text(record: Record, path: str | None) -> str:
-    """A field by its name, or by a path such as `metadata.definition`. Empty where there is none."""
+    """Look up a field by its name or by a path such as `metadata.definition`. A missing field gives ""."""
     if not path or path in record:
         return record.text(path)
     outer, _, inner = path.partition(".")
     value = record.get(outer)
     return field_text(Record(value, record.place), inner) if isinstance(value, Mapping) else ""
+
+
+def flattened(record: Record, used: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """The fields that are not `used`. Those of an inner object get names such as `metadata.year`."""
+    for name in record:
+        if name in used:
+            continue
+        value = record[name]
+        if isinstance(value, Mapping):
+            yield from ((f"{name}.{key}", inner) for key, inner in value.items())
+        else:
+            yield name, value
 
 
 @dataclass(frozen=True)
@@ -46,10 +58,11 @@ NO_EXTRA = Extra(None, None)
 
 
 class Fields:
-    """Of documents or queries: appends the field that the user has named, and names the others that hold something."""
+    """Tracks the fields of documents or queries: the one to append to the text, and the unused ones to warn about."""
 
     def __init__(self, used: Collection[str], extra: Extra) -> None:
-        self.used, self.extra = used, extra
+        self.used = used
+        self.extra = extra
         self.found_extra = False
         self._unused: dict[str, None] = {}
 
@@ -59,21 +72,16 @@ class Fields:
         return text
 
     def remember_unused(self, record: Record) -> None:
-        for name in record:
-            if name in self.used:
-                continue
-            value = record[name]
-            inner = {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, Mapping) else None
-            for path, content in ({name: value} if inner is None else inner).items():
-                if content not in (None, "", [], {}) and path != self.extra.field and len(self._unused) < 20:
-                    self._unused[path] = None
+        for path, content in flattened(record, self.used):
+            if content not in (None, "", [], {}) and path != self.extra.field and len(self._unused) < 20:
+                self._unused[path] = None
 
-    def report(self, source: Source, path: Path, of: str) -> None:
+    def report(self, source: Source, path: Path, kind: str) -> None:
         if self.extra.field and not self.found_extra:
-            source.warn(f'{path}: none of the {of} has a field "{self.extra.field}", so nothing is appended to them.')
+            source.warn(f'{path}: none of the {kind} has a field "{self.extra.field}", so nothing is appended to them.')
         if self._unused:
             offer = f" To append one to the text, set {self.extra.setting}=NAME." if self.extra.setting else ""
-            source.warn(f"{path}: these fields of the {of} are not used: {', '.join(self._unused)}.{offer}")
+            source.warn(f"{path}: these fields of the {kind} are not used: {', '.join(self._unused)}.{offer}")
 
 
 class Passages(Fields):
@@ -81,7 +89,7 @@ class Passages(Fields):
         super().__init__(_USED, extra)
 
     def read(self, record: Record, column: str, by_id: bool, appended: str = "") -> list[Passage]:
-        """`appended` follows each passage that is a plain text."""
+        """Read the passages in one cell. `appended` is added to each passage that is a plain string."""
         passages = []
         for entry in entries(record, column, by_id):
             if isinstance(entry, Mapping):
@@ -106,17 +114,20 @@ class Passages(Fields):
 def entries(record: Record, column: str, by_id: bool) -> list[Any]:
     value = record.get(column)
     if isinstance(value, str):
-        value = _listed(value, by_id)
+        value = _parse_list(value, by_id)
     if by_id and isinstance(value, Mapping) and all(isinstance(ids, list) for ids in value.values()):
-        return [each for ids in value.values() for each in ids]  # a list from each system that mined them
+        return [each for ids in value.values() for each in ids]  # one list per mining system
     return value if isinstance(value, list) else [value]
 
 
-def _listed(cell: str, of_ids: bool) -> Any:
-    """A list that was saved into a table's cell: as JSON, or as Python or NumPy prints it."""
+def _parse_list(cell: str, holds_ids: bool) -> Any:
+    """Parse a list that was saved in a table's cell, as JSON or as Python or NumPy prints it.
+
+    Other text is unchanged.
+    """
     if not (cell.startswith("[") and cell.endswith("]")):
         return cell
-    if of_ids:
+    if holds_ids:
         return re.findall(r"""[^\s,'"]+""", cell[1:-1])
     if not re.match(r"""\[\s*["'{\]]""", cell):
         return cell
@@ -125,6 +136,6 @@ def _listed(cell: str, of_ids: bool) -> Any:
     with suppress(ValueError, SyntaxError, TypeError, RecursionError), warnings.catch_warnings(action="ignore"):
         if _LITERAL.sub("", cell[1:-1]).strip(", \n"):
             return ast.literal_eval(cell)
-        # One by one: NumPy prints no commas, and Python would join such texts into one.
+        # Parse each string separately. NumPy prints no commas, so Python would concatenate them.
         return [ast.literal_eval(literal) for literal in _LITERAL.findall(cell)]
     return cell

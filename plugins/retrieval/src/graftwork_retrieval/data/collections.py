@@ -1,4 +1,4 @@
-"""A corpus, or a file of queries: finding it in a folder, and reading its texts with their ids."""
+"""Finding a corpus or a file of queries in a folder, and reading its texts and ids."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from graftwork import Record, Records, Source, UserError
-from graftwork_retrieval.data.cells import NO_EXTRA, Extra, Fields, join_texts
+from graftwork_retrieval.data.cells import NO_EXTRA, Extra, Fields, flattened, join_texts
 from graftwork_retrieval.data.folders import SilentSource, data_files, entries, first_name, split_of, words_of
-from graftwork_retrieval.data.names import SKIPPED
+from graftwork_retrieval.data.names import SKIPPED, skipped
 
 CORPUS = "corpus"
-"""The side table of documents."""
+"""The name of the dataset's side table that holds the documents."""
 NUL_IN_ID = "an id holds a NUL character, at which the metrics would cut it off. Remove that character."
 CORPUS_NAMES = ("corpus", "collection", "documents", "docs", "passages")
 QUERY_NAMES = ("queries", "topics", "questions")
@@ -37,21 +37,24 @@ _COLUMNS = {
 class Text:
     id: str
     text: str
-    """What is embedded: it begins with the title, unless that is only the file's name."""
+    """The text that is embedded. It starts with the title, unless the title is only the file's name."""
     place: str
     title: str = ""
     fields: Mapping[str, Any] = field(default_factory=dict)
-    """JSON values."""
+    """The row's other columns, as JSON values."""
 
 
 def key(*parts: str | bytes) -> int:
     """A 64-bit hash that is the same in every process."""
-    joined = b"\0".join(part.encode() if isinstance(part, str) else part for part in parts)
+    joined = b"\0".join(part.encode(errors="backslashreplace") if isinstance(part, str) else part for part in parts)
     return int.from_bytes(hashlib.blake2b(joined, digest_size=8).digest(), "little", signed=True)
 
 
 def find_named(source: Source, folder: Path, names: Sequence[str], belongs_to: Path | None = None) -> Path | None:
-    """The file, or the folder of shards, with one of these names. Of several, the one named as `belongs_to` is."""
+    """Find the file or the folder of shards that has one of these names.
+
+    If there are several files of queries, choose the one whose name is most like `belongs_to`.
+    """
     if not folder.is_dir():
         return None
     files = data_files(source, folder)
@@ -72,7 +75,7 @@ def find_named(source: Source, folder: Path, names: Sequence[str], belongs_to: P
 
 
 def _is_configuration(path: Path) -> bool:
-    """Such as a site's `docs.json`: one JSON object, which is not a row with a text."""
+    """Whether a file is a single JSON object without a text field, such as a website's `docs.json`."""
     try:
         content = SilentSource(path).json(path)
     except UserError:
@@ -82,7 +85,7 @@ def _is_configuration(path: Path) -> bool:
 
 
 def is_table_of_texts(path: Path, columns: Mapping[str, str] | None) -> bool:
-    """Whether a record file holds documents. A damaged table may, so that reading it reports the damage."""
+    """Whether a record file holds documents. A damaged table counts as one, so that reading it reports the damage."""
     trial = SilentSource(path)
     with contextlib.suppress(UserError):
         if next(read_texts(trial, path, columns=columns), None):
@@ -93,13 +96,13 @@ def is_table_of_texts(path: Path, columns: Mapping[str, str] | None) -> bool:
             return False
     with path.open("rb") as file:
         start = file.read(4096).decode(errors="ignore").replace("\0", "").lstrip("\ufeff")
-    if path.suffix.lower() == ".json":  # which may be anything: settings with comments, a list of names
+    if path.suffix.lower() == ".json":  # it could be anything, such as settings with comments or a list of names
         return bool(re.search(rf'\A\s*\[\s*{{\s*"|"({"|".join(_COLUMNS["documents"]["text"])})"\s*:\s*"', start))
     return bool(start.strip())
 
 
 def _likeness(queries: Path, other: Path) -> tuple[bool, bool, int]:
-    """`qrels.dev.small.tsv` goes with `queries.dev.small.tsv`, before `queries.dev.tsv` and `queries.tsv`."""
+    """A sort key. `qrels.dev.small.tsv` prefers `queries.dev.small.tsv`, then `queries.dev.tsv` and `queries.tsv`."""
     if split_of(queries) is None or split_of(queries) != split_of(other):
         return False, split_of(queries) is None, 0
     return True, False, -len({*words_of(queries)} ^ {*words_of(other)})
@@ -116,9 +119,11 @@ def read_texts(
     header: Sequence[str] = (),
     keep_fields: bool = False,
 ) -> Iterator[Text]:
-    """Documents or queries, each id once. Without ids they are numbered from 1, unless others refer to them `by_id`.
+    """Read documents or queries, and skip repeated rows.
 
-    `header` states the columns of a list that has none. Other columns are named as unused, or kept as `fields`.
+    Rows without ids are numbered from 1, unless `by_id` says that other files refer to their ids. `header` names the
+    columns of a file that has no header. Other columns are kept as `fields` with `keep_fields`, and are otherwise
+    reported as unused.
     """
     known = {*itertools.chain(*_COLUMNS[kind].values()), *(name.lower() for name in (columns or {}).values())}
     texts = None if header else _plain_lines(source, path, known, by_id)
@@ -128,7 +133,8 @@ def read_texts(
         texts = _from_records(source, records, kind, columns, by_id, extra, keep_fields)
     seen: dict[int, int] = {}
     for text in texts:
-        name, content = key(text.id), key(text.text)
+        name = key(text.id)
+        content = key(text.text)
         if not text.id:
             source.reject(text.place, "the id is empty. Fill it in, or remove the row.")
         elif "\0" in text.id:
@@ -145,11 +151,11 @@ def read_texts(
 
 
 def _plain_lines(source: Source, path: Path, known: set[str], by_id: bool) -> Iterator[Text] | None:
-    """A text on each line, perhaps after an id and a tab. `None` for any other file."""
+    """Read a file with one text per line, optionally after an id and a tab. Return `None` for any other file."""
     start = source.head(path)[:20] if {".txt", ".tsv"} & set(path.suffixes) else []
     if not start or any(_is_header(line, known, first=line is start[0]) for line in start):
         return None
-    if all(re.match(r"\S+\t", line) for line in start):  # as MS MARCO has them
+    if all(re.match(r"\S+\t", line) for line in start):  # MS MARCO's format
         if all("\t" in line.strip().partition("\t")[2] for line in start):
             source.note(f"{path}: no header; the first column is the id, and all others together are the text")
         parts = ((place, line.partition("\t")) for place, line in source.lines(path))
@@ -174,8 +180,8 @@ def _from_records(
     }
     required = ["text", "id"] if by_id else ["text"]
     found = records.match(roles, required=required, chosen=columns, setting=None if columns is None else "columns")
-    skipped = [name for name in records.columns if name.startswith(SKIPPED)]
-    fields = Fields({*found.values(), *skipped, "split"}, extra)
+    used = {*found.values(), *skipped(records.columns)}
+    fields = Fields(used | {"split"}, extra)
     for number, record in enumerate(records, start=1):
         try:
             name = record.text(found["id"]) if "id" in found else str(number)
@@ -186,19 +192,16 @@ def _from_records(
             continue
         if not keep_fields:
             fields.remember_unused(record)
-        kept = _other_fields(record, {*found.values(), *skipped}) if keep_fields else {}
+        kept = _other_fields(record, used) if keep_fields else {}
         yield Text(name, text, record.place, title, kept)
     fields.report(source, records.path, kind)
 
 
 def _other_fields(record: Record, used: set[str]) -> dict[str, Any]:
-    """Those of an inner object as `metadata.year`. What JSON lacks, such as Parquet's dates, becomes text."""
-    found: dict[str, Any] = {}
-    for name in record.keys() - used:
-        value = record[name]
-        found |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, Mapping) else {name: value}
-    filled = {name: value for name, value in sorted(found.items()) if value not in (None, "") and value == value}
-    return dict(json.loads(json.dumps(filled, default=str))) if filled else {}
+    """The fields that are not `used`, as JSON values. Other types, such as Parquet's dates, become strings."""
+    found = sorted(dict(flattened(record, used)).items())
+    filled = {name: value for name, value in found if value not in (None, "") and value == value}  # not NaN
+    return json.loads(json.dumps(filled, default=str)) if filled else {}
 
 
 def _is_header(line: str, known: set[str], first: bool) -> bool:

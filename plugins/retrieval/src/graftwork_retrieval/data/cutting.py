@@ -1,4 +1,4 @@
-"""Sections to passages that fit the model: cut between paragraphs, else sentences, else words."""
+"""Splitting sections into passages that fit the model: between paragraphs if possible, then sentences, then words."""
 
 from __future__ import annotations
 
@@ -13,35 +13,40 @@ if TYPE_CHECKING:
     from graftwork_retrieval.pretrained.tokens import Tokens
 
 LONGEST = 512
-"""Tokens in a passage, whatever the model could take: a hit should be short enough to read."""
+"""The most tokens in a passage, even if the model could take more. A hit should be short enough to read."""
 _WORDS = 200
-"""The same where there is no tokenizer."""
+"""The most words in a passage, if there is no tokenizer."""
 _WRAPPED = re.compile(r"(?<=[^\n])\n(?![\n\t|>]| {4}| *([-*+•]|\d+[.)]) )")
-"""A line break within a paragraph, which is no better a place to cut than any other space."""
+"""A line break inside a paragraph, which is no better a place to split than any other space."""
 _TABLE = re.compile(r"^(\|.*\n)(?:\|.*(?:\n|\Z))++", re.MULTILINE)
-"""Its first line, and then the others."""
+"""A Markdown table. The group is its header line."""
 
 
 class Cutter:
     def __init__(self, tokens: Tokens | None) -> None:
-        """Without `tokens`, words are counted."""
-        self._tokens, self._splitters = tokens, dict[int, Any]()
+        """Lengths are counted in `tokens`, or in words if that is `None`."""
+        self._tokens = tokens
+        self._splitters = dict[int, Any]()
         self._limit = min(tokens.recipe.max_length, LONGEST) if tokens else _WORDS
 
     def passages(self, sections: Sequence[Section]) -> Iterator[tuple[Section, str, str]]:
-        """Each passage's section, title and text. Title and text together fit, with the prefix and special tokens."""
+        """Yield each passage's section, title and text.
+
+        Title and text fit together with the prefix and special tokens.
+        """
         titles = [self._title(section.headings) if section.text.strip() else () for section in sections]
         in_a_title = {heading for title in titles for heading in title}
         for section, headings in zip(sections, titles, strict=True):
-            own = [heading for heading in section.headings[-1:] if heading not in in_a_title]  # so that it is not lost
-            in_a_title.update(own)
+            # A heading that is in no passage's title goes into the text, so that it is not lost.
+            lost_heading = [heading for heading in section.headings[-1:] if heading not in in_a_title]
+            in_a_title.update(lost_heading)
             title = " > ".join(headings)
-            lines = "\n\n".join([*own, section.text]).replace("\xa0", " ").split("\n")
+            lines = "\n\n".join([*lost_heading, section.text]).replace("\xa0", " ").split("\n")
             for text in self._cut("\n".join(map(str.rstrip, lines)).strip(), title):
                 yield section, title, text
 
     def _title(self, headings: tuple[str, ...]) -> tuple[str, ...]:
-        """The innermost headings that leave two thirds of a passage to its text."""
+        """Drop outer headings until the title takes at most a third of a passage."""
         while headings and self._count(" > ".join(headings)) > self._limit // 3:
             headings = headings[1:]
         return headings
@@ -52,15 +57,17 @@ class Cutter:
     def _cut(self, text: str, title: str) -> list[str]:
         if len(text) < 8 * self._limit and self._count(f"{title} {text}") <= self._limit:
             return [text] if text else []
-        # A table's later passages repeat its header, if that leaves most of the room to its rows.
+        # When a table is split, each part repeats the header, provided that this leaves most of the room for rows.
         tables = [table for table in _TABLE.finditer(text) if self._count(table[1]) <= self._limit // 4]
         headers = {table[1]: self._count(f"{title} {table[1]}") for table in tables}
-        # Tokens may merge otherwise where the parts meet. In fours, since each splitter copies the tokenizer.
+        # Two tokens are spare, because joined texts may tokenize differently. The size is rounded to a multiple of 4 so
+        # that few splitters are needed: each one copies the tokenizer.
         room = max(1, (self._limit - max(headers.values(), default=self._count(title)) - 2) // 4 * 4)
         if room not in self._splitters:
             self._splitters[room] = self._splitter(room)
         chunks = self._splitters[room].chunk_indices(_WRAPPED.sub(" ", text))
-        passages, starts = [], [table.end(1) for table in tables]
+        passages = []
+        starts = [table.end(1) for table in tables]
         for start, chunk in chunks:
             before = bisect.bisect_right(starts, start)
             header = tables[before - 1][1] if before and start < tables[before - 1].end() else ""
@@ -71,9 +78,9 @@ class Cutter:
         from semantic_text_splitter import TextSplitter
 
         if not self._tokens or not self._tokens.tokenizer.is_fast:
-            around = self._count("")
-            return TextSplitter.from_callback(lambda text: max(0, self._count(text) - around), room)
+            overhead = self._count("")
+            return TextSplitter.from_callback(lambda text: max(0, self._count(text) - overhead), room)
         backend = self._tokens.tokenizer.backend_tokenizer
-        backend.no_truncation()  # transformers sets both anew in each call
+        backend.no_truncation()  # safe, because transformers sets both again in each call
         backend.no_padding()
         return TextSplitter.from_huggingface_tokenizer(backend, room)

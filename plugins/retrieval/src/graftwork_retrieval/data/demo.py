@@ -1,4 +1,4 @@
-"""Code search in the running Python's standard library: a docstring's first line finds its function."""
+"""The demo: searching Python's standard library for a function, given the first line of its docstring."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LEFT_OUT = {"test", "tests", "site-packages", "dist-packages", "idlelib", "lib2
 
 
 def sample(folder: Path) -> Sample:
-    """Modules are split, not functions, so that the test is on code that training never saw."""
+    """Write the demo's data. It is split by module, so that the test set is code that training never saw."""
     splits: dict[str, list[dict[str, Any]]] = {name: [] for name in _PAIRS}
     for module, name, summary, code in _functions():
         split = ("train", "train", "train", "train", "val", "test")[zlib.crc32(module.partition(".")[0].encode()) % 6]
@@ -35,8 +35,9 @@ def sample(folder: Path) -> Sample:
 
 
 def _functions() -> Iterator[tuple[str, str, str, str]]:
-    """The module, name, docstring's first line, and the code without its docstring."""
-    root, seen = Path(sysconfig.get_path("stdlib")), set()
+    """Yield each function's module, name, first docstring line, and code without the docstring."""
+    root = Path(sysconfig.get_path("stdlib"))
+    seen = set()
     packages = [path for path in root.iterdir() if path.name not in _LEFT_OUT and (path / "__init__.py").exists()]
     for file in sorted([*root.glob("*.py"), *(file for package in packages for file in package.glob("*.py"))]):
         try:
@@ -44,7 +45,8 @@ def _functions() -> Iterator[tuple[str, str, str, str]]:
                 tree = ast.parse(source := file.read_text(encoding="utf-8"))
         except (OSError, SyntaxError, ValueError):
             continue
-        module, lines = ".".join(file.relative_to(root).with_suffix("").parts), source.split("\n")
+        module = ".".join(file.relative_to(root).with_suffix("").parts)
+        lines = source.split("\n")
         for node in [
             inner for outer in tree.body for inner in (outer.body if isinstance(outer, ast.ClassDef) else [outer])
         ]:
@@ -59,9 +61,13 @@ def _functions() -> Iterator[tuple[str, str, str, str]]:
                     yield module.removesuffix(".__init__"), node.name, summary, " ".join(" ".join(kept).split())
 
 
+def held_out_rows(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "test.jsonl").read_text(encoding="utf-8").splitlines()]
+
+
 def searches(task: Any, run: Run, sample: Sample) -> Iterator[str]:
-    rows = [json.loads(line) for line in (sample.data / "test.jsonl").read_text(encoding="utf-8").splitlines()]
-    model: Any = run.model
+    rows = held_out_rows(sample.data)
+    model = run.model
     with run.inferring():
         documents = task.embed(model, [row["positive"]["text"] for row in rows], "document")
         queries = task.embed(model, [row["query"] for row in rows[:3]], "query")

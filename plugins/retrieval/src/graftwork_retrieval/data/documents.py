@@ -1,17 +1,22 @@
-"""Each document once, whether it came in a corpus or inside a row."""
+"""Collecting each document once, whether it comes from a corpus or from inside a row."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from graftwork import Example, UserError
 from graftwork_retrieval.data.collections import CORPUS, key, read_texts
 from graftwork_retrieval.data.files import DataFile
 from graftwork_retrieval.data.layout import Judged, Passage, SharedNegatives
 
-Found = tuple[int, int]
-"""A document is known by a hash of its id and text, and fingerprinted by a hash of its text."""
+
+class Found(NamedTuple):
+    key: int
+    """A hash of the document's id and text, by which examples refer to it."""
+    text_hash: int
+    """What the dataset's fingerprint uses, so that it does not depend on ids."""
 
 
 class Documents:
@@ -23,24 +28,25 @@ class Documents:
     def find(self, passage: Passage) -> Found | None:
         if passage.text is None:
             return self._by_id.get(passage.id)
-        content = key(passage.text)
-        return self._by_text[content] or content, content
+        text_hash = key(passage.text)
+        return Found(self._by_text[text_hash] or text_hash, text_hash)
 
     def add(self, passage: Passage, place: str, used: bool = True) -> Iterator[Example]:
-        """A passage that came with its text. Most have no id, and then cost one dict entry."""
+        """Yield a corpus example for a passage whose text is new. Most have no id, and cost only one dict entry."""
         if passage.text is None or (content := key(passage.text)) in self._by_text:
             return
-        named = bool(passage.id) and key(passage.id) not in self._names
-        if named:
+        keeps_id = bool(passage.id) and key(passage.id) not in self._names
+        if keeps_id:
             self._names.add(key(passage.id))
-        self._by_text[content] = key(passage.id, passage.text) if named else 0
-        name = passage.id if named else f"{content % 2**64:016x}"
+        self._by_text[content] = key(passage.id, passage.text) if keeps_id else 0
+        name = passage.id if keeps_id else f"{content % 2**64:016x}"
         values = {"id": name, "text": passage.text, "key": self._by_text[content] or content}
         yield Example(values, place, CORPUS, content=() if used else content)
 
     def read(self, data: DataFile, corpus: Path, rows: Iterable[Judged]) -> Iterator[Example]:
         """Stream a corpus, remembering only the documents that some row uses."""
-        ids, texts = set(), set()
+        ids = set()
+        texts = set()
         for passage in _passages(rows):
             if passage.text is None:
                 ids.add(passage.id)
@@ -51,13 +57,14 @@ class Documents:
             if not document.text:
                 continue
             count += 1
-            identity, content = key(document.id, document.text), key(document.text)
+            identity = key(document.id, document.text)
+            content = key(document.text)
             if document.id in ids:
-                self._by_id[document.id] = identity, content
+                self._by_id[document.id] = Found(identity, content)
             if content in texts:
                 self._by_text.setdefault(content, identity)
                 self._names.add(key(document.id))
-            # Used documents are fingerprinted through their examples, as in formats without a corpus.
+            # A document that a row uses enters the fingerprint through that row, as in formats without a corpus.
             used = document.id in ids or content in texts
             values = {"id": document.id, "text": document.text, "key": identity}
             yield Example(values, document.place, CORPUS, content=() if used else content)

@@ -1,4 +1,4 @@
-"""A file or folder of data, with what the user has said about it and the files that lie beside it."""
+"""A file or folder of data, with the settings that say how to read it and the files next to it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -36,28 +37,43 @@ class DataFile:
     settings: EncoderSettings
     layouts: Sequence[type[Layout]]
     tokens: Callable[[], Tokens | None] = lambda: None
-    """Of the model's documents, where there is a model."""
+    """Returns the model's tokenizer for documents, or `None` if no model is loaded."""
     _queries: dict[Path, dict[str, Text]] = field(default_factory=dict)
-    """By file, and shared by the files of one folder."""
+    """A cache of the files of queries, shared by the files of one folder."""
 
     def layout(self) -> Layout:
-        return next(layout for layout in self.layouts if layout.recognises(self))(self)  # a table takes what is left
+        return next(layout for layout in self.layouts if layout.recognises(self))(self)  # `Table` accepts anything
+
+    def setting(self, name: str) -> Any:
+        """The option of that name that `evaluate` was given, or else the run's own setting."""
+        given = getattr(self.source.options, name, None)
+        return getattr(self.settings, name) if given in (None, []) else given
+
+    def note(self, text: str) -> None:
+        self.source.note(f"{self.path}: {text}")
+
+    def warn(self, text: str) -> None:
+        self.source.warn(f"{self.path}: {text}")
+
+    def error(self, cause: str) -> UserError:
+        """An error about the file as a whole."""
+        return UserError(f"{self.path}:1: {cause}")
 
     def head(self) -> list[str]:
-        """The first lines of a text file. None of a folder, of JSON or of Parquet."""
+        """The first lines of a text file. For a folder, JSON or Parquet, the list is empty."""
         return self.source.head(self.path) if self.path.is_file() else []
 
     @functools.cached_property
     def json(self) -> dict[str, Any]:
-        """The content of a file that is one JSON object; else empty."""
+        """The content of a file that is a single JSON object. For any other file, it is empty."""
         try:
             return (self.path.is_file() and self.source.json(self.path)) or {}
-        except UserError:  # perhaps JSON lines, whose broken rows can be named and skipped
+        except UserError:  # it may be JSON lines, whose broken rows can be reported and skipped
             return {}
 
     @functools.cached_property
     def arrays(self) -> list[list[Any]]:
-        """The first rows of a file of JSON arrays; else empty."""
+        """The first rows of a file whose rows are JSON arrays. For any other file, it is empty."""
         if not self.path.is_file() or self.head():
             return []
         first = itertools.takewhile(lambda row: list(row) == _NUMBERS[: len(row)], self.numbered())
@@ -68,15 +84,15 @@ class DataFile:
 
     @functools.cached_property
     def header(self) -> list[str]:
-        """The columns as `task.header` states them. Empty if the file has a header."""
-        stated = getattr(self.source.options, "header", None) or self.settings.header or []
+        """The column names from `task.header`. They are ignored if the file has a header of its own."""
+        stated = self.setting("header")
         for line in self.head()[:1] if stated else ():
             cells = {names.normalise(cell.strip(' "')) for cell in re.split(r"[\t,;|]", line)}
             if len(cells & {*names.TEXTS, *names.IDS}) > 1:
                 return []
         header = []
         for number, name in enumerate(map(names.normalise, stated), start=1):
-            if name == "_":  # as "-" is normalised
+            if name == "_":  # "-" after normalising
                 header.append(f"{names.SKIPPED}{number}")
             elif names.is_negative(name) or names.is_negative_id(name):
                 header.append(f"{name}_{number}" if stated.count(name) > 1 else name)
@@ -86,7 +102,7 @@ class DataFile:
 
     @functools.cached_property
     def records(self) -> Records:
-        known = [*names.TEXTS, *names.IDS, *filter(None, self._stated_columns.values())]
+        known = [*names.TEXTS, *names.IDS, *filter(None, self.setting("columns").values())]
         if self.header:
             return self.source.records(self.path, columns=self.header)
         try:
@@ -103,21 +119,19 @@ class DataFile:
         except UserError:
             return False
 
-    @property
-    def _stated_columns(self) -> dict[str, str]:
-        given: dict[str, str] | None = getattr(self.source.options, "columns", None)
-        return self.settings.columns if given is None else given
+    def first_record(self) -> Record:
+        return next(iter(self.records), Record({}))
 
     @functools.cached_property
     def columns(self) -> dict[str, str]:
-        """The user's choice of columns. Under `evaluate`, the run's own counts only where this file has them."""
+        """The columns that the user has chosen. In `evaluate`, the run's choices apply only if this file has them."""
         chosen = {
-            role: name for role, name in self._stated_columns.items() if role not in (*names.EXTRAS, names.TEACHER)
+            role: name for role, name in self.setting("columns").items() if role not in (*names.EXTRAS, names.TEACHER)
         }
         if not chosen or self.source.options is None or self.source.options.columns is not None:
             return chosen
         try:
-            first = next(iter(self.records), Record({}))
+            first = self.first_record()
         except UserError:
             return {}
         inner = next(iter(first.values())) if len(first) == 1 else None
@@ -126,39 +140,40 @@ class DataFile:
 
     @property
     def teacher_column(self) -> str | None:
-        """Empty if scores are not to be read. An evaluation has no use for them."""
-        stated = self._stated_columns.get(names.TEACHER)
+        """The column of teacher scores: `None` to detect it, or "" to read none. Evaluation does not need them."""
+        stated = self.setting("columns").get(names.TEACHER)
         is_unwanted = getattr(self.settings, "teacher", None) or (stated and self.source.options is not None)
         return "" if is_unwanted else stated and names.normalise(stated)
 
-    @property
-    def threshold(self) -> float | None:
-        given: float | None = getattr(self.source.options, "threshold", None)
-        return self.settings.threshold if given is None else given
-
     def extra(self, role: str) -> Extra:
-        return Extra(self._stated_columns.get(role) or self.settings.columns.get(role), f"task.columns.{role}")
+        return Extra(self.setting("columns").get(role) or self.settings.columns.get(role), f"task.columns.{role}")
 
     def companion(self, kind: Companion, search: bool = True) -> Path | None:
-        """The setting's file; where that has moved with the data, or is not given, the one that lies by the data."""
+        """Find the corpus or the file of queries.
+
+        This is the file that the setting names. If that has moved along with the data, or is not set, look next to the
+        data.
+        """
         top = self.source.path.absolute()
-        homes = [top.parent, top.parent.parent] if self.source.data is None else []
+        folders = [top.parent, top.parent.parent] if self.source.data is None else []
         if top.is_dir():
-            homes = [self.source.path, top.parent] if self.source.is_sharded() else [self.source.path]
+            folders = [self.source.path, top.parent] if self.source.is_sharded() else [self.source.path]
         usual = CORPUS_NAMES if kind == "corpus" else QUERY_NAMES
-        given: Path | None = getattr(self.source.options, kind, None) or getattr(self.settings, kind)
+        given: Path | None = self.setting(kind)
         if given is None:
-            found = (find_named(self.source, home, usual, self.path) for home in homes if search)
+            found = (find_named(self.source, folder, usual, self.path) for folder in folders if search)
             return next(filter(None, found), None)
-        if top.is_dir() and (own := _only_one(self.source, top, usual)) and own.resolve() != given.resolve():
-            self.source.note(f"The {kind} is {given}, as task.{kind} says, and not {own}.")
-        for path in (given, *(home / given.name for home in homes)):
+        with suppress(UserError):  # the folder may hold several candidates
+            found_nearby = find_named(self.source, top, usual)
+            if found_nearby and found_nearby.resolve() != given.resolve():
+                self.source.note(f"The {kind} is {given}, as task.{kind} says, and not {found_nearby}.")
+        for path in (given, *(folder / given.name for folder in folders)):
             if path.is_file() or self.source.is_sharded(path):
                 return path
         raise UserError(f"task.{kind}: there is no file {given}. Check the path.")
 
     def queries(self) -> tuple[Path, dict[str, Text]]:
-        """The file of queries, and what it holds by id."""
+        """Return the file of queries, and its queries by id."""
         path = self.companion("queries")
         if path is None:
             raise UserError(
@@ -171,7 +186,7 @@ class DataFile:
         return path, self._queries[path]
 
     def are_ids(self, values: Collection[str], kind: Companion) -> bool:
-        """The evidence that single words are ids: most of them are those of the queries, or of the corpus."""
+        """Whether most of the values are single words that are ids of the queries or of the corpus."""
         wanted = {value for value in values if is_word(value)}
         needed = len(set(values)) // 2 + 1
         if len(wanted) < needed:
@@ -180,10 +195,10 @@ class DataFile:
             path = self.companion(kind)
             if path is None:
                 return False
-            # Silently: a file that happens to lie nearby may have nothing to do with this data.
+            # Read without messages, because a file that happens to be nearby may be unrelated to this data.
             texts = read_texts(SilentSource(path), path, "documents" if kind == "corpus" else "queries", by_id=True)
             return len(list(itertools.islice((text for text in texts if text.id in wanted), needed))) == needed
-        except (UserError, OSError):  # where the file is needed, the real read reports what is wrong
+        except (UserError, OSError):  # if the file is needed, reading it later reports the problem
             return False
 
 
@@ -191,8 +206,6 @@ def is_word(value: str) -> bool:
     return len(value.split()) == 1
 
 
-def _only_one(source: Source, folder: Path, usual: Sequence[str]) -> Path | None:
-    try:
-        return find_named(source, folder, usual)
-    except UserError:
-        return None
+def most(test: Callable[[Any], object], values: Sequence[Any]) -> bool:
+    """Whether more than half of the values pass the test."""
+    return 2 * sum(bool(test(value)) for value in values) > len(values)

@@ -1,4 +1,4 @@
-"""What a folder of data holds. Everything here goes through `Source.walk`, and so stays inside the folder."""
+"""Listing a folder of data. Everything here uses `Source.walk`, so it never leaves the folder."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _MANIFESTS = {
     "run.json": ("a graftwork run", {"format_version", "status", "settings"}),
     "index.json": ("a graftwork index", {"format_version", "model", "dimensions"}),
 }
-"""Other programs use these names too, so the keys decide."""
+"""Other programs use these file names too, so a manifest is recognised by its keys."""
 
 
 class SilentSource(Source):
-    """For a trial reading of a file that may have nothing to do with the data."""
+    """A source that prints no messages, for trying to read a file that may be unrelated to the data."""
 
     def note(self, text: str) -> None:
         pass
@@ -36,13 +36,13 @@ class _Contents:
 
     @functools.cached_property
     def real_paths(self) -> set[Path]:
-        """Of the files and of the folders above them."""
+        """The resolved paths of the files and of all the folders above them."""
         paths = {*self.files, *(folder for parent in {file.parent for file in self.files} for folder in parent.parents)}
         return {Path(os.path.realpath(path)) for path in paths | {file.parent for file in self.files}}
 
 
 _WALKED = weakref.WeakKeyDictionary[Source, _Contents]()
-"""Several layouts ask about the same folder, which is walked once."""
+"""A cache, because several layouts ask about the same folder."""
 
 
 def _contents(source: Source) -> _Contents:
@@ -57,7 +57,10 @@ def files_in(source: Source) -> list[Path]:
 
 
 def entries(source: Source, folder: Path) -> list[Path]:
-    """The files and folders directly in `folder`. Within the source's folder, only those that its walk reaches."""
+    """The files and folders directly in `folder`.
+
+    Inside the source's folder, those that its walk skips are left out.
+    """
     found = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
     if not (source.path.is_dir() and folder.is_relative_to(source.path)):
         return found
@@ -73,7 +76,7 @@ def may_be_data(path: Path) -> bool:
 
 
 def first_name(path: Path) -> str:
-    """`corpus` for `Corpus.jsonl.gz`."""
+    """The lower-case name before the first dot: `corpus` for `Corpus.jsonl.gz`."""
     return path.name.lower().partition(".")[0]
 
 
@@ -86,7 +89,7 @@ def split_of(path: Path) -> str | None:
 
 
 def some_of(top: Path, paths: list[Path]) -> str:
-    """The first few, for a message."""
+    """List the first five paths, for a message."""
     more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
     return ", ".join(str(path.relative_to(top)) for path in paths[:5]) + more
 

@@ -1,4 +1,4 @@
-"""Which column of a table of pairs says whether a pair is relevant."""
+"""Finding the column that says whether a pair is relevant."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _BINARY = ({0, 1}, {-1, 1})
 
 
 def parse_grade(text: str, threshold: float | None = None) -> int | None:
-    """With a `threshold`, any number is a rating: 0 below it."""
+    """Parse a relevance grade, or return `None`.
+
+    With a `threshold`, any number is accepted, and gives 0 if it is lower.
+    """
     if threshold is not None and (rating := parse_score(text)) is not None:
         return 0 if rating < threshold else max(1, parse_grade(text) or 1)
     text = _WORDS.get(text.lower().replace(" ", "_"), text)
@@ -36,7 +39,7 @@ def parse_grade(text: str, threshold: float | None = None) -> int | None:
 
 
 def find_grade(source: Source, path: Path, rows: Iterable[Record], columns: Sequence[str], query: str) -> str | None:
-    """Among `columns`, one of 0 and 1 whose name or content shows that its rows with 0 are not positives."""
+    """Find a binary column whose name or content shows that its rows with 0 are negatives. Warn of doubtful ones."""
     values, count = _few_values(rows, columns)
     binary = [name for name in values if _is_binary(values[name])]
     for name in _LABELS:
@@ -67,7 +70,10 @@ def find_grade(source: Source, path: Path, rows: Iterable[Record], columns: Sequ
 
 
 def _is_binary(values: Counter[str]) -> bool:
-    """A few empty or stray cells do not hide a label: their rows are rejected. A fraction makes it a score."""
+    """Whether a column is a binary label.
+
+    A few invalid cells are allowed and rejected later, but a fraction means scores.
+    """
     stray = [value for value in values if parse_grade(value) is None]
     if any(re.fullmatch(r"-?\d*[.,]\d+", value) for value in stray):
         return False
@@ -85,7 +91,7 @@ def _advice(name: str, grades: set[int | None]) -> str:
 
 
 def _few_values(rows: Iterable[Record], columns: Sequence[str]) -> tuple[dict[str, Counter[str]], int]:
-    """The values of each column that has only a few, and how many rows were looked at."""
+    """Count the values of each column that has only a few different ones. Also return the number of rows read."""
     values: dict[str, Counter[str]] = {name: Counter() for name in columns}
     count = 0
     for row in rows if columns else ():
@@ -101,7 +107,8 @@ def _few_values(rows: Iterable[Record], columns: Sequence[str]) -> tuple[dict[st
 
 def _contrasts(rows: Iterable[Record], column: str, query: str) -> bool:
     """Whether most queries that have a row with 0 also have one with 1, as they do in labelled pairs."""
-    with_one, with_zero = set[int](), set[int]()
+    with_one = set[int]()
+    with_zero = set[int]()
     for row in rows:
         queries = with_one if parse_grade(str(row.get(column))) == 1 else with_zero
         queries.add(hash(str(row.get(query))))

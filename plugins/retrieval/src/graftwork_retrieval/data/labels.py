@@ -14,7 +14,7 @@ from graftwork_retrieval.data.cells import entries
 
 FILE_COLUMNS = ["source", "sources", "file", "files", "filename", "file_name", "path"]
 LABEL_COLUMNS = [*FILE_COLUMNS, *names.DOCUMENT_ID, *names.POSITIVE_ID, "label", *names.POSITIVE, "id"]
-"""The likeliest first."""
+"""The possible names of the label column, in order of preference."""
 _MOST_SUGGESTED_FROM = 5000
 
 
@@ -23,16 +23,16 @@ class Question:
     text: str
     place: str
     answers: Mapping[str, list[int]]
-    """For each label, the numbers of the passages that it names. Any one of them answers the question."""
+    """For each label, the indices of the passages that it refers to. Any one of them answers the question."""
     split: str | None = None
 
 
 class Labels:
-    """What a label may name among some passages, each given as its id and its fields."""
+    """Resolves a label to passages. Each passage is given as its id and its fields."""
 
     def __init__(self, passages: Iterable[tuple[str, Mapping[str, Any]]], folders: Iterable[str] = ()) -> None:
         """A label may begin with one of the `folders` that hold the documents."""
-        self._folders = [f"/{_plain(name)}/" for name in folders]
+        self._folders = [f"/{_normalise_path(name)}/" for name in folders]
         self._by_id: dict[str, int] = {}
         self._by_file: dict[str, list[int]] = defaultdict(list)
         for number, (name, fields) in enumerate(passages):
@@ -41,19 +41,23 @@ class Labels:
                 self._by_file[file].append(number)
         self._by_ending: dict[str, list[str]] = defaultdict(list)
         for file in self._by_file:
-            parts = _plain(file).split("/")
+            parts = _normalise_path(file).split("/")
             for start in range(len(parts)):
                 self._by_ending["/".join(parts[start:])].append(file)
 
     def find(self, label: str) -> tuple[str, list[int]]:
-        """The id or file that is meant, and its passages. Else a `UserError`, without a place."""
+        """Return the id or file that a label means, and its passages. The caller adds the place to any `UserError`."""
         if label in self._by_id:
             return label, [self._by_id[label]]
-        plain = _plain(label)
-        within = (f"/{plain}".rpartition(folder)[2] for folder in self._folders)
-        spelling = next((each for each in (plain, *within) if each in self._by_ending), plain)
+        normalised = _normalise_path(label)
+        within = (f"/{normalised}".rpartition(folder)[2] for folder in self._folders)
+        spelling = next((each for each in (normalised, *within) if each in self._by_ending), normalised)
         fitting = self._by_ending.get(spelling, [])
-        files = [file for file in fitting if file == label] or [f for f in fitting if _plain(f) == spelling] or fitting
+        files = (
+            [file for file in fitting if file == label]
+            or [f for f in fitting if _normalise_path(f) == spelling]
+            or fitting
+        )
         if len(files) > 1:
             raise UserError(f'"{label[:200]}" could be {files[0]} or {files[1]}. Write its path in full.')
         if not files:
@@ -65,7 +69,7 @@ class Labels:
 def read_questions(
     source: Source, records: Records, labels: Labels, chosen: Mapping[str, str], setting: str = "task.columns"
 ) -> Iterator[Question]:
-    """One for each row. `chosen` may name the columns `query`, `positive` and `split`."""
+    """Yield a question for each row. `chosen` may name the columns `query`, `positive` and `split`."""
     likeliest = [name for name in LABEL_COLUMNS if name in records.columns][:1]
     roles = {"query": names.QUERY, "positive": likeliest or ["source", "passage_id"], "split": ["split"]}
     columns = records.match(roles, required=["query", "positive"], chosen=chosen, setting=setting)
@@ -83,6 +87,6 @@ def read_questions(
             source.reject(record.place, error.cause)
 
 
-def _plain(path: str) -> str:
-    """As it may be typed on any system."""
+def _normalise_path(path: str) -> str:
+    """Normalise a path's case, accents and slashes, so that it matches however it was typed."""
     return unicodedata.normalize("NFC", path).replace("\\", "/").removeprefix("./").casefold()

@@ -42,10 +42,10 @@ class Judged:
 
 
 class SharedNegatives(list[Passage]):
-    """One list for all rows of a query, so that it is looked up once and not once for each positive."""
+    """A list of negatives that all rows of a query share, so that it is looked up once and not for each positive."""
 
     positives = 0
-    """Of those rows together."""
+    """The total number of positives in those rows."""
 
 
 class Layout(ABC):

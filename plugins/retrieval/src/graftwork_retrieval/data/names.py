@@ -1,8 +1,9 @@
-"""What people call the columns."""
+"""The usual names of columns."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from graftwork import Record
 
@@ -23,7 +24,7 @@ EXTRAS = ("query_extra", "document_extra")
 """Roles of `task.columns` that name a field to append to the text."""
 TEACHER = "teacher"
 SKIPPED = "skipped_"
-"""Starts the name of a column that `task.header` skips."""
+"""The prefix for the names of columns that `task.header` skips."""
 HEADER_HINT = (
     "If the file has no header, state its columns in their order with task.header=…, "
     "from query, positive, negative, grade, query_id, and - for one to skip."
@@ -43,3 +44,8 @@ def is_negative_id(name: str) -> bool:
 
 def says_id(name: str) -> bool:
     return name in IDS or is_negative_id(name) or name.endswith("_ids")
+
+
+def skipped(columns: Iterable[str]) -> list[str]:
+    """The columns that `task.header` skips with `-`."""
+    return [name for name in columns if name.startswith(SKIPPED)]

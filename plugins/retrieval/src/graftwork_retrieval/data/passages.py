@@ -1,4 +1,4 @@
-"""Documents without queries: a folder of them, cut into passages, or a file with a row for each."""
+"""Reading documents: a folder of files that are split into passages, or a table with one document per row."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from graftwork_retrieval.pretrained.tokens import Tokens
 
 MAX_MARKUP = 50_000_000
-"""Bytes of a Markdown, text or HTML file, which is held in memory many times over while it is parsed."""
+"""The most bytes in a Markdown, text or HTML file. Parsing one takes many times its size in memory."""
 
 
 def read_passages(
@@ -37,31 +37,33 @@ def read_passages(
 
     Documents are cut to fit `tokens`. The rows of a corpus stay whole and keep their ids, which judgments refer to.
     """
-    top, cutter = source.path, Cutter(tokens)
+    top = source.path
+    cutter = Cutter(tokens)
 
-    def of_corpus(path: Path) -> Iterator[Text]:
+    def read_corpus(path: Path) -> Iterator[Text]:
         for row in read_texts(source, path, columns=columns, extra=extra, header=header, keep_fields=True):
             yield replace(row, fields={"source": path.name, **row.fields})
 
-    def of_file(path: Path) -> Iterator[Text]:
+    def read_file(path: Path) -> Iterator[Text]:
         name = path.relative_to(top).as_posix() if top.is_dir() else path.name
         name = os.fsencode(name).decode(errors="backslashreplace")
         if path.suffix.lower() in READERS:
-            yield from _of_document(source, path, name, cutter)
+            yield from _split_document(source, path, name, cutter)
         elif is_table_of_texts(path, columns):
             rows = list(read_texts(source, path, columns=columns, extra=extra, keep_fields=True))
-            yield from _of_rows(rows, name, cutter)
+            yield from _split_rows(rows, name, cutter)
 
     if not top.is_dir() and not is_prose(top):
-        yield from of_corpus(top)
+        yield from read_corpus(top)
         return
     corpus = corpus_of(source, columns, header) if top.is_dir() else None
     files = files_to_read(source, corpus) if top.is_dir() else [top]
     readable = [path for path in files if path.suffix.lower() in (*READERS, *RECORD_SUFFIXES)]
-    counts, damaged = Counter[Path](), set[Path]()
+    counts = Counter[Path]()
+    damaged = set[Path]()
     for path in filter(None, [corpus, *readable]):
         problems = len(source.problems)
-        for passage in _or_rejected(source, path, of_corpus if path == corpus else of_file):
+        for passage in _read_or_reject(source, path, read_corpus if path == corpus else read_file):
             counts[path] += 1
             yield passage
         if len(source.problems) > problems:
@@ -70,7 +72,7 @@ def read_passages(
     _report(source, bool(counts), empty, sorted(set(files) - set(readable)))
 
 
-def _or_rejected(source: Source, path: Path, read: Callable[[Path], Iterator[Text]]) -> Iterator[Text]:
+def _read_or_reject(source: Source, path: Path, read: Callable[[Path], Iterator[Text]]) -> Iterator[Text]:
     try:
         yield from read(path)
     except UserError as error:
@@ -89,9 +91,9 @@ def _report(source: Source, has_passages: bool, empty: list[Path], of_other_type
         "not read, as they have no column `text`, `content` or `body` (task.columns.text names another):": tables,
         "not read, as they are not Markdown, text, HTML, PDF, .docx or records:": of_other_types,
     }
-    lines = [f"{note} {some_of(top, paths)}." for note, paths in notes.items() if paths and top.is_dir()]
-    for line in lines:
-        source.warn(f"{top}: {line}")
+    for note, paths in notes.items():
+        if paths and top.is_dir():
+            source.warn(f"{top}: {note} {some_of(top, paths)}.")
     if not has_passages and not source.problems:
         raise UserError(
             f"--data {top}: there is no document with text. "
@@ -99,8 +101,8 @@ def _report(source: Source, has_passages: bool, empty: list[Path], of_other_type
         )
 
 
-def _of_document(source: Source, path: Path, name: str, cutter: Cutter) -> Iterator[Text]:
-    """An id comes from the passage's text, so that an edit elsewhere in the file leaves it as it is."""
+def _split_document(source: Source, path: Path, name: str, cutter: Cutter) -> Iterator[Text]:
+    """Split one document. A passage's id is a hash of its text, so an edit elsewhere in the file does not change it."""
     suffix = path.suffix.lower()
     if suffix not in (".pdf", ".docx") and path.stat().st_size > MAX_MARKUP:
         raise UserError(f"it is larger than the limit of {MAX_MARKUP / 1e6:.0f} MB for one document. Split it up.")
@@ -110,24 +112,24 @@ def _of_document(source: Source, path: Path, name: str, cutter: Cutter) -> Itera
         text = join_texts(title, body)
         digest = f"{key(text) % 2**32:08x}"
         seen[digest] += 1
-        own = digest if seen[digest] == 1 else f"{digest}-{seen[digest]}"
-        shown = title or "".join(section.headings[-1:]) or Path(name).stem
+        passage_id = digest if seen[digest] == 1 else f"{digest}-{seen[digest]}"
+        shown_title = title or "".join(section.headings[-1:]) or Path(name).stem
         if section.fields is not given:  # large front matter is not copied for each passage
             given = section.fields
             fields = {**given, "source": name}
-        yield Text(f"{name}#{own}", text, str(path), shown, fields)
+        yield Text(f"{name}#{passage_id}", text, str(path), shown_title, fields)
 
 
-def _of_rows(rows: Sequence[Text], name: str, cutter: Cutter) -> Iterator[Text]:
-    """The rows of a table among the documents are cut as documents are."""
+def _split_rows(rows: Sequence[Text], name: str, cutter: Cutter) -> Iterator[Text]:
+    """Split the rows of a table that is in a folder of documents, in the same way as those documents."""
     taken = {row.id for row in rows}
     for row in rows:
         section = Section(row.text.removeprefix(row.title), (row.title,) if row.title else ())
-        shown = row.title[:LONGEST_TITLE]
+        shown_title = row.title[:LONGEST_TITLE]
         fields = {**row.fields, "file" if "source" in row.fields else "source": name}
         for number, (_, title, body) in enumerate(cutter.passages([section]), start=1):
-            own = row.id if number == 1 else f"{row.id}#{number}"
-            while number > 1 and own in taken:  # another row's id may look like a later passage's
-                own += "-"
-            taken.add(own)
-            yield Text(f"{name}#{own}", join_texts(title, body), row.place, shown, fields)
+            passage_id = row.id if number == 1 else f"{row.id}#{number}"
+            while number > 1 and passage_id in taken:  # another row's id may look like a later passage's
+                passage_id += "-"
+            taken.add(passage_id)
+            yield Text(f"{name}#{passage_id}", join_texts(title, body), row.place, shown_title, fields)

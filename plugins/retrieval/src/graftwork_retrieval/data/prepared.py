@@ -1,15 +1,16 @@
-"""Look-ups in the prepared data: a document by its key, and all positives of a query."""
+"""Looking up documents and positives in the prepared data, and collating batches from it."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from graftwork import Dataset, Item, Packing, pack
 from graftwork_retrieval.data.collections import CORPUS, key
@@ -18,48 +19,76 @@ from graftwork_retrieval.data.collections import CORPUS, key
 class Links:
     """How one split's examples refer to the corpus.
 
-    Queries and documents with equal tokens are the same to the model, so both have a hash of those, `same`.
+    Texts with equal tokens look the same to the model, so each query and document has a hash of its tokens, in the
+    column `same`. The methods below identify a query by that hash.
     """
 
     def __init__(self, dataset: Dataset) -> None:
         self.corpus = dataset.tables[CORPUS]
-        # --val may bring a document a second time; `rows` lists each once.
+        # --val may contain a document a second time. `rows` lists each document once.
         self._keys, self._rows = np.unique(self.corpus.column("key"), return_index=True)
         self.rows = np.sort(self._rows)
-        self.same = self.corpus.column("same")
+        self.token_hashes = self.corpus.column("same")
         self.positives = self.find(dataset.column("positive"))
         """The corpus row of each example's positive."""
-        # The passage that a synthetic query is taken from answers it too.
+        # The passage that a synthetic query was quoted from also counts as a positive.
         quotes = np.flatnonzero(dataset.column("quoted") != dataset.column("positive"))
-        asked = dataset.column("same")
-        queries = np.concatenate([asked, asked[quotes], asked.repeat(dataset.lengths("alike"))])
+        query_hashes = dataset.column("same")
+        queries = np.concatenate([query_hashes, query_hashes[quotes], query_hashes.repeat(dataset.lengths("alike"))])
         order = np.argsort(queries, kind="stable")
         self._queries = queries[order]
         others = self.find(np.append(dataset.column("quoted")[quotes], dataset.column("alike")))
-        self._answers = np.append(self.positives, others)[order]
-        self.relevant = np.unique(self._answers)
-        origins, lengths = dataset.origins(), dataset.lengths("negatives")
-        listings = dataset.column("listing") * (origins[-1] + 1) + origins  # each --data numbers its own
+        self._all_positives = np.append(self.positives, others)[order]
+        self.relevant = np.unique(self._all_positives)
+        origins = dataset.origins()
+        lengths = dataset.lengths("negatives")
+        listings = dataset.column("listing") * (origins[-1] + 1) + origins  # unique across datasets
         longest_first = np.lexsort((-lengths, listings))
-        self.holders = longest_first[np.searchsorted(listings[longest_first], listings)]
-        """For each example, the one whose field `negatives` has its list."""
-        self.listed = lengths[self.holders]
+        self.list_owners = longest_first[np.searchsorted(listings[longest_first], listings)]
+        """For each example, the example that stores its list of negatives. A shared list is stored only once."""
+        self.listed = lengths[self.list_owners]
         """How many negatives each example lists."""
         self.is_scored = ~np.isnan(dataset.column("similarity"))
         """Whether each example is a scored pair, whose passage need not be relevant."""
-        self.is_made_up = dataset.column("made_up")
+        self.is_synthetic = dataset.column("made_up")
         self.has_scores = bool(self.is_scored.any())
         self.has_teacher = bool(len(dataset.column("negative_scores")))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         return self._rows[np.searchsorted(self._keys, keys)]
 
-    def known(self, query: int) -> np.ndarray:
-        """The corpus rows of every positive of the query whose `same` is given."""
-        return self._answers[np.searchsorted(self._queries, query) : np.searchsorted(self._queries, query, "right")]
+    def positives_of(self, query: int) -> np.ndarray:
+        """The corpus rows of all positives of a query."""
+        return self._all_positives[
+            np.searchsorted(self._queries, query) : np.searchsorted(self._queries, query, "right")
+        ]
 
     def tokens(self, rows: Sequence[int] | np.ndarray) -> list[np.ndarray]:
         return [self.corpus.get("tokens", row) for row in rows]
+
+    def texts(self, rows: Iterable[int]) -> list[str]:
+        return [self.corpus.get("text", row) for row in rows]
+
+    def is_positive(self, rows: np.ndarray, query: int) -> np.ndarray:
+        """Whether each of the corpus `rows` is a positive of the query, or has the same tokens as one."""
+        return np.isin(self.token_hashes[rows], self.token_hashes[self.positives_of(query)])
+
+    def usable_as_negative(self, rows: np.ndarray, query: int) -> np.ndarray:
+        """Whether each of the corpus `rows` is neither a positive of the query nor a copy of an earlier row."""
+        is_first = np.zeros(len(rows), bool)
+        is_first[np.unique(self.token_hashes[rows], return_index=True)[1]] = True
+        return is_first & ~self.is_positive(rows, query)
+
+    def has_negative(self, rows: np.ndarray) -> bool:
+        """Whether any of the corpus `rows` could be a negative for some query."""
+        distinct = len(np.unique(self.token_hashes[rows]))
+        return any(
+            len(np.unique(self.token_hashes[self.positives_of(query)])) < distinct for query in np.unique(self._queries)
+        )
+
+    def listed_per_epoch(self, limit: int | None) -> np.ndarray:
+        """How many of its listed negatives each example uses in one epoch."""
+        return self.listed if limit is None else np.minimum(self.listed, limit)
 
 
 @functools.lru_cache(maxsize=16)
@@ -90,23 +119,26 @@ class Texts:
 
 @dataclass
 class Batch:
-    """B pairs over P different passages."""
+    """A batch of B (query, positive) pairs, with P distinct passages."""
 
     queries: Texts
     passages: Texts
     passage_keys: Tensor  # [P]
-    variants: Tensor  # [P]: like the keys, but different for each quotation that was cut out of a passage
-    positives: Tensor  # [B]: each pair's passage
-    known: Tensor  # [B, K]: the sorted keys of all positives of each pair's query, the last repeated to fill the row
-    similarities: Tensor | None = None  # [B]: of scored pairs, NaN for the others; None if the data has none
+    variants: Tensor  # [P]: like the keys, but distinct for each quotation that was removed from a passage
+    positives: Tensor  # [B]: the index of each pair's positive among the passages
+    known: Tensor  # [B, K]: the sorted keys of all positives of each query, padded by repeating the last
+    similarities: Tensor | None = None  # [B]: the scores of scored pairs, NaN for others; None if there are none
     groups: Tensor | None = None  # [B, G]: each pair's positive and then its own negatives; None without a teacher
     teacher: Tensor | None = None  # [B, G]: their scores, NaN where there is none
 
 
 def group_of(index: int, dataset: Dataset, shared: Mapping[str, Any], limit: int | None) -> tuple[np.ndarray, Any]:
-    """The corpus rows of an example's positive and its negatives of this epoch, and the data's scores of the first."""
+    """Return the corpus rows of an example's positive and of its negatives in this epoch.
+
+    Also return the data's teacher scores for the positive and the listed negatives.
+    """
     links = links_of(dataset)
-    listed, scores = (dataset.get(name, links.holders[index]) for name in ("negatives", "negative_scores"))
+    listed, scores = (dataset.get(name, links.list_owners[index]) for name in ("negatives", "negative_scores"))
     if limit is not None and len(listed) > limit:
         listed, scores = (np.roll(each, -int(shared.get("epoch", 0)) * limit)[:limit] for each in (listed, scores))
     mined = shared["mined"][index].numpy() if "mined" in shared else listed[:0]
@@ -114,25 +146,25 @@ def group_of(index: int, dataset: Dataset, shared: Mapping[str, Any], limit: int
     return rows, np.append(dataset.get("score", index), scores)
 
 
-def _padded(rows: Sequence[np.ndarray], width: int, filling: float) -> Tensor:
-    return torch.from_numpy(np.stack([np.pad(row, (0, width - len(row)), constant_values=filling) for row in rows]))
-
-
 def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -> Batch:
-    links, shared = links_of(dataset), dataset.shared
+    links = links_of(dataset)
+    shared = dataset.shared
     indices = [item.index for item in items]
     groups, scores = zip(*(group_of(index, dataset, shared, listed_limit) for index in indices), strict=True)
     sizes = [len(group) for group in groups]
-    rows, starts = np.concatenate(groups), np.cumsum([0, *sizes[:-1]])  # each group starts with its positive
-    # A passage without a query's quotation is a variant of its own, whichever other queries this process has.
+    rows = np.concatenate(groups)
+    starts = np.cumsum([0, *sizes[:-1]])  # each group starts with its positive
+    # A passage with a query's quotation removed gets its own key, which does not depend on the rest of the batch.
     clozes = {start: item["rest"] for start, item in zip(starts, items, strict=True) if item.step and len(item["rest"])}
-    keys, variants = links.same[rows], links.same[rows]
+    keys = links.token_hashes[rows]
+    variants = links.token_hashes[rows]
     for start, tokens in clozes.items():
         variants[start] = key(str(keys[start]), tokens.tobytes())
     _, first, place = np.unique(variants, return_index=True, return_inverse=True)
     passages = [clozes[at] if at in clozes else links.corpus.get("tokens", rows[at]) for at in first]
-    order = np.argsort([-len(tokens) for tokens in passages], kind="stable")  # equal lengths share a call of attention
-    known = [np.sort(links.same[links.known(item["same"])]) for item in items]
+    # Sort by length, so that passages of equal length share one attention call.
+    order = np.argsort([-len(tokens) for tokens in passages], kind="stable")
+    known = [np.sort(links.token_hashes[links.positives_of(item["same"])]) for item in items]
     widest = max(map(len, known))
     places = np.argsort(order)[place]
     batch = Batch(
@@ -146,9 +178,9 @@ def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -
     if links.has_scores:
         batch.similarities = torch.from_numpy(dataset.column("similarity")[indices])
     if "teacher" in shared or links.has_teacher:
-        batch.groups = _padded(np.split(places, starts[1:]), max(sizes), 0)
+        batch.groups = pad_sequence(list(torch.from_numpy(places).split(sizes)), batch_first=True)
         if "teacher" in shared:
             batch.teacher = shared["teacher"][indices, : max(sizes)]
         else:
-            batch.teacher = _padded(scores, max(sizes), np.nan)
+            batch.teacher = pad_sequence(list(map(torch.from_numpy, scores)), batch_first=True, padding_value=np.nan)
     return batch

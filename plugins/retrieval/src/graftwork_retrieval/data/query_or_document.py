@@ -1,4 +1,4 @@
-"""Whether a row to predict is a query or a document, and its text."""
+"""Deciding whether a row for `predict` is a query or a document."""
 
 from __future__ import annotations
 
@@ -16,20 +16,23 @@ _FIELDS: dict[str, Side] = {
 }
 
 
-def side_and_text(row: Record, asked: Side | None, recipe: Recipe, settings: EncoderSettings) -> tuple[Side, str]:
-    """White space is kept, as an export keeps it. A prefix that the text came with is never put behind another."""
-    fields = sorted((name for name in _FIELDS if row.get(name) is not None), key=lambda name: _FIELDS[name] != asked)
+def side_and_text(row: Record, requested: Side | None, recipe: Recipe, settings: EncoderSettings) -> tuple[Side, str]:
+    """Return a row's side and text. White space is kept, as in exports, and a text never ends up with two prefixes."""
+    fields = sorted(
+        (name for name in _FIELDS if row.get(name) is not None), key=lambda name: _FIELDS[name] != requested
+    )
     if not fields or not row.text(fields[0]):
         raise UserError(f'{row.place}: there is no text to embed. Give a field "text", "query" or "document".')
     name = fields[0]
     text = row[name] if isinstance(row[name], str) else row.text(name)
-    side = asked or _FIELDS[name]
+    side = requested or _FIELDS[name]
 
     other: Side = "document" if side == "query" else "query"
-    own_prefix, other_prefix = recipe.towers[side].prefix, recipe.towers[other].prefix
+    own_prefix = recipe.towers[side].prefix
+    other_prefix = recipe.towers[other].prefix
     has_own = text.startswith(own_prefix) and len(own_prefix) >= len(other_prefix)
     if other_prefix and text.startswith(other_prefix) and not has_own:
-        if asked is None and name == "text":
+        if requested is None and name == "text":
             side = other
         elif own_prefix:
             text = text.removeprefix(other_prefix)

@@ -1,6 +1,6 @@
-"""Any layout to the same examples: (query, positive) pairs that refer to a side table of documents.
+"""Turning any layout into the same examples: (query, positive) pairs that refer to a side table of documents.
 
-A query's listed negatives are written out with one of its pairs only. All that have them share a number, `listing`.
+A query's list of negatives is stored with only one of its pairs. The pairs that share it have the same `listing`.
 """
 
 from __future__ import annotations
@@ -22,16 +22,20 @@ if TYPE_CHECKING:
     from graftwork_retrieval.pretrained.tokens import Tokens
 
 UNMATCHED = "unmatched"
-"""Judgments that make no example, because their document is missing or not relevant. They count in the metrics."""
+"""The side table of judgments whose document is missing or irrelevant.
 
-_SPELT_OUT = 2_000_000
-"""Up to so many of one query's positives times its negatives, each pair's fingerprint has the whole list."""
+They are not trained on, but count in metrics.
+"""
+
+_MAX_FINGERPRINTED = 2_000_000
+"""If a query's positives times its negatives exceed this, its pairs' fingerprints use a hash of the list of negatives.
+"""
 
 
 def read(
     source: Source, settings: EncoderSettings, tokens: Callable[[], Tokens | None] = lambda: None
 ) -> Iterator[Example]:
-    """`tokens` is asked only where documents are to be cut into passages."""
+    """Read the examples of a dataset. `tokens` is called only if documents must be split into passages."""
     layouts = list(graftwork.components("retrieval_layout").values())
     data = DataFile(source, source.path, None, settings, layouts, tokens)
     layout = data.layout()
@@ -41,7 +45,7 @@ def read(
     if corpus:
         yield from pairs.documents.read(data, corpus, layout.rows())
     for row in layout.rows():
-        yield from pairs.of(row)
+        yield from pairs.examples_of(row)
     for passage in own_documents:
         if "\0" in passage.id:
             source.reject(str(source.path), NUL_IN_ID)
@@ -52,24 +56,26 @@ def read(
 
 @dataclass
 class _Listing:
-    """A list of negatives, looked up."""
+    """A list of negatives, resolved to documents."""
 
     number: int
     found: Mapping[Found, float | None]
-    """With a teacher's scores."""
+    """Each document, with its teacher score if there is one."""
     content: list[int] | int
     is_written: bool = False
 
 
 class _Pairs:
     def __init__(self, source: Source, has_corpus: bool) -> None:
-        self.source, self.has_corpus, self.documents = source, has_corpus, Documents()
+        self.source = source
+        self.has_corpus = has_corpus
+        self.documents = Documents()
         self._numbers = itertools.count()
         self._shared: dict[int, tuple[SharedNegatives, _Listing]] = {}
         self._missing: list[tuple[str, str]] = []
         self._without_positive = 0
 
-    def of(self, row: Judged) -> Iterator[Example]:
+    def examples_of(self, row: Judged) -> Iterator[Example]:
         _, listing = self._shared.get(id(row.negatives), (None, None))
         new = row.positives if listing else [*row.positives, *row.negatives]
         if "\0" in row.id or any("\0" in passage.id for passage in new):
@@ -99,23 +105,28 @@ class _Pairs:
         query = {"query": row.query, "query_id": row.id or f"{key(row.query) % 2**64:016x}", "prefix": row.prefix}
         for passage, found in positives:
             if found:
-                negatives = [] if listing.is_written else [identity for identity, _ in listing.found]
-                scores = [] if listing.is_written or passage.score is None else list(listing.found.values())
-                listing.is_written = True
-                own: dict[str, Any] = {"positive": found[0], "grade": passage.grade, "listing": listing.number}
-                content: list[Any] = [row.query, row.prefix, found[1], passage.grade, listing.content]
-                own |= {"negatives": negatives, "score": passage.score, "negative_scores": scores}
                 for other in passage.alike:
                     yield from self.documents.add(other, row.place, used=False)
-                own["alike"] = [(self.documents.find(other) or found)[0] for other in passage.alike]
-                own["similarity"] = row.similarity
-                own["made_from"] = (passage.text or "") if row.made_from else ""
-                own["quoted"] = (quoted or found)[0]
+                scores = [] if listing.is_written or passage.score is None else list(listing.found.values())
+                pair = {
+                    "positive": found.key,
+                    "grade": passage.grade,
+                    "listing": listing.number,
+                    "negatives": [] if listing.is_written else [negative.key for negative in listing.found],
+                    "score": passage.score,
+                    "negative_scores": scores,
+                    "alike": [(self.documents.find(other) or found).key for other in passage.alike],
+                    "similarity": row.similarity,
+                    "made_from": (passage.text or "") if row.made_from else "",
+                    "quoted": (quoted or found).key,
+                }
+                listing.is_written = True
+                content: list[Any] = [row.query, row.prefix, found.text_hash, passage.grade, listing.content]
                 if row.similarity is not None or (passage.score is not None and listing.found):
                     content += [row.similarity, passage.score, scores]
-                # Held out by passage: another synthetic query of the same one would give the answer away.
+                # Synthetic queries are held out by passage. Otherwise, training would see the validation passages.
                 group = passage.text if row.made_from else row.query
-                yield Example(query | own, row.place, row.split, group, content)
+                yield Example(query | pair, row.place, row.split, group, content)
 
         unmatched = [passage for passage, found in positives if not found]
         if not row.positives:
@@ -142,7 +153,6 @@ class _Pairs:
         return found
 
     def _list(self, found: Mapping[Found, float | None], positives: int) -> _Listing:
-        contents = [content for _, content in found]
-        if positives * len(contents) > _SPELT_OUT:
-            return _Listing(next(self._numbers), found, key(str(contents)))
-        return _Listing(next(self._numbers), found, contents)
+        hashes = [document.text_hash for document in found]
+        content = key(str(hashes)) if positives * len(hashes) > _MAX_FINGERPRINTED else hashes
+        return _Listing(next(self._numbers), found, content)

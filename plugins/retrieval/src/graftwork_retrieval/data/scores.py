@@ -1,4 +1,4 @@
-"""The numbers in a table: how similar a pair is, and what a teacher made of each passage."""
+"""Reading the scores in a table: the similarity of a pair, and a teacher's score for each passage."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LISTS = ("scores", "teacher_scores", "label", "labels")
 
 
 def parse_score(value: Any) -> float | None:
-    """With a decimal point or comma."""
+    """Parse a finite number with a decimal point or comma, or return `None`."""
     with suppress(ValueError):
         if math.isfinite(score := float(re.sub(r"^([+-]?\d*),(\d+)$", r"\1.\2", str(value).strip()))):
             return score
@@ -27,39 +27,46 @@ def parse_score(value: Any) -> float | None:
 
 
 def find_ratings(rows: Iterable[Record], columns: Sequence[str]) -> str | None:
-    """A column that is named as ratings are, and mostly holds numbers: more than two, or fractions."""
+    """Find a column with a name such as `score` that mostly holds numbers, with fractions or more than two values."""
     for name in (name for name in RATINGS if name in columns):
         values = [parse_score(row.get(name)) for row in rows]
         numbers = {value for value in values if value is not None}
         has_fractions = any(number % 1 for number in numbers)
-        # Whole numbers in a column `label` are as often classes.
+        # Whole numbers in a column named `label` could just as well be classes.
         if 2 * values.count(None) < len(values) and (has_fractions or (len(numbers) > 2 and name != "label")):
             return name
     return None
 
 
 class TeacherScores:
-    """Where a table has them: beside each column of passages, in one list for the row, or in each passage."""
+    """A table's teacher scores: in a column beside each passage column, in one list per row, or in each passage."""
 
-    def __init__(self, first: Record, columns: Sequence[str], of_passages: Sequence[str], stated: str | None) -> None:
-        self.of_passages, self.beside, self.whole, self.inner = of_passages, dict[str, str](), None, None
-        if stated is None and len(of_passages) > 1:
-            fits = {name: [c for c in (f"{name}_scores", f"{name}_score") if c in columns] for name in of_passages}
+    def __init__(
+        self, first: Record, columns: Sequence[str], passage_columns: Sequence[str], stated: str | None
+    ) -> None:
+        self.passage_columns = passage_columns
+        self.score_columns = dict[str, str]()
+        self.list_column = None
+        self.passage_field = None
+        if stated is None and len(passage_columns) > 1:
+            fits = {name: [c for c in (f"{name}_scores", f"{name}_score") if c in columns] for name in passage_columns}
             if all(fits.values()):
-                self.beside = {name: found[0] for name, found in fits.items()}
+                self.score_columns = {name: found[0] for name, found in fits.items()}
             else:
-                self.whole = next((name for name in _LISTS if len(_listed(first.get(name))) > 1), None)
+                self.list_column = next((name for name in _LISTS if len(_listed(first.get(name))) > 1), None)
         elif stated in columns:
-            self.whole = stated
+            self.list_column = stated
         elif stated:
-            self.inner = stated
-        self.columns = [*self.beside.values(), *filter(None, [self.whole])]
+            self.passage_field = stated
+        self.columns = [*self.score_columns.values(), *filter(None, [self.list_column])]
 
     def add_to(self, record: Record, passages: list[Passage]) -> list[Passage]:
-        """`passages` are the row's positives and then its negatives. A row may have no scores at all."""
-        if self.inner:
-            objects = [entry for name in self.of_passages for entry in entries(record, name, False) if entry]
-            values = [Record(entry).get(self.inner) if isinstance(entry, Mapping) else None for entry in objects]
+        """Return the row's `passages`, positives first, with their scores. A row may have no scores at all."""
+        if self.passage_field:
+            objects = [entry for name in self.passage_columns for entry in entries(record, name, False) if entry]
+            values = [
+                Record(entry).get(self.passage_field) if isinstance(entry, Mapping) else None for entry in objects
+            ]
         else:
             values = [value for name in self.columns for value in _listed(record.get(name))]
         if not values:
@@ -67,10 +74,10 @@ class TeacherScores:
         scores = [parse_score(value) for value in values]
         counts_fit = all(
             len(_listed(record.get(column))) == sum(map(bool, entries(record, name, False)))
-            for name, column in self.beside.items()
+            for name, column in self.score_columns.items()
         )
         if len(scores) != len(passages) or None in scores or not counts_fit:
-            where = " and ".join(f'"{name}"' for name in self.columns or [self.inner or ""])
+            where = " and ".join(f'"{name}"' for name in self.columns or [self.passage_field or ""])
             raise UserError(
                 f"the teacher's scores in {where} are not one number for each of the {len(passages)} passages. "
                 "Fix the row, or set task.columns.teacher= (empty) to use no scores."

@@ -1,4 +1,4 @@
-"""Which files of a folder hold its documents. No file's name or type hides the documents beside it."""
+"""Choosing which files in a folder are its documents. No file's name or type causes other documents to be skipped."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _NOTES = ("readme", "source", "license", "licence", "notice")
 
 
 def files_to_read(source: Source, corpus: Path | None) -> list[Path]:
-    """All but the corpus itself. A dataset's queries, judgments and notes are left out, and named."""
+    """The files to read besides the corpus. A dataset's queries, judgments and notes are skipped, with a message."""
     top = source.path
     files = [path for path in files_in(source) if not _is_part_of(corpus, path)]
     if corpus is None:
@@ -33,7 +33,7 @@ def files_to_read(source: Source, corpus: Path | None) -> list[Path]:
 
 
 def corpus_of(source: Source, columns: Mapping[str, str] | None, header: Sequence[str]) -> Path | None:
-    """The table of a folder whose rows stay whole and keep their ids, if there is one."""
+    """Find the folder's corpus, if it has one: the table whose rows are not split and keep their ids."""
     documents = documents_in(source)
     named = [path for path in entries(source, source.path) if first_name(path) in CORPUS_NAMES]
     files = [path for path in named if path.is_file() and may_be_data(path)]
@@ -77,13 +77,13 @@ def split_in(path: Path, top: Path) -> str | None:
 
 
 def is_prose(path: Path) -> bool:
-    """Given alone, a .txt is a list."""
+    """Whether a file is one document. A .txt that is given on its own is a list of texts instead."""
     return path.suffix.lower() in READERS and path.suffix.lower() != ".txt"
 
 
 def _is_note(path: Path) -> bool:
-    is_of_hugging_face = path.name in ("dataset_info.json", "dataset_dict.json", "state.json")
-    return path.stem.lower() in _NOTES or is_of_hugging_face
+    is_hugging_face_metadata = path.name in ("dataset_info.json", "dataset_dict.json", "state.json")
+    return path.stem.lower() in _NOTES or is_hugging_face_metadata
 
 
 def _is_part_of(corpus: Path | None, path: Path) -> bool:

@@ -10,14 +10,14 @@ _TREC_NAMES = {"ndcg": "ndcg_cut", "map": "map_cut", "recall": "recall", "precis
 
 
 def in_trec_order(scores: Mapping[str, float]) -> list[tuple[str, float]]:
-    """By score in single precision, then by id, both descending."""
+    """Sort hits as trec_eval does: by single-precision score and then by id, both descending."""
     return sorted(scores.items(), key=lambda hit: (float(np.float32(hit[1])), hit[0].encode()), reverse=True)
 
 
 def per_query(
     judgments: Sequence[Mapping[str, int]], rankings: Sequence[Mapping[str, float]], names: Iterable[str]
 ) -> dict[str, np.ndarray]:
-    """Each of `names` (`ndcg@10`) for each query. A query that found nothing scores 0."""
+    """Compute each metric in `names`, such as `ndcg@10`, for each query. A query without hits scores 0."""
     import pytrec_eval
 
     qrels = {str(number): dict(judged) for number, judged in enumerate(judgments)}
@@ -25,15 +25,15 @@ def per_query(
     metrics = {}
     for name in names:
         measure, depth = name.split("@")
-        asked = "recip_rank" if measure == "mrr" else f"{_TREC_NAMES[measure]}.{depth}"  # recip_rank has no depth
+        trec_name = "recip_rank" if measure == "mrr" else f"{_TREC_NAMES[measure]}.{depth}"  # recip_rank has no depth
         run = {str(number): dict(hits[: int(depth)]) for number, hits in enumerate(ordered) if hits}
-        results = pytrec_eval.RelevanceEvaluator(qrels, {asked}).evaluate(run)
-        metrics[name] = np.array([results.get(query, {}).get(asked.replace(".", "_"), 0.0) for query in qrels])
+        results = pytrec_eval.RelevanceEvaluator(qrels, {trec_name}).evaluate(run)
+        metrics[name] = np.array([results.get(query, {}).get(trec_name.replace(".", "_"), 0.0) for query in qrels])
     return metrics
 
 
 def once_per_label(ranking: Mapping[str, float], labels: Mapping[str, str]) -> dict[str, float]:
-    """`labels` has the label of each passage that stands for one. Only its best passage is given its name."""
+    """Rename each label's best passage to the label, so that a label counts once. `labels` maps passages to labels."""
     renamed: dict[str, float] = {}
     for name, score in in_trec_order(ranking):
         label = labels.get(name, name)
@@ -41,8 +41,8 @@ def once_per_label(ranking: Mapping[str, float], labels: Mapping[str, str]) -> d
     return renamed
 
 
-def compared(gains: np.ndarray) -> tuple[str, str]:
-    """The gain on each query -> such as "better than", and the mean gain with its interval."""
+def describe_gain(gains: np.ndarray) -> tuple[str, str]:
+    """From the gain on each query, return a phrase such as "better than", and the mean gain with its interval."""
     low, high = paired_interval(gains)
     comparison = "not significantly different from"
     if low > 0:

@@ -39,7 +39,7 @@ _NAMES = {
     "norm": "layer_output_norm",
 }
 _TEXTS = [*export.TEXTS[:3], "a long text, 12 words " * 3 + "and its end"]
-"""llama.cpp refuses a text that is too long, where others cut it."""
+"""These are short, because llama.cpp refuses a long text instead of truncating it."""
 
 
 class GgufExporter(Exporter):
@@ -53,21 +53,22 @@ class GgufExporter(Exporter):
         task: Any = run.task
         model: Any = run.merged()
         tower = model.tower("document")
-        weights, about = bert_weights(tower.encoder)
-        (inner, width), positions = weights["layers.0.up.weight"].shape, len(weights["positions.weight"])
+        weights, sizes = bert_weights(tower.encoder)
+        inner, width = weights["layers.0.up.weight"].shape
         writer = gguf.GGUFWriter(path, "bert")
         writer.add_file_type(gguf.LlamaFileType.ALL_F32)
-        writer.add_context_length(positions)
+        writer.add_context_length(len(weights["positions.weight"]))
         writer.add_embedding_length(width)
         writer.add_feed_forward_length(inner)
-        writer.add_block_count(about["layers"])
-        writer.add_head_count(about["heads"])
-        writer.add_layer_norm_eps(about["epsilon"])
+        writer.add_block_count(sizes["layers"])
+        writer.add_head_count(sizes["heads"])
+        writer.add_layer_norm_eps(sizes["epsilon"])
         writer.add_causal_attention(False)
         writer.add_pooling_type(gguf.PoolingType[tower.pooling[0].upper()])
         _add_tokenizer(writer, task.tokenizer, len(weights["words.weight"]))
         writer.add_token_type_count(2)
-        writer.add_tensor("token_types.weight", np.zeros((2, width), np.float32))  # the first is in the positions
+        # The first token type's embedding has been added to the position embeddings.
+        writer.add_tensor("token_types.weight", np.zeros((2, width), np.float32))
         for name, weight in weights.items():
             writer.add_tensor(_gguf_name(name), weight.detach().contiguous().numpy())
         writer.write_header_to_file()
@@ -83,25 +84,27 @@ class GgufExporter(Exporter):
         with run.inferring():
             trained = task.embed(run.model, _TEXTS, "document")
         if shutil.which(_PROGRAM):
-            found = _by_llama_cpp(path, [task.recipe.towers["document"].prefix + text for text in _TEXTS])
+            found = _embed_with_llama_cpp(path, [task.recipe.towers["document"].prefix + text for text in _TEXTS])
         else:
             log.info(
                 "%s of llama.cpp is not installed, so the file's weights are checked, and not its tokenizer.", _PROGRAM
             )
-            found = _by_reading_back(path, run)
+            found = _embed_with_stored_weights(path, run)
         return relative_error(F.normalize(found, dim=1) if task.recipe.cosine else found, trained)
 
 
 def fits_gguf(task: Any) -> bool:
-    """Whether the run is one BERT or its like, with mean or first-token pooling and nothing after that."""
-    tower, tokens = task.recipe.towers["document"], task.tokens["document"]
+    """Whether the run is a single BERT-like encoder with mean or first-token pooling, and no layers after that."""
+    tower = task.recipe.towers["document"]
+    tokens = task.tokens["document"]
     has_more = (
         task.recipe.separate or tower.stages or tower.chat or task.settings.layer_norm or task.settings.projection
     )
     if has_more or tower.pooling not in (("mean",), ("cls",)) or not tower.pools_prefix or not tokens.tokenizer.is_fast:
         return False
-    config, tokenizer = load_encoder_config(task.base, tower.folder, tower.adapted), tokens.tokenizer
-    # llama.cpp lowers the case of every text for a WordPiece tokenizer.
+    config = load_encoder_config(task.base, tower.folder, tower.adapted)
+    tokenizer = tokens.tokenizer
+    # With a WordPiece tokenizer, llama.cpp converts every text to lower case.
     is_word_piece = type(tokenizer.backend_tokenizer.model).__name__ == "WordPiece"
     is_cased = is_word_piece and tokenizer.tokenize("A") != tokenizer.tokenize("a")
     return config.model_type in ARCHITECTURES and config.hidden_act == "gelu" and not is_cased
@@ -117,13 +120,14 @@ def _gguf_name(name: str) -> str:
 def _add_tokenizer(writer: Any, tokenizer: Any, size: int) -> None:
     from gguf import TokenType
 
-    stated = json.loads(tokenizer.backend_tokenizer.to_str())
-    model, special = stated["model"], set(tokenizer.all_special_ids)
-    normalizers = (stated["normalizer"] or {}).get("normalizers") or [stated["normalizer"] or {}]
+    saved = json.loads(tokenizer.backend_tokenizer.to_str())
+    model = saved["model"]
+    special = set(tokenizer.all_special_ids)
+    normalizers = (saved["normalizer"] or {}).get("normalizers") or [saved["normalizer"] or {}]
     tokens = [token or f"[PAD{row}]" for row, token in enumerate(tokenizer.convert_ids_to_tokens(list(range(size))))]
     if model["type"] == "WordPiece":
         writer.add_tokenizer_model("bert")
-        # llama.cpp marks the start of a word, where WordPiece marks what continues one.
+        # llama.cpp marks the tokens that start a word, whereas WordPiece marks those that continue one.
         marked = (token[2:] if token.startswith("##") else f"▁{token}" for token in tokens)
         tokens = [tokens[row] if row in special else token for row, token in enumerate(marked)]
     elif model["type"] == "Unigram":
@@ -152,27 +156,27 @@ def _add_tokenizer(writer: Any, tokenizer: Any, size: int) -> None:
     writer.add_add_eos_token(True)
 
 
-def _by_llama_cpp(path: Path, texts: list[str]) -> Tensor:
+def _embed_with_llama_cpp(path: Path, texts: list[str]) -> Tensor:
     with tempfile.TemporaryDirectory() as folder:
         (prompts := Path(folder, "texts.txt")).write_text("\n".join(texts), encoding="utf-8", newline="")
         options = ["--embd-output-format", "array", "--embd-normalize", "-1", "--parallel", "1"]
         done = subprocess.run([_PROGRAM, "-m", path, "-f", prompts, *options], capture_output=True, check=False)
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().splitlines()[-3:]
-        raise UserError(f"--format gguf: {_PROGRAM} cannot run the export ({' '.join(said)}). Update llama.cpp.")
+        message = done.stderr.decode(errors="replace").strip().splitlines()[-3:]
+        raise UserError(f"--format gguf: {_PROGRAM} cannot run the export ({' '.join(message)}). Update llama.cpp.")
     log.info("The export was run by llama.cpp.")
     return torch.tensor(json.loads(done.stdout))
 
 
 @torch.no_grad()
-def _by_reading_back(path: Path, run: Run) -> Tensor:
+def _embed_with_stored_weights(path: Path, run: Run) -> Tensor:
     from gguf import GGUFReader
 
     task: Any = run.task
-    plain: Any = run.merged()
-    tower = plain.tower("document")
-    expected, about = bert_weights(tower.encoder)
+    merged: Any = run.merged()
+    tower = merged.tower("document")
+    expected, sizes = bert_weights(tower.encoder)
     stored = {tensor.name: torch.tensor(tensor.data) for tensor in GGUFReader(path).tensors}
-    bert = Bert({name: stored[_gguf_name(name)] for name in expected}, about)
+    bert = Bert({name: stored[_gguf_name(name)] for name in expected}, sizes)
     ids, packing = pack(task.tokens["document"](_TEXTS)[0])
     return pool_packed(bert(ids.long(), packing), tower.pooling, packing, 0)

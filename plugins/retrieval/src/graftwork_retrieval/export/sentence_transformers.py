@@ -1,8 +1,7 @@
-"""A sentence-transformers folder, in the older spelling that every release reads where that can state the model."""
+"""A sentence-transformers folder. Where possible, it uses the older config keys, which every release can read."""
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import nn
 from graftwork import Exporter, Run
 from graftwork_hf import quiet, save_for_export
 from graftwork_retrieval import export
+from graftwork_retrieval.export import write_json
 from graftwork_retrieval.export.card import model_card
 from graftwork_retrieval.model import Dense, LayerNorm, Normalize, Tower, Truncate
 from graftwork_retrieval.pretrained.recipe import POOLING_FLAGS, SIDES, TowerRecipe
@@ -24,35 +24,31 @@ class SentenceTransformersExporter(Exporter):
         export.require("sentence-transformers", "sentence_transformers")
         task: Any = run.task
         model: Any = run.merged()
-        recipe, routes = task.recipe, {}
+        recipe = task.recipe
         path.mkdir()
-        # One tower with two lengths needs a route for each, too.
-        if routed := recipe.separate or len({tower.max_length for tower in recipe.towers.values()}) > 1:
+        # A shared tower also needs two routes if queries and documents have different lengths.
+        if recipe.separate or recipe.towers["query"].max_length != recipe.towers["document"].max_length:
             routes = {
                 side: _write_tower(path, f"{side}_", model.tower(side), task.tokens[side], recipe.cosine)
                 for side in SIDES
             }
+            kinds = routes["query"] | routes["document"]
             router = {
-                "types": {folder: kind for route in routes.values() for folder, kind in route.items()},
+                "types": {folder: export.MODULE_PREFIX + kind for folder, kind in kinds.items()},
                 "structure": {side: list(route) for side, route in routes.items()},
                 "parameters": {"default_route": "document", "allow_empty_key": True},
             }
-            _write_json(path / "router_config.json", router)
-        modules = (
-            {"": _type("Router")}
-            if routed
-            else _write_tower(path, "", model.tower("query"), task.tokens["document"], recipe.cosine)
-        )
-        listed = [
-            {"idx": i, "name": str(i), "path": folder, "type": kind} for i, (folder, kind) in enumerate(modules.items())
-        ]
-        _write_json(path / "modules.json", listed)
-        about = {
+            write_json(path / "router_config.json", router)
+            modules = {"": "Router"}
+        else:
+            modules = _write_tower(path, "", model.tower("query"), task.tokens["document"], recipe.cosine)
+        export.write_module_list(path, modules)
+        config = {
             "prompts": {side: recipe.towers[side].prefix for side in SIDES},
             "default_prompt_name": None,
             "similarity_fn_name": "cosine" if recipe.cosine else "dot",
         }
-        _write_json(path / "config_sentence_transformers.json", about)
+        write_json(path / "config_sentence_transformers.json", config)
         (path / "README.md").write_text(model_card(run, model.width), encoding="utf-8")
 
     def verify(self, run: Run, path: Path) -> float:
@@ -66,18 +62,10 @@ class SentenceTransformersExporter(Exporter):
         return max(export.difference(run, side, encoders[side](export.TEXTS, convert_to_tensor=True)) for side in SIDES)
 
 
-def _type(kind: str) -> str:
-    return f"sentence_transformers.models.{kind}"
-
-
-def _write_json(path: Path, value: Any) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
 def _write_tower(root: Path, route: str, tower: Tower, tokens: Tokens, cosine: bool) -> dict[str, str]:
-    """Returns each module's folder and type, in order."""
-    recipe, first = tokens.recipe, f"{route}0_Transformer" if route else ""
+    """Write one tower's modules, and return the folder and class name of each, in order."""
+    recipe = tokens.recipe
+    first = f"{route}0_Transformer" if route else ""
     if list(tower.pooling) != [mode for mode in POOLING_FLAGS if mode in tower.pooling]:
         pooling: dict[str, Any] = {
             "embedding_dimension": tower.encoder.config.hidden_size,
@@ -87,26 +75,26 @@ def _write_tower(root: Path, route: str, tower: Tower, tokens: Tokens, cosine: b
         pooling = {"word_embedding_dimension": tower.encoder.config.hidden_size}
         pooling |= {flag: mode in tower.pooling for mode, flag in POOLING_FLAGS.items()}
     save_for_export(root / first, tower.encoder, tokens.for_export())
-    _write_json(root / first / "sentence_bert_config.json", _transformer_config(recipe))
-    _write_json(root / f"{route}1_Pooling" / "config.json", pooling | {"include_prompt": recipe.pools_prefix})
+    write_json(root / first / "sentence_bert_config.json", _transformer_config(recipe))
+    write_json(root / f"{route}1_Pooling" / "config.json", pooling | {"include_prompt": recipe.pools_prefix})
 
-    modules = {first: _type("Transformer"), f"{route}1_Pooling": _type("Pooling")}
+    modules = {first: "Transformer", f"{route}1_Pooling": "Pooling"}
     stages = [_as_dense(stage) if isinstance(stage, Truncate) else stage for stage in (*tower.stages, *tower.head)]
     if cosine:
         stages.append(Normalize())
     for stage in stages:
         folder = root / f"{route}{len(modules)}_{type(stage).__name__}"
-        modules[folder.name] = _type(type(stage).__name__)
+        modules[folder.name] = type(stage).__name__
         folder.mkdir()
         if not isinstance(stage, Normalize):
-            _write_json(folder / "config.json", _stage_config(stage))
+            write_json(folder / "config.json", _stage_config(stage))
             safetensors.torch.save_file(stage.state_dict(), folder / "model.safetensors")
     return modules
 
 
 def _transformer_config(recipe: TowerRecipe) -> dict[str, Any]:
     config: dict[str, Any] = {"max_seq_length": recipe.max_length, "do_lower_case": recipe.lower_case}
-    if chat := recipe.chat:  # which only the newer spelling can state
+    if chat := recipe.chat:  # only the newer config keys can express this
         text = {"method": "forward", "method_output_name": "last_hidden_state"}
         message = text | {"format": "structured" if chat.structured else "flat"}
         config["modality_config"] = {"text": text, "message": message}
@@ -116,7 +104,7 @@ def _transformer_config(recipe: TowerRecipe) -> dict[str, Any]:
 
 
 def _as_dense(stage: Truncate) -> Dense:
-    """`truncate_dim` would cut the embedding last of all, after the added layers and the normalising."""
+    """Express truncation as a Dense layer. `truncate_dim` would apply too late, after added layers and normalising."""
     with torch.random.fork_rng([]):
         dense = Dense(stage.inputs, stage.outputs, bias=False)
     nn.init.eye_(dense.linear.weight)

@@ -15,19 +15,19 @@ MANIFEST = "index.json"
 VECTORS = "vectors.f32"
 """Little-endian float32, [documents, dimensions]."""
 DOCUMENTS = "documents.jsonl"
-"""A passage on each line. From format 3, `fields` may be the number of an earlier row that holds the same fields."""
+"""One passage per line. Since format 3, `fields` may be the number of an earlier row that has the same fields."""
 OFFSETS = "offsets.i64"
-"""Where each line of the documents starts."""
+"""The byte offset of each line of the documents."""
 FIELDS = "fields.i64"
-"""[3, entries]: the sorted hash of each field with its value, and the first and last of the rows that have it.
+"""[3, entries]: the sorted hashes of (field, value), and the first and last row of a range that has that value.
 
-Format 2 has [2, entries], with one row for each entry. Format 1 has no such file.
+Format 2 has [2, entries], with a single row for each entry. Format 1 has no such file.
 """
 BM25 = "bm25"
 FAISS = "faiss.index"
 QUERY_ENCODER = "query-encoder.safetensors"
-"""From format 2, and only of some models. Later generations use it too, as long as the model stays the same."""
-OF_A_GENERATION = (VECTORS, DOCUMENTS, OFFSETS, FIELDS, BM25, FAISS, QUERY_ENCODER)
+"""Stored since format 2, and only for some models. Later generations reuse it while the model stays the same."""
+GENERATION_FILES = (VECTORS, DOCUMENTS, OFFSETS, FIELDS, BM25, FAISS, QUERY_ENCODER)
 
 _SAMPLES = 8
 _SAMPLE_BYTES = 32_768
@@ -35,12 +35,12 @@ SMALL_FILE = _SAMPLES * _SAMPLE_BYTES
 
 
 def named(file: str, generation: int) -> str:
-    """`vectors.f32`, and after three updates `3.vectors.f32`."""
+    """A file's name in a generation: `vectors.f32` at first, and `3.vectors.f32` after three updates."""
     return f"{generation}.{file}" if generation else file
 
 
 def quick_checksum(path: Path) -> str:
-    """Covers all of a small file. Of a large one, it covers the size and evenly spaced samples, with both ends."""
+    """Hash all of a small file. For a large one, hash its size and evenly spaced samples, including both ends."""
     size = path.stat().st_size
     if size <= SMALL_FILE:
         return hash_path(path)

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from graftwork import Source, UserError
+from graftwork import Dataset, Run, Source, UserError
 from graftwork_retrieval import index
 from graftwork_retrieval.data.cells import Extra
 from graftwork_retrieval.data.collections import Text
 from graftwork_retrieval.data.passages import read_passages
-from graftwork_retrieval.evaluation.measuring import Trial, mark_of, queries_of
+from graftwork_retrieval.evaluation.measuring import CorpusSearcher, metric_prefix_of, queries_of
 from graftwork_retrieval.evaluation.ranking import FUSION_DEPTH
 from graftwork_retrieval.index import origin
 from graftwork_retrieval.index import vectors as neighbours
@@ -35,7 +35,7 @@ from graftwork_retrieval.pretrained.tokens import Tokens
 log = logging.getLogger("graftwork")
 
 MAX_ID = 2000
-"""Characters. A row's id is stored with each of its passages."""
+"""The most characters in an id, which is stored with each of the row's passages."""
 
 
 def build_index(
@@ -79,14 +79,14 @@ def build_index(
             fix = ", or pass --update" if folder.has_index else ""
             raise UserError(f"--out {out}: give a MODEL and --data to build an index{fix}.")
         old = _open_old(folder, is_update)
-        before = old.manifest if old and is_update else {}
+        old_manifest = old.manifest if old and is_update else {}
 
         options = {"columns": dict(columns or {}), "header": list(header), "follow_links": follow_links}
         reading = find_data(data, options, old, is_update, out)
-        if faiss := faiss or before.get("faiss_recall") is not None:
+        if faiss := faiss or old_manifest.get("faiss_recall") is not None:
             neighbours.import_faiss()
         if is_update:
-            retriever = origin.reopen(before, out, run, device, precision, if_pruned=checkpoint)
+            retriever = origin.reopen(old_manifest, out, run, device, precision, if_pruned=checkpoint)
         else:
             assert run is not None
             retriever = Retriever.open(
@@ -98,13 +98,18 @@ def build_index(
                 "Create one with `train … train.steps=0`."
             )
         tokens = copy.copy(retriever.task.tokens["document"])
-        if length := before.get("max_length") if is_update else max_length:
+        if length := old_manifest.get("max_length") if is_update else max_length:
             tokens.recipe = tokens.recipe.with_length(length, "--max-length")
-        width = before.get("dimensions") or _width(retriever, dimensions)
-        chosen = before.get("chosen_fields") if fields is None else list(fields)
-        manifest: dict[str, Any] = {"format_version": index.FORMAT_VERSION} | origin.describe(retriever, out)
-        manifest |= {"data": reading.for_manifest, "chosen_fields": chosen}
-        manifest |= {"dimensions": width, "max_length": tokens.recipe.max_length}
+        width = old_manifest.get("dimensions") or _width(retriever, dimensions)
+        chosen = old_manifest.get("chosen_fields") if fields is None else list(fields)
+        manifest: dict[str, Any] = {
+            "format_version": index.FORMAT_VERSION,
+            **origin.describe(retriever, out),
+            "data": reading.for_manifest,
+            "chosen_fields": chosen,
+            "dimensions": width,
+            "max_length": tokens.recipe.max_length,
+        }
         if is_update:
             _refuse_changes(manifest, dimensions, max_length, checkpoint, settings or {})
 
@@ -119,12 +124,12 @@ def build_index(
             _refuse_large_deletion(old, draft, reading, allow_delete)
         choice.report(draft.fields)
 
-        has_same_model = is_update and (not retriever.run or retriever.run.step == before["run"]["step"])
+        has_same_model = is_update and (not retriever.run or retriever.run.step == old_manifest["run"]["step"])
         reused = old if has_same_model else None
         rows = draft.added if reused else np.arange(len(draft))
         if len(rows):
-            _say_what_is_cut(tokens, draft, rows)
-        weight = before.get("hybrid_weight")
+            _warn_of_truncation(tokens, draft, rows)
+        weight = old_manifest.get("hybrid_weight")
         queries = None
         if val is not None or (hybrid and weight is None) or (faiss and not is_update):
             weight, queries = _validate(retriever, val, width, hybrid or weight is not None)
@@ -136,8 +141,8 @@ def build_index(
             folder.publish_generation(draft.folder)
             changes = f": encoded {len(rows):,}, dropped {len(draft.gone):,}" if old else ""
             log.info("Indexed %s documents%s.", f"{len(draft):,}", changes)
-    must_be_told = is_unrecorded(manifest["run"] or manifest["pretrained"]) and not Generation(out).query_encoder
-    return Index(out, run=run if must_be_told else None, device=device)
+    needs_model_path = is_unrecorded(manifest["run"] or manifest["pretrained"]) and not Generation(out).query_encoder
+    return Index(out, run=run if needs_model_path else None, device=device)
 
 
 def _open_old(folder: IndexFolder, is_update: bool) -> Generation | None:
@@ -164,7 +169,7 @@ def _complete(
     faiss: bool,
     queries: Any,
 ) -> None:
-    """Write all that depends on the documents. `reused` is the old generation, if it has the same model."""
+    """Write the embeddings and search structures. `reused` is the old generation, if it has the same model."""
     width = manifest["dimensions"]
     depends_on = [retriever.identity, manifest["max_length"]]
     draft.encode(lambda texts: retriever.embed(texts, "document", width, tokens), rows, width, depends_on)
@@ -180,7 +185,7 @@ def _complete(
     elif not reused or reused.manifest["format_version"] == 1:
         save_query_encoder(retriever, draft.path(index.QUERY_ENCODER))
     draft.seal(manifest | {"faiss_recall": recall}, inherited)
-    _say_what_is_not_recorded(manifest, bool(inherited) or draft.path(index.QUERY_ENCODER).exists())
+    _report_unrecorded_paths(manifest, bool(inherited) or draft.path(index.QUERY_ENCODER).exists())
 
 
 def _refuse_changes(
@@ -214,7 +219,8 @@ def _width(retriever: Retriever, dimensions: int | None) -> int:
 
 
 def _read(draft: Draft, reading: Reading, retriever: Retriever, tokens: Tokens, skip_bad: bool) -> None:
-    source, roles = reading.source, dict(reading.options["columns"])
+    source = reading.source
+    roles = dict(reading.options["columns"])
     extra = Extra(roles.pop("extra", retriever.task.settings.columns.get("document_extra")), "columns.extra")
     passages = read_passages(source, tokens, columns=roles, extra=extra, header=reading.options["header"])
     draft.add(_usable(passages, source))
@@ -250,7 +256,8 @@ def _refuse_large_deletion(old: Generation, draft: Draft, reading: Reading, allo
         deleted = count_deleted(old.documents(draft.gone), draft.documents(draft.added))
     if not is_large_share(deleted, len(old)):
         return
-    path, share = reading.source.path, f"{deleted:,} of its {len(old):,} passages"
+    path = reading.source.path
+    share = f"{deleted:,} of its {len(old):,} passages"
     if reading.is_guessed:
         raise UserError(
             f"--out {old.folder}: the index has moved, and {path} lacks {share}, so these may be other documents. "
@@ -272,7 +279,7 @@ def _is_same(old: Generation, draft: Draft, manifest: dict[str, Any], faiss: boo
     )
 
 
-def _say_what_is_not_recorded(manifest: dict[str, Any], has_query_encoder: bool) -> None:
+def _report_unrecorded_paths(manifest: dict[str, Any], has_query_encoder: bool) -> None:
     why = "as that path would reveal this machine's folders"
     if is_unrecorded(manifest["data"]):
         log.info("The index does not record where its documents are, %s. Give --data with each --update.", why)
@@ -281,14 +288,15 @@ def _say_what_is_not_recorded(manifest: dict[str, Any], has_query_encoder: bool)
         log.info("The index does not record where its model is, %s. Give it as MODEL to update%s.", why, to_search)
 
 
-def _say_what_is_cut(tokens: Tokens, draft: Draft, rows: np.ndarray) -> None:
-    """Before the encoding, which takes far longer."""
+def _warn_of_truncation(tokens: Tokens, draft: Draft, rows: np.ndarray) -> None:
+    """Warn about documents that will be truncated. This runs before encoding, which takes far longer."""
     lengths = np.concatenate([tokens.count(texts) for _, texts in draft.chunks(rows, "Counting tokens")])
-    limit, most = tokens.recipe.max_length, tokens.recipe.positions
+    limit = tokens.recipe.max_length
+    positions = tokens.recipe.positions
     if cut := int((lengths > limit).sum()):
         fix = "Split them into passages"
-        if limit < most:
-            fix += f", or give --max-length {min(most, lengths.max())}"
+        if limit < positions:
+            fix += f", or give --max-length {min(positions, lengths.max())}"
         log.warning(
             "%s of %s documents are cut at %d tokens, so %.0f%% of all tokens are embedded. %s.",
             f"{cut:,}",
@@ -300,34 +308,33 @@ def _say_what_is_cut(tokens: Tokens, draft: Draft, rows: np.ndarray) -> None:
 
 
 def _validate(retriever: Retriever, val: Data | None, width: int, hybrid: bool) -> tuple[float | None, Any]:
-    """The hybrid's weight, and real queries on which to measure FAISS."""
-    run, task = retriever.run, retriever.task
-    if run is None:
-        return 0.5 if hybrid else None, None
-    stored = run.manifest()["data"]
-    data = (stored["val"] or stored["path"]) if val is None else val
-    if val is None and not (os.path.exists(data) and "val" in stored["examples"]):
-        if hybrid:
-            log.warning("The run has no validation data available, so the model and BM25 get equal weight. Give --val.")
-        return 0.5 if hybrid else None, None
-    is_all_synthetic = task.assets.get("queries", {}).get("made_up") == stored["examples"]["train"]
-    has_no_labels = is_all_synthetic and val is None and not stored["val"]
-    dataset = None if has_no_labels else run.dataset(data, "val", skip_bad=stored["skip_bad"])
-    if dataset is None or mark_of(dataset):  # words copied from the passages would favour BM25
-        if hybrid:
+    """Return the model's weight in hybrid search, and embeddings of real queries for measuring FAISS's recall."""
+    run = retriever.run
+    dataset = _labelled_queries(run, val) if run else None
+    if run is None or dataset is None:
+        if run and hybrid:
             log.info("Hybrid: the model and BM25 get equal weight. To tune the weight, give labelled queries as --val.")
         return 0.5 if hybrid else None, None
     model = retriever.model
-    queries, weight = queries_of(dataset), None
+    queries = queries_of(dataset)
+    weight = None
     with run.inferring() as context:
-        vectors = model.encode([query.tokens for query in queries], "query", width)
+        embeddings = model.encode([query.tokens for query in queries], "query", width)
         if hybrid:
-            trial = Trial(dataset, context, task.settings.validation_documents, width)
-            weight = trial.best_weight(queries, trial.dense(model, queries, FUSION_DEPTH))
-            log.info(
-                "Hybrid: the model gets weight %.1f and BM25 %.1f, best on %d queries.",
-                weight,
-                1 - weight,
-                len(queries),
-            )
-    return weight, vectors if len(queries) >= 50 else None
+            searcher = CorpusSearcher(dataset, context, retriever.task.settings.validation_documents, width)
+            weight = searcher.best_weight(queries, searcher.dense(model, queries, FUSION_DEPTH))
+            message = "Hybrid: the model gets weight %.1f and BM25 %.1f, best on %d queries."
+            log.info(message, weight, 1 - weight, len(queries))
+    return weight, embeddings if len(queries) >= 50 else None
+
+
+def _labelled_queries(run: Run, val: Data | None) -> Dataset | None:
+    """`val`, or else the run's validation data. Synthetic queries do not count: they quote, which favours BM25."""
+    stored = run.manifest()["data"]
+    if val is None:
+        val = stored["val"] or stored["path"]
+        is_all_synthetic = run.task.assets.get("queries", {}).get("made_up") == stored["examples"]["train"]
+        if not os.path.exists(val) or "val" not in stored["examples"] or (is_all_synthetic and not stored["val"]):
+            return None
+    dataset = run.dataset(val, "val", skip_bad=stored["skip_bad"])
+    return None if metric_prefix_of(dataset) else dataset

@@ -1,4 +1,4 @@
-"""What an update may delete: nothing that it only failed to read, and no large share of the index unasked."""
+"""What an update may delete. It keeps passages whose files it failed to read, and large deletions need a flag."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from graftwork_retrieval.data.selection import RECORD_SUFFIXES
 log = logging.getLogger("graftwork")
 
 Document = dict[str, Any]
-"""As `Generation.documents` gives it."""
+"""A row from `Generation.documents`."""
 
-_NAMED = 10
+_MAX_WARNINGS = 10
 
 
 def unreadable_passages(source: Source, missing: Iterable[Document], files_read: Collection[str]) -> Iterator[Text]:
-    """Those of the `missing` passages whose files could not be read, as opposed to deleted or edited."""
+    """Yield the `missing` passages whose files could not be read, as opposed to being deleted or edited."""
     by_file: dict[str, list[Document]] = defaultdict(list)
     for document in missing:
         by_file[_file_of(document, source.path)].append(document)
@@ -37,23 +37,26 @@ def unreadable_passages(source: Source, missing: Iterable[Document], files_read:
             reason = (source.path, "some of it could not be read") if problems else None
         if reason:
             kept[reason] += len(documents)
-            yield from (Text(d["id"], d["text"], name, d.get("title", ""), d.get("fields", {})) for d in documents)
-    for (path, cause), count in kept.most_common(_NAMED):
+            yield from (Text(place=name, **document) for document in documents)
+    for (path, cause), count in kept.most_common(_MAX_WARNINGS):
         log.warning("%s: %s, so the index keeps %s of its passages.", path, cause, f"{count:,}")
     if kept:
         log.warning("%s passages are kept in all. To delete them, pass --allow-delete.", f"{kept.total():,}")
 
 
 def _file_of(document: Document, top: Path) -> str:
-    """Its file within the folder `top`, if that is known. The `source` of a corpus's row may be a column of its own."""
+    """The passage's file within the folder `top`, or "" if unknown.
+
+    A corpus row's `source` may be the user's column.
+    """
     name = source_of(document)
     is_corpus = name == Path(name).name and name.lower().endswith(RECORD_SUFFIXES) and os.path.lexists(top / name)
     return name if top.is_dir() and (is_corpus or document["id"].startswith(f"{name}#")) else ""
 
 
 def source_of(document: Document) -> str:
-    """A table's row that has a `source` of its own has its file's name as `file`."""
-    fields = document.get("fields", {})
+    """The name of the passage's file. For a table row with its own `source` column, that name is in `file`."""
+    fields = document["fields"]
     return str(fields["file"] if document["id"].startswith(f"{fields.get('file')}#") else fields.get("source", ""))
 
 
@@ -67,11 +70,11 @@ def _emptied_folders(top: Path, missing_files: Iterable[str]) -> set[Path]:
 def _why_unread(
     source: Source, name: str, problems: Sequence[str], unmounted: Collection[Path], was_read: bool
 ) -> tuple[Path, str] | None:
-    """The file or folder that is at fault, and why. `problems` are sorted places."""
+    """Return the file or folder that could not be read, and the reason. `problems` are the sorted places of errors."""
     path = source.path
     for part in Path(name).parts:
         path = path / part
-        if path in source.skipped:  # on purpose, unless it is something like a link to a disk that is gone
+        if path in source.skipped:  # skipped on purpose, unless it is something like a link to a missing disk
             return None if os.path.exists(path) else (path, "it cannot be reached")
         if _first_from(problems, str(path)) == str(path):
             return path, "it could not be read"
@@ -92,12 +95,13 @@ def _first_from(places: Sequence[str], start: str) -> str:
 
 
 def count_deleted(gone: Iterable[Document], added: Iterable[Document]) -> int:
-    """How many of the passages that are `gone` have nothing in their place, so that an edit counts as no deletion."""
-    before, after = _lengths_by_source(gone), _lengths_by_source(added)
+    """Count the `gone` passages that nothing has replaced, so that an edit does not count as a deletion."""
+    before = _lengths_by_source(gone)
+    after = _lengths_by_source(added)
     deleted = 0
     for name, lengths in before.items():
         fewer_passages = len(lengths) - len(after[name])
-        less_text = 1 - sum(after[name]) / sum(lengths)  # another model may cut the same text into fewer passages
+        less_text = 1 - sum(after[name]) / sum(lengths)  # another model may split the same text differently
         deleted += max(0, min(fewer_passages, round(len(lengths) * less_text)))
     return deleted
 

@@ -1,4 +1,4 @@
-"""How well an index answers labelled questions, in each way that it can be searched."""
+"""Measuring how well an index answers labelled questions, in each of its search modes."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ import numpy as np
 from graftwork import Source, UserError
 from graftwork_retrieval.data import names
 from graftwork_retrieval.data.labels import LABEL_COLUMNS, Labels, read_questions
-from graftwork_retrieval.evaluation.metrics import compared, once_per_label, paired_interval, per_query
+from graftwork_retrieval.evaluation.metrics import describe_gain, once_per_label, paired_interval, per_query
 from graftwork_retrieval.index.searching import Hit, Index
 from graftwork_retrieval.index.stored import Generation
 
-HEADLINE = "mrr@10"
-METRICS = (HEADLINE, "ndcg@10", "recall@1", "recall@10")
+PRIMARY_METRIC = "mrr@10"
+METRICS = (PRIMARY_METRIC, "ndcg@10", "recall@1", "recall@10")
 _DEPTH = 10
 
 Answers = dict[str, str]
-"""For each passage that answers a question, the label that names it."""
+"""Maps each passage that answers a question to the label that refers to it."""
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Results:
     questions: dict[str, Answers]
     passages: int
     hits: dict[str, list[list[Hit]]]
-    """By mode. The last is how `search` searches."""
+    """The hits in each mode. The last mode is the one that `search` uses."""
 
     def __post_init__(self) -> None:
         self.deployed = list(self.hits)[-1]
@@ -44,25 +44,34 @@ class Results:
         return per_query(judged, rankings, METRICS)
 
     def metrics(self) -> dict[str, float]:
-        return {f"{mode}/{n}": float(own[n].mean()) for mode, own in self.by_question.items() for n in METRICS}
+        return {
+            f"{mode}/{name}": float(values[name].mean())
+            for mode, values in self.by_question.items()
+            for name in METRICS
+        }
 
     def verdict(self) -> Iterator[str]:
-        own = self.by_question[self.deployed][HEADLINE]
-        low, high = paired_interval(own)
+        scores = self.by_question[self.deployed][PRIMARY_METRIC]
+        low, high = paired_interval(scores)
         yield (
-            f"On {len(own):,} questions over {self.passages:,} passages, {self.deployed} has an MRR@10 of "
-            f"{own.mean():.3f} (95% interval {low:.3f} to {high:.3f})."
+            f"On {len(scores):,} questions over {self.passages:,} passages, {self.deployed} has an MRR@10 of "
+            f"{scores.mean():.3f} (95% interval {low:.3f} to {high:.3f})."
         )
         for mode in list(self.hits)[:-1]:
-            comparison, gain = compared(own - self.by_question[mode][HEADLINE])
+            comparison, gain = describe_gain(scores - self.by_question[mode][PRIMARY_METRIC])
             yield f"It is {comparison} {mode}: {gain}."
 
     def details(self) -> list[dict[str, Any]]:
-        """Each question, the worst first. A rank is that of the first right hit, or `None` if the top 10 has none."""
+        """One row per question, worst first.
+
+        A rank is that of the first correct hit, or `None` if the top 10 has none.
+        """
         rows = []
         for number, (text, answers) in enumerate(self.questions.items()):
-            reciprocals = {mode: own[HEADLINE][number] for mode, own in self.by_question.items()}
-            ranks = {mode: round(1 / value) if value else None for mode, value in reciprocals.items()}
+            ranks = {}
+            for mode, metrics in self.by_question.items():
+                reciprocal = metrics[PRIMARY_METRIC][number]
+                ranks[mode] = round(1 / reciprocal) if reciprocal else None
             found = [hit.id for hit in self.hits[self.deployed][number]]
             labels = sorted(set(answers.values()))
             rows.append({"query": text, "rank": ranks[self.deployed], "ranks": ranks, "labels": labels, "found": found})
@@ -70,13 +79,13 @@ class Results:
 
 
 def read_labelled(generation: Generation, source: Source, columns: dict[str, str]) -> dict[str, Answers]:
-    """Rows with the same question are joined. Those that cannot be used are left in `source.problems`."""
+    """Read the questions, and merge rows that repeat one. Bad rows are left in `source.problems`."""
     ids: list[str] = []
 
     def passages() -> Iterator[tuple[str, dict[str, Any]]]:
         for document in generation.documents(range(len(generation))):
             ids.append(document["id"])
-            yield document["id"], document.get("fields", {})
+            yield document["id"], document["fields"]
 
     folder = PurePosixPath((generation.manifest["data"] or {}).get("relative") or "").name
     labels = Labels(passages(), filter(None, [folder]))

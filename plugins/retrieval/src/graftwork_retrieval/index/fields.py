@@ -25,7 +25,7 @@ _LISTED = 30
 class FieldChoice:
     def __init__(self, chosen: Sequence[str] | None) -> None:
         """Without `chosen`, every field is stored unless its name suggests a secret."""
-        self._chosen = None if chosen is None else {_plain(name) for name in chosen}
+        self._chosen = None if chosen is None else {_normalise(name) for name in chosen}
         self._seen: set[str] = set()
         self._secret: set[str] = set()
 
@@ -35,7 +35,7 @@ class FieldChoice:
         self._seen.update(fields)
         selected = {}
         for name, value in fields.items():
-            if name in needed or _plain(name) in (self._chosen or ()):
+            if name in needed or _normalise(name) in (self._chosen or ()):
                 selected[name] = value
             elif self._chosen is None or _group(name) in self._chosen:
                 if _holds_secret({name: value}):
@@ -45,9 +45,9 @@ class FieldChoice:
         return selected
 
     def require_known(self, given: Sequence[str]) -> None:
-        known = {*_ALWAYS_STORED, *map(_plain, self._seen), *map(_group, self._seen)}
+        known = {*_ALWAYS_STORED, *map(_normalise, self._seen), *map(_group, self._seen)}
         for name in given:
-            if _plain(name) not in known:
+            if _normalise(name) not in known:
                 raise UserError(f"--fields {name}: no document has this field. {suggest(name, self._seen)}")
 
     def report(self, stored: Collection[str]) -> None:
@@ -59,19 +59,19 @@ class FieldChoice:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plain(name: str) -> str:
+def _normalise(name: str) -> str:
     return re.sub(r"\W+", "_", name.strip().lower())
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_secret(name: str) -> bool:
     with_spaces = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)  # userPwd
-    return any(_SECRET.search(_plain(spelling)) for spelling in (name, with_spaces))
+    return any(_SECRET.search(_normalise(spelling)) for spelling in (name, with_spaces))
 
 
 def _group(name: str) -> str:
-    """`metadata` for `metadata.year`."""
-    return _plain(name.partition(".")[0])
+    """The outer field's name: `metadata` for `metadata.year`."""
+    return _normalise(name.partition(".")[0])
 
 
 def _holds_secret(value: Any) -> bool:

@@ -1,8 +1,7 @@
-"""Which rows have a value in a field: what `--where` looks up. Values are compared as text."""
+"""The inverted index of field values that `--where` uses. Values are compared as text."""
 
 from __future__ import annotations
 
-import hashlib
 import json
 import unicodedata
 from array import array
@@ -13,15 +12,16 @@ from typing import Any
 import numpy as np
 
 from graftwork import UserError, suggest
+from graftwork_retrieval.data.collections import key
 
 Where = Mapping[str, Any]
-"""A hit has, in every field, the value or one of a list of them."""
+"""A filter. For each field, a hit must have the given value, or one of a list of values."""
 
 MAX_FILTER_FIELDS = 100
 
 
 def _as_texts(value: Any) -> set[str]:
-    """2020, 2020.0 and "2020" are one value, since a table's cells are text. True is "true", and not 1."""
+    """Convert a value to text. 2020, 2020.0 and "2020" match, since a table's cells are text. True does not match 1."""
     if isinstance(value, list | tuple | set):
         return {text for each in value for text in _as_texts(each)}
     if isinstance(value, float) and value.is_integer():
@@ -38,11 +38,6 @@ def _spellings(text: str) -> set[str]:
     return {text, _composed(text), unicodedata.normalize("NFD", text)}
 
 
-def _hash(field: str, text: str) -> int:
-    digest = hashlib.blake2b(f"{field}\0{text}".encode(errors="backslashreplace"), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
-
-
 class Postings:
     def __init__(self) -> None:
         self.names: set[str] = set()
@@ -53,7 +48,7 @@ class Postings:
         self.names.update(fields)
         for field, value in fields.items():
             for text in sorted(_as_texts(value)):
-                self._entries.extend((_hash(field, _composed(text)), first, last))
+                self._entries.extend((key(field, _composed(text)), first, last))
 
     def save(self, path: Path) -> None:
         entries = np.array(self._entries, "<i8").reshape(-1, 3)
@@ -61,13 +56,13 @@ class Postings:
 
 
 def rows_where(postings: np.ndarray, names: Sequence[str], where: Where, count: int) -> np.ndarray:
-    """Which of `count` rows pass the filter, in order. `postings` is what `Postings.save` wrote."""
+    """Return the rows that pass the filter, in order. `postings` is what `Postings.save` wrote."""
     if len(where) > MAX_FILTER_FIELDS:
         raise UserError(f"--where: {len(where):,} fields are over the limit of {MAX_FILTER_FIELDS}. Give fewer.")
     passes = np.ones(count, bool)
     for given, value in where.items():
         texts = {spelling for text in _as_texts(value) for spelling in _spellings(text)}
-        keys = [_hash(field, text) for field in _fields_named(given, names) for text in texts]
+        keys = [key(field, text) for field in _fields_named(given, names) for text in texts]
         passes &= _rows_with(postings, np.array(keys, np.int64), count)
     return np.flatnonzero(passes)
 
@@ -81,8 +76,10 @@ def _fields_named(given: str, names: Sequence[str]) -> list[str]:
 
 
 def _rows_with(postings: np.ndarray, keys: np.ndarray, count: int) -> np.ndarray:
-    """[count]: whether each row has any of the keys."""
-    hashes, firsts, lasts = postings[0], postings[1], postings[-1]
+    """Return a mask [count] of the rows that have any of the keys."""
+    hashes = postings[0]
+    firsts = postings[1]
+    lasts = postings[-1]
     edges = np.zeros(count + 1, np.int64)  # +1 where a range of rows opens, and -1 after it closes
     for start, end in zip(np.searchsorted(hashes, keys), np.searchsorted(hashes, keys, "right"), strict=True):
         if start < end:

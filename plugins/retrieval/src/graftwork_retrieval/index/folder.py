@@ -1,4 +1,4 @@
-"""The folder of an index, held for writing."""
+"""The folder of an index, locked for writing."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ class IndexFolder(OutputFolder):
     def work(self) -> Iterator[Path]:
         """A work folder for the next generation. After a failure it stays, if it holds embeddings to continue from."""
         if self.has_index:
-            # An index of an earlier release, or one copied without hidden files, has only its manifest as a record.
+            # In an index from an earlier release, or one copied without hidden files, only the manifest lists our
+            # files.
             self.adopt(read_manifest(self.path)["files"])
             if index.MANIFEST not in self.names:
                 self.adopt({index.MANIFEST: hash_path(self.path / index.MANIFEST)})
@@ -45,7 +46,7 @@ class IndexFolder(OutputFolder):
         return next(
             number
             for number in itertools.count(first)
-            if not any(os.path.lexists(self.path / index.named(file, number)) for file in index.OF_A_GENERATION)
+            if not any(os.path.lexists(self.path / index.named(file, number)) for file in index.GENERATION_FILES)
         )
 
     def publish_generation(self, draft: Path) -> None:
@@ -54,5 +55,5 @@ class IndexFolder(OutputFolder):
         self.remove_unused()
 
     def remove_unused(self) -> None:
-        """The files of earlier generations, and of one that was killed before it was complete."""
+        """Delete the files of earlier generations, and of any that was killed before it was complete."""
         self.remove(set(self.names) - {index.MANIFEST, *read_manifest(self.path)["files"]})

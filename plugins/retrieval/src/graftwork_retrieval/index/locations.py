@@ -11,13 +11,14 @@ PathLike = str | os.PathLike[str]
 
 
 def located(path: PathLike, folder: Path) -> dict[str, Any]:
-    """For the manifest of the index in `folder`. `relative` is `None` where it would reveal too much."""
-    target, start = _real(path), folder.resolve()
+    """Describe a path for the manifest of the index in `folder`. `relative` is `None` if it would reveal too much."""
+    target = _real(path)
+    start = folder.resolve()
     shared = next((parent for parent in (start, *start.parents) if target.is_relative_to(parent)), None)
     home = Path(os.path.realpath(os.path.expanduser("~")))
     is_private = (
         shared is None  # another drive
-        or shared == shared.parent  # a path through the root spells out the absolute path
+        or shared == shared.parent  # a relative path through the root contains the absolute path
         or shared.name in ("home", "Users")
         or (target.is_relative_to(home) and not shared.is_relative_to(home))
     )
@@ -26,7 +27,7 @@ def located(path: PathLike, folder: Path) -> dict[str, Any]:
 
 
 def is_unrecorded(location: dict[str, Any]) -> bool:
-    """Whether it is a local path that the user has to supply again."""
+    """Whether this is a local path that was not recorded, so that the user has to give it again."""
     return "relative" in location and location["relative"] is None
 
 
@@ -38,17 +39,17 @@ def places(location: dict[str, Any], folder: Path) -> list[Path]:
 
 
 def is_at(location: dict[str, Any], path: PathLike) -> bool:
-    """Whether `path` is the very place that was recorded, and not one that lies beside a moved index."""
+    """Whether `path` is exactly the recorded place, and not just at the same relative path from a moved index."""
     recorded = _fingerprint(location["path"]) if "path" in location else location.get("place")
     return recorded == _fingerprint(path)
 
 
 def _real(path: PathLike) -> Path:
-    """A link at the end stays, since the user may point it at something newer."""
+    """Resolve links, except in the last part, since the user may point that link at something newer."""
     absolute = Path(os.path.abspath(path))
     return Path(os.path.realpath(absolute.parent), absolute.name)
 
 
 def _fingerprint(path: PathLike) -> str:
-    """Long enough to tell two places apart, and too short to identify one."""
+    """A hash that is long enough to tell two paths apart, but too short to reveal one."""
     return hashlib.sha256(os.fsencode(_real(path))).hexdigest()[:6]

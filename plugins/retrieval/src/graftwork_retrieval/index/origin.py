@@ -1,4 +1,4 @@
-"""The model that an index was built with. Another one's embeddings would give plausible and wrong results."""
+"""Finding the model that an index was built with. Another model would give plausible but wrong results."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 from graftwork import RunFolder, UserError, hash_path
 from graftwork_retrieval.index.locations import PathLike, located, places
 from graftwork_retrieval.index.retriever import Retriever, model_files
-from graftwork_retrieval.pretrained.model_names import is_run, naming
+from graftwork_retrieval.pretrained.model_names import errors_naming, is_run
 
 log = logging.getLogger("graftwork")
 
@@ -21,8 +21,9 @@ _HASHED_IN_FORMAT_2 = (".json", ".safetensors", ".bin", ".txt", ".model")
 
 
 def describe(retriever: Retriever, folder: Path) -> dict[str, Any]:
-    """For the manifest of the index in `folder`."""
-    run, pretrained = retriever.run, retriever.pretrained
+    """Describe the model for the manifest of the index in `folder`."""
+    run = retriever.run
+    pretrained = retriever.pretrained
     if pretrained and not pretrained["revision"]:
         pretrained = located(pretrained["name"], folder) | {
             key: pretrained[key] for key in ("revision", "recipe", "settings")
@@ -43,10 +44,15 @@ def reopen(
     *,
     if_pruned: str | int | None = None,
 ) -> Retriever:
-    """`given` says where the model is now. `if_pruned` is the checkpoint to open if training has deleted its own."""
-    run, pretrained = manifest["run"], manifest["pretrained"]
+    """Open the index's model, and check that it has not changed.
+
+    `given` is its current path, if the user gave one. If training has deleted the index's checkpoint, the checkpoint
+    `if_pruned` is opened instead.
+    """
+    run = manifest["run"]
+    pretrained = manifest["pretrained"]
     if pretrained and pretrained["revision"] and given in (None, pretrained["name"]):
-        with naming("", pretrained["name"]):
+        with errors_naming("", pretrained["name"]):
             return Retriever.of_pretrained(pretrained, device, precision)
     tried = [Path(given)] if given else places(run or pretrained, folder)
     found = [place for place in tried if (is_run(place) if run else place.is_dir() and not is_run(place))]
@@ -55,7 +61,7 @@ def reopen(
         cause = f"its {kind} is not at {tried[0]}" if tried else f"it does not record where its {kind} is"
         raise UserError(f"{folder}: {cause}. Say where it is: with --run to search, or as MODEL to update.")
     for place in found:
-        with naming("", place):
+        with errors_naming("", place):
             if not run:
                 moved = pretrained | {"name": os.path.abspath(place), "revision": None}
                 retriever = Retriever.of_pretrained(moved, device, precision)
@@ -86,7 +92,10 @@ def _has_pruned(run: RunFolder, recorded: dict[str, Any]) -> bool:
 
 
 def _is_model_of_format_2(folder: Path, manifest: dict[str, Any]) -> bool:
-    """Format 2 has one hash over notes and model files alike. It is tried without notes that may have been added."""
+    """Whether `folder` holds the model of an index in format 2.
+
+    That format hashed notes along with the model's files, so this also tries leaving out notes that were added later.
+    """
     if manifest["format_version"] != 2:
         return False
     recipe = manifest["pretrained"]["recipe"]

@@ -16,18 +16,17 @@ _ROWS_AT_ONCE = 16_384
 
 
 def write_parquet(generation: Generation, path: Path) -> None:
-    """`fields` is JSON text, because a field may have another type in each document."""
+    """`fields` is written as JSON text, because a field's type may differ between documents."""
     width = generation.manifest["dimensions"]
     texts = [(name, pa.string()) for name in ("id", "text", "title", "source", "fields")]
     schema = pa.schema([*texts, ("embedding", pa.list_(pa.float32(), width))])
     starts = range(0, len(generation), _ROWS_AT_ONCE)
     with pq.ParquetWriter(path, schema) as writer:
         for start in track(starts, "Writing", len(starts)):
-            vectors = np.array(generation.vectors[start : start + _ROWS_AT_ONCE])
-            documents = list(generation.documents(range(start, start + len(vectors))))
-            fields = [document.get("fields", {}) for document in documents]
-            columns = [[document.get(name, "") for document in documents] for name in ("id", "text", "title")]
-            columns.append([str(own.get("source", "")) for own in fields])
-            columns.append([json.dumps(own, ensure_ascii=False) for own in fields])
-            embeddings = pa.FixedSizeListArray.from_arrays(vectors.ravel(), width)
-            writer.write_table(pa.table([*columns, embeddings], schema=schema))
+            embeddings = np.array(generation.embeddings[start : start + _ROWS_AT_ONCE])
+            documents = list(generation.documents(range(start, start + len(embeddings))))
+            columns = [[document[name] for document in documents] for name in ("id", "text", "title")]
+            columns.append([str(document["fields"].get("source", "")) for document in documents])
+            columns.append([json.dumps(document["fields"], ensure_ascii=False) for document in documents])
+            column = pa.FixedSizeListArray.from_arrays(embeddings.ravel(), width)
+            writer.write_table(pa.table([*columns, column], schema=schema))

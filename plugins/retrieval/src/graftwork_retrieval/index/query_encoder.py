@@ -21,12 +21,12 @@ from torch import Tensor
 from graftwork import Inference, UserError, pack, to_device
 from graftwork_retrieval.pretrained.bert import ARCHITECTURES, Bert, bert_weights
 from graftwork_retrieval.pretrained.pooling import pool_packed
+from graftwork_retrieval.pretrained.recipe import CHARACTERS_PER_TOKEN
 
 if TYPE_CHECKING:
     from graftwork_retrieval.index.retriever import Retriever
 
 _QUERIES_AT_ONCE = 64
-_CHARACTERS_PER_TOKEN = 64
 
 
 class QueryEncoder:
@@ -34,20 +34,22 @@ class QueryEncoder:
         try:
             # Not memory-mapped: truncating the file would then crash a server.
             with safetensors.safe_open(path, "pt", backend="pread") as file:
-                self._about = about = json.loads(file.metadata()["about"])
+                self._config = config = json.loads(file.metadata()["about"])
                 weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except safetensors.SafetensorError as error:
             raise UserError(f"{path}: this file is damaged. Build the index again, or restore it.") from error
-        self._tokenizer = Tokenizer.from_str(about.pop("tokenizer"))
+        self._tokenizer = Tokenizer.from_str(config.pop("tokenizer"))
         self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(about["max_length"])
+        self._tokenizer.enable_truncation(config["max_length"])
         self._inference = Inference(device, precision)
-        self._bert = self._inference.place(Bert(weights, about))
+        self._bert = self._inference.place(Bert(weights, config))
 
     def embed(self, texts: Sequence[str], side: str, width: int) -> Tensor:
-        """As `Retriever.embed`, for queries."""
-        about, vectors = self._about, []
-        prefix, longest = about["prefix"], about["max_length"] * _CHARACTERS_PER_TOKEN
+        """Like `Retriever.embed`, but only for queries."""
+        config = self._config
+        embeddings = []
+        prefix = config["prefix"]
+        longest = config["max_length"] * CHARACTERS_PER_TOKEN
         with self._inference.inferring():
             for start in range(0, len(texts), _QUERIES_AT_ONCE):
                 part = [
@@ -55,21 +57,26 @@ class QueryEncoder:
                 ]
                 rows = [np.array(each.ids, np.int64) for each in self._tokenizer.encode_batch(part)]
                 ids, packing = to_device(pack(rows), self._inference.device)
-                vectors.append(pool_packed(self._bert(ids, packing).float(), about["pooling"], packing, about["first"]))
-        leading = torch.cat(vectors)[:, :width].cpu()
-        return F.normalize(leading, dim=-1) if about["cosine"] else leading
+                embeddings.append(
+                    pool_packed(self._bert(ids, packing).float(), config["pooling"], packing, config["first"])
+                )
+        leading = torch.cat(embeddings)[:, :width].cpu()
+        return F.normalize(leading, dim=-1) if config["cosine"] else leading
 
 
 def save_query_encoder(retriever: Retriever, path: Path) -> None:
-    """Writes nothing for a model that it cannot follow, or where the copy gives different embeddings."""
+    """Save the model's query encoder. Nothing is written if `Bert` cannot reproduce the model's embeddings."""
     from graftwork_retrieval.export import TEXTS
 
     if not hasattr(retriever.model, "tower"):
         return
-    model, tokens = retriever.plain(), retriever.task.tokens["query"]
-    tower, recipe, tokenizer = model.tower("query"), tokens.recipe, tokens.tokenizer
-    is_rounded = retriever.run and retriever.run.manifest()["settings"]["train"].get("frozen") == "nf4"
-    is_plain = not (len(tower.stages) or len(tower.head) or recipe.chat or is_rounded)
+    model = retriever.load_copy()
+    tokens = retriever.task.tokens["query"]
+    tower = model.tower("query")
+    recipe = tokens.recipe
+    tokenizer = tokens.tokenizer
+    is_quantized = retriever.run and retriever.run.manifest()["settings"]["train"].get("frozen") == "nf4"
+    is_plain = not (len(tower.stages) or len(tower.head) or recipe.chat or is_quantized)
     if not (
         tower.encoder.config.model_type in ARCHITECTURES
         and is_plain
@@ -77,14 +84,16 @@ def save_query_encoder(retriever: Retriever, path: Path) -> None:
         and tokenizer("")["input_ids"]
     ):
         return
-    weights, about = bert_weights(tower.encoder)
-    about |= {"pooling": tower.pooling, "first": model.unpooled["query"], "cosine": model.cosine}
-    about |= {
+    weights, config = bert_weights(tower.encoder)
+    config |= {
+        "pooling": tower.pooling,
+        "first": model.skipped_tokens["query"],
+        "cosine": model.cosine,
         "prefix": recipe.prefix,
         "max_length": recipe.max_length,
         "tokenizer": tokenizer.backend_tokenizer.to_str(),
     }
-    safetensors.torch.save_file(weights, path, {"about": json.dumps(about)})
+    safetensors.torch.save_file(weights, path, {"about": json.dumps(config)})
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, and a server may be another user
 
     expected = model.encode(tokens(TEXTS)[0], "query")

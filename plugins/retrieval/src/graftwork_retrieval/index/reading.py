@@ -32,8 +32,9 @@ class Reading:
 
 def find_data(data: Data, options: dict[str, Any], old: Generation | None, is_update: bool, out: Path) -> Reading:
     stored = (old.manifest["data"] if old else None) or {}
-    remembered, is_given = places(stored, out), data is not None
-    if not is_given:
+    remembered = places(stored, out)
+    is_given_by_user = data is not None
+    if not is_given_by_user:
         data = next((place for place in remembered if os.path.exists(place)), None)
         if data is None:
             cause = f"they are not at {remembered[0]}" if remembered else "it does not record where they are"
@@ -41,7 +42,8 @@ def find_data(data: Data, options: dict[str, Any], old: Generation | None, is_up
     if not isinstance(data, str | os.PathLike):
         return Reading(Source(data), options, options, is_same_place="relative" not in stored)
 
-    path, is_same_place = Path(os.path.abspath(data)), is_at(stored, data)
+    path = Path(os.path.abspath(data))
+    is_same_place = is_at(stored, data)
     if is_update and (is_same_place or path in remembered):
         options = {name: given or stored.get(name, given) for name, given in options.items()}
     if is_update and not is_same_place and "relative" in stored:
@@ -49,4 +51,6 @@ def find_data(data: Data, options: dict[str, Any], old: Generation | None, is_up
     else:
         log.info("Reading %s", path)
     source = Source(data, follow_links=options["follow_links"])
-    return Reading(source, options, located(data, out) | options, is_same_place, not (is_given or is_same_place))
+    return Reading(
+        source, options, located(data, out) | options, is_same_place, not (is_given_by_user or is_same_place)
+    )

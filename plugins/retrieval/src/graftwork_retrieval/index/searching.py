@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -11,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from graftwork import UserError, suggest
+from graftwork_retrieval.evaluation import ranking
 from graftwork_retrieval.evaluation.ranking import FUSION_DEPTH, fuse
 from graftwork_retrieval.index import vectors as neighbours
 from graftwork_retrieval.index.filters import Where
+from graftwork_retrieval.index.locations import PathLike
 from graftwork_retrieval.index.stored import Generation
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("graftwork")
 
-PathLike = str | os.PathLike[str]
 _MODES = ("dense", "exact", "bm25", "hybrid")
 MAX_QUERY_CHARACTERS = 100_000
 _ROWS_FOR_A_HINT = 5000
@@ -46,6 +45,10 @@ class Hit:
     """The similarity of the embeddings, which is comparable across queries. It is `None` in mode bm25."""
 
 
+def as_json(hits: Sequence[Hit]) -> list[dict[str, Any]]:
+    return [{"rank": rank, **dataclasses.asdict(hit)} for rank, hit in enumerate(hits, start=1)]
+
+
 class Index:
     """An index, opened for search. Each search sees the latest update.
 
@@ -63,7 +66,10 @@ class Index:
         precision: str = "auto",
         in_memory: bool = False,
     ) -> None:
-        self.path, self._given_run, self._device, self._precision = Path(path), run, device, precision
+        self.path = Path(path)
+        self._given_run = run
+        self._device = device
+        self._precision = precision
         self._in_memory = in_memory
         self._generation = Generation(self.path, in_memory=in_memory)
         self._encoders: dict[tuple[str, str], Any] = {}
@@ -122,7 +128,7 @@ class Index:
                     f"Query {number} has {len(query):,} characters, which is over the limit of "
                     f"{MAX_QUERY_CHARACTERS:,}. Shorten it."
                 )
-        while True:  # again, if an update or a copy changes the files during the search
+        while True:  # repeat if an update or a copy changes the files during the search
             generation = self._latest()
             try:
                 found = self._find(generation, queries, max(top, rerank_depth) if rerank else top, mode, where)
@@ -138,8 +144,7 @@ class Index:
     def embed(self, texts: Sequence[str], side: Side = "query") -> Tensor:
         """Return embeddings [texts, dimensions] that match the index's. Embedding documents needs the index's model."""
         generation = self._latest()
-        embeddings: Tensor = self._encoder(generation, side).embed(texts, side, generation.manifest["dimensions"])
-        return embeddings
+        return self._encoder(generation, side).embed(texts, side, generation.manifest["dimensions"])
 
     def filter_hint(self, where: Mapping[str, Sequence[str]]) -> str:
         """Explain a filter that matches nothing, by suggesting values that the failing field does have."""
@@ -147,7 +152,7 @@ class Index:
         for name, values in where.items():
             if not len(generation.rows_where({name: values})):
                 rows = range(0, len(generation), 1 + len(generation) // _ROWS_FOR_A_HINT)
-                stored = ({**each, **each.get("fields", {})} for each in generation.documents(rows))
+                stored = (each | each["fields"] for each in generation.documents(rows))
                 known = {str(each[field]) for each in stored for field in each if field.lower() == name.lower()}
                 return f" {suggest(values[0], known)}"
         return " Each condition matches some, but none meets them all." if len(where) > 1 else ""
@@ -155,7 +160,8 @@ class Index:
     def _latest(self) -> Generation:
         """The newest generation that can be opened."""
         known = self._generation
-        is_replaced, is_intact = known.is_replaced(), known.is_intact()
+        is_replaced = known.is_replaced()
+        is_intact = known.is_intact()
         if is_replaced or not is_intact:
             try:
                 # Files that changed under the same manifest are suspect, so all of their bytes are checked.
@@ -171,7 +177,8 @@ class Index:
     def _find(
         self, generation: Generation, queries: Sequence[str], top: int, mode: str | None, where: Where | None
     ) -> list[list[Hit]]:
-        manifest, vectors = generation.manifest, generation.vectors
+        manifest = generation.manifest
+        embeddings = generation.embeddings
         weight = manifest["hybrid_weight"]
         mode = mode or ("dense" if weight is None else "hybrid")
         if mode in ("bm25", "hybrid") and weight is None:
@@ -179,33 +186,34 @@ class Index:
         among = generation.rows_where(where) if where else None
         if not queries or (among is not None and not len(among)):
             return [[] for _ in queries]
-        depth, asked = max(top, FUSION_DEPTH) if mode == "hybrid" else top, None
+        depth = max(top, FUSION_DEPTH) if mode == "hybrid" else top
+        query_embeddings = None
         if mode == "bm25":
             rankings = generation.bm25.search(queries, top, among)
         else:
-            asked = self._encoder(generation).embed(queries, "query", manifest["dimensions"])
+            query_embeddings = self._encoder(generation).embed(queries, "query", manifest["dimensions"])
             if mode == "exact" or manifest["faiss_recall"] is None or neighbours.faiss_conflicts():
-                rankings = neighbours.exact(vectors, asked, depth, among)
+                rankings = neighbours.exact(embeddings, query_embeddings, depth, among)
             else:
-                rankings = neighbours.approximate(generation.faiss, vectors, asked, depth, among)
+                rankings = neighbours.approximate(generation.faiss, embeddings, query_embeddings, depth, among)
         if mode == "hybrid":
             pairs = zip(rankings, generation.bm25.search(queries, depth, among), strict=True)
             rankings = [fuse(dense, lexical, weight) for dense, lexical in pairs]
 
-        rankings = [dict(itertools.islice(each.items(), top)) for each in rankings]
+        rankings = [ranking.top(each, top) for each in rankings]
         rows = sorted({row for each in rankings for row in each})
         documents = dict(zip(rows, generation.documents(rows), strict=True))
 
         def hit(number: int, row: int, score: float) -> Hit:
-            similarity = None if asked is None else score
-            if asked is not None and mode == "hybrid":
-                similarity = float(vectors[row] @ asked[number].numpy())
+            similarity = None if query_embeddings is None else score
+            if query_embeddings is not None and mode == "hybrid":
+                similarity = float(embeddings[row] @ query_embeddings[number].numpy())
             return Hit(score=score, similarity=similarity, **documents[row])
 
         return [[hit(number, *entry) for entry in each.items()] for number, each in enumerate(rankings)]
 
     def _encoder(self, generation: Generation, side: Side = "query") -> Any:
-        """By the model, since the folder may be rebuilt with another."""
+        """Return the encoder for a side. They are cached by model, since the index may be rebuilt with another one."""
         model = generation.manifest["model"]
         if (model, side) not in self._encoders:
             try:
@@ -215,7 +223,7 @@ class Index:
                     self._model_errors = {model: str(error)}
                 raise
             self._model_errors = {}
-            self._encoders = {key: own for key, own in self._encoders.items() if key[0] == model}
+            self._encoders = {key: cached for key, cached in self._encoders.items() if key[0] == model}
             self._encoders[model, side] = encoder
         return self._encoders[model, side]
 
@@ -227,7 +235,7 @@ class Index:
             return QueryEncoder(self.path / generation.query_encoder, self._device, self._precision)
         from graftwork_retrieval.index import origin, student
 
-        if given and (encoder := student.of_the_teacher(given, generation, self._device)):
+        if given and (encoder := student.open_student(given, generation, self._device)):
             if side == "query":
                 return encoder
             given = None
@@ -242,6 +250,6 @@ class Index:
 
 
 def _reranked(reranker: Reranker, query: str, hits: Sequence[Hit]) -> list[Hit]:
-    scores = torch.sigmoid(reranker.score([query] * len(hits), [hit.text for hit in hits]).double()).tolist()
+    scores = reranker.probabilities([query] * len(hits), [hit.text for hit in hits])
     scored = (dataclasses.replace(hit, score=score) for hit, score in zip(hits, scores, strict=True))
     return sorted(scored, key=lambda hit: -hit.score)

@@ -1,17 +1,15 @@
-"""An index as `graftwork serve` asks for it, through the hook `graftwork_searchers`."""
+"""The interface to an index that `graftwork serve` gets through the hook `graftwork_searchers`."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from graftwork import Inference, UserError
 from graftwork_retrieval import index
-from graftwork_retrieval.index.searching import Index
-
-Side = Literal["query", "document"]
+from graftwork_retrieval.index.searching import Index, as_json
+from graftwork_retrieval.pretrained.recipe import Side
 
 
 class IndexSearcher:
@@ -29,7 +27,7 @@ class IndexSearcher:
         if rerank and not self._rerank:
             raise UserError("rerank: this server has no reranker. Start it with --rerank MODEL.")
         found = self._index.search_many(queries, rerank=None if rerank is False else self._rerank, **options)
-        return [[{"rank": rank, **dataclasses.asdict(hit)} for rank, hit in enumerate(hits, start=1)] for hits in found]
+        return list(map(as_json, found))
 
     def embed(self, texts: Sequence[str], side: Side) -> list[list[float]]:
         return self._index.embed(texts, side).tolist()
@@ -39,4 +37,4 @@ class IndexSearcher:
 
     def score(self, queries: Sequence[str], documents: Sequence[str]) -> list[float]:
         assert self._rerank
-        return self._index._reranker(self._rerank).score(queries, documents).double().sigmoid().tolist()
+        return self._index._reranker(self._rerank).probabilities(queries, documents)

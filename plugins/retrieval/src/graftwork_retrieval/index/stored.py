@@ -22,7 +22,7 @@ from graftwork_retrieval.index.filters import Where, rows_where
 log = logging.getLogger("graftwork")
 
 _DEFAULTS = {"generation": 0, "fields": [], "pretrained": None, "data": None, "max_length": None, "chosen_fields": None}
-"""For what the manifests of earlier formats lack."""
+"""Values for the keys that manifests of earlier formats lack."""
 _REQUIRED = {"run", "model", "documents", "dimensions", "hybrid_weight", "faiss_recall"}
 
 
@@ -42,17 +42,17 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def read_documents(path: Path, offsets: Sequence[int] | np.ndarray, rows: Iterable[int]) -> Iterator[dict[str, Any]]:
-    """Each has `id` and `text`, and perhaps `title` and `fields`."""
+    """Read the given rows, each as a dict with `id`, `text`, `title` and `fields`."""
     with path.open("rb") as file:
 
         def read(row: int) -> Any:
             file.seek(offsets[row])
-            return json.loads(file.readline())
+            return {"title": "", "fields": {}} | json.loads(file.readline())
 
         read_shared = functools.lru_cache(maxsize=1024)(read)
         for row in rows:
             document = read(row)
-            if isinstance(document.get("fields"), int):
+            if isinstance(document["fields"], int):
                 document["fields"] = read_shared(document["fields"])["fields"]
             yield document
 
@@ -64,7 +64,8 @@ class Generation:
         Arrays are memory-mapped, unless `in_memory` is set. The system kills a process that reads a mapped file while
         something truncates it, which a server cannot risk.
         """
-        self.folder, self._in_memory = folder, in_memory
+        self.folder = folder
+        self._in_memory = in_memory
         while True:
             self._manifest_stamp = _stamp(folder / index.MANIFEST)
             self.manifest = read_manifest(folder)
@@ -78,7 +79,8 @@ class Generation:
 
     def _verify(self, thorough: bool) -> None:
         """The quick checks come first, so that a server does not hash a truncated index for every request."""
-        files, quick = self.manifest["files"], self.manifest.get("quick_checksums")
+        files = self.manifest["files"]
+        quick = self.manifest.get("quick_checksums")
         for name in files:
             path = self.folder / name
             with self._reading(name):
@@ -103,7 +105,7 @@ class Generation:
             ) from error
 
     def __len__(self) -> int:
-        return int(self.manifest["documents"])
+        return self.manifest["documents"]
 
     def path(self, file: str) -> Path:
         return self.folder / index.named(file, self.manifest["generation"])
@@ -117,11 +119,11 @@ class Generation:
 
     @property
     def query_encoder(self) -> str | None:
-        """The name of that file, if the index has one."""
+        """The name of the query encoder's file, if the index has one."""
         return next((name for name in self.manifest["files"] if name.endswith(index.QUERY_ENCODER)), None)
 
     @functools.cached_property
-    def vectors(self) -> np.ndarray:
+    def embeddings(self) -> np.ndarray:
         return self._array(index.VECTORS, "<f4", (len(self), self.manifest["dimensions"]))
 
     @functools.cached_property
@@ -180,7 +182,7 @@ def _require(is_as_recorded: bool) -> None:
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
-    """Changes whenever the file is written, replaced or deleted."""
+    """A value that changes whenever the file is written, replaced or deleted."""
     try:
         status = path.stat()
     except OSError:

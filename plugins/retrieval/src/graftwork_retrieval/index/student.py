@@ -1,4 +1,4 @@
-"""A static model that encodes the queries for an index of its teacher's."""
+"""Encoding queries with a static model, to search an index that its teacher built."""
 
 from __future__ import annotations
 
@@ -17,26 +17,28 @@ from graftwork_retrieval.static.task import Static
 
 _PROBED = 8
 _LEAST_COSINE = 0.98
-"""Between an index's embeddings and the teacher's own. It allows for an index that was built in int8."""
+"""The least similarity between the index's embeddings and the teacher's. It allows for an index built in int8."""
 
 
 class Student:
     def __init__(self, retriever: Retriever, task: Static) -> None:
-        self._retriever, self._task = retriever, task
+        self._retriever = retriever
+        self._task = task
 
     def embed(self, texts: Sequence[str], side: str, width: int) -> Tensor:
-        """As `Retriever.embed`, for queries."""
-        return self._task.as_the_teachers(self._retriever.embed(texts, "query"), width)
+        """Like `Retriever.embed`, but only for queries."""
+        return self._task.to_teacher_space(self._retriever.embed(texts, "query"), width)
 
 
-def of_the_teacher(run: PathLike, generation: Generation, device: str) -> Student | None:
-    """`None` unless `run` is a static one, and not the index's own model."""
+def open_student(run: PathLike, generation: Generation, device: str) -> Student | None:
+    """Open `run` as a student. Return `None` if it is not a static run, or if it is the index's own model."""
     if not is_run(run) or RunFolder(run).manifest()["settings"]["task"]["name"] != "static":
         return None
     retriever = Retriever.open(run, device=device)
     if retriever.identity == generation.manifest["model"]:
         return None
-    task, stored = retriever.task, torch.from_numpy(generation.vectors[:_PROBED].copy())
+    task = retriever.task
+    stored = torch.from_numpy(generation.embeddings[:_PROBED].copy())
     assert isinstance(task, Static)
     found = task.teacher.embed([each["text"] for each in generation.documents(range(len(stored)))], "document")
     width = stored.shape[1]

@@ -1,1 +1,1 @@
-"""The layouts that come with the task, one to a file."""
+"""The built-in layouts of retrieval data."""

@@ -17,7 +17,7 @@ from graftwork_retrieval.layouts.judgments import Judgments
 
 _TEXTS = {*CORPUS_NAMES, "queries", "topics"}
 _DERIVED = ("triples", "qidpidtriples", "top")
-"""MS MARCO's folder has these beside its judgments, of which they are made."""
+"""MS MARCO's folder has these files, which are derived from its judgments."""
 
 
 class Folder(Layout):
@@ -33,10 +33,10 @@ class Folder(Layout):
         read = {*CORPUS_NAMES, *QUERY_NAMES, *(path.relative_to(data.path).parts[0] for path in files)}
         folders = (entry for entry in entries(data.source, data.path) if entry.is_dir() and entry.name not in read)
         if unread := [entry.name for entry in folders if data.source.is_sharded(entry)]:
-            data.source.warn(f"{data.path}: these tables are not used: {', '.join(unread)}")
+            data.warn(f"these tables are not used: {', '.join(unread)}")
         if documents := documents_in(data.source):
-            data.source.warn(
-                f"{data.path}: the folder holds labelled data, so these documents are not read: "
+            data.warn(
+                f"the folder holds labelled data, so these documents are not read: "
                 f"{some_of(data.path, documents)}. To train on them too, give a folder of them as another --data."
             )
         layouts = [replace(data, path=path, split=split).layout() for path, split in files.items()]
@@ -59,7 +59,8 @@ def _by_split(source: Source, folder: Path) -> dict[Path, str | None]:
 
 
 def _find_files(data: DataFile) -> dict[Path, str | None]:
-    source, top = data.source, data.path
+    source = data.source
+    top = data.path
     inner = {entry.name.lower(): entry for entry in entries(source, top) if entry.is_dir()}
     folders = [inner["qrels"]] if "qrels" in inner else [top, *filter(None, map(inner.get, ("data", "default")))]
     for folder in folders:
@@ -83,7 +84,7 @@ def _find_files(data: DataFile) -> dict[Path, str | None]:
 
 
 def _without_derived(source: Source, folder: Path, files: dict[Path, str | None]) -> dict[Path, str | None]:
-    """Names what is not read."""
+    """Drop the files that are derived from the judgments, and report each file that is not read."""
     others = [file for file in data_files(source, folder) if file not in files and not _is_companion(file)]
     if others:
         source.note(

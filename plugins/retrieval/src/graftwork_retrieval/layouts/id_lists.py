@@ -1,6 +1,6 @@
 """Lists of ids without a header: TREC's judgments, and the pairs and triples of MS MARCO and ColBERT.
 
-`7 12 1` may be either. The last number is a grade or a document's id, and only evidence decides which.
+`7 12 1` could be either, since its last number may be a grade or a document id. `_ends_with_grade` decides which.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from graftwork import Record, UserError
+from graftwork import Record
 from graftwork_retrieval.data import names
-from graftwork_retrieval.data.files import DataFile, is_word
-from graftwork_retrieval.data.made_records import MadeRecords
+from graftwork_retrieval.data.derived_records import DerivedRecords
+from graftwork_retrieval.data.files import DataFile, is_word, most
 from graftwork_retrieval.layouts.judgments import Judgment, Judgments
 from graftwork_retrieval.layouts.table import Table
 
@@ -31,25 +31,23 @@ class TrecJudgments(Judgments):
         rows = _first_rows(data)
         if data.header:
             return cls._positions(data) is not None and IdTuples.recognises(data)
-        fits = [_may_be_judgment(cells) for cells in rows]
-        if not rows or not fits[0] or 2 * sum(fits) <= len(fits):
+        if not (most(_may_be_judgment, rows) and _may_be_judgment(rows[0])):
             return False
-        return _ends_with_grade(data, list(itertools.compress(rows, fits)))
+        return _ends_with_grade(data, list(filter(_may_be_judgment, rows)))
 
     @staticmethod
     def _positions(data: DataFile) -> list[int] | None:
-        """Of the query, the document and the grade in the stated header."""
+        """The positions of the query, the document and the grade in `task.header`."""
         roles = (names.QUERY_ID, names.DOCUMENT_ID, names.GRADE)
         found = [index for role in roles for index, name in enumerate(data.header) if name in role]
         return found if len(found) == len(roles) else None
 
     def judgments(self) -> Iterator[Judgment]:
         data = self.data
-        data.source.note(f"{data.path}: judgments without a header; query, document and grade are taken by position")
+        data.note("judgments without a header; query, document and grade are taken by position")
         query, document, grade = self._positions(data) or (0, -2, -1)
-        widths, form = (
-            ((len(data.header),), " ".join(data.header)) if data.header else ((3, 4), "QUERY 0 DOCUMENT GRADE")
-        )
+        widths = [len(data.header)] if data.header else [3, 4]
+        form = " ".join(data.header) or "QUERY 0 DOCUMENT GRADE"
         for place, cells in _rows(data):
             if len(cells) in widths:
                 yield place, data.split, cells[query], cells[document], cells[grade]
@@ -58,34 +56,32 @@ class TrecJudgments(Judgments):
 
 
 class IdTuples(Table):
-    """A query, a positive and any negatives; or the columns that `task.header` states."""
+    """Each row has a query, a positive and any negatives, or the columns that `task.header` names."""
 
     @classmethod
     def recognises(cls, data: DataFile) -> bool:
         rows = _first_rows(data)
         if not rows or len(rows[0]) < 2 or (data.columns and not data.header):
             return False
-        if 2 * sum(len(cells) == len(rows[0]) and all(map(is_word, cells)) for cells in rows) <= len(rows):
+        if not most(lambda cells: len(cells) == len(rows[0]) and all(map(is_word, cells)), rows):
             return False
         if {*map(names.normalise, rows[0])} & {*names.TEXTS, *names.IDS}:
             return False
         if data.header:
-            is_delimited = data.arrays or re.search(r"[\t,;]", data.head()[0])  # and so readable as any table
+            is_delimited = data.arrays or re.search(r"[\t,;]", data.head()[0])  # then `Table` can read it
             return len(data.header) == len(rows[0]) and (any(map(names.says_id, data.header)) or not is_delimited)
         return all(cell.isdecimal() for cell in rows[0]) or data.are_ids([rows[0][0]], "queries")
 
-    def open(self) -> MadeRecords:
-        data, rows = self.data, _first_rows(self.data)
+    def open(self) -> DerivedRecords:
+        data = self.data
+        rows = _first_rows(self.data)
         negatives = [f"negative_{number}" for number in range(1, len(rows[0]) - 1)]
         columns = data.header or ["query", "positive", *negatives]
         if not data.header:
             data.queries()
             for number, values in enumerate(zip(*rows, strict=False), start=1):
                 if number > 2 and data.companion("corpus") and not _may_be_documents(data, values):
-                    raise UserError(
-                        f'{data.path}:1: column {number} ("{values[0]}") does not hold document ids. '
-                        f"{names.HEADER_HINT}"
-                    )
+                    raise data.error(f'column {number} ("{values[0]}") does not hold document ids. {names.HEADER_HINT}')
 
         def records() -> Iterator[Record]:
             for place, cells in _rows(data):
@@ -94,7 +90,7 @@ class IdTuples(Table):
                 else:
                     data.source.reject(place, f"the row has {len(cells)} values, not {len(columns)}. Fix or remove it.")
 
-        return MadeRecords(data, "a list without a header", columns, records)
+        return DerivedRecords(data, "a list without a header", columns, records)
 
 
 def _rows(data: DataFile) -> Iterator[tuple[str, list[str]]]:
@@ -150,7 +146,7 @@ def _ends_with_grade(data: DataFile, rows: list[list[str]]) -> bool:
         choices = ("query_id,document_id,grade", "query_id,positive_id,negative_id")
     else:
         choices = ("query_id,-,document_id,grade", "query_id,positive_id,negative_id,negative_id")
-    raise UserError(
-        f"{data.path}:1: the last column ({', '.join(last[:3])}, …) could be grades, or ids of negatives. "
+    raise data.error(
+        f"the last column ({', '.join(last[:3])}, …) could be grades, or ids of negatives. "
         f"Say which: task.header={choices[0]} or task.header={choices[1]}"
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from graftwork import UserError
@@ -13,7 +14,7 @@ from graftwork_retrieval.data.scores import parse_score
 from graftwork_retrieval.layouts.table import has_splits, split_in
 
 Judgment = tuple[str, str | None, str, str, str]
-"""Its place, split, query id, document id and grade, as written."""
+"""The place, split, query id, document id and unparsed grade."""
 
 _ROLES = {"query": names.QUERY_ID, "document": names.DOCUMENT_ID, "grade": names.GRADE}
 
@@ -26,22 +27,23 @@ class Judgments(Layout):
         if data.columns or data.arrays:
             return False
         records = data.records
-        columns = set(next(iter(records), ()) if records.format == "JSON" else records.columns)  # without a whole pass
+        # JSON's columns would need a full pass
+        columns = set(data.first_record() if records.format == "JSON" else records.columns)
         has_ids = columns & {*names.QUERY_ID} and columns & {*names.DOCUMENT_ID}
         return bool(has_ids) and not columns & {*names.TEXTS} and not any(map(names.is_negative_id, columns))
 
     def __init__(self, data: DataFile) -> None:
         super().__init__(data)
         self.together: Sequence[Judgments] = [self]
-        """The files of a folder are read as one, since several may judge the same query."""
-        self._rows: list[Judged] | None = None
+        """The files that are read together. In a folder, several may judge the same query."""
 
     def judgments(self) -> Iterator[Judgment]:
-        data, records = self.data, self.data.records
+        data = self.data
+        records = self.data.records
         found = records.match(_ROLES)
         if data.split is None and has_splits(records):
             found["split"] = "split"
-        skipped = [name for name in records.columns if name.startswith(names.SKIPPED)]
+        skipped = names.skipped(records.columns)
         others = [name for name in records.columns if name not in (*found.values(), *skipped, "iteration", "id")]
         if "grade" not in found and (grade := find_grade(data.source, data.path, records, others, found["query"])):
             found["grade"] = grade
@@ -55,19 +57,19 @@ class Judgments(Layout):
                 data.source.reject(record.place, error.cause)
 
     def rows(self) -> list[Judged]:
-        if self._rows is None:
-            self._rows = list(self._by_query())
         return self._rows
 
-    def _by_query(self) -> Iterator[Judged]:
-        """Grade 0 means judged irrelevant, and makes a listed negative."""
+    @functools.cached_property
+    def _rows(self) -> list[Judged]:
+        """The judgments, grouped by query. Grade 0 means irrelevant, and makes the document a listed negative."""
         reject = self.data.source.reject
+        threshold = self.data.setting("threshold")
         grades: dict[tuple[str | None, str], dict[str, int]] = {}
         origins: dict[tuple[str | None, str], tuple[str, int]] = {}
         queries = [file.data.queries() for file in self.together]
         for number, file in enumerate(self.together):
             for place, split, query, document, written in file.judgments():
-                grade = parse_grade(written, self.data.threshold)
+                grade = parse_grade(written, threshold)
                 if grade is None or not query or not document:
                     cause = f'a judgment needs two ids and a whole number, not "{query} {document} {written}".'
                     is_rating = grade is None and parse_score(written) is not None
@@ -77,6 +79,7 @@ class Judgments(Layout):
                 if grades.setdefault((split, query), {}).setdefault(document, grade) != grade:
                     reject(place, f'"{query}" and "{document}" were judged before, with another grade. Keep one.')
 
+        rows = []
         for (split, query), judged in grades.items():
             place, number = origins[split, query]
             path, texts = queries[number]
@@ -88,4 +91,5 @@ class Judgments(Layout):
                 row = Judged(texts[query].text, place, split, query)
                 for document, grade in judged.items():
                     (row.positives if grade > 0 else row.negatives).append(Passage(None, document, grade))
-                yield row
+                rows.append(row)
+        return rows

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from graftwork import Record, UserError
+from graftwork import Record
 from graftwork_retrieval.data.cells import join_texts
 from graftwork_retrieval.data.files import DataFile
 from graftwork_retrieval.data.layout import Judged, Layout, Passage
@@ -20,14 +20,16 @@ class LlamaIndex(Layout):
     def __init__(self, data: DataFile) -> None:
         super().__init__(data)
         if (mode := str(data.json.get("mode", "text"))).strip().lower() != "text":
-            raise UserError(f'{data.path}:1: its mode is "{mode}", and only texts can be read. Use a set of texts.')
-        data.source.note(f"{data.path}: LlamaIndex; queries, corpus and relevant_docs")
+            raise data.error(f'its mode is "{mode}", and only texts can be read. Use a set of texts.')
+        data.note("LlamaIndex; queries, corpus and relevant_docs")
         if others := [name for name in data.json if name not in (*_PARTS, "mode")]:
-            data.source.warn(f"{data.path}: these fields are not used: {', '.join(others)}")
-        self._queries, self._corpus = self._texts("queries"), self._texts("corpus")
+            data.warn(f"these fields are not used: {', '.join(others)}")
+        self._queries = self._texts("queries")
+        self._corpus = self._texts("corpus")
 
     def rows(self) -> Iterator[Judged]:
-        data, relevant = self.data, self.data.json["relevant_docs"]
+        data = self.data
+        relevant = self.data.json["relevant_docs"]
         for name in dict.fromkeys([*self._queries, *relevant]):
             place = f'{data.path}: relevant_docs["{name}"]'
             if not self._queries.get(name):

@@ -1,31 +1,31 @@
-"""Rows that lie inside their one field: `{"set": {"query": …, "pos": […]}}`, or `{"set": ["a query", "a passage"]}`."""
+"""Rows nested in a single field: `{"set": {"query": …, "pos": […]}}`, or `{"set": ["a query", "a passage"]}`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from graftwork import Record, UserError
+from graftwork import Record
 from graftwork_retrieval.data import names
+from graftwork_retrieval.data.derived_records import DerivedRecords
 from graftwork_retrieval.data.files import DataFile
-from graftwork_retrieval.data.made_records import MadeRecords
 from graftwork_retrieval.layouts.table import Table
 
 
 class Nested(Table):
     @classmethod
     def recognises(cls, data: DataFile) -> bool:
-        values = [] if data.arrays else _values(next(iter(data.records), Record({})))
+        values = [] if data.arrays else _values(data.first_record())
         return len(values) == 1 and isinstance(values[0], Mapping | list)
 
-    def open(self) -> MadeRecords:
+    def open(self) -> DerivedRecords:
         data = self.data
-        if not data.header and isinstance(_values(next(iter(data.records)))[0], list):
-            # Longer lists are as often sets of paraphrases as triples.
+        if not data.header and isinstance(_values(data.first_record())[0], list):
+            # A longer list could just as well be a set of paraphrases as a triple.
             if any(isinstance(value, list) and len(value) > 2 for row in data.records for value in _values(row)):
-                raise UserError(f"{data.path}:1: its rows are lists of more than two texts. {names.HEADER_HINT}")
-            data.source.warn(f"{data.path}:1: rows without names, so they are taken as query, positive")
+                raise data.error(f"its rows are lists of more than two texts. {names.HEADER_HINT}")
+            data.warn("rows without names, so they are taken as query, positive")
         columns = dict.fromkeys(name for record in self._inner() for name in record)
-        return MadeRecords(data, f"{data.records.format}, nested", list(columns), self._inner)
+        return DerivedRecords(data, f"{data.records.format}, nested", list(columns), self._inner)
 
     def _inner(self) -> Iterator[Record]:
         positions = self.data.header or ["query", "positive"]

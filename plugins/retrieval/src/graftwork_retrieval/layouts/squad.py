@@ -17,7 +17,8 @@ class Squad(Layout):
         return isinstance(articles, list) and any(isinstance(a, Mapping) and "paragraphs" in a for a in articles[:1])
 
     def rows(self) -> Iterator[Judged]:
-        source, path = self.data.source, self.data.path
+        source = self.data.source
+        path = self.data.path
         source.note(f"{path}: SQuAD; query = question, positive = context. Titles and answers are not used.")
         for article in self._objects(self.data.json, "data", f"{path}: "):
             for paragraph in self._objects(article, "paragraphs", f"{article.place}."):

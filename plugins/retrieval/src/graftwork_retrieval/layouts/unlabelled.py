@@ -1,4 +1,4 @@
-"""Documents alone. The queries are synthetic: each is a few consecutive words of a passage, or of one beside it."""
+"""Documents without queries. Each synthetic query is a few consecutive words of a passage or of its neighbour."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from graftwork import Record, Source, UserError
+from graftwork import Source, UserError
 from graftwork_retrieval.data import names, selection
 from graftwork_retrieval.data.collections import CORPUS_NAMES, Text, key
 from graftwork_retrieval.data.files import DataFile
@@ -17,17 +17,17 @@ from graftwork_retrieval.data.layout import Judged, Layout, Passage
 from graftwork_retrieval.data.passages import read_passages
 from graftwork_retrieval.data.selection import is_prose
 
-_TEXT = {"text", "contents", "content", "body", "document_text"}
-_BARE = {"id", "_id", "title", "source", "url", *names.DOCUMENT_ID}
-"""Beside these alone, a column `passage` or `document` is not half of a pair."""
-_OF_LABELLED = {*names.QUERY, *names.QUERY_ID, *names.FIRST, *names.POSITIVE_LISTS, "positive", "pos", "queries"}
+_TEXT_COLUMNS = {"text", "contents", "content", "body", "document_text"}
+_METADATA_COLUMNS = {"id", "_id", "title", "source", "url", *names.DOCUMENT_ID}
+"""If a table has only these other columns, its `passage` or `document` column is not half of a pair."""
+_LABELLED_COLUMNS = {*names.QUERY, *names.QUERY_ID, *names.FIRST, *names.POSITIVE_LISTS, "positive", "pos", "queries"}
 _ROWS_TO_TRY = 20
 _WORDS = (7, 16)
 _PER_PASSAGE = 8
 _FROM_NEIGHBOUR = 0.7
-"""Quotations are too easy to learn from. Words from beside a passage are about its matter, and are not in it."""
+"""The share of queries taken from a neighbouring passage. They are on topic, and harder than direct quotations."""
 _LONGEST_WORD = 40
-"""Characters. Beyond that, the script has no spaces, and three characters count as a word."""
+"""If words average more characters than this, the script has no spaces, and three characters count as a word."""
 
 
 class Unlabelled(Layout):
@@ -45,11 +45,11 @@ class Unlabelled(Layout):
         if data.path.suffix == ".txt" and data.path.stem.lower() in CORPUS_NAMES:
             return True
         try:
-            columns = set(next(iter(data.records), Record({})))
+            columns = set(data.first_record())
         except UserError:
             return False
-        has_text = columns & _TEXT or columns - _BARE in ({"passage"}, {"document"})
-        return bool(has_text) and not columns & _OF_LABELLED
+        has_text = columns & _TEXT_COLUMNS or columns - _METADATA_COLUMNS in ({"passage"}, {"document"})
+        return bool(has_text) and not columns & _LABELLED_COLUMNS
 
     @functools.cached_property
     def _passages(self) -> list[Text]:
@@ -64,43 +64,51 @@ class Unlabelled(Layout):
         return (Passage(passage.text, passage.id) for passage in self._passages)
 
     def rows(self) -> Iterator[Judged]:
-        data, passages = self.data, self._passages
-        # By their hashes: a sample of a large collection that is unrelated to its order, and survives an edit.
+        data = self.data
+        passages = self._passages
+        # Sort by hash, so that the sample of a large collection does not depend on its order, and survives edits.
         first = {passage.text: number for number, passage in reversed(list(enumerate(passages)))}
         numbers = sorted(first.values(), key=lambda number: key(passages[number].text))
         if len(numbers) < 2 and not data.source.problems:
             raise UserError(f"--data {data.path}: a search needs at least two passages to tell apart. Add documents.")
         count = min(data.settings.made_up_queries, _PER_PASSAGE * len(numbers))
         hint = "" if data.path.is_dir() else " If a column holds real ones, name it with task.columns.query=NAME."
-        data.source.note(
-            f"{data.path}: {len(passages):,} passages and no queries, so {count:,} synthetic queries are created.{hint}"
-        )
+        data.note(f"{len(passages):,} passages and no queries, so {count:,} synthetic queries are created.{hint}")
         for turn, number in itertools.islice(itertools.product(range(_PER_PASSAGE), numbers), count):
             passage = passages[number]
-            draw = random.Random(key(passage.text, str(turn)))
-            beside = [other for other in passages[max(0, number - 1) : number + 2] if _go_together(passage, other)]
-            origin = draw.choice(beside) if beside and draw.random() < _FROM_NEIGHBOUR else passage
-            query = span_of(origin.text.removeprefix(origin.title).strip() or origin.text, draw)
+            rng = random.Random(key(passage.text, str(turn)))
+            neighbours = [
+                other for other in passages[max(0, number - 1) : number + 2] if _are_neighbours(passage, other)
+            ]
+            origin = rng.choice(neighbours) if neighbours and rng.random() < _FROM_NEIGHBOUR else passage
+            query = span_of(origin.text.removeprefix(origin.title).strip() or origin.text, rng)
             positive, quoted = (Passage(each.text, each.id) for each in (passage, origin))
             yield Judged(query, passage.place, data.split, positives=[positive], made_from=quoted)
 
 
-def _go_together(passage: Text, other: Text) -> bool:
+def _are_neighbours(passage: Text, other: Text) -> bool:
     return other is not passage and (other.place, other.title) == (passage.place, passage.title)
 
 
-def span_of(text: str, draw: random.Random) -> str:
+def span_of(text: str, rng: random.Random) -> str:
     words: Sequence[str] = text.split()
-    length, joint = draw.randint(*_WORDS), " "
+    length = rng.randint(*_WORDS)
+    separator = " "
     if len(text) > _LONGEST_WORD * len(words):
-        words, length, joint = text, 3 * length, ""
-    start = draw.randint(0, max(0, len(words) - length))
-    return joint.join(words[start : start + length]).strip() or text
+        words = text
+        length = 3 * length
+        separator = ""
+    start = rng.randint(0, max(0, len(words) - length))
+    return separator.join(words[start : start + length]).strip() or text
 
 
 def _holds_documents_only(data: DataFile) -> bool:
-    """Names alone decide only where there are no documents. Beside documents, a file must really hold pairs."""
-    source, top = data.source, data.path
+    """Whether a folder holds only documents, and no labelled data.
+
+    If it has no documents, file names decide. If it has some, a file must really hold pairs to count as labelled data.
+    """
+    source = data.source
+    top = data.path
     files = files_in(source)
     near = [file for file in files if may_be_data(file) and _is_where_datasets_are(file.relative_to(top))]
     splits = {file: split for file in near if (split := selection.split_in(file, top))}
@@ -128,7 +136,7 @@ def _holds_documents_only(data: DataFile) -> bool:
 
 
 def _is_where_datasets_are(path: Path) -> bool:
-    """At the top of the folder, or in a subfolder that the layout `folder` reads, such as `qrels/` or `train/`."""
+    """Whether a file is at the top, or in a subfolder that `Folder` reads, such as `qrels/` or `train/`."""
     folders = path.parts[:-1]
     return all(name.lower() in ("qrels", "data", "default") or split_of(Path(name)) for name in folders)
 
@@ -136,12 +144,12 @@ def _is_where_datasets_are(path: Path) -> bool:
 def _is_extra_table_of_documents(data: DataFile, path: Path) -> bool:
     if selection.has_dataset_name(path, data.path) or selection.is_named_as_corpus(path, data.path):
         return False
-    return Unlabelled.recognises(_on_trial(data, path))
+    return Unlabelled.recognises(_silent_file(data, path))
 
 
 def _holds_pairs(data: DataFile, path: Path) -> bool:
     try:
-        trial = _on_trial(data, path)
+        trial = _silent_file(data, path)
         layout = trial.layout()
         if isinstance(layout, Unlabelled):
             return False
@@ -151,10 +159,10 @@ def _holds_pairs(data: DataFile, path: Path) -> bool:
 
 
 def _has_header(data: DataFile) -> bool:
-    """Any two columns of words would pass for pairs without one."""
+    """Whether a file has a header or is named as a split. Otherwise, any two columns of words would pass for pairs."""
     return bool(Source.split_named(first_name(data.path))) or data.records.has_header
 
 
-def _on_trial(data: DataFile, path: Path) -> DataFile:
+def _silent_file(data: DataFile, path: Path) -> DataFile:
     source = SilentSource(data.source.path, data.source.options, follow_links=data.source.follow_links)
     return DataFile(source, path, None, data.settings, data.layouts)

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa and their like, without transformers. N tokens, D width."""
+"""A minimal BERT, which also runs RoBERTa and needs no transformers. N tokens, D width."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from graftwork import Packing, attention
 
 ARCHITECTURES = ("bert", "roberta", "xlm-roberta", "camembert")
-_OF_A_LAYER = {
+_LAYER_NAMES = {
     "query": "attention.self.query",
     "key": "attention.self.key",
     "value": "attention.self.value",
@@ -21,7 +21,7 @@ _OF_A_LAYER = {
     "down": "output.dense",
     "norm": "output.LayerNorm",
 }
-"""transformers' names."""
+"""Maps the name of each part of a layer to its name in transformers."""
 
 
 class _Layer(nn.Module):
@@ -29,27 +29,27 @@ class _Layer(nn.Module):
         super().__init__()
         self.heads = heads
         self.query, self.key, self.value, self.attended = (nn.Linear(width, width) for _ in range(4))
-        self.up, self.down = nn.Linear(width, inner), nn.Linear(inner, width)
-        self.attended_norm, self.norm = nn.LayerNorm(width, epsilon), nn.LayerNorm(width, epsilon)
+        self.up = nn.Linear(width, inner)
+        self.down = nn.Linear(inner, width)
+        self.attended_norm = nn.LayerNorm(width, epsilon)
+        self.norm = nn.LayerNorm(width, epsilon)
 
     def forward(self, states: Tensor, packing: Packing) -> Tensor:
         q, k, v = (layer(states).unflatten(1, (self.heads, -1)) for layer in (self.query, self.key, self.value))
         states = self.attended_norm(states + self.attended(attention(q, k, v, packing).flatten(1)))
-        result: Tensor = self.norm(states + self.down(F.gelu(self.up(states))))
-        return result
+        return self.norm(states + self.down(F.gelu(self.up(states))))
 
 
 class Bert(nn.Module):
-    def __init__(self, weights: dict[str, Tensor], about: dict[str, Any]) -> None:
+    def __init__(self, weights: dict[str, Tensor], sizes: dict[str, Any]) -> None:
         super().__init__()
         inner, width = weights["layers.0.up.weight"].shape
-        self.words, self.positions = (
-            nn.Embedding.from_pretrained(weights[f"{n}.weight"]) for n in ("words", "positions")
-        )
+        self.words = nn.Embedding.from_pretrained(weights["words.weight"])
+        self.positions = nn.Embedding.from_pretrained(weights["positions.weight"])
         with torch.device("meta"):
-            self.norm = nn.LayerNorm(width, about["epsilon"])
+            self.norm = nn.LayerNorm(width, sizes["epsilon"])
             self.layers = nn.ModuleList(
-                _Layer(width, inner, about["heads"], about["epsilon"]) for _ in range(about["layers"])
+                _Layer(width, inner, sizes["heads"], sizes["epsilon"]) for _ in range(sizes["layers"])
             )
         self.load_state_dict(weights, assign=True)
 
@@ -62,8 +62,9 @@ class Bert(nn.Module):
 
 
 def bert_weights(encoder: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """A transformers model as the arguments of `Bert`."""
-    config, stored = encoder.config, encoder.state_dict()
+    """Convert a transformers model to the arguments of `Bert`."""
+    config = encoder.config
+    stored = encoder.state_dict()
     first_position = 0 if config.model_type == "bert" else config.pad_token_id + 1
     positions = stored["embeddings.position_embeddings.weight"][first_position:]
     weights = {
@@ -72,9 +73,11 @@ def bert_weights(encoder: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
     }
     names = {"norm": "embeddings.LayerNorm"}
     for number in range(config.num_hidden_layers):
-        names |= {f"layers.{number}.{ours}": f"encoder.layer.{number}.{theirs}" for ours, theirs in _OF_A_LAYER.items()}
+        names |= {
+            f"layers.{number}.{ours}": f"encoder.layer.{number}.{theirs}" for ours, theirs in _LAYER_NAMES.items()
+        }
     weights |= {
         f"{ours}.{end}": stored[f"{theirs}.{end}"] for ours, theirs in names.items() for end in ("weight", "bias")
     }
-    about = {"layers": config.num_hidden_layers, "heads": config.num_attention_heads, "epsilon": config.layer_norm_eps}
-    return weights, about
+    sizes = {"layers": config.num_hidden_layers, "heads": config.num_attention_heads, "epsilon": config.layer_norm_eps}
+    return weights, sizes

@@ -1,4 +1,4 @@
-"""The transformers model that turns token ids into states, out of whatever holds it: T5, DPR, a PEFT adapter."""
+"""Loading the transformers encoder, which may be part of a T5 or DPR model or have a PEFT adapter."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ import torch
 from graftwork import Base, first_line, hash_path
 from graftwork_hf import find_file, load_config, load_model, pin_revision, quiet
 from graftwork_retrieval.pretrained.recipe import Adapted, TowerRecipe
-from graftwork_retrieval.pretrained.recipe.files import config_of, refusal
+from graftwork_retrieval.pretrained.recipe.files import base_error, config_of
 
 _ENCODER_HALVES = {
     "t5": "T5EncoderModel",
@@ -32,42 +32,51 @@ _PEFT_PREFIX = "base_model.model."
 def load_encoder(base: Base, recipe: TowerRecipe, dropout: float | None) -> Any:
     import transformers
 
-    holder, folder = base, recipe.folder
+    source = base
+    folder = recipe.folder
     if adapted := recipe.adapted:
-        holder, folder = Base(adapted.name, adapted.revision), ""
+        source = Base(adapted.name, adapted.revision)
+        folder = ""
         if adapted.sha256 and adapted.sha256 != _hash_weights(adapted.name):
-            raise refusal(base, f"the model beneath its adapter has changed or is gone. Put it back at {adapted.name}.")
-    config = load_config(holder, folder)
-    if adapted or config.model_type == "dpr":  # their weights are worked on here, so they cannot come later
-        holder = replace(holder, with_weights=base.with_weights, defer=None)
+            raise base_error(
+                base, f"the model beneath its adapter has changed or is gone. Put it back at {adapted.name}."
+            )
+    config = load_config(source, folder)
+    if adapted or config.model_type == "dpr":  # their weights are changed below, so loading cannot be deferred
+        source = replace(source, with_weights=base.with_weights, defer=None)
     if config.model_type == "dpr":
-        encoder = _load_dpr(holder, folder, config, dropout)
+        encoder = _load_dpr(source, folder, config, dropout)
     elif config.model_type in _ENCODER_HALVES:
-        encoder = load_model(getattr(transformers, _ENCODER_HALVES[config.model_type]), holder, dropout, folder)
+        encoder = load_model(getattr(transformers, _ENCODER_HALVES[config.model_type]), source, dropout, folder)
     elif handled := [stage.config["weights"] for stage in recipe.stages if "weights" in stage.config]:
-        encoder = load_model(transformers.AutoModel, holder, dropout, folder, handled=handled)
+        encoder = load_model(transformers.AutoModel, source, dropout, folder, handled=handled)
         vars(encoder.config).pop("auto_map", None)  # it is a plain BERT now, and is exported as one
     elif config.is_encoder_decoder:
-        raise refusal(base, f"this is an encoder-decoder model ({config.model_type}). Use an encoder, or a T5.")
+        raise base_error(base, f"this is an encoder-decoder model ({config.model_type}). Use an encoder, or a T5.")
     else:
-        encoder = load_model(transformers.AutoModel, holder, dropout, folder)
-    if adapted and base.with_weights:  # merging changes no shape
+        encoder = load_model(transformers.AutoModel, source, dropout, folder)
+    if adapted and base.with_weights:  # not needed without weights, since merging changes no shapes
         encoder = _merge_adapter(encoder, base, recipe.folder)
     if isinstance(getattr(encoder, "pooler", None), torch.nn.Module):
         encoder.pooler = None  # never used, so it would be trained and saved for nothing
     return encoder
 
 
+def linear_layers(model: torch.nn.Module) -> list[str]:
+    """The names of a model's linear layers. GPT-2 has its own class for them, `Conv1D`."""
+    return [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
+
+
 def find_adapted(base: Base, folder: str) -> Adapted | None:
-    """The model beneath, where the folder holds a PEFT adapter."""
+    """If the folder holds a PEFT adapter, return the model that it adapts."""
     adapter = config_of(base, folder, "adapter_config.json")
     if not adapter:
         return None
-    name = adapter.get("base_model_name_or_path") or os.path.join(base.name, "base")  # as `--format peft` has it
+    name = adapter.get("base_model_name_or_path") or os.path.join(base.name, "base")  # `--format peft` saves it there
     if os.path.isdir(name):
         return Adapted(os.path.abspath(name), None, _hash_weights(name))
     if os.path.isabs(name) or name.startswith(".") or name.count("/") > 1:
-        raise refusal(
+        raise base_error(
             base, f"its adapter is for {name}, which is not there. Fix base_model_name_or_path in adapter_config.json."
         )
     return Adapted(name, adapter.get("revision") or pin_revision(name), None)
@@ -95,28 +104,32 @@ def _hash_weights(folder: str) -> str:
 
 
 def _load_dpr(base: Base, folder: str, config: Any, dropout: float | None) -> Any:
-    """The BERT inside, as a BERT of its own, so that it is exported as one."""
+    """Load the BERT inside a DPR encoder as a standalone BERT, so that it is exported as one."""
     import transformers
 
     architecture = (config.architectures or _DPR_ENCODERS)[0]
     if architecture not in _DPR_ENCODERS or config.projection_dim:
-        raise refusal(base, "of DPR's models, only question and context encoders without projection_dim are supported.")
+        raise base_error(
+            base, "of DPR's models, only question and context encoders without projection_dim are supported."
+        )
     bert = load_model(getattr(transformers, architecture), base, dropout, folder).base_model.bert_model
     shared = transformers.BertConfig().to_dict().keys() - {"model_type", "architectures"}
-    own = transformers.BertConfig(**{key: value for key, value in bert.config.to_dict().items() if key in shared})
-    encoder = transformers.BertModel(own, add_pooling_layer=False)
+    bert_config = transformers.BertConfig(
+        **{key: value for key, value in bert.config.to_dict().items() if key in shared}
+    )
+    encoder = transformers.BertModel(bert_config, add_pooling_layer=False)
     encoder.load_state_dict(bert.state_dict(), assign=True)
     return encoder.eval()
 
 
 def _merge_adapter(encoder: Any, base: Base, folder: str) -> Any:
     if importlib.util.find_spec("peft") is None:
-        raise refusal(base, 'it is a PEFT adapter, and PEFT is absent. Run `graftwork install "retrieval[peft]"`.')
+        raise base_error(base, 'it is a PEFT adapter, and PEFT is absent. Run `graftwork install "retrieval[peft]"`.')
     import peft
 
     path = find_file(base, posixpath.join(folder, "adapter_model.safetensors"))
     if path is None:
-        raise refusal(base, "adapter_model.safetensors is missing. Save the adapter again, as safetensors.")
+        raise base_error(base, "adapter_model.safetensors is missing. Save the adapter again, as safetensors.")
     # An adapter that was trained under a head has one more level in its names.
     under_head = f"{_PEFT_PREFIX}{encoder.base_model_prefix}."
     weights = safetensors.torch.load_file(path)
@@ -128,12 +141,14 @@ def _merge_adapter(encoder: Any, base: Base, folder: str) -> Any:
                 **config_of(base, folder, "adapter_config.json") | {"task_type": None}
             )
             wrapped = peft.get_peft_model(encoder, config)
-            if odd := sorted(weights.keys() ^ peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)):
-                raise ValueError(f"the weight {odd[0]} is in only one of them")
+            if unmatched := sorted(
+                weights.keys() ^ peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+            ):
+                raise ValueError(f"the weight {unmatched[0]} is in only one of them")
             peft.set_peft_model_state_dict(wrapped, weights)
             merged = wrapped.merge_and_unload()
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
-        raise refusal(
+        raise base_error(
             base,
             f"its PEFT adapter cannot be merged into the encoder ({first_line(error)}). "
             "Merge it with PEFT's merge_and_unload, and give that folder.",

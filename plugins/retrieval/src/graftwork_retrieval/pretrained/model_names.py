@@ -1,4 +1,4 @@
-"""A model that the user names beside `--base`: a hub name, a folder, or a run."""
+"""Models that the user names other than with `--base`: by a hub name, a folder, or a run."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ def as_base(name: str | os.PathLike[str]) -> Base:
 
 
 @contextmanager
-def naming(place: str, name: str | os.PathLike[str]) -> Iterator[None]:
-    """The loaders take every model for a `--base`. Their messages get the flag or setting that did name it."""
+def errors_naming(place: str, name: str | os.PathLike[str]) -> Iterator[None]:
+    """Rewrite the loaders' errors, which always start with `--base`, to name the flag or setting `place` instead."""
     try:
         yield
     except UserError as error:
-        for spelt in (os.path.abspath(name), os.fspath(name)):
-            if str(error).startswith(opening := f"--base {spelt}:"):
+        for spelling in (os.path.abspath(name), os.fspath(name)):
+            if str(error).startswith(opening := f"--base {spelling}:"):
                 raise UserError(f"{place} {os.fspath(name)}:".lstrip() + str(error).removeprefix(opening)) from error
         raise

@@ -1,4 +1,4 @@
-"""From the states of a text's tokens to one embedding."""
+"""Pooling the hidden states of a text's tokens into one embedding."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ def pool(
     total: Callable[[Tensor], Tensor],
     highest: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """Token states to one embedding per text, packed or padded: `total` and `highest` reduce over a text's tokens.
+    """Pool packed or padded token states into one embedding per text.
 
-    `positions` and `lengths` are per token, shaped to broadcast over `states`. Tokens before `first` are left out.
+    `total` and `highest` take the sum and the maximum over each text's tokens. `positions` and `lengths` are per token,
+    shaped to broadcast over `states`. Tokens before `first` are left out.
     """
     counted = (positions >= first) & (positions < lengths)
     pooled = []

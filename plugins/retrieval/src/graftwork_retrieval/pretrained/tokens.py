@@ -1,4 +1,4 @@
-"""Text to token ids. Every path goes through here, so a prefix is applied exactly once."""
+"""Tokenizing queries and documents. Every text goes through here, so that its prefix is applied exactly once."""
 
 from __future__ import annotations
 
@@ -11,26 +11,26 @@ import numpy as np
 from graftwork import Base, UserError, first_line
 from graftwork_hf import load_tokenizer
 from graftwork_retrieval.pretrained.encoders import tokenizer_place
-from graftwork_retrieval.pretrained.recipe import Chat, Side, TowerRecipe
-
-CHARACTERS_PER_TOKEN = 64
-"""More than any text needs, and a bound on the time that one huge text can take."""
+from graftwork_retrieval.pretrained.recipe import CHARACTERS_PER_TOKEN, Chat, Side, TowerRecipe
 
 
 class Tokens:
     def __init__(self, base: Base, recipe: TowerRecipe, side: Side) -> None:
-        self.recipe, self.side, self._base = recipe, side, base
+        self.recipe = recipe
+        self.side = side
+        self._base = base
         self.tokenizer = load_tokenizer(*tokenizer_place(base, recipe.folder, recipe.adapted))
         self._lowers_text = recipe.lower_case and not self.tokenizer.is_fast
         if recipe.lower_case and self.tokenizer.is_fast:
             _add_lower_casing(self.tokenizer.backend_tokenizer)
 
     def __call__(self, texts: Sequence[str], prefix: str | None = None) -> tuple[list[np.ndarray], list[bool]]:
-        """The ids of each text, and whether it was cut."""
+        """Return each text's token ids, and whether it was truncated."""
         if not texts:
             return [], []
         prefix = self.recipe.prefix if prefix is None else prefix
-        limit, chat = self.recipe.max_length, self.recipe.chat
+        limit = self.recipe.max_length
+        chat = self.recipe.chat
         encoded = self._encode(texts, prefix, limit)
         rows = encoded["input_ids"]
         cut = [len(ids) == limit for ids in rows]
@@ -42,21 +42,21 @@ class Tokens:
         return [np.array(ids or [self.tokenizer.unk_token_id or 0], np.int32) for ids in rows], cut
 
     def count(self, texts: Sequence[str]) -> np.ndarray:
-        """How many tokens each text has before it is cut."""
+        """How many tokens each text has before truncation."""
         return np.array([len(ids) for ids in self._encode(texts, self.recipe.prefix, None)["input_ids"]])
 
-    def unpooled(self) -> int:
-        """How many leading tokens pooling leaves out: the prefix's, where the base model says so."""
+    def skipped_tokens(self) -> int:
+        """How many leading tokens pooling skips. These are the prefix's, if the base model excludes it from pooling."""
         if self.recipe.pools_prefix or not self.recipe.prefix or self.recipe.chat:
             return 0
         ids = self.tokenizer(self.recipe.prefix)["input_ids"]
         count = len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
         if count >= self.recipe.max_length:
             raise UserError(f"task.max_length: the prefix alone takes {count} tokens. Raise it.")
-        return int(count)
+        return count
 
     def for_export(self) -> Any:
-        """A copy that can pad, and pads on the right: on the left, a text's positions would depend on its batch."""
+        """A copy of the tokenizer that pads on the right. With left padding, positions would depend on the batch."""
         tokenizer = copy.deepcopy(self.tokenizer)
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
         if tokenizer.pad_token is None:
@@ -75,7 +75,7 @@ class Tokens:
             texts = [text.lower() for text in texts]
         return self.tokenizer(
             texts,
-            add_special_tokens=chat is None,  # a template writes its own
+            add_special_tokens=chat is None,  # a chat template adds its own
             truncation=limit is not None,
             max_length=limit,
             return_attention_mask=False,
@@ -110,7 +110,7 @@ class Tokens:
 
 
 def _add_lower_casing(tokenizer: Any) -> None:
-    """Inside the tokenizer, as sentence-transformers does it, so that special tokens keep their capitals."""
+    """Lower-case inside the tokenizer, as sentence-transformers does, so that special tokens keep their capitals."""
     from tokenizers import normalizers
 
     steps = [normalizers.Lowercase()]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graftwork import Exporter, Run, UserError
+from graftwork import Exporter, Run
 from graftwork_hf import quiet, relative_error, save_for_export
 from graftwork_retrieval import export
 from graftwork_retrieval.cross_encoder.scoring import score_texts
@@ -33,21 +33,14 @@ class CrossEncoderExporter(Exporter):
 
         task: Any = run.task
         model: Any = run.model
-        pairs = list(itertools.product(export.TEXTS[::2], export.TEXTS))
+        # The long text still exceeds the limit. Any more of it would only be slow, since tokenizers keeps every
+        # combination of the two sides' overflowing parts.
+        texts = [text[: 8 * task.tokens.max_length] for text in export.TEXTS]
+        pairs = list(itertools.product(texts[::2], texts))
+        queries, passages = zip(*pairs, strict=True)
         with quiet():
             loaded = CrossEncoder(str(path), device="cpu", local_files_only=True, model_kwargs={"use_kernels": False})
         theirs = loaded.predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True)
         with run.inferring():
-            ours = score_texts(model, task.tokens, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+            ours = score_texts(model, task.tokens, list(queries), list(passages))
         return relative_error(theirs, ours)
-
-
-class NoPeftExporter(Exporter):
-    def write(self, run: Run, path: Path) -> None:
-        raise UserError(
-            "--format peft: the base model is a plain encoder, so it has no head for the adapter to be loaded under. "
-            "Use --format sentence-transformers."
-        )
-
-    def verify(self, run: Run, path: Path) -> float:
-        return float("inf")

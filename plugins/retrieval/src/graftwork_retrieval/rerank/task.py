@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import json
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,13 +23,23 @@ from graftwork_retrieval.cross_encoder.scoring import score_texts
 from graftwork_retrieval.data import demo, reading
 from graftwork_retrieval.data.cells import join_texts
 from graftwork_retrieval.data.prepared import group_of, links_of
-from graftwork_retrieval.evaluation.measuring import HEADLINE, MAIN_METRICS, Query, mark_of, queries_of
+from graftwork_retrieval.evaluation.measuring import (
+    MAIN_METRICS,
+    PRIMARY_METRIC,
+    SYNTHETIC_PREFIX,
+    CorpusSearcher,
+    Query,
+    queries_of,
+)
 from graftwork_retrieval.evaluation.ranking import Ranking
+from graftwork_retrieval.export import Refusal
 from graftwork_retrieval.index.retriever import Retriever
+from graftwork_retrieval.pretrained.encoders import linear_layers
 from graftwork_retrieval.pretrained.recipe import SIDES, TowerRecipe
 from graftwork_retrieval.pretrained.tokens import Tokens
 from graftwork_retrieval.rerank import candidates, evaluation
-from graftwork_retrieval.rerank.settings import BM25, READING, EvaluateOptions, RerankSettings
+from graftwork_retrieval.rerank.settings import BM25, EvaluateOptions, RerankSettings
+from graftwork_retrieval.settings import DataSettings
 from graftwork_retrieval.task import Retrieval
 from graftwork_retrieval.training import mining
 
@@ -40,16 +50,17 @@ _DEMO_BASE = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 @dataclass
 class Batch:
-    """B examples, each a query with up to G passages."""
+    """A batch of B examples, each a query with up to G passages."""
 
     pairs: Pairs
-    groups: Tensor  # [B, G]: the pair of each positive, then those of its negatives, then -1
+    groups: Tensor  # [B, G]: indices into `pairs`, with the positive first, padded with -1
 
 
 class Rerank(graftwork.Task):
     Settings = RerankSettings
     EvaluateOptions = EvaluateOptions
     settings: RerankSettings
+    base: graftwork.Base  # None only under `check --data-only`, which calls nothing but `read`
 
     defaults = {
         "train": {"epochs": 1, "batch_size": 16, "micro_batch_size": 4},
@@ -62,7 +73,7 @@ class Rerank(graftwork.Task):
     main_metrics = MAIN_METRICS
     prepared_by = ("max_length",)
     output = "score"
-    monitor = graftwork.Monitor(HEADLINE, "max")
+    monitor = graftwork.Monitor(PRIMARY_METRIC, "max")
     checks_monitor = True  # no setting changes it
 
     def __init__(self, settings: Any, assets: graftwork.Assets, base: graftwork.Base | None) -> None:
@@ -71,36 +82,34 @@ class Rerank(graftwork.Task):
 
     @functools.cached_property
     def tokens(self) -> PairTokens:
-        assert self.base is not None
         inherited = self.assets.load("pairs")["max_length"] if "pairs" in self.assets else None
         return PairTokens(self.base, self.settings.max_length or inherited)
 
     @property
     def tokenizer(self) -> Any:
-        """What an adapter's export saves beside it."""
+        """The tokenizer that is saved with an exported adapter."""
         return self.tokens.tokenizer
 
     @functools.cached_property
     def _has_new_head(self) -> bool:
-        assert self.base is not None
         return not is_classifier(load_config(self.base))
 
-    def _alone(self, length: int) -> dict[Any, Tokens]:
-        """For a query or a passage by itself."""
-        assert self.base is not None
-        return dict.fromkeys(SIDES, Tokens(self.base, TowerRecipe("", length, length), "document"))
+    def _single_text_tokens(self, length: int) -> Tokens:
+        """A tokenizer for a query or a passage on its own, without a prefix."""
+        return Tokens(self.base, TowerRecipe("", length, length), "document")
 
     @functools.cached_property
     def _retrieval(self) -> Retrieval:
-        """The data is read and prepared as for that task."""
-        settings = Retrieval.Settings(**{name: getattr(self.settings, name) for name in READING})
+        """A `retrieval` task, which prepares the data for this one."""
+        settings = Retrieval.Settings(**self.settings.model_dump(include=set(DataSettings.model_fields)))
         return Retrieval(settings, self.assets, self.base)
 
     def read(self, source: graftwork.Source) -> Iterable[Example]:
-        def to_cut_by() -> Tokens | None:
-            return self._alone(self.tokens.max_length * 3 // 4)["document"] if self.base else None  # room for a query
+        def tokens_for_splitting() -> Tokens | None:
+            # A quarter of the length is left for the query.
+            return self._single_text_tokens(self.tokens.max_length * 3 // 4) if self.base else None
 
-        for example in reading.read(source, self._retrieval.settings, to_cut_by):
+        for example in reading.read(source, self._retrieval.settings, tokens_for_splitting):
             if example.values.get("similarity") is not None:
                 raise UserError(
                     f"{example.place}: these pairs are rated, and a reranker learns which are relevant. "
@@ -109,35 +118,38 @@ class Rerank(graftwork.Task):
             yield example
 
     def fit(self, examples: Iterable[Example]) -> None:
-        assert self.base is not None
         if not self._has_new_head and (labels := load_config(self.base).num_labels) != 1:
             raise UserError(f"--base {self.base.name}: its head has {labels} outputs. Give a model with one, or none.")
         self.assets.save("pairs", {"max_length": self.tokens.max_length})
 
     def prepare(self, examples: Sequence[Example]) -> Iterable[Mapping[str, Any]]:
         if "tokens" not in vars(self._retrieval):
-            self._retrieval.tokens = self._alone(self.tokens.max_length)
+            self._retrieval.tokens = dict.fromkeys(SIDES, self._single_text_tokens(self.tokens.max_length))
         return self._retrieval.prepare(examples)
 
     def _pair_lengths(self, dataset: Dataset) -> np.ndarray:
-        """Of each query with its positive, before the cut. Alone, both have an opening token."""
+        """The untruncated length of each query with its positive.
+
+        Joined, they need one opening token instead of two.
+        """
         links = links_of(dataset)
-        return np.asarray(dataset.lengths("tokens") + links.corpus.lengths("tokens")[links.positives] - 1)
+        return dataset.lengths("tokens") + links.corpus.lengths("tokens")[links.positives] - 1
 
     def lengths(self, dataset: Dataset) -> np.ndarray:
-        listed, limit = links_of(dataset).listed, self.settings.negatives
-        passages = 1 + self.settings.mine + (listed if limit is None else np.minimum(listed, limit))
-        return np.asarray(np.minimum(self._pair_lengths(dataset), self.tokens.max_length) * passages)
+        passages = 1 + self.settings.mine + links_of(dataset).listed_per_epoch(self.settings.negatives)
+        return np.minimum(self._pair_lengths(dataset), self.tokens.max_length) * passages
 
     def describe(self, dataset: Dataset) -> Iterator[str]:
-        lengths, limit, links = self._pair_lengths(dataset), self.tokens.max_length, links_of(dataset)
+        lengths = self._pair_lengths(dataset)
+        limit = self.tokens.max_length
+        links = links_of(dataset)
         median = min(np.median(lengths), limit)
         yield f"Pairs: {median:.0f} tokens (median), {(lengths > limit).mean():.0%} cut at {limit}"
         yield f"Candidates: the top {self.settings.depth} of {self.settings.retriever}"
         if self._has_new_head and "base" not in self.assets:
             yield "The base model is not a cross-encoder, so it gets a new head, which needs many examples"
-        if made_up := int(links.is_made_up.sum()):
-            yield f"Synthetic queries: {made_up:,} (spans of the passages)"
+        if synthetic := int(links.is_synthetic.sum()):
+            yield f"Synthetic queries: {synthetic:,} (spans of the passages)"
         if links.has_teacher:
             yield "The teacher's scores in the data are not used"
 
@@ -151,29 +163,29 @@ class Rerank(graftwork.Task):
         links = links_of(dataset)
         if self.settings.retriever != BM25:
             Retriever.open(self.settings.retriever, device="cpu", place="task.retriever")
-        if len(np.unique(links.same)) <= min(len(links.known(query)) for query in np.unique(dataset.column("same"))):
-            raise UserError(
-                "--data: every passage is a positive of every query, so there is no negative and nothing would be "
-                "learned. Add other queries with their own passages, or list negatives."
-            )
+        if not links.has_negative(links.rows):
+            raise UserError(mining.NO_NEGATIVES)
 
     def _passages(self, item: Item, dataset: Dataset) -> np.ndarray:
-        """The corpus rows of the positive and its negatives. Without any, as in validation, other examples' serve."""
+        """The corpus rows of the positive and its negatives.
+
+        If it has none, as in validation, other positives are used.
+        """
         links = links_of(dataset)
         rows, _ = group_of(item.index, dataset, dataset.shared, self.settings.negatives)
-        known = links.same[links.known(item["same"])]
-        negatives = rows[1:][~np.isin(links.same[rows[1:]], known)]
+        negatives = rows[~links.is_positive(rows, item["same"])]
         if not len(negatives):
             seed = [int(item["same"]) % 2**63, int(dataset.shared.get("epoch", 0))]
             drawn = np.random.default_rng(seed).choice(links.positives, 16)
-            negatives = drawn[~np.isin(links.same[drawn], known)][: max(1, self.settings.mine)]
+            negatives = drawn[~links.is_positive(drawn, item["same"])][: max(1, self.settings.mine)]
         return np.array([rows[0], *dict.fromkeys(negatives)])
 
     def collate(self, items: Sequence[Item], dataset: Dataset) -> Batch:
-        corpus, groups = links_of(dataset).corpus, [self._passages(item, dataset) for item in items]
+        groups = [self._passages(item, dataset) for item in items]
         queries = [item["text"] for item, rows in zip(items, groups, strict=True) for _ in rows]
-        pairs = self.tokens(queries, [corpus.get("text", row) for rows in groups for row in rows])
-        order = np.argsort([-len(pair) for pair in pairs], kind="stable")  # equal lengths share a call of attention
+        pairs = self.tokens(queries, links_of(dataset).texts(np.concatenate(groups)))
+        # Sort by length, so that pairs of equal length share one attention call.
+        order = np.argsort([-len(pair) for pair in pairs], kind="stable")
         places = torch.from_numpy(np.argsort(order)).split([len(rows) for rows in groups])
         return Batch(Pairs.of([pairs[index] for index in order]), nn.utils.rnn.pad_sequence([*places], True, -1))
 
@@ -182,7 +194,6 @@ class Rerank(graftwork.Task):
         return pin_revision(name)
 
     def build(self) -> CrossEncoder:
-        assert self.base is not None
         return CrossEncoder(load_classifier(self.base, self.settings.dropout))
 
     def _is_in_encoder(self, model: Any, name: str) -> bool:
@@ -193,11 +204,11 @@ class Rerank(graftwork.Task):
         return {name: 0 for name in names if not self._is_in_encoder(model, name)}
 
     def adapter_targets(self, model: nn.Module) -> list[str]:
-        linear = [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
-        return [name for name in linear if self._is_in_encoder(model, name)]
+        return [name for name in linear_layers(model) if self._is_in_encoder(model, name)]
 
     def loss(self, model: CrossEncoder, batch: Batch, step: Step) -> Tensor:
-        logits, is_real = model(batch.pairs)[batch.groups], batch.groups >= 0  # [B, G]
+        logits = model(batch.pairs)[batch.groups]  # [B, G]
+        is_real = batch.groups >= 0
         if self.settings.loss == "softmax":
             return logits.masked_fill(~is_real, -torch.inf).logsumexp(1) - logits[:, 0]
         # The positive weighs as much as all its negatives.
@@ -207,18 +218,20 @@ class Rerank(graftwork.Task):
     def _candidates(
         self, dataset: Dataset, context: Context, retriever: str, depth: int, for_mining: bool = False
     ) -> tuple[list[Query], list[Ranking]]:
-        """Found once: the retriever does not change."""
-        if (asked := (dataset, retriever, depth, for_mining, context.final)) not in self._found:
-            queries, rows = queries_of(dataset), links_of(dataset).rows
+        """The queries and their candidates. These are cached, since the retriever does not change."""
+        if (cache_key := (dataset, retriever, depth, for_mining, context.final)) not in self._found:
+            queries = queries_of(dataset)
+            searcher = CorpusSearcher(dataset, context)
             if for_mining:
-                rows = mining.candidates(dataset, self.settings.mine_held_out)
+                searcher.rows = mining.candidates(dataset, self.settings.mine_held_out)
             elif not context.final:
-                queries = queries[:: -(-len(queries) // self.settings.validation_queries)]
-            self._found[asked] = queries, candidates.retrieve(retriever, dataset, queries, rows, depth, context)
-        return self._found[asked]
+                queries = queries[:: math.ceil(len(queries) / self.settings.validation_queries)]
+            self._found[cache_key] = queries, candidates.retrieve(retriever, searcher, queries, depth)
+        return self._found[cache_key]
 
     def before_epoch(self, model: CrossEncoder, dataset: Dataset, context: Context) -> dict[str, Tensor]:
-        shared, settings = {"epoch": torch.tensor(context.epoch)}, self.settings
+        shared = {"epoch": torch.tensor(context.epoch)}
+        settings = self.settings
         if settings.mine:
             with torch.random.fork_rng([]):  # a resumed run loads the retriever in another epoch
                 found = self._candidates(dataset, context, settings.retriever, settings.depth, for_mining=True)
@@ -228,17 +241,19 @@ class Rerank(graftwork.Task):
 
     def evaluate(self, model: CrossEncoder, dataset: Dataset, context: Context) -> graftwork.Evaluation:
         options = context.options if context.final else EvaluateOptions()
-        retriever, depth = options.retriever or self.settings.retriever, options.depth or self.settings.depth
-        queries, found = self._candidates(dataset, context, retriever, max(depth, evaluation.SHALLOWEST))
+        retriever = options.retriever or self.settings.retriever
+        depth = options.depth or self.settings.depth
+        queries, found = self._candidates(dataset, context, retriever, max(depth, evaluation.MIN_CANDIDATES))
         return evaluation.evaluate(model, self.tokens, dataset, queries, found, depth, context)
 
     def monitor_for(self, validation: Dataset) -> graftwork.Monitor:
-        """Real queries decide where there are any."""
-        mark = mark_of(validation) if links_of(validation).is_made_up.all() else ""
-        return graftwork.Monitor(mark + HEADLINE, "max")
+        """If the validation data has any real queries, they select the best checkpoint."""
+        prefix = SYNTHETIC_PREFIX if links_of(validation).is_synthetic.all() else ""
+        return graftwork.Monitor(prefix + PRIMARY_METRIC, "max")
 
     def predict(self, model: CrossEncoder, rows: Sequence[Record], options: Any) -> list[graftwork.Output]:
-        queries, passages = [], []
+        queries = []
+        passages = []
         for row in rows:
             query = row.text("query") or row.text("question")
             passage = row.text("document") or row.text("passage") or row.text("text")
@@ -250,18 +265,21 @@ class Rerank(graftwork.Task):
         return [graftwork.Output({"score": float(logit.sigmoid()), "logit": float(logit)}) for logit in logits]
 
     def exporters(self) -> Mapping[str, graftwork.Exporter]:
-        from graftwork_retrieval.rerank.export import CrossEncoderExporter, NoPeftExporter
+        from graftwork_retrieval.rerank.export import CrossEncoderExporter
 
         exporters: dict[str, graftwork.Exporter] = {"sentence-transformers": CrossEncoderExporter()}
         if self._has_new_head and "base" not in self.assets:
-            exporters["peft"] = NoPeftExporter()
+            exporters["peft"] = Refusal(
+                "--format peft: the base model is a plain encoder, so it has no head for the adapter to be loaded "
+                "under. Use --format sentence-transformers."
+            )
         return exporters
 
     @classmethod
     def sample(cls, folder: Path) -> graftwork.Sample:
-        """The code search of `retrieval`'s demo."""
+        """The same code search as in the demo of `retrieval`."""
         sample = demo.sample(folder)
-        first, second = map(json.loads, (folder / "test.jsonl").read_text(encoding="utf-8").splitlines()[:2])
+        first, second = demo.held_out_rows(folder)[:2]
         rows = [{"query": first["query"], "document": row["positive"]["text"]} for row in (first, second)]
         settings = {"task.max_length": 64, "task.depth": 10, "task.validation_queries": 60, "train.steps": 24}
         return replace(sample, base=_DEMO_BASE, settings=settings, rows=rows)

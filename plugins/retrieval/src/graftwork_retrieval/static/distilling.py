@@ -1,6 +1,7 @@
-"""What a static model learns from: passages and spans of them, with the teacher's embeddings, and labelled pairs.
+"""A static model's batches and losses.
 
-B examples, G passages in a group, D width.
+It learns from the teacher's embeddings of passages and of spans of them, and from labelled pairs. B examples, G
+passages in a group, D width.
 """
 
 from __future__ import annotations
@@ -22,26 +23,26 @@ from graftwork_retrieval.layouts.unlabelled import span_of
 from graftwork_retrieval.static.model import StaticEncoder
 
 SPANS = "spans"
-"""The side table: each passage, followed by its spans."""
+"""The name of the side table in which each passage is followed by its spans."""
 GROUP = 32
 _MOST_SPANS_OF_A_PASSAGE = 64
 _TEMPERATURE = 0.05
 
 
 def passages_and_spans(texts: Mapping[int, str], passages: int, spans: int, place: str) -> Iterator[Example]:
-    """`texts` are by their keys, whose order is a sample that is unrelated to the order of the corpus."""
+    """Sample passages and spans of them. The keys of `texts` are hashes, so the sample ignores the corpus's order."""
     chosen = sorted(texts)[:passages]
     count = min(max(1, spans // max(1, len(chosen))), _MOST_SPANS_OF_A_PASSAGE)
-    for own in chosen:
-        draw = random.Random(key(texts[own]))
-        yield Example({"text": texts[own], "key": own, "side": "document"}, place, SPANS, content=())
-        for span in dict.fromkeys(span_of(texts[own], draw) for _ in range(count)):
-            yield Example({"text": span, "key": own, "side": "query"}, place, SPANS, content=())
+    for passage_key in chosen:
+        rng = random.Random(key(texts[passage_key]))
+        yield Example({"text": texts[passage_key], "key": passage_key, "side": "document"}, place, SPANS, content=())
+        for span in dict.fromkeys(span_of(texts[passage_key], rng) for _ in range(count)):
+            yield Example({"text": span, "key": passage_key, "side": "query"}, place, SPANS, content=())
 
 
 @dataclass
 class Batch:
-    """Each example brings a group of random passages, with a span of each. They are its query's negatives too."""
+    """Each example has a group of random passages, with a span of each. The passages are also its query's negatives."""
 
     texts: Texts
     """For each example: its query, its positive, G passages and their G spans."""
@@ -52,25 +53,29 @@ class Batch:
 
 @functools.lru_cache(maxsize=2)
 def _passage_rows(table: Dataset) -> np.ndarray:
-    """Where each passage is, and then the table's length."""
+    """The row of each passage, followed by the table's length."""
     return np.append(np.flatnonzero(table.column("is_passage")), len(table))
 
 
 def collate(items: Sequence[Item], dataset: Dataset) -> Batch:
-    links, table = links_of(dataset), dataset.tables.get(SPANS)
-    texts, targets, is_negative = [], [], []
+    links = links_of(dataset)
+    table = dataset.tables.get(SPANS)
+    texts = []
+    targets = []
+    is_negative = []
     for item in items:
         texts += [item["tokens"], links.corpus.get("tokens", links.positives[item.index])]
         if table is None:  # under `evaluate`
             targets.append(item["target"][None])
             is_negative.append(np.zeros(0, bool))
             continue
-        starts, draw = _passage_rows(table), np.random.default_rng(item.generator().initial_seed())
-        chosen = draw.choice(len(starts) - 1, min(GROUP, len(starts) - 1), replace=False)
-        rows = [*starts[chosen], *draw.integers(starts[chosen] + 1, starts[chosen + 1])]
+        starts = _passage_rows(table)
+        rng = np.random.default_rng(item.generator().initial_seed())
+        chosen = rng.choice(len(starts) - 1, min(GROUP, len(starts) - 1), replace=False)
+        rows = [*starts[chosen], *rng.integers(starts[chosen] + 1, starts[chosen + 1])]
         texts += [table.get("tokens", row) for row in rows]
         targets.append(np.stack([item["target"], *(table.get("target", row) for row in rows)]))
-        is_negative.append(~np.isin(links.find(table.column("key")[starts[chosen]]), links.known(item["same"])))
+        is_negative.append(~np.isin(links.find(table.column("key")[starts[chosen]]), links.positives_of(item["same"])))
     is_labelled = torch.tensor([not item["made_up"] or bool(item["generated"]) for item in items])
     return Batch(
         Texts.of(texts), torch.from_numpy(np.stack(targets)), torch.from_numpy(np.stack(is_negative)), is_labelled
@@ -78,16 +83,19 @@ def collate(items: Sequence[Item], dataset: Dataset) -> Batch:
 
 
 def losses(model: StaticEncoder, batch: Batch) -> dict[str, Tensor]:
-    """Each [B]. `cosine` keeps the student in the teacher's space, and `ranking` teaches which differences matter."""
+    """Return the losses, each [B].
+
+    `cosine` keeps the student in the teacher's space, and `ranking` teaches its order.
+    """
     size = batch.is_negative.shape[1]
     query, positive, passages, spans = model(batch.texts).unflatten(0, (-1, 2 + 2 * size)).split([1, 1, size, size], 1)
     with torch.autocast(query.device.type, enabled=False):
         cosine = 1 - (torch.cat([query, passages, spans], 1) * batch.targets).sum(2).mean(1)
 
-        _, their_passages, their_spans = batch.targets.split([1, size, size], 1)
-        wanted = (their_spans @ their_passages.mT / _TEMPERATURE).log_softmax(2)  # [B, G, G]
-        found = (spans @ passages.mT / _TEMPERATURE).log_softmax(2)
-        ranking = F.kl_div(found, wanted, reduction="none", log_target=True).sum((1, 2)) / max(1, size)
+        _, teacher_passages, teacher_spans = batch.targets.split([1, size, size], 1)
+        teacher_log_probs = (teacher_spans @ teacher_passages.mT / _TEMPERATURE).log_softmax(2)  # [B, G, G]
+        log_probs = (spans @ passages.mT / _TEMPERATURE).log_softmax(2)
+        ranking = F.kl_div(log_probs, teacher_log_probs, reduction="none", log_target=True).sum((1, 2)) / max(1, size)
 
         negatives = (query @ passages.mT)[:, 0].masked_fill(~batch.is_negative, -torch.inf)
         scores = torch.cat([(query * positive).sum(2), negatives], 1) / _TEMPERATURE

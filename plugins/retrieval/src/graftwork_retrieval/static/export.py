@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -18,34 +17,23 @@ from graftwork_retrieval.export.card import model_card
 
 class StaticExporter(Exporter):
     def __init__(self, format: str) -> None:
-        """`format` is the library that checks it."""
+        """`format` is the library with which the export is checked."""
         self._format = format
 
     def write(self, run: Run, path: Path) -> None:
         export.require(self._format, self._format.replace("-", "_"))
         task: Any = run.task
         model: Any = run.merged()
-        limit, tokenizer = task.recipe.towers["document"].max_length, task.tokens["document"].backend
+        limit = task.recipe.towers["document"].max_length
+        tokenizer = task.tokens["document"].backend
         tokenizer = Tokenizer.from_str(tokenizer.to_str())
         tokenizer.enable_truncation(limit)
         path.mkdir()
         tokenizer.save(str(path / "tokenizer.json"))
         safetensors.torch.save_file({"embeddings": model.table()}, path / "model.safetensors")
-        modules = {".": "StaticEmbedding", "1_Normalize": "Normalize"}
-        files = {
-            "config.json": {
-                "model_type": "model2vec",
-                "hidden_dim": model.width,
-                "normalize": True,
-                "max_length": limit,
-            },
-            "modules.json": [
-                {"idx": number, "name": str(number), "path": folder, "type": f"sentence_transformers.models.{kind}"}
-                for number, (folder, kind) in enumerate(modules.items())
-            ],
-        }
-        for name, content in files.items():
-            (path / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        config = {"model_type": "model2vec", "hidden_dim": model.width, "normalize": True, "max_length": limit}
+        export.write_json(path / "config.json", config)
+        export.write_module_list(path, {".": "StaticEmbedding", "1_Normalize": "Normalize"})
         (path / "README.md").write_text(model_card(run, model.width), encoding="utf-8")
 
     def verify(self, run: Run, path: Path) -> float:
@@ -56,7 +44,7 @@ class StaticExporter(Exporter):
             from model2vec import StaticModel
 
             loaded = StaticModel.from_pretrained(str(path))
-            texts = texts[:-1]  # it cuts a long text by a guess at its characters, before counting its tokens
+            texts = texts[:-1]  # model2vec truncates a long text by characters first, so leave that one out
         else:
             from sentence_transformers import SentenceTransformer
 

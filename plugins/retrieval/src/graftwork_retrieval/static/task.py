@@ -20,6 +20,7 @@ from graftwork_retrieval.data.collections import CORPUS
 from graftwork_retrieval.data.prepared import links_of
 from graftwork_retrieval.embedding import EmbeddingTask
 from graftwork_retrieval.evaluation import measuring
+from graftwork_retrieval.evaluation.measuring import PRIMARY_METRIC, SYNTHETIC_PREFIX
 from graftwork_retrieval.evaluation.ranking import Ranking
 from graftwork_retrieval.pretrained.recipe import SIDES, Side
 from graftwork_retrieval.pretrained.tokens import Tokens
@@ -32,7 +33,8 @@ from graftwork_retrieval.static.tokens import StaticTokens
 from graftwork_retrieval.task import Retrieval
 
 _START = "start"
-_TIMED, _TIMED_WITH_THE_TEACHER = 2000, 64
+_TIMED = 2000
+_TIMED_WITH_THE_TEACHER = 64
 
 
 class StaticSettings(EncoderSettings):
@@ -52,7 +54,7 @@ class Static(EmbeddingTask):
 
     def __init__(self, settings: Any, assets: graftwork.Assets, base: graftwork.Base | None) -> None:
         super().__init__(settings, assets, base)
-        self._teachers_metrics: dict[Dataset, dict[str, float]] = {}
+        self._teacher_metrics: dict[Dataset, dict[str, float]] = {}
 
     @functools.cached_property
     def teacher(self) -> Teacher:
@@ -61,8 +63,7 @@ class Static(EmbeddingTask):
 
     @functools.cached_property
     def tokens(self) -> dict[Side, Tokens]:
-        """Both sides have the documents' tokenizer and length."""
-        assert self.base is not None
+        """Queries use the same tokenizer and length limit as documents."""
         towers = {
             side: replace(self.recipe.towers["document"], prefix=self.recipe.towers[side].prefix) for side in SIDES
         }
@@ -72,8 +73,8 @@ class Static(EmbeddingTask):
     def _centres(self) -> dict[str, Tensor]:
         return self.assets.load_tensors("centres")
 
-    def as_the_teachers(self, queries: Tensor, width: int | None = None) -> Tensor:
-        """The student's embeddings of queries, moved to where the teacher's lie, to search its index with."""
+    def to_teacher_space(self, queries: Tensor, width: int | None = None) -> Tensor:
+        """Map the student's query embeddings into the teacher's space, so that they can search the teacher's index."""
         centre, radius = (self._centres[name].to(queries.device) for name in ("query", "radius"))
         moved = (centre + radius * queries)[:, :width]
         return F.normalize(moved, dim=1) if self.recipe.cosine else moved
@@ -105,7 +106,7 @@ class Static(EmbeddingTask):
         queries = [example.values["query"] for example in examples]
         passages = list(dict.fromkeys(example.values["passage"] for example in examples))
         tokens: Any = self.tokens["document"]
-        found = self.teacher.first_weights(tokens, queries, passages)
+        found = self.teacher.initial_weights(tokens, queries, passages)
         self.assets.save_tensors(_START, {name: found.pop(name) for name in ("embeddings", "weights")})
         self.assets.save_tensors("centres", found)
 
@@ -130,7 +131,8 @@ class Static(EmbeddingTask):
         return F.normalize(self.teacher.embed(texts, side).cpu() - self._centres[side], dim=1).numpy()
 
     def describe(self, dataset: Dataset) -> Iterator[str]:
-        is_passage, labelled = dataset.tables[SPANS].column("is_passage"), (~links_of(dataset).is_made_up).sum()
+        is_passage = dataset.tables[SPANS].column("is_passage")
+        labelled = (~links_of(dataset).is_synthetic).sum()
         yield (
             f"The model learns the teacher's embeddings of {is_passage.sum():,} passages and {(~is_passage).sum():,} "
             f"spans, and {labelled:,} labelled pairs."
@@ -145,7 +147,7 @@ class Static(EmbeddingTask):
         return StaticEncoder(**self.assets.load_tensors(_START), unknown=self.tokens["document"].tokenizer.unk_token_id)
 
     def load_base(self, model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, int]:
-        """Those weights are the teacher's."""
+        """The weights belong to the teacher, so nothing is loaded."""
         return self.fresh(model)
 
     def fresh(self, model: nn.Module) -> dict[str, int]:
@@ -161,47 +163,48 @@ class Static(EmbeddingTask):
 
     def evaluate(self, model: StaticEncoder, dataset: Dataset, context: Context) -> Evaluation:
         if context.final:
-            return measuring.in_full(model, dataset, context, functools.partial(self._with_the_teacher, model))
-        own = measuring.during_training(
-            lambda trial, *asked: trial.dense(model, *asked), dataset, context, self.settings
+            return measuring.final_evaluation(model, dataset, context, functools.partial(self._teacher_rankings, model))
+        metrics = measuring.validation_metrics(
+            lambda searcher, *arguments: searcher.dense(model, *arguments), dataset, context, self.settings
         )
-        if dataset not in self._teachers_metrics:
-            self._teachers_metrics[dataset] = measuring.during_training(
-                lambda *asked: self._with_the_teacher(model, *asked)["teacher"], dataset, context, self.settings
+        if dataset not in self._teacher_metrics:
+            self._teacher_metrics[dataset] = measuring.validation_metrics(
+                lambda *arguments: self._teacher_rankings(model, *arguments)["teacher"], dataset, context, self.settings
             )
-        name = measuring.mark_of(dataset) + measuring.HEADLINE
-        return Evaluation(own | {f"teacher/{name}": self._teachers_metrics[dataset][name]})
+        name = measuring.metric_prefix_of(dataset) + PRIMARY_METRIC
+        return Evaluation(metrics | {f"teacher/{name}": self._teacher_metrics[dataset][name]})
 
-    def _with_the_teacher(
-        self, model: StaticEncoder, trial: measuring.Trial, queries: Sequence[measuring.Query], depth: int
+    def _teacher_rankings(
+        self, model: StaticEncoder, searcher: measuring.CorpusSearcher, queries: Sequence[measuring.Query], depth: int
     ) -> dict[str, list[Ranking]]:
-        """The teacher on both sides, and the student's queries against the teacher's passages."""
+        """Search the teacher's passage embeddings twice: with the teacher's queries, and with the student's."""
 
         def encode(rows: np.ndarray) -> Tensor:
-            return self.teacher.embed([trial.links.corpus.get("text", row) for row in rows], "document", trial.width)
+            return self.teacher.embed(searcher.links.texts(rows), "document", searcher.width)
 
-        theirs = self.teacher.embed([query.text for query in queries], "query", trial.width)
-        ours = self.as_the_teachers(model.encode([query.tokens for query in queries], "query"), trial.width)
-        found = trial.search(torch.cat([theirs, ours]), encode, [*queries, *queries], depth)
+        theirs = self.teacher.embed([query.text for query in queries], "query", searcher.width)
+        ours = self.to_teacher_space(model.encode([query.tokens for query in queries], "query"), searcher.width)
+        found = searcher.search(torch.cat([theirs, ours]), encode, [*queries, *queries], depth)
         return {"teacher": found[: len(queries)], "teacher_index": found[len(queries) :]}
 
     def monitor_for(self, validation: Dataset) -> graftwork.Monitor:
-        """Counting words finds quotations, so synthetic queries would choose a model that has learned nothing."""
+        """With only synthetic queries, use the loss. Word matching solves them, so they favour an untrained model."""
         monitor = super().monitor_for(validation)
-        return graftwork.Monitor() if monitor.name.startswith(measuring.MADE_UP) else monitor
+        return graftwork.Monitor() if monitor.name.startswith(SYNTHETIC_PREFIX) else monitor
 
     def summarise(self, validation: Dataset, metrics: Mapping[str, float]) -> Iterator[str]:
-        name = measuring.HEADLINE if measuring.HEADLINE in metrics else measuring.MADE_UP + measuring.HEADLINE
-        ours, theirs = metrics[name], metrics[f"teacher/{name}"]
+        name = PRIMARY_METRIC if PRIMARY_METRIC in metrics else SYNTHETIC_PREFIX + PRIMARY_METRIC
+        ours = metrics[name]
+        theirs = metrics[f"teacher/{name}"]
         if theirs:
             yield f"Quality: {ours / theirs:.0%} of the teacher's nDCG@10 ({ours:.3f} against {theirs:.3f})."
-        if name != measuring.HEADLINE:
+        if name != PRIMARY_METRIC:
             yield (
                 "That is on synthetic queries, which quote the documents. Questions in different words lose more, so "
                 "check a few dozen with `graftwork evaluate` before you ship."
             )
-        corpus, model = validation.tables[CORPUS], self.build().to(self.device)
-        texts = [corpus.get("text", row) for row in range(min(len(corpus), _TIMED))]
+        model = self.build().to(self.device)
+        texts = links_of(validation).texts(range(min(len(validation.tables[CORPUS]), _TIMED)))
         ours = _texts_per_second(lambda some: self.embed(model, some, "document"), texts)
         theirs = _texts_per_second(lambda some: self.teacher.embed(some, "document"), texts[:_TIMED_WITH_THE_TEACHER])
         yield f"Speed: {ours / theirs:,.0f} times the teacher's ({ours:,.0f} against {theirs:,.0f} passages a second)."

@@ -1,4 +1,4 @@
-"""The teacher's tokens without its prefix and special tokens, and quickly: they are most of a static model's time."""
+"""Fast tokenizing without the teacher's prefix and special tokens. It takes most of a static model's time."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ import numpy as np
 from tokenizers import Tokenizer, pre_tokenizers
 
 from graftwork import Base, UserError
-from graftwork_retrieval.pretrained.recipe import Side, TowerRecipe
-from graftwork_retrieval.pretrained.tokens import CHARACTERS_PER_TOKEN, Tokens
+from graftwork_retrieval.pretrained.recipe import CHARACTERS_PER_TOKEN, Side, TowerRecipe
+from graftwork_retrieval.pretrained.tokens import Tokens
 
-_MOST_WORDS, _LONGEST_WORD = 500_000, 64
+_MOST_WORDS = 500_000
+_LONGEST_WORD = 64
 
 
 class StaticTokens(Tokens):
-    """It counts as the teacher does, so both cut documents into the same passages."""
+    """`count` is the same as the teacher's, so both split documents into the same passages."""
 
     def __init__(self, base: Base, recipe: TowerRecipe, side: Side) -> None:
         super().__init__(base, recipe, side)
@@ -49,7 +50,8 @@ class StaticTokens(Tokens):
         """BERT's tokens never reach across a space, so each word is tokenised only once."""
         if len(self._words) > _MOST_WORDS:
             self._words.clear()
-        known, split = self._words, [text.split(" ") for text in texts]
+        known = self._words
+        split = [text.split(" ") for text in texts]
         new = list(set(itertools.chain.from_iterable(split)).difference(known))
         known.update(zip(new, (ids.tobytes() for ids in self._encoded(new)), strict=True))
         rows = [np.frombuffer(b"".join(map(known.__getitem__, words)), np.int32) for words in split]

@@ -1,1 +1,1 @@
-"""The loss, and what supplies it with negatives, scores, queries and defaults."""
+"""The losses, hard-negative mining, teacher scores, synthetic queries and data-dependent defaults."""

@@ -1,4 +1,4 @@
-"""Queries that a model behind an OpenAI-compatible server writes, such as Ollama or vLLM."""
+"""Generating queries with a model on an OpenAI-compatible server, such as Ollama or vLLM."""
 
 from __future__ import annotations
 
@@ -16,20 +16,26 @@ from graftwork import UserError, atomic, cache_root
 from graftwork_retrieval.training.generator import INSTRUCTION, PLACEHOLDER, first_question, useful_queries
 
 KEY_VARIABLE = "GRAFTWORK_GENERATOR_KEY"
-_AT_ONCE, _RETRIES, _SECONDS = 4, 6, 120.0
+_AT_ONCE = 4
+_RETRIES = 6
+_SECONDS = 120.0
 _PASSAGE_CHARACTERS = 4000
 _NEW_TOKENS = 1024
-"""A reasoning model thinks before its one line."""
+"""This is generous, because a reasoning model thinks before it writes its one line."""
 
 
 class Endpoint:
     def __init__(self, url: str, model: str, prompt: str | None, may_ask: bool) -> None:
-        """Only training `may_ask`: a run that someone else made must not send your documents to their server."""
-        self._url, self._model, self._prompt, self._may_ask = url, model, prompt or INSTRUCTION, may_ask
+        """`may_ask` is true only in training. Someone else's run must not send your documents to their server."""
+        self._url = url
+        self._model = model
+        self._prompt = prompt or INSTRUCTION
+        self._may_ask = may_ask
 
     def queries(self, passages: Sequence[str], spans: Sequence[str]) -> list[str | None]:
-        """As `Generator.queries`. The `spans` that they replace tell several questions about one passage apart."""
-        repeats, salts = Counter[tuple[str, str]](), []
+        """Like `Generator.queries`. The `spans` that the queries replace distinguish requests for the same passage."""
+        repeats = Counter[tuple[str, str]]()
+        salts = []
         for passage, span in zip(passages, spans, strict=True):
             repeats[passage, span] += 1
             salts.append(f"{repeats[passage, span]} {span}")
@@ -42,7 +48,7 @@ class Endpoint:
             return useful_queries(passages, write)
 
     def _answer(self, passage: str, salt: str) -> str:
-        """Each is kept as soon as it comes, so a run that is stopped or resumed asks for none twice."""
+        """Each answer is cached at once, so that a stopped or resumed run never repeats a request."""
         prompt = self._prompt.replace(PLACEHOLDER, passage[:_PASSAGE_CHARACTERS])
         digest = hashlib.sha256(json.dumps([self._url, self._model, prompt, salt]).encode()).hexdigest()
         path = cache_root() / "queries" / digest[:2] / f"{digest[2:32]}.json"
@@ -50,7 +56,7 @@ class Endpoint:
             answer = self._ask(prompt, seed=int(digest[:7], 16))
             with atomic(path) as partial:
                 partial.write_text(json.dumps(answer), encoding="ascii")
-        return str(json.loads(path.read_bytes()))
+        return json.loads(path.read_bytes())
 
     def _ask(self, prompt: str, seed: int) -> str:
         if not self._may_ask:
@@ -63,8 +69,9 @@ class Endpoint:
 
         try:
             messages = [{"role": "user", "content": prompt}]
-            options = {"temperature": 0.8, "seed": seed, "max_tokens": _NEW_TOKENS}
-            reply = client.chat.completions.create(model=self._model, messages=messages, **options)
+            reply = client.chat.completions.create(
+                model=self._model, messages=messages, temperature=0.8, seed=seed, max_tokens=_NEW_TOKENS
+            )
         except APIConnectionError as error:
             raise self._failure(f"it does not answer ({error.message.rstrip('.')}). Check that it runs.") from None
         except APIStatusError as error:  # its text may quote the key
@@ -81,11 +88,17 @@ class Endpoint:
 
     @functools.cached_property
     def _client(self) -> Any:
-        """It retries after rate limits, time-outs and server errors, and waits as long as it is told to."""
+        """The client retries after rate limits, time-outs and server errors, and waits as long as the server asks."""
         try:
             import openai
         except ImportError:
             raise UserError('task.generator_url needs an extra. Run `graftwork install "retrieval[openai]"`.') from None
-        # All stated, or the library would send the OpenAI account of the environment to this server.
-        account: dict[str, Any] = {"api_key": os.environ.get(KEY_VARIABLE) or "none", "organization": "", "project": ""}
-        return openai.OpenAI(base_url=self._url, max_retries=_RETRIES, timeout=_SECONDS, **account)
+        # The key, organization and project are all set, or the library would send the environment's OpenAI account.
+        return openai.OpenAI(
+            base_url=self._url,
+            api_key=os.environ.get(KEY_VARIABLE) or "none",
+            organization="",
+            project="",
+            max_retries=_RETRIES,
+            timeout=_SECONDS,
+        )

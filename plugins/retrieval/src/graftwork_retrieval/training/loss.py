@@ -15,33 +15,37 @@ from graftwork_retrieval.model import BiEncoder
 from graftwork_retrieval.settings import RetrievalSettings
 
 _COSENT_TEMPERATURE = 0.05
-"""Its authors', for cosines. e5's own 0.01 would let the one worst pair of a batch decide the step."""
+"""The CoSENT authors' value for cosines. With e5's 0.01, the worst pair of a batch would dominate the step."""
 
 
 def batch_losses(model: BiEncoder, batch: Batch, step: Step, settings: RetrievalSettings, temperature: float) -> Losses:
-    """For each pair, averaged over the widths that are trained. B pairs, P passages, D dimensions."""
-    for_cosent = temperature / _COSENT_TEMPERATURE if model.cosine and not settings.temperature else 1.0
+    """Each pair's losses, averaged over the Matryoshka widths. B pairs, P passages, D dimensions."""
+    cosent_scale = temperature / _COSENT_TEMPERATURE if model.cosine and not settings.temperature else 1.0
     queries = step.chunked(functools.partial(model, side="query"), batch.queries)  # [B, D]
-    own = step.chunked(functools.partial(model, side="document"), batch.passages)
-    passages, keys = step.gather(own), step.gather(batch.passage_keys)  # [P, D], [P]: of all processes
+    local_passages = step.chunked(functools.partial(model, side="document"), batch.passages)
+    passages = step.gather(local_passages)  # [P, D], from all processes
+    keys = step.gather(batch.passage_keys)  # [P]
     is_negative = first_occurrences(step.gather(batch.variants)) & ~is_among(keys, batch.known)  # [B, P]
     if batch.teacher is not None and batch.groups is not None:
-        # What the teacher prefers to the positive may be one that nobody has labelled.
+        # A passage that the teacher prefers to the positive may be an unlabelled positive, so it is not a negative.
         preferred = torch.where(batch.teacher > batch.teacher[:, :1], batch.groups, batch.groups[:, :1])
         is_negative &= ~is_among(keys, batch.passage_keys[preferred].sort().values)
     terms = defaultdict[str, list[Tensor]](list)
     with torch.autocast(queries.device.type, enabled=False):
         for width in sorted({*settings.matryoshka, model.width}):
-            asked, documents = model.narrow(queries, width) / temperature, model.narrow(own, width)
-            positive = (asked * documents[batch.positives]).sum(1)
-            contrastive = multi_label_nce(positive, asked @ model.narrow(passages, width).T, is_negative)
+            scaled_queries = model.narrow(queries, width) / temperature
+            documents = model.narrow(local_passages, width)
+            positive = (scaled_queries * documents[batch.positives]).sum(1)
+            contrastive = multi_label_nce(positive, scaled_queries @ model.narrow(passages, width).T, is_negative)
             if batch.similarities is not None:
                 contrastive = contrastive * batch.similarities.isnan()
-                ordering = cosent(step.gather(positive) * for_cosent, step.gather(batch.similarities))  # of all pairs
+                ordering = cosent(step.gather(positive) * cosent_scale, step.gather(batch.similarities))  # of all pairs
                 terms["cosent"].append(ordering * ~batch.similarities.isnan())
             if batch.teacher is not None and batch.groups is not None:
                 teacher = batch.teacher / settings.teacher_temperature
-                terms["distillation"].append(divergence((asked @ documents.T).gather(1, batch.groups), teacher))
+                terms["distillation"].append(
+                    divergence((scaled_queries @ documents.T).gather(1, batch.groups), teacher)
+                )
             terms["contrastive"].append(contrastive)
     means = {name: torch.stack(values).mean(0) for name, values in terms.items()}
     if len(means) == 1:
@@ -69,7 +73,8 @@ def cosent(scores: Tensor, targets: Tensor) -> Tensor:
 
 def divergence(scores: Tensor, teacher: Tensor) -> Tensor:
     """KL(softmax(teacher) ‖ softmax(scores)) over the passages that the teacher has scored. [B, G], [B, G] -> [B]"""
-    unscored, lowest = teacher.isnan(), -1e9  # finite, so that a row without scores costs 0
+    unscored = teacher.isnan()
+    lowest = -1e9  # finite, so that a row without scores has a loss of 0
     ours, theirs = (each.masked_fill(unscored, lowest).log_softmax(1) for each in (scores, teacher))
     return (theirs.exp() * (theirs - ours)).sum(1)
 
@@ -84,5 +89,5 @@ def first_occurrences(keys: Tensor) -> Tensor:
 
 def is_among(keys: Tensor, known: Tensor) -> Tensor:
     """keys [P], known [B, K] with sorted rows -> [B, P]. `torch.isin` would wait for the device."""
-    asked = keys.expand(len(known), -1).contiguous()
-    return known.gather(1, torch.searchsorted(known, asked).clamp(max=known.shape[1] - 1)) == asked
+    scaled_queries = keys.expand(len(known), -1).contiguous()
+    return known.gather(1, torch.searchsorted(known, scaled_queries).clamp(max=known.shape[1] - 1)) == scaled_queries

@@ -31,59 +31,73 @@ _FOR_A_WEAK_BASE = _ALWAYS | {"train.keep_base": 0.25, "task.embedding_lr": 7e-4
 _FOR_A_STRONG_BASE = _ALWAYS | {"train.keep_base": 0.9}
 _SPANS_FOR_A_STRONG_BASE = 512
 _FOR_A_FOREIGN_LANGUAGE = {"optimizer.lr": 3e-5, "task.embedding_lr": 2e-3, "task.dropout": 0.0}
-"""What the base model lacks is the meaning of its word pieces; its layers only overfit at the usual learning rate."""
-_QUERIES_PROBED, _LEAST_QUERIES = 2000, 50
+"""The base model mainly lacks the meanings of its word pieces. At the usual learning rate, its layers just overfit."""
+_QUERIES_PROBED = 2000
+_LEAST_QUERIES = 50
 _FOREIGN, _FOREIGN_TO_A_MULTILINGUAL, _MULTILINGUAL_TOKENS = 0.42, 0.7, 100_000
-"""The share of short words that are split into pieces, from which the language counts as unknown.
+"""If the tokenizer splits at least this share of short words, the language counts as unknown.
 
-A vocabulary that many languages share splits up to half the words of those that it knows.
+A multilingual vocabulary has a higher limit, because it splits up to half the words of languages that it knows.
 """
 _NO_RETRIEVER = 0.6
-"""The share of BM25's hits below which a base model has not learned to search."""
-_PROBED, _WIDEST_PROBED = 96, 1024
+"""A base model that finds less than this share of what BM25 finds has not learned to search."""
+_PROBED = 96
+_WIDEST_PROBED = 1024
 _SHORT_WORD = re.compile(r"\b[^\W\d_\u0e00-\u109f\u2e80-\ud7ff]{3,8}\b")
-"""Long words are split in any language, and scripts without spaces have none to count."""
+"""Only short words count, since long ones are split in any language. Scripts without spaces are left out."""
 
 
 class Probe:
-    """The base model, before there is a run."""
+    """Tests the base model before a run is created."""
 
     def __init__(self, base: Base, recipe: Recipe, settings: RetrievalSettings, device: torch.device) -> None:
-        self.base, self.recipe, self.settings, self.device = base, recipe, settings, device
+        self.base = base
+        self.recipe = recipe
+        self.settings = settings
+        self.device = device
         self.tokens = {side: Tokens(base, recipe.towers[side], side) for side in SIDES}
 
     def is_small(self) -> bool:
-        """A large model may fit only in the form that training gives it."""
+        """Whether the model is small enough to load here.
+
+        A large one may fit only when sharded or quantized for training.
+        """
         tower = self.recipe.towers["document"]
-        return bool(load_encoder_config(self.base, tower.folder, tower.adapted).hidden_size <= _WIDEST_PROBED)
+        return load_encoder_config(self.base, tower.folder, tower.adapted).hidden_size <= _WIDEST_PROBED
 
     def quotations_found(self, passages: Sequence[str]) -> tuple[float, float]:
-        """How often the base model, and BM25, rank first the passage from which a few words are taken."""
-        openings = [text.split()[:48] for text in passages]  # a corpus's row may go on beyond what the model sees
+        """How often the base model, and how often BM25, ranks a passage first when given a few of its words."""
+        openings = [text.split()[:48] for text in passages]  # the model may not see the end of a long row
         queries = [" ".join(words[len(words) // 2 :][:12]) for words in openings]
-        runtime, unpooled = Inference(self.device), {side: self.tokens[side].unpooled() for side in SIDES}
+        runtime = Inference(self.device)
+        skipped_tokens = {side: self.tokens[side].skipped_tokens() for side in SIDES}
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)  # for the layers that settings add
-            model = runtime.place(BiEncoder(self.base, self.recipe, self.settings, unpooled))
+            model = runtime.place(BiEncoder(self.base, self.recipe, self.settings, skipped_tokens))
         with runtime.inferring():
-            asked = model.encode(self.tokens["query"](queries)[0], "query")
-            best = (asked @ model.encode(self.tokens["document"](passages)[0], "document").T).argmax(1).tolist()
-        own = sum(number == found for number, found in enumerate(best))
+            query_embeddings = model.encode(self.tokens["query"](queries)[0], "query")
+            best = (
+                (query_embeddings @ model.encode(self.tokens["document"](passages)[0], "document").T).argmax(1).tolist()
+            )
+        dense = sum(number == found for number, found in enumerate(best))
         lexical = sum(number in hits for number, hits in enumerate(Bm25.of(passages).search(queries, 1)))
-        return own / len(passages), lexical / len(passages)
+        return dense / len(passages), lexical / len(passages)
 
 
 def defaults(passages: Iterable[str], probe: Probe, is_run: bool) -> Mapping[str, Any]:
-    """A base model that `is_run` has learned to search."""
+    """The defaults for training on synthetic queries alone.
+
+    If the base model `is_run`, it is assumed to search well.
+    """
     texts = [text[:2000] for text in dict.fromkeys(passages) if re.search(r"\w", text[:2000])]
     tokenizer = probe.tokens["document"].tokenizer
     split = share_split(tokenizer, texts)
     evidence = f"its tokenizer splits {split:.0%} of their short words"
     is_weak = _is_foreign(split, tokenizer)
     if texts and not is_weak and not is_run and probe.is_small():
-        own, lexical = probe.quotations_found(texts[:_PROBED])
-        evidence += f", and it finds the source of {own:.0%} of quotations (BM25: {lexical:.0%})"
-        is_weak = own < _NO_RETRIEVER * lexical
+        dense, lexical = probe.quotations_found(texts[:_PROBED])
+        evidence += f", and it finds the source of {dense:.0%} of quotations (BM25: {lexical:.0%})"
+        is_weak = dense < _NO_RETRIEVER * lexical
     if is_weak:
         log.info("The base model seems weak on these documents: %s. So it gets full training.", evidence)
         return _FOR_A_WEAK_BASE
@@ -97,7 +111,8 @@ def defaults(passages: Iterable[str], probe: Probe, is_run: bool) -> Mapping[str
 
 
 def for_real_queries(queries: Iterable[str], probe: Probe) -> Mapping[str, Any]:
-    texts, tokenizer = [text[:2000] for text in islice(queries, _QUERIES_PROBED)], probe.tokens["query"].tokenizer
+    texts = [text[:2000] for text in islice(queries, _QUERIES_PROBED)]
+    tokenizer = probe.tokens["query"].tokenizer
     split = share_split(tokenizer, texts)
     if len(texts) < _LEAST_QUERIES or not _is_foreign(split, tokenizer) or not probe.is_small():
         return {}
@@ -114,11 +129,11 @@ def _is_foreign(split: float, tokenizer: Any) -> bool:
 
 
 def share_split(tokenizer: Any, texts: Iterable[str]) -> float:
-    """Of the running words, those that are not a single token."""
+    """The share of the texts' short words that are not a single token."""
     counts = Counter(word for text in texts for word in _SHORT_WORD.findall(text))
     if not counts:
         return 0.0
-    # After a space, as in a text: byte-level vocabularies hold that as part of the word.
+    # Add a space before each word, as in a text, because byte-level vocabularies make it part of the token.
     rows = tokenizer([f" {word}" for word in counts], add_special_tokens=False)["input_ids"]
     is_split = (len(ids) > 1 or tokenizer.unk_token_id in ids for ids in rows)
     return sum(count for count, split in zip(counts.values(), is_split, strict=True) if split) / counts.total()

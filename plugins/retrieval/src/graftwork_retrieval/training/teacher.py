@@ -19,15 +19,15 @@ class Teacher:
         self._last: tuple[list[tuple[int, int]], Tensor] | None = None
 
     def scores(self, dataset: Dataset, shared: Mapping[str, Tensor], limit: int | None, context: Context) -> Tensor:
-        """[examples, widest group], in the order of `prepared.group_of`; NaN beyond a group's end."""
+        """Return scores [examples, largest group], in the order of `prepared.group_of` and padded with NaN."""
         links = prepared.links_of(dataset)
         groups = [prepared.group_of(index, dataset, shared, limit)[0] for index in range(len(dataset))]
         pairs = [(index, row) for index, rows in enumerate(groups) for row in rows.tolist()]
-        # Kept only as a whole: how a score rounds depends on its batch, and a resumed run must get the same.
+        # Scores are reused only if all pairs are the same. Rounding depends on the batch, and a resumed run must match.
         if self._last is None or self._last[0] != pairs:
-            own = [pairs[place] for place in context.share(len(pairs))]
-            queries = [dataset.get("text", index) for index, _ in own]
-            logits = self.reranker.score(queries, [links.corpus.get("text", row) for _, row in own], "Teacher")
+            share = [pairs[place] for place in context.share(len(pairs))]
+            queries = [dataset.get("text", index) for index, _ in share]
+            logits = self.reranker.score(queries, links.texts(row for _, row in share), "Teacher")
             self._last = pairs, torch.cat(context.gather(logits))
         sizes = np.array([len(rows) for rows in groups])
         scores = torch.full((len(groups), sizes.max()), torch.nan)

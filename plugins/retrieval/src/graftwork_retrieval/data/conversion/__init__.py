@@ -16,7 +16,9 @@ from graftwork_retrieval.data.conversion.word import read_word
 __all__ = ["READERS", "Section"]
 
 _RST_COMMENT = re.compile(r"^( *+)\.\.(?: (?![\[_|]|\S+ ?::).*)?(?:\n++\1 .*)*+$", re.MULTILINE)
-"""Two dots that start no directive, footnote, link target or substitution, and the indented lines after them."""
+"""A comment: two dots that do not start a directive, footnote, link target or substitution, and the lines indented
+below.
+"""
 
 
 def _read_plain_text(source: Source, path: Path) -> Iterator[Section]:
@@ -35,4 +37,4 @@ READERS: dict[str, Callable[[Source, Path], Iterator[Section]]] = {
     ".pdf": read_pdf,
     ".docx": read_word,
 }
-"""By suffix. A reader raises `UserError` for a file that it cannot read."""
+"""The reader for each file suffix. A reader raises `UserError` for a file that it cannot read."""

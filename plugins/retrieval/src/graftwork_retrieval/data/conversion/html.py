@@ -24,7 +24,7 @@ _AROUND_THE_CONTENT = (
     "footer:not(:is(main, [role=main], article, section, blockquote, figure) footer)"
 )
 _NOT_IN_DATA_TABLES = f"h1, h2, h3, h4, h5, h6, pre, table, {VERBATIM}"
-_SET_APART = "button, label, option, textarea, rt, mfrac > *"
+_NEEDS_SPACES_AROUND = "button, label, option, textarea, rt, mfrac > *"
 _MARK = "\ufdd0"
 """Surrounds a heading in the converted text. Unicode reserves it for a program's own use."""
 _HEADING = re.compile(rf"(?:^[ >\d.-]*+)?{_MARK}([1-6])([^{_MARK}]*+){_MARK}", re.MULTILINE)
@@ -54,7 +54,7 @@ def read_html(source: Source, path: Path) -> Iterator[Section]:
 
 
 def visible_markdown(markup: str) -> str:
-    """For the HTML within a Markdown file."""
+    """Convert the HTML in a Markdown file to Markdown, without the parts that a browser would hide."""
     import turbohtml
 
     page = turbohtml.parse(with_end_tags(markup), positions=False)
@@ -63,7 +63,7 @@ def visible_markdown(markup: str) -> str:
 
 
 def with_end_tags(markup: str) -> str:
-    """XHTML and MDX write `<script/>`, which in HTML would swallow the rest of the page."""
+    """Expand self-closing tags. XHTML and MDX allow `<script/>`, which in HTML would swallow the rest of the page."""
     return re.sub(r"<(?!br\b)([\w:.-]++)([^<>]*)/>", r"<\1\2></\1>", markup)
 
 
@@ -73,14 +73,14 @@ def _to_markdown(page: Document, mark_headings: bool) -> str:
     for element in page.select("sup, msup > :nth-child(2)"):
         if is_exponent(element.text):
             element.insert(0, Text("^"))
-    for element in page.select(_SET_APART):
+    for element in page.select(_NEEDS_SPACES_AROUND):
         element.insert_before(Text(" "))
         element.insert_after(Text(" "))
     cells_left = MAX_ADDED_CELLS + len(page.select("td, th"))
     tables = page.select("table")
     is_layout = [table.select_one(_NOT_IN_DATA_TABLES) is not None for table in tables]
-    for table, holds_the_page in reversed(list(zip(tables, is_layout, strict=True))):  # inner tables first
-        if holds_the_page:
+    for table, is_for_layout in reversed(list(zip(tables, is_layout, strict=True))):  # inner tables first
+        if is_for_layout:
             _replace_with_blocks(table)
         else:
             cells_left -= _replace_with_lines(table, cells_left)
@@ -96,10 +96,11 @@ def _replace_with_blocks(table: Element) -> None:
 
 
 def _replace_with_lines(table: Element, cells_left: int) -> int:
-    """One line for each row. A merged cell's text stands in its first position. Returns the number of cells."""
+    """Replace a table with one line per row, and return its number of cells. A merged cell's text appears only once."""
     from turbohtml import Element, Text
 
-    texts, options = {}, _options(mark_headings=False)
+    texts = {}
+    options = _options(mark_headings=False)
     for number, cell in enumerate(table.select("td, th")):
         content = Element("div")
         content.extend(cell.children)

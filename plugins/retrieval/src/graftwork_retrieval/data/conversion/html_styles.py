@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from turbohtml.cssom import ComputedStyle
 
 STYLE_SECONDS, STYLE_SECONDS_PER_ELEMENT = 5, 0.0002
-"""Matching each rule with each element is quadratic, so a page gets a linear allowance of CPU time."""
+"""A page's CPU time limit grows linearly with its size, because matching every rule to every element is quadratic."""
 
 _NEVER_SHOWN = (
     "head, title, script, style, template, noembed, noframes, iframe, object, video, audio, canvas, svg, "
     "datalist, annotation, annotation-xml, dialog:not([open]), [hidden]:not([hidden=until-found]), "
-    "[aria-hidden=true]:not(:has(main, [role=main], article, h1))"  # an open dialog marks the whole page so
+    "[aria-hidden=true]:not(:has(main, [role=main], article, h1))"  # set on the whole page while a dialog is open
 )
 _FOR_EVERY_SCREEN = re.compile(r"@media\s+(?:only\s+)?(?:screen|all)\s*\{((?:[^{}]*+\{[^{}]*+\})*+)\s*\}")
 _WHITE = re.compile(r"white|#fff|#ffffff|rgb\(255,? ?255,? ?255\)", re.IGNORECASE)
@@ -41,7 +41,7 @@ def remove_hidden(page: Document) -> None:
         sheet.set_text(_FOR_EVERY_SCREEN.sub(r"\1", sheet.text))
     for font in page.select("font[color]"):
         font.attrs["style"] = f"color: {font.attr('color')}; {font.attr('style') or ''}"
-    # Not the body itself: pages often hide it until their scripts have loaded.
+    # Treat the body as visible, because pages often hide it until their scripts have loaded.
     for element in page.select("html, body"):
         element.attrs["style"] = f"{element.attr('style') or ''}; visibility: visible !important"
     elements = page.select("body *" if page.select_one("style") else "body [style], body [style] *")
@@ -59,7 +59,7 @@ def remove_hidden(page: Document) -> None:
             hidden.append(element)
         elif _hides_text(style) or (is_on_white and _WHITE.fullmatch(style["color"])):
             hidden += [child for child in element.children if isinstance(child, Text)]
-    for node in hidden:  # only now, since any change makes the library compute all styles again
+    for node in hidden:  # not earlier, because any change makes the library recompute all styles
         node.extract()
     page.remove(_NEVER_SHOWN)
 
@@ -75,7 +75,7 @@ def _hides_element(style: ComputedStyle) -> bool:
 
 
 def _hides_text(style: ComputedStyle) -> bool:
-    """These properties are inherited, and an inner element can set them back."""
+    """Whether the element's own text is invisible. Its children may override these properties, so they are kept."""
     if style["visibility"].lower() in ("hidden", "collapse") or _TINY.fullmatch(style["font-size"]):
         return True
     if style["background-image"] != "none":

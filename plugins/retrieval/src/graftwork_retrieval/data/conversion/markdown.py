@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from markdown_it.token import Token
 
 MAX_FRONT_MATTER = 100_000
-"""Characters, as written and also with YAML's aliases expanded."""
+"""The limit in characters, both as written and with YAML's aliases expanded."""
 _MAX_DOTS = 500
-"""In a line of TOML. tomllib needs quadratic memory for a key such as `a.b.c`."""
+"""The limit for one line of TOML, because tomllib's memory use is quadratic in the parts of a key such as `a.b.c`."""
 
 _FRONT_MATTER = re.compile(r"\s*+(---|\+\+\+)[ \t]*\n(.*?)^(?:\1|\.\.\.)[ \t]*$\n?", re.DOTALL | re.MULTILINE)
 _MDX_CODE = re.compile(
@@ -45,7 +45,8 @@ def read_markdown(source: Source, path: Path) -> Iterator[Section]:
 def _split_at_headings(text: str) -> Iterator[str | Heading]:
     from markdown_it import MarkdownIt
 
-    lines, start = text.split("\n"), 0
+    lines = text.split("\n")
+    start = 0
     for token, content in itertools.pairwise(MarkdownIt().disable("inline").parse(text)):
         if token.type == "heading_open" and token.level == 0 and token.map:
             yield "\n".join(lines[start : token.map[0]])
@@ -95,7 +96,7 @@ def _visible(text: str) -> str:
 
     class AnyAddress(MarkdownIt):
         def validateLink(self, url: str) -> bool:
-            return True  # or an embedded SVG picture would be taken for text
+            return True  # otherwise, an embedded SVG picture would be read as text
 
     if not re.search(r"<|!\[|\]:|\]\(data:", text):
         return text
@@ -104,7 +105,9 @@ def _visible(text: str) -> str:
         parser.add_render_rule(kind, lambda *_: "")
     tokens = parser.parse(text)
     _keep_placeholders(tokens, text)
-    lines, done, page = text.split("\n"), 0, []
+    lines = text.split("\n")
+    done = 0
+    page = []
     for block in _top_level_blocks(tokens):
         if block[0].map and any(map(_may_hide_text, block)):
             start, end = block[0].map
@@ -132,7 +135,7 @@ def _top_level_blocks(tokens: list[Token]) -> Iterator[list[Token]]:
 
 def _may_hide_text(token: Token) -> bool:
     if token.type == "definition":
-        return not token.meta["label"].startswith("^")  # a footnote of one word
+        return not token.meta["label"].startswith("^")  # a one-word footnote parses as a link definition
     parts = token.children or [token]
     embeds_a_file = any(str(part.attrGet("href")).startswith("data:") for part in parts)
     return embeds_a_file or any(part.type in ("html_block", "html_inline", "image") for part in parts)

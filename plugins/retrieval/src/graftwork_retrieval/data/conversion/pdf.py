@@ -1,4 +1,4 @@
-"""PDF files, a page at a time. PDFium reads each in a process of its own, which bounds its memory and time."""
+"""PDF files, read page by page. PDFium runs in a separate process, so that its memory and time can be limited."""
 
 from __future__ import annotations
 
@@ -14,9 +14,12 @@ from pathlib import Path
 from graftwork import Source, UserError
 from graftwork_retrieval.data.conversion.sections import Section
 
-SECONDS, SECONDS_PER_MB = 20, 60
-MEMORY, MEMORY_PER_BYTE = 500_000_000, 4
-CHARACTERS, CHARACTERS_PER_BYTE = 2_000_000, 20
+SECONDS = 20
+SECONDS_PER_MB = 60
+MEMORY = 500_000_000
+MEMORY_PER_BYTE = 4
+CHARACTERS = 2_000_000
+CHARACTERS_PER_BYTE = 20
 
 _BROKEN_WORD = re.compile(r"\b(\w++)[\x02\ufffe](\w+)")
 """PDFium puts one of these marks in place of a hyphen that ends a line."""
@@ -35,7 +38,7 @@ def read_pdf(source: Source, path: Path) -> Iterator[Section]:
 
 
 def _extract(path: Path) -> list[tuple[str, str]]:
-    """The text of each page, and the part of it that stands in the top and bottom margins."""
+    """Return each page's text, and the part of it that is in the top and bottom margins."""
     size = path.stat().st_size
     seconds = SECONDS + SECONDS_PER_MB * size / 1e6
     memory = MEMORY + MEMORY_PER_BYTE * size
@@ -54,14 +57,14 @@ def _extract(path: Path) -> list[tuple[str, str]]:
         raise UserError(f"this is not a readable PDF ({result['error']}). Save it again, without a password.")
     if result["characters"] > characters:
         raise UserError(f"this PDF has more than its limit of {characters:,} characters. {fix}")
-    return [(text, margins) for text, margins in result["pages"]]
+    return result["pages"]
 
 
 def _without_running_lines(pages: list[tuple[str, str]]) -> Iterator[str]:
     """Drop page numbers, and keep a running header or footer only where it first appears."""
 
     def pattern(line: str) -> str:
-        """Only a number up to the page count can be a page number. Others, such as an invoice's, are content."""
+        """Replace possible page numbers with #. A number above the page count, such as an invoice's, is content."""
         return re.sub(r"\d{1,6}", lambda number: "#" if int(number[0]) <= len(pages) else number[0], line.strip())
 
     in_margins = [set(map(pattern, margins.splitlines())) for _, margins in pages]

@@ -25,7 +25,8 @@ _MARGIN = 0.1
 def read(max_characters: int) -> dict[str, Any]:
     document = pypdfium2.PdfDocument(sys.stdin.buffer.read())
     document.init_forms()
-    pages, characters = [], 0
+    pages = []
+    characters = 0
     for number in range(len(document)):
         page = document[number]
         # Flattening makes what was typed into a form part of the page, which must then be loaded again.
@@ -47,11 +48,12 @@ def read(max_characters: int) -> dict[str, Any]:
 
 
 def _switch_off_invisible_text(page: Any) -> None:
-    """Text without ink counts only over a picture, as the OCR layer of a scan. White text needs a background."""
+    """Keep unpainted text only over a picture, where it is a scan's OCR layer, and white text only on a background."""
     objects = list(page.get_objects())
     pictures = [_box(each) for each in objects if each.type == pdfium.FPDF_PAGEOBJ_IMAGE]
-    shapes = (each for each in objects if each.type in (pdfium.FPDF_PAGEOBJ_PATH, pdfium.FPDF_PAGEOBJ_SHADING))
-    backgrounds = pictures + [_box(each) for each in shapes if _is_background(each)]
+    gradients = [_box(each) for each in objects if each.type == pdfium.FPDF_PAGEOBJ_SHADING]
+    shapes = [_box(each) for each in objects if each.type == pdfium.FPDF_PAGEOBJ_PATH and _fill(each) == "colour"]
+    backgrounds = pictures + gradients + shapes
     page_box = page.get_bbox()
     for text in (each for each in objects if each.type == pdfium.FPDF_PAGEOBJ_TEXT):
         mode = pdfium.FPDFTextObj_GetTextRenderMode(text)
@@ -67,10 +69,6 @@ def _switch_off_invisible_text(page: Any) -> None:
             pdfium.FPDFPageObj_SetIsActive(text, False)
 
 
-def _is_background(shape: Any) -> bool:
-    return bool(shape.type == pdfium.FPDF_PAGEOBJ_SHADING or _fill(shape) == "colour")
-
-
 def _fill(item: Any) -> str:
     red, green, blue, alpha = channels = [ctypes.c_uint() for _ in range(4)]
     if not pdfium.FPDFPageObj_GetFillColor(item, *channels):
@@ -81,7 +79,7 @@ def _fill(item: Any) -> str:
 
 
 def _box(item: Any) -> Box:
-    """In the page's coordinates, also for an object within a group."""
+    """An object's bounding box in page coordinates, even if it is inside a group."""
     box: Box = item.get_bounds()
     while item := item.container:
         box = item.get_matrix().on_rect(*box)
@@ -94,7 +92,8 @@ def _overlap(a: Box, b: Box) -> bool:
 
 def main() -> None:
     memory, max_characters = map(int, sys.argv[1:])
-    with contextlib.suppress(ImportError, ValueError, OSError):  # Windows has no such limit; ours may be lower already
+    # Windows has no such limits, and the current ones may be lower already
+    with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 LONGEST_TITLE = 1000
-"""Characters. A title is stored with every passage under it, so a longer heading is read as text."""
+"""In characters. A title is stored with every passage under it, so a longer heading is treated as ordinary text."""
 
 
 @dataclass(frozen=True)
 class Section:
     text: str
     headings: tuple[str, ...] = ()
-    """From the outermost to its own."""
+    """The headings above it, outermost first."""
     fields: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -44,7 +44,7 @@ def by_heading(parts: Iterable[str | Heading], fields: Mapping[str, Any]) -> Ite
 
 
 def table_row(cells: Iterable[str]) -> str:
-    """Empty if all cells are."""
+    """Format a row as `| a | b |`. A row of empty cells gives ""."""
     line = " | ".join(" ".join(cell.split()) for cell in cells).rstrip(" |")
     return f"| {line} |" if line else ""
 

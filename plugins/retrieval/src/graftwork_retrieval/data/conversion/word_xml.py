@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import re
 import zipfile
@@ -45,7 +46,7 @@ def _unpack(archive: zipfile.ZipFile) -> dict[str, bytes]:
             f"this Word file unpacks to {unpacked / 1e6:,.0f} MB of XML, and the limit for its size is "
             f"{limit / 1e6:,.0f} MB. Split it up, or save it as text."
         )
-    # These two are all that Word writes, and zipfile cannot stop unpacking the others at the declared size.
+    # Word writes only these two methods. With the others, zipfile cannot stop unpacking at the declared size.
     if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
         raise zipfile.BadZipFile("unusual compression")
     return {entry.filename: archive.open(entry).read(entry.file_size) for entry in entries}
@@ -64,7 +65,7 @@ def _clean(tree: Any, styles: _Styles) -> None:
             level = {f"{{{namespace}}}val": str(int(heading[1] or 1) - 1)}
             etree.SubElement(style.getparent(), f"{{{namespace}}}outlineLvl", level)
 
-    is_plain_page = next(tree.iter("{*}background", "{*}anchor", "{*}pict"), None) is None  # nothing behind the text
+    is_plain_page = next(tree.iter("{*}background", "{*}anchor", "{*}pict"), None) is None  # nothing behind text
     for paragraph in list(tree.iter("{*}p")):
         _clean_paragraph(paragraph, styles, is_plain_page)
 
@@ -72,7 +73,7 @@ def _clean(tree: Any, styles: _Styles) -> None:
 def _clean_paragraph(paragraph: Any, styles: _Styles, is_plain_page: bool) -> None:
     style = _property(paragraph, "pPr", "pStyle")
     is_shaded = _property(paragraph, "pPr", "shd") or styles.of_style(style, "pPr", "shd")
-    is_in_box = next(paragraph.iterancestors("{*}tc", "{*}txbxContent"), None) is not None  # which may be coloured
+    is_in_box = next(paragraph.iterancestors("{*}tc", "{*}txbxContent"), None) is not None  # it may be coloured
     follows_superscript = False
     for run in list(paragraph.iter("{*}r")):
         if next(run.iterancestors("{*}p"), None) is not paragraph:  # a text box has paragraphs of its own
@@ -94,24 +95,21 @@ def _clean_paragraph(paragraph: Any, styles: _Styles, is_plain_page: bool) -> No
 class _Styles:
     def __init__(self, styles: list[Any]) -> None:
         self._by_id = {_value(style, "styleId"): style for style in styles}
-        self._found: dict[tuple[str, str, str], str | None] = {}
+        self.of_style = functools.cache(self._of_style)
 
     def of_run(self, run: Any, paragraph_style: str | None, name: str) -> str | None:
-        """A run's own setting, else that of its character style, else that of its paragraph's style."""
+        """Look up a property on the run itself, then in its character style, and then in its paragraph's style."""
         return (
             _property(run, "rPr", name)
             or self.of_style(_property(run, "rPr", "rStyle"), "rPr", name)
             or self.of_style(paragraph_style, "rPr", name)
         )
 
-    def of_style(self, style_id: str | None, group: str, name: str, depth: int = 0) -> str | None:
+    def _of_style(self, style_id: str | None, group: str, name: str, depth: int = 0) -> str | None:
         if style_id is None or style_id not in self._by_id or depth > _STYLE_DEPTH:
             return None
-        if (style_id, group, name) not in self._found:
-            style = self._by_id[style_id]
-            inherited = self.of_style(_value(style.find("{*}basedOn")), group, name, depth + 1)
-            self._found[style_id, group, name] = _property(style, group, name) or inherited
-        return self._found[style_id, group, name]
+        style = self._by_id[style_id]
+        return _property(style, group, name) or self.of_style(_value(style.find("{*}basedOn")), group, name, depth + 1)
 
 
 def _property(element: Any, group: str, name: str) -> str | None:
@@ -123,4 +121,4 @@ def _value(element: Any, attribute: str = "val") -> str | None:
     """An element without a value switches its property on."""
     if element is None:
         return None
-    return str(element.get(f"{{{etree.QName(element).namespace}}}{attribute}", "on"))
+    return element.get(f"{{{etree.QName(element).namespace}}}{attribute}", "on")

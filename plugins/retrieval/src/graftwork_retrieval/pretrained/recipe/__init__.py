@@ -1,9 +1,11 @@
-"""How text becomes an embedding. This is read from the base model once and stored with the run, so it never changes."""
+"""The recipe: how a text becomes an embedding. It is read from the base model once, and stored with the run."""
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
+
+import pydantic
 
 from graftwork import Assets, UserError
 from graftwork_retrieval.settings import EncoderSettings
@@ -19,8 +21,10 @@ POOLING_FLAGS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
-"""sentence-transformers' older names; several modes are joined in this order."""
+"""The older config key of each pooling mode in sentence-transformers. Several modes are concatenated in this order."""
 ASSET = "recipe"
+CHARACTERS_PER_TOKEN = 64
+"""Texts are shortened to this many characters per token before tokenizing, so that a huge text cannot take long."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +38,18 @@ class Stage:
 
 @dataclass(frozen=True)
 class Chat:
-    """Texts go through the tokenizer's chat template, as the user's turn. The prefix is the system's."""
+    """How to apply the tokenizer's chat template. The text is the user's turn, and the prefix is the system's."""
 
     structured: bool
     """Whether the template wants a list of parts as a turn's content, and not a string."""
     options: dict[str, Any]
     keeps_ending: bool
-    """Whether a text that is cut still ends with the template's closing tokens."""
+    """Whether a truncated text still ends with the template's closing tokens."""
 
 
 @dataclass(frozen=True)
 class Adapted:
-    """The model beneath a PEFT adapter, pinned by its hub revision or by a hash of its folder."""
+    """The model that a PEFT adapter adapts, pinned by its hub revision or by a hash of its folder."""
 
     name: str
     revision: str | None
@@ -80,30 +84,24 @@ class Recipe:
     cosine: bool
     cosine_temperature: float = 0.05
     shares_encoder: bool = False
-    """Separate towers that differ only after the encoder."""
+    """Whether separate towers share the encoder, and differ only after it."""
     limits_queries: bool = False
-    """Whether the base model states a length for queries in particular, which `task.max_length` does not raise."""
+    """Whether the base model has its own length limit for queries, which `task.max_length` does not raise."""
 
     def save(self, assets: Assets) -> None:
         assets.save(ASSET, asdict(self))
 
     @classmethod
     def load(cls, assets: Assets) -> Recipe:
-        stored = assets.load(ASSET)
-        for tower in stored["towers"].values():
-            tower["pooling"] = tuple(tower["pooling"])
-            tower["stages"] = [Stage(**stage) for stage in tower["stages"]]
-            tower["chat"] = tower["chat"] and Chat(**tower["chat"])
-            tower["adapted"] = tower["adapted"] and Adapted(**tower["adapted"])
-        stored["towers"] = {side: TowerRecipe(**stored["towers"][side]) for side in SIDES}
-        return cls(**stored)
+        return pydantic.TypeAdapter(cls).validate_python(assets.load(ASSET))
 
     def with_prefix(self, side: Side, prefix: str) -> Recipe:
         return replace(self, towers=self.towers | {side: replace(self.towers[side], prefix=prefix)})
 
     def with_settings(self, settings: EncoderSettings) -> Recipe:
         """Apply the user's settings, which override what the base model specifies."""
-        query, document = self.towers["query"], self.towers["document"]
+        query = self.towers["query"]
+        document = self.towers["document"]
         if settings.max_length:
             document = document.with_length(settings.max_length, "task.max_length")
         if settings.query_length:

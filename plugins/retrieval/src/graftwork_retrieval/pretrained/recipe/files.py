@@ -1,4 +1,4 @@
-"""Look-ups in a model's folder."""
+"""Reading the configuration files in a model's folder."""
 
 from __future__ import annotations
 
@@ -13,22 +13,27 @@ from graftwork_retrieval.pretrained.recipe import POOLING_FLAGS
 NO_LIMIT = 2**20
 
 
-def refusal(base: Base, cause: str) -> UserError:
+def base_error(base: Base, cause: str) -> UserError:
     return UserError(cause, place=f"--base {base.name}")
 
 
 def config_of(base: Base, folder: str, name: str = "config.json") -> dict[str, Any]:
-    """Empty where there is no such file."""
+    """Read a JSON file of the model. A missing file gives an empty dict."""
     return read_json(base, posixpath.join(folder, name)) or {}
 
 
 def kind_of(type_name: str) -> str:
-    """Only ever compared, never imported. Releases differ in all but the last part."""
+    """A module's class name, which is the same in every release. It is only compared, and never imported."""
     return type_name.rpartition(".")[2]
 
 
+def modules_of(base: Base) -> list[tuple[str, str]]:
+    """The class name and folder of each sentence-transformers module. A plain transformers model has none."""
+    return [(kind_of(module["type"]), module["path"]) for module in read_json(base, "modules.json") or []]
+
+
 def is_relik(config: dict[str, Any]) -> bool:
-    """A retriever that ReLiK or golden-retriever has saved: a BERT, with layers that follow the pooling."""
+    """Whether ReLiK or golden-retriever saved this model. It is then a BERT with extra layers after the pooling."""
     return "GoldenRetrieverModel" in (config.get("architectures") or ())
 
 

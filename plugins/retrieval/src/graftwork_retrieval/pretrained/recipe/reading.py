@@ -1,4 +1,4 @@
-"""A base model's recipe, as sentence-transformers reads the folder. What cannot be followed is refused or named."""
+"""Reading a base model's recipe as sentence-transformers would. Unsupported options give an error or a warning."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from graftwork import Base, first_line
-from graftwork_hf import read_json
 from graftwork_retrieval.pretrained.recipe import POOLING_FLAGS, SIDES, Recipe, Side, Stage, TowerRecipe
-from graftwork_retrieval.pretrained.recipe.files import config_of, is_e5, kind_of, pooling_modes, refusal
+from graftwork_retrieval.pretrained.recipe.files import base_error, config_of, is_e5, kind_of, modules_of, pooling_modes
 from graftwork_retrieval.pretrained.recipe.prompts import choose_prefixes
 from graftwork_retrieval.pretrained.recipe.transformer import read_plain, read_transformer
 from graftwork_retrieval.settings import EncoderSettings
@@ -19,33 +18,35 @@ from graftwork_retrieval.settings import EncoderSettings
 log = logging.getLogger("graftwork")
 
 Module = tuple[str, str]
-"""Its kind and its folder."""
+"""A module's class name and folder."""
 
-_ABOUT = "config_sentence_transformers.json"
+_MODEL_CONFIG = "config_sentence_transformers.json"
 _KNOWN_KEYS = {"__version__", "model_type", "prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim"}
 _ROUTE_NAMES = {"query": ("question", "queries", "qry"), "document": ("passage", "doc", "corpus", "documents")}
 
 
 def read_recipe(base: Base, settings: EncoderSettings, warn: bool = True) -> Recipe:
-    """Before `with_settings`. The settings only say whether the user has answered what the folder leaves open."""
+    """Read the recipe without applying the settings. They only show whether the user has resolved an ambiguity."""
     unused: list[str] = []
     try:
         recipe = _read(base, settings, unused)
     except (KeyError, TypeError, AttributeError, ValueError, SyntaxError) as error:
         cause = f"its sentence-transformers files are damaged ({first_line(error)}). Save or copy the model again."
-        raise refusal(base, cause) from error
+        raise base_error(base, cause) from error
     if unused and warn:
         log.warning("--base %s: not used: %s.", base.name, "; ".join(dict.fromkeys(unused)))
     return recipe
 
 
 def _read(base: Base, settings: EncoderSettings, unused: list[str]) -> Recipe:
-    modules = [(kind_of(module["type"]), module["path"]) for module in read_json(base, "modules.json") or []]
-    about = config_of(base, "", _ABOUT) if modules else {}
-    if (kind := about.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
-        raise refusal(base, f"this is a {kind}, which does not produce a dense embedding for a text. Use a bi-encoder.")
-    unused += [f"{key} in {_ABOUT}" for key, value in about.items() if value and key not in _KNOWN_KEYS]
-    similarity = about.get("similarity_fn_name")
+    modules = modules_of(base)
+    model_config = config_of(base, "", _MODEL_CONFIG) if modules else {}
+    if (kind := model_config.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
+        raise base_error(
+            base, f"this is a {kind}, which does not produce a dense embedding for a text. Use a bi-encoder."
+        )
+    unused += [f"{key} in {_MODEL_CONFIG}" for key, value in model_config.items() if value and key not in _KNOWN_KEYS]
+    similarity = model_config.get("similarity_fn_name")
     if similarity not in (None, "cosine", "dot") and not settings.similarity:
         unused.append(f'the similarity "{similarity}" (cosine takes its place; see task.similarity)')
 
@@ -55,18 +56,20 @@ def _read(base: Base, settings: EncoderSettings, unused: list[str]) -> Recipe:
         separate = routes["query"] != routes["document"]
     else:
         plain, similarity = read_plain(base, settings)
-        towers, separate = dict.fromkeys(SIDES, plain), False
+        towers = dict.fromkeys(SIDES, plain)
+        separate = False
 
-    # The last Normalize is the similarity's, which comes after whatever the settings add.
+    # A final Normalize means cosine similarity. It is applied later, after any layers that the settings add.
     normalised = all(tower.stages and tower.stages[-1].kind == "Normalize" for tower in towers.values())
     cosine = normalised or similarity != "dot"
-    prefixes = choose_prefixes(base, about, settings, unused)
+    prefixes = choose_prefixes(base, model_config, settings, unused)
     for side, tower in towers.items():
         stages = tower.stages[:-1] if normalised else tower.stages
-        if about.get("truncate_dim"):
-            stages = [*stages, Stage("Truncate", "", {"width": int(about["truncate_dim"])})]
+        if model_config.get("truncate_dim"):
+            stages = [*stages, Stage("Truncate", "", {"width": int(model_config["truncate_dim"])})]
         towers[side] = replace(tower, stages=stages, prefix=prefixes[side])
-    query, document = towers["query"], towers["document"]
+    query = towers["query"]
+    document = towers["document"]
     return Recipe(
         towers,
         separate,
@@ -78,7 +81,7 @@ def _read(base: Base, settings: EncoderSettings, unused: list[str]) -> Recipe:
 
 
 def _follow_routes(base: Base, modules: list[Module], side: Side, unused: list[str]) -> list[Module]:
-    """The modules that one side passes, with each Router replaced by that side's route."""
+    """The modules that one side's texts pass through, with each Router replaced by that side's route."""
     passed = []
     for kind, folder in modules:
         if kind not in ("Router", "Asym"):
@@ -100,20 +103,20 @@ def _route_name(base: Base, router: dict[str, Any], side: Side) -> str:
     mappings = {ast.literal_eval(key): name for key, name in stated.items()}
     for task_and_modality in ((side, "text"), (side, None), (None, "text"), (None, None)):
         if task_and_modality in mappings:
-            return str(mappings[task_and_modality])
+            return mappings[task_and_modality]
     for wanted in (side, "text", *_ROUTE_NAMES[side]):
         for name in router["structure"]:
             if name.lower() == wanted:
-                return str(name)
+                return name
     routes = ", ".join(router["structure"])
-    raise refusal(base, f'none of its Router\'s routes ({routes}) is for a {side}. Save it with one named "{side}".')
+    raise base_error(base, f'none of its Router\'s routes ({routes}) is for a {side}. Save it with one named "{side}".')
 
 
 def _read_tower(base: Base, modules: list[Module], side: Side, unused: list[str]) -> TowerRecipe:
     modules = [module for module in modules if module[0] != "Dropout"]
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not {"Dense", "LayerNorm", "Normalize"}.issuperset(kinds[2:]):
-        raise refusal(
+        raise base_error(
             base,
             f"its modules ({', '.join(kinds)}) are not supported. Use a dense bi-encoder: a Transformer, "
             "a Pooling, and then any of Dense, LayerNorm and Normalize.",
@@ -121,19 +124,19 @@ def _read_tower(base: Base, modules: list[Module], side: Side, unused: list[str]
     tower = read_transformer(base, modules[0][1], side, unused)
     pooling = config_of(base, modules[1][1])
     if not pooling:
-        raise refusal(base, f"{modules[1][1]}/config.json is missing. Copy the whole model again.")
+        raise base_error(base, f"{modules[1][1]}/config.json is missing. Copy the whole model again.")
     if unknown := [mode for mode in pooling_modes(pooling) if mode not in POOLING_FLAGS]:
-        raise refusal(base, f'its pooling "{unknown[0]}" is not supported, only {", ".join(POOLING_FLAGS)}.')
+        raise base_error(base, f'its pooling "{unknown[0]}" is not supported, only {", ".join(POOLING_FLAGS)}.')
 
     stages = []
     for kind, folder in modules[2:]:
         config = config_of(base, folder)
         if kind == "Dense" and not {"in_features", "out_features"} <= config.keys():
-            raise refusal(base, f"{folder}/config.json is missing or incomplete. Copy the whole model again.")
+            raise base_error(base, f"{folder}/config.json is missing or incomplete. Copy the whole model again.")
         for key in ("module_input_name", "module_output_name"):
             if config.get(key) not in (None, "sentence_embedding"):
-                raise refusal(base, f'{folder} has the {key} "{config[key]}". Only sentence_embedding is supported.')
+                raise base_error(base, f'{folder} has the {key} "{config[key]}". Only sentence_embedding is supported.')
         stages.append(Stage(kind, folder, config))
     return replace(
-        tower, pooling=pooling_modes(pooling), pools_prefix=pooling.get("include_prompt", True), stages=stages
+        tower, pooling=pooling_modes(pooling), pools_prefix=bool(pooling.get("include_prompt", True)), stages=stages
     )

@@ -10,7 +10,7 @@ from graftwork import Base
 from graftwork_hf import load_tokenizer
 from graftwork_retrieval.pretrained import encoders
 from graftwork_retrieval.pretrained.recipe import Chat, Side, Stage, TowerRecipe
-from graftwork_retrieval.pretrained.recipe.files import config_of, is_relik, positions_of, refusal
+from graftwork_retrieval.pretrained.recipe.files import base_error, config_of, is_relik, positions_of
 from graftwork_retrieval.settings import EncoderSettings
 
 log = logging.getLogger("graftwork")
@@ -32,11 +32,11 @@ _ALWAYS_FLAT = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
 
 
 def read_plain(base: Base, settings: EncoderSettings) -> tuple[TowerRecipe, str]:
-    """A transformers folder without sentence-transformers' files. Also returns its similarity."""
+    """Read a plain transformers model, which has no sentence-transformers files. Also return its similarity."""
     tower, config, tokenizer = _read_encoder(base, "")
     architecture = (config.architectures or [""])[0]
     if architecture.endswith("ForSequenceClassification") and not settings.pooling:
-        raise refusal(
+        raise base_error(
             base,
             f"this is a cross-encoder or a classifier ({architecture}), which gives scores and no embeddings. "
             "Use a bi-encoder; or, to build one from its backbone, set task.pooling=mean.",
@@ -59,28 +59,28 @@ def read_plain(base: Base, settings: EncoderSettings) -> tuple[TowerRecipe, str]
 
 
 def read_transformer(base: Base, folder: str, side: Side, unused: list[str]) -> TowerRecipe:
-    """sentence-transformers' module of that name."""
+    """Read a sentence-transformers `Transformer` module."""
     files = (config_of(base, folder, f"sentence_{family}_config.json") for family in _FAMILIES)
-    own = next(filter(None, files), dict[str, Any]())
-    _refuse_what_differs(base, own)
-    unused += [f"{key} in sentence_bert_config.json" for key in own if key not in _KNOWN_KEYS]
+    module_config = next(filter(None, files), dict[str, Any]())
+    _refuse_unsupported(base, module_config)
+    unused += [f"{key} in sentence_bert_config.json" for key in module_config if key not in _KNOWN_KEYS]
 
     tower, config, tokenizer = _read_encoder(base, folder)
-    processing = own.get("processing_kwargs") or {}
+    processing = module_config.get("processing_kwargs") or {}
     chat_options = dict(processing.get("chat_template", {}))
     lengths = (
         chat_options.pop("max_length", None),
         processing.get("text", {}).get("max_length"),
         processing.get("common", {}).get("max_length"),
-        own.get(f"{side}_length"),
-        own.get("max_seq_length"),
+        module_config.get(f"{side}_length"),
+        module_config.get("max_seq_length"),
         tower.max_length,
     )
     length = int(min(next(filter(None, lengths)), tower.positions))
-    tower = replace(tower, max_length=length, lower_case=bool(own.get("do_lower_case")))
-    if message := own.get("modality_config", {}).get("message"):
+    tower = replace(tower, max_length=length, lower_case=bool(module_config.get("do_lower_case")))
+    if message := module_config.get("modality_config", {}).get("message"):
         if not tokenizer.chat_template:
-            raise refusal(base, "its texts go through a chat template, which its tokenizer lacks. Copy it again.")
+            raise base_error(base, "its texts go through a chat template, which its tokenizer lacks. Copy it again.")
         form = message.get("format", "auto")
         structured = _wants_parts(config, tokenizer) if form == "auto" else form == "structured"
         keeps_ending = chat_options.pop("restore_suffix", True)
@@ -90,7 +90,7 @@ def read_transformer(base: Base, folder: str, side: Side, unused: list[str]) -> 
 
 
 def _read_encoder(base: Base, folder: str) -> tuple[TowerRecipe, Any, Any]:
-    """With the transformers configuration and the tokenizer."""
+    """Return the encoder's basic recipe, its transformers configuration and its tokenizer."""
     adapted = encoders.find_adapted(base, folder)
     config = encoders.load_encoder_config(base, folder, adapted)
     tokenizer = load_tokenizer(*encoders.tokenizer_place(base, folder, adapted))
@@ -100,23 +100,23 @@ def _read_encoder(base: Base, folder: str) -> tuple[TowerRecipe, Any, Any]:
 
 
 def _wants_parts(config: Any, tokenizer: Any) -> bool:
-    """By sentence-transformers' own test of the template."""
+    """Whether the chat template takes a list of parts as content. This is the test that sentence-transformers uses."""
     if config.model_type in _ALWAYS_FLAT:
         return False
     template = tokenizer.chat_template
     return not isinstance(template, str) or any(sign in template for sign in _SIGNS_OF_PARTS)
 
 
-def _refuse_what_differs(base: Base, own: dict[str, Any]) -> None:
+def _refuse_unsupported(base: Base, module_config: dict[str, Any]) -> None:
     def refuse(what: str) -> NoReturn:
-        raise refusal(base, f"sentence_bert_config.json has {what}, which is not supported. Use a model without it.")
+        raise base_error(base, f"sentence_bert_config.json has {what}, which is not supported. Use a model without it.")
 
     for key, usual in (("transformer_task", "feature-extraction"), ("module_output_name", "token_embeddings")):
-        if own.get(key, usual) != usual:
-            refuse(f'the {key} "{own[key]}"')
-    if own.get("query_expansion"):
+        if module_config.get(key, usual) != usual:
+            refuse(f'the {key} "{module_config[key]}"')
+    if module_config.get("query_expansion"):
         refuse("query_expansion")
-    modalities = own.get("modality_config") or {"text": {}}
+    modalities = module_config.get("modality_config") or {"text": {}}
     reading = modalities.get("message", modalities.get("text"))
     if reading is None:
         refuse("a modality_config without text")
@@ -124,10 +124,10 @@ def _refuse_what_differs(base: Base, own: dict[str, Any]) -> None:
         if reading.get(key, usual) not in (usual, [usual]):
             refuse(f'the {key} "{reading[key]}" in modality_config')
     for key in _LOADING_KEYS:
-        for option in (own.get(key) or {}).keys() - _HARMLESS:
+        for option in (module_config.get(key) or {}).keys() - _HARMLESS:
             refuse(f"{key}.{option}")
     for part in ("text", "common"):
-        for option, value in (own.get("processing_kwargs") or {}).get(part, {}).items():
+        for option, value in (module_config.get("processing_kwargs") or {}).get(part, {}).items():
             cuts_as_usual = option == "truncation" and value in (True, "longest_first", "only_first")
             if option not in (*_HARMLESS, "max_length") and not cuts_as_usual:
                 refuse(f"processing_kwargs.{part}.{option}")

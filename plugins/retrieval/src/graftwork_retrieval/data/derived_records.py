@@ -1,20 +1,23 @@
-"""Rows that a layout has made itself, with what a table needs of the kernel's `Records`."""
+"""Rows that a layout builds itself, with the parts of the kernel's `Records` interface that `Table` uses."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from graftwork import Record, UserError
+from graftwork import Record
 from graftwork_retrieval.data.files import DataFile
 from graftwork_retrieval.data.names import normalise
 
 
-class MadeRecords:
+class DerivedRecords:
     has_header = True
 
     def __init__(self, data: DataFile, format: str, columns: Sequence[str], rows: Callable[[], Iterator[Record]]):
-        self._data, self.format, self.columns, self._rows = data, format, list(columns), rows
+        self._data = data
+        self.format = format
+        self.columns = list(columns)
+        self._rows = rows
 
     def __iter__(self) -> Iterator[Record]:
         return self._rows()
@@ -27,14 +30,14 @@ class MadeRecords:
             if len(fits) == 1 and role in roles:
                 mapping[role] = fits[0]
             elif fits or role in mapping or role in required:
-                raise UserError(
-                    f"{self._data.path}:1: it is not clear which column is the {role}. Columns found: "
+                raise self._data.error(
+                    f"it is not clear which column is the {role}. Columns found: "
                     f"{', '.join(self.columns)}.\nName the right one with task.columns.{role}=NAME."
                 )
         pairs = ", ".join(f"{role} = {name}" for role, name in mapping.items())
-        self._data.source.note(f"{self._data.path}: {self.format}; {pairs}")
+        self._data.note(f"{self.format}; {pairs}")
         return mapping
 
     def report_unused(self, used: Iterable[str]) -> None:
         if unused := sorted(set(self.columns) - set(used)):
-            self._data.source.warn(f"{self._data.path}: these columns are not used: {', '.join(unused)}")
+            self._data.warn(f"these columns are not used: {', '.join(unused)}")
