@@ -2,8 +2,6 @@
 
 import json
 import struct
-import subprocess
-import sys
 
 import numpy as np
 import pyarrow.parquet
@@ -13,6 +11,7 @@ from jobs.speech import say
 
 import graftwork
 from graftwork import Source, UserError
+from graftwork.registry import get_registry
 from graftwork_audio.corpus import CorpusSettings, read_corpus
 from graftwork_audio.layouts import lists
 from graftwork_audio.waves import load_audio
@@ -442,11 +441,12 @@ class Prompts(Layout):
 """
 
 
-def test_a_plugin_brings_a_layout(tmp_path, clean):
+def test_a_plugin_brings_a_layout(cli, tmp_path, clean, request):
     prompts = write(tmp_path / "clean" / "txt.done.data", lines('( {n} "{t}" )'))
     plugin = write(tmp_path / "festival.py", PLUGIN)
-    # In a process of its own, as a plugin stays registered.
-    command = [sys.executable, "-m", "graftwork", "check", "matcha", "--data-only", "--json", "--plugin", plugin]
-    found = json.loads(subprocess.run([*command, "--data", prompts], capture_output=True, check=True).stdout)
+    request.addfinalizer(get_registry.cache_clear)  # other tests must not get the layout
+    result = cli("check", "matcha", "--data-only", "--json", "--plugin", plugin, "--data", prompts)
+    assert result.code == 0, result.err
+    found = json.loads(result.out)
     expected = graftwork.check("matcha", write(tmp_path / "clean" / "list", lines("{n}|{t}")), data_only=True)
     assert found["fingerprint"] == expected["fingerprint"]
