@@ -6,7 +6,7 @@ import pytest
 
 import graftwork
 from graftwork import Assets, Source, UserError
-from graftwork_tabular.labels import describe_twins
+from graftwork_tabular.labels import describe_lookalikes
 from graftwork_tabular.task import Tabular
 
 NAMES = "sex,length,weight,rings"
@@ -117,9 +117,11 @@ def test_a_run_with_stated_columns_predicts_tables_with_and_without_a_header(wri
 
 def test_labels_that_differ_only_in_punctuation_or_width_are_named(write, check, cli, tmp_path):
     for twin in ("high.", "ｈｉｇｈ", "High", '"high"', "high!", "high。", "hi\u200bgh"):
-        assert describe_twins(["high", "low", twin], []) == f'"high" and "{twin}"'
-    assert describe_twins(["very high", "very_high", "<=50K", "<=50K."], []).count(" and ") == 2
-    assert not describe_twins(["A", "A+", "A-", "C", "C#", "-1", "1", "1.5", "15", ".5", "5", "<5", ">5", "?", "!"], [])
+        assert describe_lookalikes(["high", "low", twin], []) == f'"high" and "{twin}"'
+    assert describe_lookalikes(["very high", "very_high", "<=50K", "<=50K."], []).count(" and ") == 2
+    assert not describe_lookalikes(
+        ["A", "A+", "A-", "C", "C#", "-1", "1", "1.5", "15", ".5", "5", "<5", ">5", "?", "!"], []
+    )
 
     rows = "x,label\n" + "".join(f"{n},{['high', 'low'][n % 2]}\n" for n in range(20))
     assert 'label has both "high" and "high." and "ｈｉｇｈ"' in check(write(f"{rows}1,high.\n2,ｈｉｇｈ\n")).err

@@ -72,7 +72,7 @@ def test_the_setting_keeps_outliers_in_the_statistics(tmp_path):
 
 
 def test_an_outlier_between_the_sampled_rows_is_found(monkeypatch):
-    monkeypatch.setattr("graftwork_tabular.outliers._MOST_ROWS", 100)
+    monkeypatch.setattr("graftwork_tabular.outliers._MAX_ROWS", 100)
     sample = NumberSample(["x"], "y")
     for number, age in enumerate(ages(1000)):
         sample.add({"x": 1e9 if number == 501 else age}, f"row {number}")

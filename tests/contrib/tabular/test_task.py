@@ -59,11 +59,11 @@ def predict(prices, cli, tmp_path):
 def test_regression_learns_and_its_metrics_are_scikit_learns(prices, tmp_path):
     rows = houses(50, 1)
     true, predicted = [row["y"] for row in rows], [output.values["prediction"] for output in prices.predict(rows)]
-    figures = prices.evaluate(write(tmp_path / "test.csv", rows))
-    assert figures["r2"] > 0.97
-    assert figures["r2"] == pytest.approx(metrics.r2_score(true, predicted), rel=1e-4)
-    assert figures["rmse"] == pytest.approx(metrics.root_mean_squared_error(true, predicted), rel=1e-4)
-    assert figures["mae"] == pytest.approx(metrics.mean_absolute_error(true, predicted), rel=1e-4)
+    results = prices.evaluate(write(tmp_path / "test.csv", rows))
+    assert results["r2"] > 0.97
+    assert results["r2"] == pytest.approx(metrics.r2_score(true, predicted), rel=1e-4)
+    assert results["rmse"] == pytest.approx(metrics.root_mean_squared_error(true, predicted), rel=1e-4)
+    assert results["mae"] == pytest.approx(metrics.mean_absolute_error(true, predicted), rel=1e-4)
 
 
 def test_statistics_are_those_of_the_training_rows(tmp_path):
@@ -95,11 +95,11 @@ def test_classification_metrics_with_a_class_that_training_never_saw(tmp_path, c
     rows = [{"x": x, "y": y} for x, y in [(1, "a"), (2, "b"), (15, "b"), (28, "c"), (29, "new")]]
     outputs, true = [output.values for output in run.predict(rows)], [row["y"] for row in rows]
     predicted = [output["prediction"] for output in outputs]
-    figures = run.evaluate(write(tmp_path / "test.csv", rows))
-    assert figures["accuracy"] == pytest.approx(metrics.accuracy_score(true, predicted))
-    assert figures["macro_f1"] == pytest.approx(metrics.f1_score(true, predicted, average="macro"))
+    results = run.evaluate(write(tmp_path / "test.csv", rows))
+    assert results["accuracy"] == pytest.approx(metrics.accuracy_score(true, predicted))
+    assert results["macro_f1"] == pytest.approx(metrics.f1_score(true, predicted, average="macro"))
     shares = [list(output["probabilities"].values()) for output in outputs[:4]]
-    assert figures["loss"] == pytest.approx(metrics.log_loss(true[:4], shares), rel=1e-4)
+    assert results["loss"] == pytest.approx(metrics.log_loss(true[:4], shares), rel=1e-4)
     assert 'test.csv:6: "new" in y was rare or absent in training' in capsys.readouterr().err
 
 

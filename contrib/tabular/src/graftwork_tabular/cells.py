@@ -1,4 +1,4 @@
-"""A second pass over a table: each cell as its column's kind. What can be read in two ways is never guessed at."""
+"""The second pass over a table, which parses each cell as its column's kind. It never guesses at an ambiguous cell."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from graftwork_tabular.numerals import is_currency
 from graftwork_tabular.settings import ReadingOptions
 from graftwork_tabular.survey import Cell, Survey, shortest
 
-LARGEST = 1e38
+MAX_MAGNITUDE = 1e38
 
 
 class Cells(dict[str, Any]):
-    """A row that has been read: floats (seconds, for dates) or None, and text."""
+    """A parsed row. Numbers are floats, dates are seconds, missing ones are None, and everything else is text."""
 
 
 class CellReader:
-    """`settings` are the task's, and `source.options` those of `evaluate` or `predict`."""
+    """Parses rows. `settings` are the task's, and `source.options` are those given to `evaluate` or `predict`."""
 
     def __init__(self, layout: Layout, names: Iterable[str], source: Source, settings: ReadingOptions) -> None:
         self._layout, self._names, self._source = layout, list(names), source
@@ -30,7 +30,7 @@ class CellReader:
         self._warned: set[tuple[str, str]] = set()
 
     def study(self, survey: Survey, place: str, comma_separated: bool = False) -> None:
-        """Take in what the rows that are read next show of their spelling."""
+        """Learn from their survey which decimal mark and date order the next rows use."""
         if absent := [name for name in self._names if name not in survey.columns]:
             raise UserError(
                 f"{place}: the training data had columns that are not here: {listed(absent)}. "
@@ -74,11 +74,11 @@ class CellReader:
         unit, here, learned = numeral.unit, self._columns[name].unit, self._layout.units.get(name, "")
         if unit != here and any(numeral.readings.values()):
             raise ValueError(f"has another unit than the column's other numbers ({here or 'none'}). {self._fix(name)}")
-        if not _may_stand_for(here, learned):
+        if not _is_compatible_unit(here, learned):
             raise ValueError(f"has another unit than in training ({learned or 'none'}). Write it as it was there.")
         usual = "point" if self._comma_separated and "." in cell.text else None
         value = self._choose("decimal", numeral.readings, usual, name, cell, place)
-        if not abs(value) < LARGEST:
+        if not abs(value) < MAX_MAGNITUDE:
             raise ValueError("is too large to learn from. Fix it, or leave the cell empty.")
         return shortest(value)
 
@@ -103,7 +103,11 @@ class CellReader:
     def _choose(
         self, key: str, readings: Mapping[str, float], usual: str | None, name: str, cell: Cell, place: str
     ) -> float:
-        """By the column's other cells, the command's option, the file's other columns, the setting, or custom."""
+        """Choose among a cell's possible `readings`. `key` is the setting that decides: `decimal` or `dates`.
+
+        In order of priority, we go by the column's other cells, the command's option, the file's other columns, the
+        task's setting, and the convention `usual`.
+        """
         if len(set(readings.values())) == 1:
             return next(iter(readings.values()))
         option, setting = getattr(self._options, key, "auto"), getattr(self._settings, key)
@@ -139,7 +143,7 @@ class CellReader:
         return self._advice("Fix it, or leave the cell empty", f"task.kinds.{name}=category")
 
     def _advice(self, in_the_file: str, setting: str) -> str:
-        """A trained run's settings can no longer be changed."""
+        """Suggest the setting only during training, since a trained run's settings cannot be changed."""
         return f"{in_the_file}." if self._options else f"{in_the_file}, or set {setting}."
 
     def _warn_once(self, name: str, topic: str, text: str) -> None:
@@ -148,12 +152,12 @@ class CellReader:
             self._source.warn(text)
 
 
-def _may_stand_for(unit: str, learned: str) -> bool:
+def _is_compatible_unit(unit: str, learned: str) -> bool:
     if unit == learned:
         return True
     if not learned:
-        return is_currency(unit)  # any other might be kg, where training's bare numbers were g
-    return not unit and learned != "%"  # without its sign, 25 may be 25% or 2500%
+        return is_currency(unit)  # any other unit might be kg where the bare training numbers were grams
+    return not unit and learned != "%"  # without the % sign, 25 may be 25% or 2500%
 
 
 def describe_outlier(layout: Layout, name: str, value: float, place: str) -> str:

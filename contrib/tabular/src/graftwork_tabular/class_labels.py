@@ -1,15 +1,14 @@
-"""What a Hugging Face dataset says about its own columns."""
+"""Reads which columns a Hugging Face dataset declares to be a `ClassLabel`."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
 
-from graftwork import Records, Source
-from graftwork_tabular.layout import column_name
+from graftwork import Record, Records, Source
 
 NO_LABEL = "-1"
-"""What a `ClassLabel` holds in rows whose answer is kept secret."""
+"""The value of a `ClassLabel` in rows whose answer is withheld, as in many test splits."""
 
 
 def class_label_columns(source: Source, records: Records) -> set[str]:
@@ -24,7 +23,7 @@ def class_label_columns(source: Source, records: Records) -> set[str]:
     import pyarrow.ipc
     import pyarrow.parquet
 
-    first = next(iter(records)).place.rpartition(":")[0]  # a file that the source has read, and so has not skipped
+    first = next(iter(records)).place.rpartition(":")[0]  # from a row, because the source may have skipped some files
     try:
         with open(first, "rb") as file:
             schema = pyarrow.parquet.read_schema(file) if format == "Parquet" else pyarrow.ipc.open_stream(file).schema
@@ -35,4 +34,4 @@ def class_label_columns(source: Source, records: Records) -> set[str]:
 
 def _class_labels(features: Mapping[str, object]) -> set[str]:
     kinds = {name: feature.get("_type") for name, feature in features.items() if isinstance(feature, dict)}
-    return {column_name(name) for name, kind in kinds.items() if kind == "ClassLabel"}
+    return {Record.normalise(name) for name, kind in kinds.items() if kind == "ClassLabel"}

@@ -1,6 +1,6 @@
-"""Dates and times as people write them, in seconds since 1970. Nothing depends on the locale or the time zone.
+"""Parses dates and times as people write them into seconds since 1970, whatever the locale and time zone.
 
-dateutil is no substitute: it swaps day and month, and fills in missing parts, without telling.
+We do not use dateutil, because it silently swaps day and month and fills in missing parts.
 """
 
 from __future__ import annotations
@@ -34,9 +34,9 @@ _PATTERNS = [re.compile(rf"{_WEEKDAY}{date}(?:(?:t|,? ){_TIME})?") for date in _
 @dataclass(frozen=True)
 class Date:
     readings: dict[str, float]
-    """The seconds under each order that fits: `day-first`, `month-first`, both, or none (31/02/2024)."""
+    """The seconds for each order that gives a valid date: `day-first`, `month-first`, both, or neither (31/02/2024)."""
     dotted: bool = False
-    """As in 01.02.2024, which is usual only where the day comes first."""
+    """Whether it is written like 01.02.2024, which is customary only in countries that put the day first."""
     short_year: bool = False
 
 
@@ -90,7 +90,7 @@ def _time_of_day(parts: dict[str, str]) -> float:
 
 
 def from_number(value: float) -> float | None:
-    """A spreadsheet's day number, 20240131, or Unix time in seconds or milliseconds, from about 1927 to 2100."""
+    """Seconds from a spreadsheet's day number, from 20240131, or from Unix time (s or ms), for about 1927 to 2100."""
     if 10_000 <= value <= 73_050:
         return float(round((value - 25_569) * DAY))
     if 19_000_101 <= value <= 21_001_231 and value.is_integer():

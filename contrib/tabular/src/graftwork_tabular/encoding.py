@@ -1,4 +1,4 @@
-"""What is fitted on the training rows, and how it turns cells into the model's inputs."""
+"""The statistics and vocabularies fitted on the training rows, and how they turn cells into the model's inputs."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ NO_PHASE = -1.0
 NO_CLASS = -1
 
 Rows = Callable[[], Iterable[Mapping[str, Any]]]
-"""Each call goes through the training rows again."""
+"""A function that iterates over the training rows again on each call."""
 
 _CALENDAR = (365.2425 * DAY, 7 * DAY, DAY)
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|(?:(?![\u3040-\u30ff\u3400-\u9fff])[\w\u0900-\u0dff])+|[^\w\s]")
 
 
 def split_words(text: str) -> list[str]:
-    """Runs of letters, with the vowel marks of Indian scripts; a Chinese or Japanese sign, or any symbol, alone."""
+    """Split into runs of letters, including Indic vowel marks. A CJK character or a symbol is a word by itself."""
     return _WORD.findall(text.casefold())
 
 
@@ -44,19 +44,19 @@ def split_words(text: str) -> list[str]:
 class Encoding:
     layout: Layout
     scales: dict[str, Sequence[float]] = field(default_factory=dict)
-    """Mean and deviation, without outliers, of each date, each number that is not periodic, and a numeric target."""
+    """The mean and standard deviation, without outliers, of each date, non-periodic number and numeric target."""
     gaps: list[str] = field(default_factory=list)
-    """The features among them that were missing in some training row: a flag tells that from the mean."""
+    """The scaled features that were missing in some training row. Each gets a flag, to tell missing from average."""
     circles: list[tuple[str, float]] = field(default_factory=list)
-    """A column and a period; a date has several."""
+    """Periodic inputs, as pairs of a column and a period. A date has several: the year, the week and the day."""
     categories: list[tuple[str, str]] = field(default_factory=list)
-    """A column and a label. All columns share one list, so that a later run can append to it."""
+    """Pairs of a column and a label. All columns share one list, so that a later run can append to it."""
     words: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     limits: dict[str, Sequence[float]] = field(default_factory=dict)
     """A feature is clipped to these, and a target beyond them stays out of the loss."""
     quantiles: dict[str, Sequence[Sequence[float]]] = field(default_factory=dict)
-    """Values and their normal scores, of each feature with a heavy tail. The model gets the score as a second input."""
+    """Quantiles and their normal scores for each heavy-tailed feature. The model gets the score as a second input."""
 
     @classmethod
     def load(cls, assets: Assets) -> Encoding:
@@ -94,7 +94,7 @@ class Encoding:
                 self.quantiles[name] = outliers.quantiles(values)
 
     def widen_limits(self, rows: Rows, settings: TabularSettings) -> None:
-        """For a run that starts from another one: values that are usual in its own rows are not outliers."""
+        """When training continues from another run, widen its limits so that the new data's usual values fit."""
         sample = outliers.NumberSample(list(self.limits), self.layout.target)
         for cells in rows():
             sample.add(cells)
@@ -103,7 +103,7 @@ class Encoding:
         self.limits = {name: (min(ends), max(ends)) for name, ends in both.items()}
 
     def grow_vocabularies(self, rows: Iterable[Mapping[str, Any]], settings: TabularSettings) -> None:
-        """Append what is new, so that ids keep their meaning."""
+        """Append new classes, categories and words, so that existing ids keep their meaning."""
         layout, texts = self.layout, self.layout.of_kind("text")
         labelled = [name for name, kind in layout.kinds.items() if kind == "category"]
         labels, words = Counter[tuple[str, str]](), Counter[str]()
@@ -120,11 +120,11 @@ class Encoding:
         ]
         self.classes += [label for name, label in new if name == layout.target]
         features = [key for key in new if key[0] != layout.target]
-        self.categories += _commonest(features, labels, settings, len(self.categories))
-        self.words += _commonest(sorted(words.keys() - set(self.words)), words, settings, len(self.words))
+        self.categories += _most_frequent(features, labels, settings, len(self.categories))
+        self.words += _most_frequent(sorted(words.keys() - set(self.words)), words, settings, len(self.words))
 
     def inputs(self, cells: Mapping[str, Any], max_length: int) -> dict[str, np.ndarray]:
-        numbers = [self._squashed(name, cells[name]) for name in self.scaled]
+        numbers = [self._standardised(name, cells[name]) for name in self.scaled]
         numbers += [
             0 if cells[name] is None else np.interp(cells[name], values, scores)
             for name, (values, scores) in self.quantiles.items()
@@ -134,7 +134,7 @@ class Encoding:
         return {
             "numbers": np.array(numbers + [cells[name] is None for name in self.gaps], np.float32),
             "phases": np.array(phases, np.float32),
-            "categories": np.array([self.category(n, cells[n]) for n in self.layout.of_kind("category")], np.int64),
+            "categories": np.array([self._category_id(n, cells[n]) for n in self.layout.of_kind("category")], np.int64),
             "words": np.array([self._word_ids.get(w, UNKNOWN) for text in texts for w in text[:max_length]], np.int64),
             "word_counts": np.array([min(len(text), max_length) for text in texts], np.int64),
             "cut": np.array(any(len(text) > max_length for text in texts)),
@@ -149,16 +149,20 @@ class Encoding:
         mean, deviation = self.scales[name]
         return float((cells[name] - mean) / deviation)
 
-    def is_outlier(self, name: str, value: float | None) -> bool:
+    def is_unusual(self, name: str, value: Any) -> bool:
+        """Whether a cell is a label that was not learned, or a number beyond the limits."""
+        if self.layout.kinds[name] == "category":
+            index = self._class_index if name == self.layout.target else self._category_index
+            return index.find(name, value) is None
         low, high = self.limits.get(name, outliers.NO_LIMITS)
-        return value is not None and not low <= value <= high
+        return isinstance(value, float) and not low <= value <= high
 
-    def category(self, name: str, label: str) -> int:
+    def _category_id(self, name: str, label: str) -> int:
         index = self._category_index.find(name, label)
         return UNKNOWN if index is None else index + 1
 
-    def _squashed(self, name: str, value: float | None) -> float:
-        """Clipped and standardised. Beyond about three deviations it grows like a logarithm."""
+    def _standardised(self, name: str, value: float | None) -> float:
+        """Clip and standardise a value. Beyond about three standard deviations, it is compressed logarithmically."""
         mean, deviation = self.scales[name]
         if value is None or not deviation:
             return 0.0
@@ -179,7 +183,7 @@ class Encoding:
 
 
 class _Index:
-    """Finds a column's label as it is typed, or else in another letter case."""
+    """Looks up a column's label exactly, or failing that in another letter case."""
 
     def __init__(self, keys: Sequence[tuple[str, str]]) -> None:
         self._exact = {(name, label): index for index, (name, label) in enumerate(keys)}
@@ -191,6 +195,6 @@ class _Index:
         return self._caseless.get((name, label.casefold()))
 
 
-def _commonest(keys: list[Any], counts: Mapping[Any, int], settings: TabularSettings, taken: int) -> list[Any]:
+def _most_frequent(keys: list[Any], counts: Mapping[Any, int], settings: TabularSettings, taken: int) -> list[Any]:
     frequent = sorted((key for key in keys if counts[key] >= settings.min_count), key=lambda key: -counts[key])
     return frequent[: max(0, settings.max_vocabulary - taken)]

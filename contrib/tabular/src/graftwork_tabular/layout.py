@@ -1,4 +1,4 @@
-"""Which columns are used, and as what: from the settings, else from the look of their cells."""
+"""Decides which columns are used and of what kind each is, from the settings or else from what the cells look like."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _DATE_NAME = re.compile(r"(^|_)(date|datetime|timestamp|day|time|when|datum|crea
 class Layout:
     target: str
     kinds: dict[str, str]
-    """number, category, text or date, for the target too, in the order of the names."""
+    """The kind of each column, including the target: number, category, text or date. Sorted by name."""
     units: dict[str, str]
 
     @property
@@ -49,19 +49,13 @@ class Layout:
 
 def listed(names: Iterable[str], most: int = 30) -> str:
     every = list(names)
-    if len(every) <= most:
-        return ", ".join(every)
-    return f"{', '.join(every[:most])} and {len(every) - most:,} more"
-
-
-def column_name(name: str) -> str:
-    """As a record spells it: `Sale Price` is `sale_price`."""
-    (spelt,) = Record({name: None})
-    return spelt
+    more = f" and {len(every) - most:,} more" if len(every) > most else ""
+    return ", ".join(every[:most]) + more
 
 
 def by_column(settings: dict[str, Any]) -> dict[str, Any]:
-    return {column_name(name): value for name, value in settings.items()}
+    """A setting's keys as a record spells them: `Sale Price` becomes `sale_price`."""
+    return {Record.normalise(name): value for name, value in settings.items()}
 
 
 def holds_splits(survey: Survey) -> bool:
@@ -74,8 +68,8 @@ def find_layout(survey: Survey, settings: TabularSettings, source: Source, class
     columns, where = survey.columns, f"{source.path}:1"
     found = f"Columns found: {listed(columns)}."
     given, periods = by_column(settings.kinds), by_column(settings.periods)
-    features = [column_name(name) for name in settings.features or ()]
-    targets = [column_name(settings.target)] if settings.target else []
+    features = [Record.normalise(name) for name in settings.features or ()]
+    targets = [Record.normalise(settings.target)] if settings.target else []
     for key, names in {"target": targets, "features": features, "kinds": given, "periods": periods}.items():
         for name in names:
             if name not in columns:
@@ -94,14 +88,10 @@ def find_layout(survey: Survey, settings: TabularSettings, source: Source, class
         given.setdefault(target, "category")
     kinds = {target: _target_kind(target, columns[target], given.get(target), settings.objective)}
     for name, column in columns.items():
-        if name == target or why_unused(name, survey, settings):
-            continue
-        if name in given:
-            kinds[name] = given[name]
-        elif name in class_labels:
-            kinds[name] = "category"
-        else:
-            kinds[name] = _feature_kind(name, column, where)
+        if name in class_labels:
+            given.setdefault(name, "category")
+        if name != target and not why_unused(name, survey, settings):
+            kinds[name] = given.get(name) or _feature_kind(name, column, where)
     if len(kinds) < 2:
         raise UserError(f"{where}: no column besides {target} has values to learn from. {found}\nAdd rows or columns.")
     units = {name: columns[name].unit for name, kind in kinds.items() if kind == "number" and columns[name].unit}
@@ -114,10 +104,18 @@ def why_unused(name: str, survey: Survey, settings: TabularSettings) -> str | No
     if given.get(name) == "ignore":
         return "task.kinds"
     if settings.features is not None:
-        return None if name in map(column_name, settings.features) else "not in task.features"
+        return None if name in map(Record.normalise, settings.features) else "not in task.features"
     if name in given or name in by_column(settings.periods):
         return None
-    return _useless(name, survey)
+    column = survey.columns[name]
+    if not column.present:
+        return "no values"
+    if name == "split" and holds_splits(survey):
+        return "gives the splits"
+    unique = len(column.labels) >= min(column.filled, MAX_DISTINCT) and not column.fractions
+    if name in ("id", "_id", "__index_level_0__") or (unique and re.search(r"^(index|row|uuid)$|_id$", name)):
+        return "an id"
+    return "constant" if len(column.values) == 1 and column.present == survey.rows else None
 
 
 def _target_kind(name: str, column: Column, given: str | None, objective: str) -> str:
@@ -131,18 +129,6 @@ def _target_kind(name: str, column: Column, given: str | None, objective: str) -
     few = len(column.values) <= max(2, min(MAX_WHOLE_CLASSES, column.present // 2))
     codes = not column.fractions and not column.unit and (few or column.leading_zeros)
     return "number" if column.numeric and not codes else "category"
-
-
-def _useless(name: str, survey: Survey) -> str | None:
-    column = survey.columns[name]
-    if not column.present:
-        return "no values"
-    if name == "split" and holds_splits(survey):
-        return "gives the splits"
-    unique = len(column.labels) >= min(column.filled, MAX_DISTINCT) and not column.fractions
-    if name in ("id", "_id", "__index_level_0__") or (unique and re.search(r"^(index|row|uuid)$|_id$", name)):
-        return "an id"
-    return "constant" if len(column.values) == 1 and column.present == survey.rows else None
 
 
 def _feature_kind(name: str, column: Column, where: str) -> str:

@@ -17,7 +17,7 @@ def classification(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
 
 
 def regression(predicted: np.ndarray, true: np.ndarray, deviation: float) -> dict[str, float]:
-    """From standardised values, in the target's own unit. R² is left out where the targets do not vary."""
+    """The inputs are standardised, and the results are in the target's unit. R² is omitted for a constant target."""
     errors = predicted.astype(np.float64) - true
     squared = float(np.square(errors).mean())
     metrics = {"rmse": deviation * squared**0.5, "mae": deviation * float(np.abs(errors).mean())}

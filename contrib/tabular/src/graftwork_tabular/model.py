@@ -17,8 +17,8 @@ class TableModel(Layer):
         super().__init__()
         categories, texts = (len(encoding.layout.of_kind(kind)) for kind in ("category", "text"))
         size = settings.embedding_width
-        self.categories = _table(len(encoding.categories), size) if categories else None
-        self.words = _table(len(encoding.words), size) if texts else None
+        self.categories = _embedding(len(encoding.categories), size) if categories else None
+        self.words = _embedding(len(encoding.words), size) if texts else None
         numbers = len(encoding.scaled) + len(encoding.quantiles) + len(encoding.gaps)
         width = numbers + 2 * len(encoding.circles) + (categories + texts) * size
 
@@ -36,7 +36,7 @@ class TableModel(Layer):
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
         """Class scores [B, classes], or the standardised target [B]."""
         phases = batch["phases"]
-        present = phases != NO_PHASE  # a missing one lies at the circle's centre
+        present = phases != NO_PHASE  # a missing value is put at the centre of the circle
         parts = [batch["numbers"], periodic(phases, 1) * present, periodic(phases - 0.25, 1) * present]
         if self.categories is not None:
             parts.append(self.categories(batch["categories"]).flatten(1))
@@ -49,15 +49,15 @@ class TableModel(Layer):
         return scores.float()
 
 
-def _table(learned: int, size: int) -> nn.Embedding:
-    """What is unknown stays zero. The rest starts small, so that a rare value adds little noise."""
+def _embedding(learned: int, size: int) -> nn.Embedding:
+    """The unknown id stays zero. The others start small, so that a rare value adds little noise."""
     table = nn.Embedding(1 + learned, size, padding_idx=UNKNOWN)
     nn.init.normal_(table.weight[1:], std=0.1)
     return table
 
 
 def _means(words: Tensor, counts: Tensor) -> Tensor:
-    """All cells' words end to end [N, E], and how many each cell has [B, texts] -> [B, texts, E]."""
+    """Average each cell's word embeddings: all words concatenated [N, E], counts [B, texts] -> [B, texts, E]."""
     cells = torch.repeat_interleave(counts.flatten(), output_size=len(words))
     sums = words.new_zeros(counts.numel(), words.shape[1]).index_add(0, cells, words)
     return sums.unflatten(0, counts.shape) / counts.clamp(min=1)[..., None]

@@ -1,4 +1,4 @@
-"""Numbers as people write them. A cell is read under each decimal mark; `CellReader` chooses where both fit."""
+"""Parses numbers as people write them. Both decimal marks are tried, and `CellReader` chooses if both work."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ _PARTS = re.compile(
     r" ?(?P<after>(?:[^\W\d_]|[^\w\s.,+()-])(?:[^\W\d_]|/){0,9})?"
 )
 _CURRENCY_CODES = ("USD", "EUR", "GBP", "CHF", "JPY", "CNY", "INR", "CAD", "AUD")
-_LONGEST = 400
-"""Enough for any float written out; longer cells are not worth a search."""
+_MAX_LENGTH = 400
+"""Long enough for any float written out in full. Longer cells are not even matched."""
 
 
 def _digits(mark: str, grouping: str) -> re.Pattern[str]:
-    """Groups of three, or as in India: 12,34,567."""
+    """A pattern for digits in groups of three, or in Indian groups such as 12,34,567."""
     grouped = rf"[1-9]\d{{0,2}}(?P<by>[{grouping}' ])(?:(?:\d{{3}}(?P=by))*|(?:\d\d,)+)\d{{3}}"
     return re.compile(rf"(?P<whole>\d*|{grouped})(?:[{mark}](?P<fraction>\d*))?")
 
@@ -44,11 +44,11 @@ def read_numeral(text: str) -> Numeral | None:
     """`1 234,5`, `(12.50)`, `$1,200`, `7-`, `25%`, `3 kg`; None for anything that is not a number."""
     text = text.translate(_PLAIN)
     bracketed = text.startswith("(") and text.endswith(")")
-    parts = _PARTS.fullmatch(text[1:-1] if bracketed else text) if len(text) < _LONGEST else None
+    parts = _PARTS.fullmatch(text[1:-1] if bracketed else text) if len(text) < _MAX_LENGTH else None
     if parts is None:
         return None
     signs = parts["sign"] + parts["late_sign"] + parts["minus"]
-    if bracketed:  # an accountant's minus
+    if bracketed:  # accountants write negative numbers in brackets
         signs += "-"
     before, after = parts["before"], parts["after"] or ""
     if len(signs) > 1 or (before and (after or not (is_currency(before) or before in _CURRENCY_CODES))):

@@ -1,4 +1,4 @@
-"""Finding the numbers that would break a mean and a standard deviation: placeholders such as 99999999, heavy tails."""
+"""Finds the numbers that would ruin a mean and a standard deviation: placeholders like 99999999, and heavy tails."""
 
 from __future__ import annotations
 
@@ -12,24 +12,24 @@ import numpy as np
 NO_LIMITS = (-np.inf, np.inf)
 ByColumn = dict[str, Sequence[float]]
 
-_FEWEST_VALUES = 20
-"""Fewer do not show what is usual in a column."""
+_MIN_VALUES = 20
+"""With fewer values than this, we cannot tell what is usual in a column."""
 _NORMAL_SCORES = np.linspace(-2.5, 2.5, 41)
 """What the stored quantiles of a column are mapped to."""
 _GAP = 10
 """An outlier lies this many times the range of the other values away from them."""
-_MOST_ROWS = 20_000
+_MAX_ROWS = 20_000
 _NINES = re.compile(r"-?9{2,}(\.9+)?")
 
 
 class NumberSample:
-    """Evenly spaced rows of some numeric columns, in bounded memory, and the rows of each column's extremes."""
+    """An evenly spaced sample of numeric columns, in bounded memory, with each column's lowest and highest value."""
 
     def __init__(self, names: Sequence[str], target: str) -> None:
         self.names, self._target = names, target
         self._rows: list[np.ndarray] = []
         self._count, self._stride = 0, 1
-        self._extremes = np.full((2, len(names)), -np.inf)  # the highest of the negated values, and of the values
+        self._extremes = np.full((2, len(names)), -np.inf)  # the negated minimum, and the maximum
         self._places = np.full((2, len(names)), "", object)
 
     def add(self, cells: Mapping[str, Any], place: str = "") -> None:
@@ -41,7 +41,7 @@ class NumberSample:
         if self._count % self._stride == 0:
             self._rows.append(values)
         self._count += 1
-        if len(self._rows) == _MOST_ROWS:
+        if len(self._rows) == _MAX_ROWS:
             self._rows = self._rows[::2]
             self._stride *= 2
 
@@ -64,13 +64,13 @@ class NumberSample:
 def scales_and_limits(
     rows: Iterable[Mapping[str, Any]], sample: NumberSample, limit_outliers: bool
 ) -> tuple[ByColumn, ByColumn]:
-    """Without the outliers: each column's mean and deviation, and its range widened by its own length on each side."""
+    """Each column's mean and standard deviation, and its range widened by its length on each side, without outliers."""
     names = sample.names
     bounds = sample.fences() if limit_outliers else [NO_LIMITS] * len(names)
     low, high = np.reshape(bounds, (len(names), 2)).T
     counts, means, squares = np.zeros((3, len(names)))
     least, most = np.full((2, len(names)), np.nan)
-    for cells in rows:  # Welford's update, since a sum of squares loses the spread of timestamps
+    for cells in rows:  # Welford's algorithm: a plain sum of squares would round away the variance of timestamps
         values = np.array([cells[name] for name in names], np.float64)
         is_usual = (low <= values) & (values <= high)
         values[~is_usual] = np.nan
@@ -80,19 +80,18 @@ def scales_and_limits(
         squares += np.where(is_usual, offsets * (values - means), 0)
         least, most = np.fmin(least, values), np.fmax(most, values)
     deviations = np.sqrt(squares / np.maximum(counts, 1))
-    scales: ByColumn = {name: (means[index], deviations[index]) for index, name in enumerate(names)}
-    limits: ByColumn = {}
-    for index, name in enumerate(names):
-        if np.isfinite(high[index]):
-            width = most[index] - least[index]
-            limits[name] = (least[index] - width, most[index] + width)
+    scales: ByColumn = dict(zip(names, zip(means, deviations, strict=True), strict=True))
+    widths = most - least
+    limits: ByColumn = {
+        name: (least[n] - widths[n], most[n] + widths[n]) for n, name in enumerate(names) if high[n] < np.inf
+    }
     return scales, limits
 
 
 def _fences(values: np.ndarray, is_target: bool) -> tuple[float, float]:
-    """Beyond these lie the outliers: values that a wide gap separates from the rest. A long tail has no such gap."""
+    """The bounds beyond which a value is an outlier. A wide gap must separate it from the rest, unlike a long tail."""
     distinct = np.unique(values)
-    if len(values) < _FEWEST_VALUES or len(distinct) < 2:
+    if len(values) < _MIN_VALUES or len(distinct) < 2:
         return NO_LIMITS
     # Start from the densest half of the distinct values, where a placeholder counts once however often it is used.
     half = max(1, (len(distinct) - 1) // 2)
@@ -107,7 +106,7 @@ def _fences(values: np.ndarray, is_target: bool) -> tuple[float, float]:
     outside = values[(values < low) | (values > high)]
     are_placeholders = len(distinct) - len(usual) <= 3 and len(outside) < len(values) / 2
     are_rare = len(outside) <= len(values) / 20
-    if is_target:  # a clipped feature still tells its rows apart, but a target that is left out is never learned
+    if is_target:  # stricter: a clipped feature is still useful, but a target that is left out is never learned
         are_placeholders &= all(_NINES.fullmatch(f"{value:.15g}") for value in np.unique(outside))
         are_rare = len(outside) <= max(1, len(values) / 100)
     return (low, high) if are_placeholders or are_rare else _widened(distinct)
@@ -119,8 +118,8 @@ def _widened(ascending: np.ndarray) -> tuple[float, float]:
 
 
 def has_heavy_tail(values: np.ndarray) -> bool:
-    """Whether standardising would squeeze most values together. The commonest, often 0, says nothing about that."""
-    if len(values) < _FEWEST_VALUES:
+    """Whether standardising would squeeze most values together. The most frequent value, often 0, is ignored."""
+    if len(values) < _MIN_VALUES:
         return False
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) < 3:
@@ -130,7 +129,7 @@ def has_heavy_tail(values: np.ndarray) -> bool:
 
 
 def quantiles(values: np.ndarray) -> tuple[list[float], list[float]]:
-    """Ascending values and their normal scores, between which `np.interp` gives any value's."""
+    """Ascending quantiles and their normal scores. `np.interp` over them gives the score of any value."""
     shares = [NormalDist().cdf(score) for score in _NORMAL_SCORES]
     knots, ties = np.unique(np.quantile(values, shares, method="nearest"), return_inverse=True)
     scores = np.bincount(ties, _NORMAL_SCORES) / np.bincount(ties)

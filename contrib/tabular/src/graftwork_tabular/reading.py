@@ -1,4 +1,4 @@
-"""Tables to examples, and to rows to predict."""
+"""Turns a table into training examples, or into rows to predict."""
 
 from __future__ import annotations
 
@@ -11,12 +11,11 @@ from graftwork import Example, Record, Source, UserError
 from graftwork_tabular.cells import CellReader, Cells, describe_outlier
 from graftwork_tabular.class_labels import NO_LABEL, class_label_columns
 from graftwork_tabular.header import open_table
-from graftwork_tabular.labels import describe_twins
+from graftwork_tabular.labels import describe_lookalikes
 from graftwork_tabular.layout import (
     TARGET_NAMES,
     Layout,
     by_column,
-    column_name,
     find_layout,
     holds_splits,
     listed,
@@ -32,16 +31,17 @@ _SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?)")
 
 @dataclasses.dataclass(frozen=True)
 class Learned:
-    """What a run, or else the first file that was read for it, has settled."""
+    """The layout and labels that are already decided, by a trained run or by the first file that was read."""
 
     layout: Layout
     labels: Mapping[str, Collection[str]]
-    """Of each category, and of the target."""
+    """The labels of each category column, including the target."""
     limits_outliers: bool = True
+    """False for a run that was trained without limits."""
 
 
 class Table:
-    """One file, surveyed. Its columns take the kinds that were `learned`, if any were."""
+    """One file, after the first pass over it. If a layout was already `learned`, the columns keep those kinds."""
 
     def __init__(self, source: Source, settings: TabularSettings, learned: Learned | None) -> None:
         self._source, self._settings, self._learned = source, settings, learned
@@ -49,19 +49,19 @@ class Table:
             known = list(learned.layout.kinds)
         else:
             targets = [settings.target] if settings.target else TARGET_NAMES
-            known = [column_name(name) for name in (*targets, *settings.kinds)]
+            known = [Record.normalise(name) for name in (*targets, *settings.kinds)]
         self._own_header = getattr(source.options, "header", None)
         opened = open_table(source, self._own_header or settings.header, known, is_learned=learned is not None)
-        self._records, self._stated, self._unnamed = opened.records, opened.stated, opened.unnamed
+        self._records = opened.records
         self._survey = Survey.of(self._records)
         if not self._survey.rows:
             first = source.problems[0] if source.problems else None
             raise UserError(str(first or f"{source.path}:1: there is a header, but no row. Add the rows."))
-        self._require_stated_columns(may_lack=learned.layout.target if learned else None)
+        self._require_stated_columns(opened.stated, may_lack=learned.layout.target if learned else None)
         self._class_labels = class_label_columns(source, self._records)
         self.layout = learned.layout if learned else find_layout(self._survey, settings, source, self._class_labels)
         source.note(f"{source.path}: {self._records.format}; {self.layout}")
-        self._name_unused()
+        self._name_unused(opened.unnamed)
 
     @property
     def labels(self) -> dict[str, Collection[str]]:
@@ -73,7 +73,7 @@ class Table:
         numeric = self._survey.columns.get(target, Column()).numeric
         has_splits = holds_splits(self._survey) and "split" not in layout.kinds
         described, caseless, unlabelled = dataclasses.asdict(layout), self._caseless(), 0
-        self._warn_of_twins()
+        self._warn_of_lookalikes()
         sample = NumberSample(layout.scaled(by_column(self._settings.periods)), target)
         for row, cells in self._rows(list(layout.kinds)):
             if target in self._class_labels and row.text(target) == NO_LABEL:
@@ -87,7 +87,7 @@ class Table:
             sample.add(cells, row.place)
             content = {name: value.casefold() if name in caseless else value for name, value in cells.items()}
             yield Example(
-                {"cells": cells, "layout": described},  # `fit` sees the examples alone
+                {"cells": cells, "layout": described},  # `fit` gets nothing but the examples
                 row.place,
                 Source.split_named(row.text("split")) if has_splits else None,
                 content=[content, target, list(layout.kinds.values())],
@@ -106,7 +106,7 @@ class Table:
             )
 
     def inputs(self) -> Iterator[Record]:
-        """The rows to predict, their features read already: a row alone may not show how it is spelt."""
+        """The rows to predict. They are parsed here, because one row alone may not show the file's number format."""
         for row, cells in self._rows(self.layout.features):
             yield Record({"id": row.get("id"), "_id": row.get("_id"), "cells": cells}, row.place)
 
@@ -123,7 +123,7 @@ class Table:
                 source.reject(row.place, str(error))
 
     def _is_a_class(self, cell: Cell, is_among_numbers: bool, place: str) -> bool:
-        """Rejects what a failed calculation left in the target, and warns of a label that looks like a slip."""
+        """Reject a target that a failed calculation left behind, and warn of one that looks like a typo."""
         target = self.layout.target
         if self._learned and cell.label in self._learned.labels.get(target, ()):
             return True
@@ -148,9 +148,9 @@ class Table:
                     f'"{value}" makes this look like a row of totals. Remove it; or if it is data, move it up.'
                 )
 
-    def _require_stated_columns(self, may_lack: str | None) -> None:
-        """A table that is narrower than its stated header lacks some column, and those after it would be shifted."""
-        needed = [name for name in self._stated if name]
+    def _require_stated_columns(self, stated: list[str], may_lack: str | None) -> None:
+        """Refuse a table with fewer columns than `task.header`, since the columns after the missing one would shift."""
+        needed = [name for name in stated if name]
         if needed and needed[-1] == may_lack:  # rows to predict have no target
             needed.pop()
         if needed and not self._own_header and not self._survey.columns[needed[-1]].filled:
@@ -160,8 +160,8 @@ class Table:
                 f"every row. Name the columns that it has with {setting}=NAME,NAME,…"
             )
 
-    def _name_unused(self) -> None:
-        unused = [f"column {number} (no name)" for number in self._unnamed]
+    def _name_unused(self, unnamed: list[int]) -> None:
+        unused = [f"column {number} (no name)" for number in unnamed]
         for name in self._survey.columns:
             if name not in self.layout.kinds:
                 why = why_unused(name, self._survey, self._settings) or "not in training"
@@ -169,16 +169,16 @@ class Table:
         if unused:
             self._source.note(f"{self._source.path}: not used: {listed(unused)}")
 
-    def _warn_of_twins(self) -> None:
+    def _warn_of_lookalikes(self) -> None:
         for name, labels in self.labels.items():
-            if twins := describe_twins(labels, self._learned.labels.get(name, ()) if self._learned else ()):
+            if lookalikes := describe_lookalikes(labels, self._learned.labels.get(name, ()) if self._learned else ()):
                 self._source.warn(
-                    f"{self._source.path}: {name} has both {twins}, which are kept apart. "
+                    f"{self._source.path}: {name} has both {lookalikes}, which are kept apart. "
                     "If they mean the same, write them alike."
                 )
 
     def _caseless(self) -> set[str]:
-        """The columns in which letter case tells nothing apart, and so stays out of the fingerprint."""
+        """The columns in which letter case makes no difference, and is therefore left out of the fingerprint."""
         caseless = set(self.layout.of_kind("text"))
         for name, labels in self.labels.items():
             if len({label.casefold() for label in labels}) == len(labels):
@@ -189,7 +189,7 @@ class Table:
 def read_features(
     rows: Iterable[Record], layout: Layout, settings: ReadingOptions, options: ReadingOptions
 ) -> Iterator[Cells]:
-    """Rows that come from no file are each read alone, so that a result cannot depend on the other rows."""
+    """Parse the rows that were not read from a file. Each is parsed alone, so it cannot affect another's result."""
     reader = CellReader(layout, layout.features, Source(Path(), options), settings)
     for row in rows:
         if not isinstance(cells := row.get("cells"), Cells):

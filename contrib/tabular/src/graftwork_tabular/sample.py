@@ -17,19 +17,19 @@ _TIMES = ("today", "since Monday", "all week", "until late", "once more", "as an
 
 
 def write_sample(folder: Path, rows: int = 400) -> Sample:
-    chance = random.Random(0)
+    rng = random.Random(0)
     path = folder / "rentals.csv"
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["day", "hour", "temperature", "weather", "note", "demand"])
         for _ in range(rows):
-            day, hour = date(2024, 1, 1) + timedelta(chance.randrange(366)), chance.randrange(24)
-            temperature = round(chance.gauss(14, 8), 1)
-            weather, event = chance.choice(list(_WEATHER)), chance.choice(list(_NOTES))
+            day, hour = date(2024, 1, 1) + timedelta(rng.randrange(366)), rng.randrange(24)
+            temperature = round(rng.gauss(14, 8), 1)
+            weather, event = rng.choice(list(_WEATHER)), rng.choice(list(_NOTES))
             score = 1.5 * math.cos((hour - 15) / 24 * math.tau) + (temperature - 14) / 8
-            score += _WEATHER[weather] + _NOTES[event] + chance.gauss(0, 0.3)
-            note = f"{event} {chance.choice(_PLACES)} {chance.choice(_TIMES)}"
-            measured = temperature if chance.random() > 0.05 else ""
+            score += _WEATHER[weather] + _NOTES[event] + rng.gauss(0, 0.3)
+            note = f"{event} {rng.choice(_PLACES)} {rng.choice(_TIMES)}"
+            measured = temperature if rng.random() > 0.05 else ""
             writer.writerow([day, hour, measured, weather, note, "high" if score > 0 else "low"])
     days = [
         ("warm-afternoon", "2024-06-08", 15, 24.5, "sun", "street festival by the river"),

@@ -12,7 +12,7 @@ Kind = Literal["number", "category", "text", "date", "ignore"]
 
 
 class ReadingOptions(Settings):
-    """What a file may not say itself: its columns' names, and how to take a cell that can be read in two ways."""
+    """What a file may leave open: the names of its columns, and how to read ambiguous numbers and dates."""
 
     header: list[str] | None = setting(
         None,

@@ -1,4 +1,4 @@
-"""CSV lines that a spreadsheet shows, and never runs."""
+"""Writes CSV lines that a spreadsheet cannot mistake for formulas."""
 
 from __future__ import annotations
 
@@ -14,14 +14,13 @@ _NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
 
 def csv_line(cells: Iterable[str | float]) -> str:
     line = io.StringIO()
-    csv.writer(line).writerow(
-        map(_harmless, cells)
-    )  # with its own line end, \r\n, it quotes cells that hold either sign
+    # With its default line ending, \r\n, the writer quotes cells that contain either character.
+    csv.writer(line).writerow(map(_escaped, cells))
     return line.getvalue().removesuffix("\r\n") + "\n"
 
 
-def _harmless(cell: str | float) -> str | float:
-    """Text that could start a formula gets an apostrophe before it; the label -1 needs none."""
+def _escaped(cell: str | float) -> str | float:
+    """Put an apostrophe before text that could start a formula. A negative number, like the label -1, needs none."""
     if isinstance(cell, str) and not _NUMBER.fullmatch(cell):
         return _FORMULA_START.sub("'", cell)
     return cell

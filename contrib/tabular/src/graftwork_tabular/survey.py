@@ -1,4 +1,4 @@
-"""A first pass over a table: what each column's cells look like, in bounded memory."""
+"""The first pass over a table, which records what each column's cells look like, in bounded memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from graftwork_tabular.dates import Date, from_number, read_date
 from graftwork_tabular.numerals import Numeral, read_numeral
 
 MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", "–", "."})
-"""In a column of numbers or dates. In any other, only an empty cell is missing: NA may be Namibia."""
+"""These mean "missing" in a column of numbers or dates. Elsewhere only an empty cell does: NA may be Namibia."""
 MAX_DISTINCT = 10_000
 
 
@@ -25,7 +25,7 @@ MAX_DISTINCT = 10_000
 class Cell:
     text: str
     typed: float | None = None
-    """The number, where JSON or Parquet gave one: it has no spelling to doubt."""
+    """The value, if JSON or Parquet stored it as a number. Its decimal mark is then not in doubt."""
 
     @classmethod
     def of(cls, row: Record, name: str) -> Cell:
@@ -54,7 +54,7 @@ class Cell:
 
     @property
     def label(self) -> str:
-        """As typed, but for what programs change on saving: TRUE for true, and 3.0 for 3."""
+        """The text as typed, except that changes made by saving are undone: TRUE becomes true, and 3.0 becomes 3."""
         if self.text.lower() in ("true", "false"):
             return self.text.lower()
         zeros = r"[.,]00?" if self.typed is None else r"\.0+"  # as text, 3.000 may be three thousand
@@ -62,7 +62,7 @@ class Cell:
 
 
 def shortest(value: float) -> float:
-    """0.1, whether it was stored in 64 bits or in 32."""
+    """Give the same value whether a number such as 0.1 was stored in 64 bits or in 32."""
     narrow = np.float32(value)
     if float(narrow) == value and not value.is_integer():
         return float(str(narrow))
@@ -81,12 +81,12 @@ class Column:
     datelike_numbers: int = 0
     leading_zeros: bool = False
     units: Counter[str] = field(default_factory=Counter)
-    """Numbers by their unit; "" for bare ones."""
+    """How many numbers have each unit. Bare numbers count under ""."""
     labels: Counter[str] = field(default_factory=Counter)
     values: set[object] = field(default_factory=set)
-    """The distinct cells, whatever their spelling."""
+    """The distinct values, however they were written."""
     shows: dict[str, set[str]] = field(default_factory=lambda: {"decimal": set(), "dates": set()})
-    """Each decimal mark and date order that alone fits some cell."""
+    """The decimal marks and date orders that some cell proves, because it can be read in no other way."""
 
     def add(self, cell: Cell) -> None:
         if not cell.text:
@@ -109,7 +109,7 @@ class Column:
                 self.shows["dates"].update(readings)
         else:
             words = len(cell.text.split())
-            if not cell.text.isascii():  # Chinese and Japanese have no spaces, and about two signs to a word
+            if not cell.text.isascii():  # Chinese and Japanese have no spaces, and about two characters per word
                 words = max(words, sum(unicodedata.east_asian_width(sign) == "W" for sign in cell.text) // 2)
             self.words += words
             if words > 1:
@@ -144,7 +144,7 @@ class Column:
 
     @property
     def numeric(self) -> bool:
-        """A stray word must not turn numbers into categories; but 1st, 2nd and 3rd are not numbers with units."""
+        """Whether most cells are numbers, despite stray words. A unit must be near-universal, to rule out 1st, 2nd."""
         return bool(self.units) and self.units[self.unit] >= (0.9 if self.unit else 0.5) * self.present
 
 

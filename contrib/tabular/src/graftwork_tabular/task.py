@@ -108,7 +108,7 @@ class Tabular(Task):
                 "Add other rows, or name another column with task.target."
             )
         encoding.save(self.assets)
-        vars(self).pop("encoding", None)  # what the cached property holds is out of date
+        vars(self).pop("encoding", None)  # clear the cached property
 
     def prepare(self, examples: Sequence[Example]) -> Iterator[Mapping[str, Any]]:
         for example in examples:
@@ -144,9 +144,9 @@ class Tabular(Task):
         parts += [f"{name}={phase:.2f} turns" for (name, _), phase in turns if phase >= 0]
         labels = zip(encoding.layout.of_kind("category"), item["categories"], strict=True)
         parts += [f"{name}={encoding.categories[i - 1][1] if i else '?'}" for name, i in labels]
-        texts = zip(
-            encoding.layout.of_kind("text"), np.split(item["words"], item["word_counts"].cumsum()), strict=False
-        )
+        words = np.split(item["words"], item["word_counts"].cumsum())
+        texts = zip(encoding.layout.of_kind("text"), words, strict=False)
+
         parts += [f'{name}="{" ".join(encoding.words[i - 1] if i else "?" for i in ids[:20])}"' for name, ids in texts]
         target = encoding.classes[item["target"]] if encoding.layout.classifies else f"{item['target']:.2f}"
         return f"{listed(parts, 16)} -> {target}"
@@ -215,14 +215,10 @@ class Tabular(Task):
         if not encoding.layout.classifies:
             mean, deviation = encoding.scales[encoding.layout.target]
             return [Output({"prediction": value}) for value in (scores * deviation + mean).tolist()]
+        classes = encoding.classes
         return [
-            Output(
-                {
-                    "prediction": encoding.classes[best],
-                    "probabilities": dict(zip(encoding.classes, shares, strict=True)),
-                }
-            )
-            for best, shares in zip(scores.argmax(1).tolist(), scores.softmax(1).tolist(), strict=True)
+            Output({"prediction": classes[best], "probabilities": dict(zip(classes, probabilities, strict=True))})
+            for best, probabilities in zip(scores.argmax(1).tolist(), scores.softmax(1).tolist(), strict=True)
         ]
 
     def format_predictions(self, results: Iterable[tuple[Record, Output]]) -> tuple[str, Iterator[str]]:
@@ -247,26 +243,17 @@ class Tabular(Task):
         return Learned(encoding.layout, labels, limits_outliers=bool(encoding.limits))
 
     def _warn_of_unknown(self, cells: Mapping[str, Any], place: str) -> None:
-        """Once for each column: an outlier, or a label spelt otherwise than in training, would quietly mislead."""
+        """Warn once per column of an outlier or an unknown label, which would otherwise silently give poor results."""
         encoding, layout = self.encoding, self.encoding.layout
-        for name in encoding.limits:
-            if name not in self._warned and encoding.is_outlier(name, cells.get(name)):
+        for name, value in cells.items():
+            if name not in self._warned and encoding.is_unusual(name, value):
                 self._warned.add(name)
-                log.warning("%s", describe_outlier(layout, name, cells[name], place))
-        unknown = [name for name in layout.of_kind("category") if encoding.category(name, cells[name]) == UNKNOWN]
-        if layout.classifies and layout.target in cells and encoding.target(cells) == NO_CLASS:
-            unknown.append(layout.target)
-        for name in unknown:
-            if name not in self._warned:
-                self._warned.add(name)
-                effect = "wrong" if name == layout.target else "unknown"
-                log.warning(
-                    '%s: "%s" in %s was rare or absent in training. Such values count as %s.',
-                    place,
-                    cells[name],
-                    name,
-                    effect,
-                )
+                if layout.kinds[name] == "category":
+                    effect = "wrong" if name == layout.target else "unknown"
+                    message = '%s: "%s" in %s was rare or absent in training. Such values count as %s.'
+                    log.warning(message, place, value, name, effect)
+                else:
+                    log.warning("%s", describe_outlier(layout, name, value, place))
 
 
 def _batch(items: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Tensor]:
