@@ -29,7 +29,7 @@ class ReportedSettings(graftwork.Settings):
 
 
 class Reported(graftwork.Task):
-    """Two terms, a figure to maximise, a picture, a sound and a transcript."""
+    """Two terms, a metric to maximise, a picture, a sound and a transcript."""
 
     Settings = ReportedSettings
     monitor = Monitor("hits@1", "max")
@@ -42,7 +42,7 @@ class Reported(graftwork.Task):
 
     def build(self):
         model = torch.nn.Linear(1, 1)
-        torch.nn.init.ones_(model.weight)  # so that the figure improves with every step, and with the rate
+        torch.nn.init.ones_(model.weight)  # so that the metric improves with every step, and with the learning rate
         return model
 
     def loss(self, model, batch, step):

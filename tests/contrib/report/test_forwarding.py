@@ -114,7 +114,7 @@ def test_a_logger_that_hangs_stops_nothing(train, stand_ins, monkeypatch, capsys
     released = threading.Event()
     stand_ins.WandbLogger.return_value.log_metrics.side_effect = lambda *_: released.wait()
     monkeypatch.setenv("GRAFTWORK_LOGGERS", "wandb")
-    monkeypatch.setattr(forwarding, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(forwarding, "TIMEOUT_SECONDS", 0.1)
     try:
         assert train().manifest()["status"] == "finished"
     finally:

@@ -134,14 +134,14 @@ def test_a_million_steps_make_a_small_page_that_keeps_a_spike(write_run, cli):
 
 
 @given(st.lists(st.lists(st.floats(-1e6, 1e6), max_size=40), max_size=8))
-def test_thinning_equals_numpy_over_equal_stretches(chunks):
+def test_thinning_equals_numpy_over_equal_buckets(chunks):
     curve, values = Curve(6), []
     for chunk in chunks:
         curve.extend(range(len(values), len(values) + len(chunk)), chunk)
         values += chunk
     width = next(2**power for power in range(9) if 6 * 2**power >= len(values))
     parts = [values[start : start + width] for start in range(0, len(values), width)]
-    found = [(s.first_step, s.low, s.high, pytest.approx(s.mean, abs=1e-6)) for s in curve.stretches]
+    found = [(s.first_step, s.low, s.high, pytest.approx(s.mean, abs=1e-6)) for s in curve.buckets]
     assert found == [(n * width, min(part), max(part), np.mean(part)) for n, part in enumerate(parts)]
 
 
@@ -151,7 +151,7 @@ def test_any_values_are_drawn_inside_the_chart(values):
     curve.extend(range(len(values)), values)
     draw = templates().get_template("parts.html").module.chart
     drawing = parse(draw(Chart("x", [Line("x", curve, 0)], len(values), alone=True)))
-    assert (drawing.find(".//polyline") is not None) == bool(curve.stretches)
+    assert (drawing.find(".//polyline") is not None) == bool(curve.buckets)
     for shape in [*drawing.iter("polyline"), *drawing.iter("polygon")]:
         for x, y in (map(float, point.split(",")) for point in shape.get("points").split()):
             assert 0 <= x <= WIDTH and 0 <= y <= HEIGHT

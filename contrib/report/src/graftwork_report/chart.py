@@ -1,4 +1,4 @@
-"""Where the curves and ticks of a chart lie. The templates draw them as SVG, which shows without a script."""
+"""The coordinates of a chart's curves and ticks. The templates draw them as SVG, which needs no JavaScript."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ WIDTH, HEIGHT = 380, 210
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, WIDTH - 18, 10, HEIGHT - 24
 _LOG_FROM_RATIO = 50
 _LARGEST = 1e300
-_LEAST_RANGE = 0.1
-"""Of an axis, as a share of its values, so that a small change looks small."""
+_MIN_RANGE = 0.1
+"""The smallest range of an axis, as a fraction of its values, so that a small change looks small."""
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Line:
     label: str
     curve: Curve
     pen: int
-    """Chooses its colour and dashes."""
+    """The number of its colour and dash pattern."""
 
     def readout(self) -> list[tuple[int, float]]:
         """The steps and values that show under the pointer."""
-        return [(stretch.step, float(f"{stretch.mean:.5g}")) for stretch in self.curve.stretches]
+        return [(bucket.step, float(f"{bucket.mean:.5g}")) for bucket in self.curve.buckets]
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,12 @@ class Chart:
         best_step: int | None = None,
         linear: bool = False,
     ) -> None:
-        """A run that is `alone` has room for a legend, and for a band between the extremes of what was averaged."""
+        """With `alone`, the chart shows a single run, and has room for a legend and a band of minima and maxima."""
         self.title, self.alone, self.best_step = title, alone, best_step
-        self.lines = [line for line in lines if line.curve.stretches]
-        stretches = [stretch for line in lines for stretch in line.curve.stretches]
-        low = min((stretch.low if alone else stretch.mean for stretch in stretches), default=0)
-        high = max((stretch.high if alone else stretch.mean for stretch in stretches), default=1)
+        self.lines = [line for line in lines if line.curve.buckets]
+        buckets = [bucket for line in lines for bucket in line.curve.buckets]
+        low = min((bucket.low if alone else bucket.mean for bucket in buckets), default=0)
+        high = max((bucket.high if alone else bucket.mean for bucket in buckets), default=1)
         self.x = Axis(0, max(1, last_step), _LEFT, _RIGHT)
         self.y = _value_axis(_bounded(low), _bounded(high), linear)
 
@@ -81,15 +81,15 @@ class Chart:
             self.notes.append(f"{lost:,} not finite")
 
     def means(self, line: Line) -> list[tuple[float, float]]:
-        return [self._point(stretch.step, stretch.mean) for stretch in line.curve.stretches]
+        return [self._point(bucket.step, bucket.mean) for bucket in line.curve.buckets]
 
     def band(self, line: Line) -> list[tuple[float, float]]:
-        """Along the highest values, and back along the lowest."""
-        stretches = line.curve.stretches
-        if not self.alone or stretches[0].count == 1:
+        """The outline of the band: along the maxima, and back along the minima."""
+        buckets = line.curve.buckets
+        if not self.alone or buckets[0].count == 1:
             return []
-        highs = [self._point(stretch.step, stretch.high) for stretch in stretches]
-        return highs + [self._point(stretch.step, stretch.low) for stretch in reversed(stretches)]
+        highs = [self._point(bucket.step, bucket.high) for bucket in buckets]
+        return highs + [self._point(bucket.step, bucket.low) for bucket in reversed(buckets)]
 
     def value_ticks(self) -> Iterator[tuple[float, str]]:
         for value in self.y.ticks():
@@ -113,7 +113,7 @@ def _step_label(step: float) -> str:
 
 
 def _bounded(value: float) -> float:
-    """So that differences and margins stay finite."""
+    """Clamp a value so that differences and margins stay finite."""
     return max(-_LARGEST, min(value, _LARGEST))
 
 
@@ -122,7 +122,7 @@ def _value_axis(low: float, high: float, linear: bool) -> Axis:
         return Axis(low / 1.2, high * 1.2, _BOTTOM, _TOP, logarithmic=True)
     size = max(abs(low), abs(high))
     if high - low > max(1e-5 * size, 1 / _LARGEST):
-        margin = max(0.05 * (high - low), (_LEAST_RANGE * size - (high - low)) / 2)
+        margin = max(0.05 * (high - low), (_MIN_RANGE * size - (high - low)) / 2)
     elif size > 1 / _LARGEST:  # a flat curve
         margin = 0.1 * size
     else:

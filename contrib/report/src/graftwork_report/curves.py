@@ -1,4 +1,4 @@
-"""Logged numbers, thinned as they are read, so that memory and the page's size do not grow with the run."""
+"""Downsamples logged values as they are read, so that memory and the page's size do not grow with the run."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 
 
 @dataclass(slots=True)
-class Stretch:
-    """Neighbouring values. Their extremes are kept, since a mean would hide the one spike that matters."""
+class Bucket:
+    """A summary of consecutive values. It keeps their extremes, since the mean would hide a single spike."""
 
     first_step: int
     last_step: int
@@ -27,7 +27,7 @@ class Stretch:
     def mean(self) -> float:
         return min(max(self.total / self.count, self.low), self.high)  # the total may be rounded, or overflow
 
-    def absorb(self, later: Stretch) -> None:
+    def absorb(self, later: Bucket) -> None:
         self.last_step = later.last_step
         self.count += later.count
         self.total += later.total
@@ -35,10 +35,10 @@ class Stretch:
 
 
 class Curve:
-    """One metric over the steps, in at most `limit` stretches of equally many values."""
+    """One metric over the steps, in at most `limit` buckets of equally many values."""
 
     def __init__(self, limit: int) -> None:
-        self.stretches: list[Stretch] = []
+        self.buckets: list[Bucket] = []
         self.last = math.nan
         self.not_finite = 0
         self._limit, self._width = limit - limit % 2, 1
@@ -50,22 +50,22 @@ class Curve:
             steps, values = [step for step, _ in kept], [value for _, value in kept]
         start = 0
         while start < len(values):
-            room = self._width - self.stretches[-1].count if self.stretches else 0
-            if not room and len(self.stretches) == self._limit:
+            room = self._width - self.buckets[-1].count if self.buckets else 0
+            if not room and len(self.buckets) == self._limit:
                 self._halve()
             part = values[start : start + (room or self._width)]
-            stretch = Stretch(steps[start], steps[start + len(part) - 1], len(part), sum(part), min(part), max(part))
+            bucket = Bucket(steps[start], steps[start + len(part) - 1], len(part), sum(part), min(part), max(part))
             if room:
-                self.stretches[-1].absorb(stretch)
+                self.buckets[-1].absorb(bucket)
             else:
-                self.stretches.append(stretch)
+                self.buckets.append(bucket)
             start += len(part)
             self.last = part[-1]
 
     def _halve(self) -> None:
-        for earlier, later in zip(self.stretches[::2], self.stretches[1::2], strict=True):
+        for earlier, later in zip(self.buckets[::2], self.buckets[1::2], strict=True):
             earlier.absorb(later)
-        self.stretches, self._width = self.stretches[::2], 2 * self._width
+        self.buckets, self._width = self.buckets[::2], 2 * self._width
 
 
 def _all_finite(values: Sequence[Any]) -> bool:

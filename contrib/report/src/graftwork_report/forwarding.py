@@ -1,4 +1,4 @@
-"""Passing a run's events to trackers. Each has a thread, so neither an error nor a hang holds training up."""
+"""Forwards a run's events to trackers. Each has its own thread, so an error or a hang cannot stop training."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from graftwork_report.trackers import TRACKERS, Tracker
 log = logging.getLogger("graftwork")
 
 VARIABLE = "GRAFTWORK_LOGGERS"
-PATIENCE_SECONDS = 60.0
+TIMEOUT_SECONDS = 60.0
 """How long a run waits for a tracker, at its start and at its end."""
-_MOST_WAITING = 100_000
+_MAX_QUEUED_EVENTS = 100_000
 _FORMAT_VERSION = 1
 
 _forwarders: dict[Path, list[Forwarder]] = {}
@@ -40,7 +40,7 @@ def observe(event: Event) -> None:
 
 
 def _chosen(run: Path) -> list[str]:
-    # A file in a run, which may be someone else's, never makes it talk to a service. TensorBoard only writes files.
+    # The run may be someone else's, so its files can turn on only TensorBoard, which contacts no service.
     given = os.environ.get(VARIABLE, "tensorboard" if _progress_file(run, "tensorboard").exists() else "")
     names = dict.fromkeys(given.replace(",", " ").lower().split())
     for name in names:
@@ -50,7 +50,7 @@ def _chosen(run: Path) -> list[str]:
 
 
 def _progress_file(run: Path, name: str) -> Path:
-    """The tracker's id for this run, and the step up to which it has everything."""
+    """The file that holds the tracker's id for this run, and the last step that it has received."""
     return run / "loggers" / f"{name}.json"
 
 
@@ -61,19 +61,19 @@ class Forwarder:
         self._opened, self._dropped = threading.Event(), False
         self._thread = threading.Thread(target=self._work, args=[started.step], name=f"graftwork-{name}", daemon=True)
         self._thread.start()
-        # Opening imports libraries and may draw from global generators; neither should happen beside a step.
-        self._opened.wait(PATIENCE_SECONDS)
+        # Opening imports libraries and may draw from the global generators, so it must not overlap a training step.
+        self._opened.wait(TIMEOUT_SECONDS)
 
     def send(self, event: Event) -> None:
-        if self._events.qsize() >= _MOST_WAITING:
+        if self._events.qsize() >= _MAX_QUEUED_EVENTS:
             self._drop("it does not keep up")
         if not self._dropped:
             self._events.put(event)
 
     def wait(self) -> None:
-        self._thread.join(0 if self._dropped else PATIENCE_SECONDS)
+        self._thread.join(0 if self._dropped else TIMEOUT_SECONDS)
         if self._thread.is_alive():
-            self._drop(f"it did not finish in {PATIENCE_SECONDS:g} seconds")
+            self._drop(f"it did not finish in {TIMEOUT_SECONDS:g} seconds")
 
     def _drop(self, cause: str) -> None:
         if not self._dropped:
@@ -101,14 +101,14 @@ class Forwarder:
 
     def _open(self, known_id: str | None, sent: int) -> Tracker:
         try:
-            return TRACKERS[self._name](self._run, known_id, sent)
+            return TRACKERS[self._name](self._run, RunFolder(self._run).manifest()["settings"], known_id, sent)
         except ImportError as error:
             raise UserError(
                 f'{first_line(error)}. It needs an extra. Run `graftwork install "report[{self._name}]"`.'
             ) from error
 
     def _catch_up(self, tracker: Tracker, steps: range) -> None:
-        """What was logged while this tracker was off, or broken."""
+        """Send what was logged while this tracker was off or broken."""
         run = Folder(self._run)
         folders = media_folders(run)
         for row in RunFolder(self._run).metrics():

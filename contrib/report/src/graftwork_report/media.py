@@ -1,4 +1,4 @@
-"""Pictures, audio and tables by step, within a budget of bytes."""
+"""Chooses the pictures, audio and tables to show for each step, within a budget of bytes."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Any
 
 from graftwork_report.privacy import Folder, shareable, shareable_text
 
-MOST_STEPS = 12
-MOST_ROWS = 50
+MAX_STEPS = 12
+MAX_ROWS = 50
 _TABLE = ".jsonl"
 _TYPES = {
     ".png": "image/png",
@@ -80,7 +80,7 @@ class Panel:
 class Gallery:
     panels: list[Panel]
     steps: int
-    """How many have media, shown or not."""
+    """How many steps have media, whether shown or not."""
     files_left_out: int
 
 
@@ -100,10 +100,10 @@ def read_gallery(run: Folder, best_step: int | None, budget: int) -> Gallery | N
         return None
     panels: list[Panel] = []
     left_out = 0
-    for step in _by_interest(list(folders), best_step):
+    for step in _by_priority(list(folders), best_step):
         with suppress(OSError):  # a run in progress may be replacing this folder
             contents = _read_folder(run, folders[step], budget)
-            # Only the first step is worth showing in part.
+            # A step that does not fit whole is shown only if it is the first choice.
             if (contents.tables or contents.cards) and not (panels and contents.left_out):
                 panels.append(Panel(step, contents, is_best=step == best_step, is_opened=not panels))
                 budget, left_out = budget - contents.size, left_out + contents.left_out
@@ -141,13 +141,10 @@ def _read_folder(run: Folder, folder: Path, budget: int) -> Contents:
         return MediaFile(file.stem, _TYPES[file.suffix.lower()], file.read_bytes())
 
     tables = []
-    for file in [
-        files.pop(name)
-        for name in sorted(files, key=lambda name: "summary" not in name)
-        if name.lower().endswith(_TABLE)
-    ]:
+    table_files = [files.pop(name) for name in list(files) if name.lower().endswith(_TABLE)]
+    for file in sorted(table_files, key=lambda file: "summary" not in file.name):
         rows = _read_rows(file)
-        shown = rows[:MOST_ROWS] if fits(len(json.dumps(rows[:MOST_ROWS]))) else []
+        shown = rows[:MAX_ROWS] if fits(len(json.dumps(rows[:MAX_ROWS]))) else []
         for number, row in enumerate(rows):
             for column, value in row.items():
                 if isinstance(value, str) and value in files and _TYPES[files[value].suffix.lower()][:5] == "audio":
@@ -163,7 +160,7 @@ def _read_folder(run: Folder, folder: Path, budget: int) -> Contents:
 
 
 def _read_rows(file: Path) -> list[dict[str, Any]]:
-    """None at all if the file is not JSON objects, one a line."""
+    """The rows of a JSON Lines file, or none at all if any line is not an object."""
     try:
         rows = [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()]
     except (ValueError, RecursionError):
@@ -171,11 +168,11 @@ def _read_rows(file: Path) -> list[dict[str, Any]]:
     return rows if all(isinstance(row, dict) for row in rows) else []
 
 
-def _by_interest(steps: list[int], best_step: int | None) -> list[int]:
-    """The best, the last, the first, then ever finer between them, so that any beginning of the list is spread out."""
+def _by_priority(steps: list[int], best_step: int | None) -> list[int]:
+    """The best step, the last, the first, and then ever finer midpoints, so that any prefix is evenly spread."""
     shares = [1.0, 0.0, *(odd / parts for parts in (2, 4, 8, 16, 32) for odd in range(1, parts, 2))]
     spread = [steps[round(share * (len(steps) - 1))] for share in shares]
-    return list(dict.fromkeys([step for step in steps if step == best_step] + spread))[:MOST_STEPS]
+    return list(dict.fromkeys([step for step in steps if step == best_step] + spread))[:MAX_STEPS]
 
 
 def _cards(files: list[MediaFile]) -> list[list[MediaFile]]:

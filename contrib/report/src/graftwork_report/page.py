@@ -1,4 +1,4 @@
-"""What goes on the page: one file that loads nothing. Every run ends by writing one, so nothing heavy is imported."""
+"""Assembles the page, a single self-contained file. Every run ends by writing one, so nothing heavy is imported."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ log = logging.getLogger("graftwork")
 
 OWN_REPORT = "report.html"
 MEDIA_BYTES = 6_000_000
-MOST_CHARTS = 48
+MAX_CHARTS = 48
 _POINTS = 400
 _PER_PARAMETER = "grad_norm/"
 _TITLES = {"lr": "learning rate", "grad_norm": "gradient norm", "skipped": "steps skipped"}
@@ -28,7 +28,7 @@ _SPLITS = {"val": "validation", "train": "training"}
 
 def default_page(folder: Path) -> Path:
     page = folder / OWN_REPORT
-    if page.is_symlink():  # the user did not name it, so it must not lead the page elsewhere
+    if page.is_symlink():  # the user did not name this path, so a link must not redirect the write
         raise UserError(f"{page}: this is a link, so it is not overwritten. Remove it, or name another --out.")
     return page
 
@@ -51,7 +51,7 @@ def write_report(paths: Sequence[Path], out: Path, follow_links: bool = False) -
 
 def _one_run(run: Summary) -> str:
     metrics, charts = _metrics([run]), []
-    for name in metrics[:MOST_CHARTS]:
+    for name in metrics[:MAX_CHARTS]:
         lines = [
             Line(_SPLITS[split], run.curves[split, name], pen)
             for pen, split in enumerate(("train", "val"))
@@ -60,12 +60,12 @@ def _one_run(run: Summary) -> str:
         best = run.best_step if ("val", name) in run.curves else None
         title = _TITLES.get(name, name)
         charts.append(Chart(title, lines, run.latest["step"], alone=True, best_step=best, linear=name == "lr"))
-    # One point is no curve, and is shown only where the run has nothing else.
-    charts = [c for c in charts if c.notes or sum(len(line.curve.stretches) for line in c.lines) > 1] or charts
+    # A chart of a single point is shown only if the run has no other charts.
+    charts = [c for c in charts if c.notes or sum(len(line.curve.buckets) for line in c.lines) > 1] or charts
     parameter_norms = [
-        (max(stretch.high for stretch in curve.stretches), curve.last, name.removeprefix(_PER_PARAMETER))
+        (max(bucket.high for bucket in curve.buckets), curve.last, name.removeprefix(_PER_PARAMETER))
         for (_, name), curve in run.curves.items()
-        if name.startswith(_PER_PARAMETER) and curve.stretches
+        if name.startswith(_PER_PARAMETER) and curve.buckets
     ]
     template = templates().get_template("one_run.html")
     return template.render(
@@ -73,7 +73,7 @@ def _one_run(run: Summary) -> str:
         run=run,
         settings=run.settings,
         charts=charts,
-        metrics_left_out=len(metrics[MOST_CHARTS:]),
+        metrics_left_out=len(metrics[MAX_CHARTS:]),
         gallery=read_gallery(run.files, run.best_step, MEDIA_BYTES),
         evaluations=read_evaluations(run.files, MEDIA_BYTES),
         parameter_norms=sorted(parameter_norms, reverse=True),
@@ -83,7 +83,7 @@ def _one_run(run: Summary) -> str:
 def _several_runs(runs: list[Summary]) -> str:
     metrics, charts = _metrics(runs), []
     last_step = max(run.latest.get("step", 0) for run in runs)
-    for name in metrics[:MOST_CHARTS]:
+    for name in metrics[:MAX_CHARTS]:
         for split, split_in_words in _SPLITS.items():
             lines = [
                 Line(run.name, run.curves[split, name], pen)
@@ -105,7 +105,7 @@ def _several_runs(runs: list[Summary]) -> str:
         differing_settings=_differing([run.settings for run in runs]),
         differing_versions=_differing([run.versions for run in runs]),
         charts=charts,
-        metrics_left_out=len(metrics[MOST_CHARTS:]),
+        metrics_left_out=len(metrics[MAX_CHARTS:]),
         galleries={pen: gallery for pen, gallery in enumerate(galleries) if gallery},
     )
 

@@ -1,4 +1,4 @@
-"""What stays out of a page that is passed on: this machine's folders, secrets, and files outside the run."""
+"""Keeps private things out of a page that may be shared: folder names, secrets, and files outside the run."""
 
 from __future__ import annotations
 
@@ -30,41 +30,39 @@ def shareable_text(text: str) -> str:
     return _FOLDERS.sub("…/", text)
 
 
-def shareable(value: Any) -> Any:
-    """A JSON value, with `shareable_text` applied to each text in it."""
-    if isinstance(value, dict):
-        return {shareable_text(name): shareable(entry) for name, entry in value.items()}
+def shareable(value: Any, secret_names: re.Pattern[str] | None = None, is_secret: bool = False) -> Any:
+    """Apply `shareable_text` to each text in a JSON value, and hide those below a key that matches `secret_names`.
+
+    Only texts are hidden, so that a number such as `max_tokens` still shows.
+    """
+    if isinstance(value, str):
+        return HIDDEN if is_secret and value else shareable_text(value)
     if isinstance(value, list):
-        return [shareable(entry) for entry in value]
-    return shareable_text(value) if isinstance(value, str) else value
+        return [shareable(entry, secret_names, is_secret) for entry in value]
+    if not isinstance(value, dict):
+        return value
+    shown = {}
+    for name, entry in value.items():
+        has_secret_name = bool(secret_names and secret_names.search(name))
+        shown[shareable_text(name)] = shareable(entry, secret_names, is_secret or has_secret_name)
+    return shown
 
 
 def shareable_settings(settings: Any) -> Any:
-    return shareable(_without_secrets(settings, is_secret=False))
-
-
-def _without_secrets(value: Any, is_secret: bool) -> Any:
-    """Only texts are hidden, so that a number such as `max_tokens` still shows."""
-    if isinstance(value, dict):
-        return {
-            name: _without_secrets(entry, is_secret or bool(_SECRET_NAME.search(name))) for name, entry in value.items()
-        }
-    if isinstance(value, list):
-        return [_without_secrets(entry, is_secret) for entry in value]
-    return HIDDEN if is_secret and isinstance(value, str) and value else value
+    return shareable(settings, _SECRET_NAME)
 
 
 class Folder:
-    """A folder that the user named. It may be someone else's, so a link out of it is read only with `follow_links`.
+    """A folder that the user named. It may be someone else's, so links out of it are read only with `follow_links`.
 
-    That is the rule of `Source.walk`, for a reader that knows which few files it wants.
+    This applies the rule of `Source.walk` to single files, without walking the folder.
     """
 
     def __init__(self, path: Path, follow_links: bool = False) -> None:
         self.path, self._follow_links = path, follow_links
 
     def leads_outside(self, file: Path) -> bool:
-        """Whether a link that is not to be followed leads from this file out of the folder, or to a hidden file."""
+        """Whether the path passes through a link that leaves the folder or ends at a hidden file."""
         if self._follow_links:
             return False
         top, target = Path(os.path.realpath(self.path)), Path(os.path.realpath(file))

@@ -1,4 +1,4 @@
-"""The templates, in which every string is text, and the filters that word numbers."""
+"""The Jinja environment, which escapes every string, and its filters for formatting numbers."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def templates() -> jinja2.Environment:
     )
     environment.filters |= {"number": number, "whole": whole, "duration": duration}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    # The page's security policy lets this one script run, and knows it by its hash.
+    # The page's Content-Security-Policy allows only this script, which it identifies by its hash.
     script = (_TEMPLATES / "page.js").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     environment.globals |= {"script": script, "script_digest": digest}

@@ -12,7 +12,8 @@ from graftwork import OutputFolder
 
 log = logging.getLogger("graftwork")
 
-# Pages of today name their generator before the title, and so do not match.
+# Current pages have a generator tag before the title, so they do not match.
+
 _UNRECORDED_PAGE = re.compile(
     rb'<!doctype html>\n<html lang="en">\n<head>\n(<meta (charset|http-equiv|name="viewport").*\n){3}'
     + "<title>.* · graftwork</title>\n".encode()

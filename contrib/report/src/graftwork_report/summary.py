@@ -30,16 +30,20 @@ class Summary:
             if files.leads_outside(file):
                 raise UserError(f"{file}: this link leads out of the run. To read it, run `report --follow-links`.")
         folder = RunFolder(path)
-        self.manifest = folder.manifest()
-        monitor = self.manifest.get("monitor") or {}
+        self.manifest = manifest = folder.manifest()
+        self.task: str = manifest["settings"]["task"]["name"]
+        self.status: str = manifest["status"]
+        self.examples: dict[str, int] = (manifest["data"] or {}).get("examples", {})
+        """How many there are in each split."""
+        self.versions = {name: str(version) for name, version in shareable(manifest.get("versions") or {}).items()}
+        monitor = manifest.get("monitor") or {}
         self.monitor: str = monitor.get("name", "loss")
         self.higher_is_better = monitor.get("mode") == "max"
-        # Before the metrics: a run in progress logs an evaluation first, and saves it afterwards.
-        states = [checkpoint / "state.json" for checkpoint in folder.checkpoints().values()]
-        best = folder.best() if all(map(files.may_read, states)) else None
-        self.best_step: int | None = best[0] if best else None
-        self.best_value: float | None = best[1] if best else None
-        self.checkpoints = list(folder.checkpoints())
+        # Read the checkpoints before the metrics, because a run in progress logs an evaluation before it saves it.
+        self.checkpoints = folder.checkpoints()
+        is_readable = all(files.may_read(checkpoint / "state.json") for checkpoint in self.checkpoints.values())
+        best = folder.best() if is_readable else None
+        self.best_step, self.best_value = best or (None, None)
         self.curves: dict[tuple[str, str], Curve] = {}
         """By split and name."""
         self.latest: Row = {}
@@ -52,31 +56,8 @@ class Summary:
             raise UserError(
                 f"{path / 'metrics.jsonl'}: this is not a run's readable metrics file. Restore it from a copy."
             ) from error
-
-    @property
-    def task(self) -> str:
-        return str(self.manifest["settings"]["task"]["name"])
-
-    @property
-    def status(self) -> str:
-        return str(self.manifest["status"])
-
-    @property
-    def steps(self) -> int:
-        return max([self.latest.get("step", 0), *self.checkpoints])
-
-    @property
-    def seconds(self) -> float:
-        return self.latest.get("seconds") or 0
-
-    @property
-    def examples(self) -> dict[str, int]:
-        """How many there are in each split."""
-        return (self.manifest["data"] or {}).get("examples", {})
-
-    @property
-    def versions(self) -> dict[str, str]:
-        return {name: str(version) for name, version in shareable(self.manifest.get("versions") or {}).items()}
+        self.steps: int = max([self.latest.get("step", 0), *self.checkpoints])
+        self.seconds: float = self.latest.get("seconds") or 0
 
     @property
     def results(self) -> Row:
@@ -86,13 +67,13 @@ class Summary:
 
     @functools.cached_property
     def settings(self) -> dict[str, str]:
-        """As they would be typed, without folders and secrets."""
+        """The settings as they would be typed on the command line, without folders and secrets."""
         base, data = shareable(self.manifest["base"] or {}), shareable(self.manifest["data"] or {})
         flat = {"--data": data.get("path"), "--val": data.get("val"), "--base": base.get("given")}
         flat["further --data"] = ", ".join(data.get("others") or ())
         flat["base revision"] = (base.get("revision") or base.get("sha256") or "")[:12]
         flat["data fingerprint"] = (data.get("fingerprint") or "")[:12]
-        settings = {key: str(value) for key, value in flat.items() if value} | flat_settings(self.manifest)
+        settings = {key: str(value) for key, value in flat.items() if value} | flat_settings(self.manifest["settings"])
         for name, asked in self.manifest["settings"]["task"].items():
             if isinstance(asked, dict) and None in asked.values():
                 fitted = shareable_settings({name: self._as_fitted(name, asked)})
@@ -100,18 +81,18 @@ class Summary:
         return settings
 
     def _as_fitted(self, name: str, asked: dict[str, Any]) -> dict[str, Any]:
-        """A task fills in what a group of settings leaves open, and may store the result as an asset of that name."""
+        """Fill a setting's null entries from the asset of the same name, where a task may store the values it chose."""
         file = self.files.path / f"assets/{name}.json"
         if not name.isidentifier() or not self.files.may_read(file):
             return asked
-        with suppress(OSError, ValueError):  # not by `Assets`, which imports torch
+        with suppress(OSError, ValueError):  # read directly, since `Assets` would import torch
             if isinstance(fitted := json.loads(file.read_bytes()), dict):
                 return {key: fitted.get(key) if value is None else value for key, value in asked.items()}
         return asked
 
     def _take(self, rows: list[Row]) -> None:
         self.latest = rows[-1]
-        # Neighbouring lines nearly always have the same keys, and are turned into columns together.
+        # Consecutive lines nearly always have the same keys, so it is faster to split them into columns together.
         for (split, *names), alike in itertools.groupby(rows, lambda row: (row["split"], *row)):
             group = list(alike)
             steps = [operator.index(row["step"]) for row in group]
@@ -126,9 +107,9 @@ class Summary:
                         self._evaluation = row
 
 
-def flat_settings(manifest: Mapping[str, Any]) -> dict[str, str]:
+def flat_settings(settings: Mapping[str, Any]) -> dict[str, str]:
     flat = {}
-    for group, values in shareable_settings(manifest["settings"]).items():
+    for group, values in shareable_settings(settings).items():
         for key, value in (values or {"name": "none"}).items():
             name = group if key == "name" else f"{group}.{key}"
             flat[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Lightning's loggers, with what their common interface lacks: media, and taking a run up again."""
+"""Wraps Lightning's loggers to add what their common interface lacks: media, and resuming a run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from graftwork import RunFolder
 from graftwork_report.privacy import shareable_settings
 from graftwork_report.summary import flat_settings
 
@@ -24,7 +23,7 @@ class Tracker(ABC):
     id: str | None = None
 
     @abstractmethod
-    def __init__(self, run: Path, known_id: str | None, sent_step: int) -> None:
+    def __init__(self, run: Path, settings: Mapping[str, Any], known_id: str | None, sent_step: int) -> None:
         """Open the tracker's record of `run`: the one with `known_id`, valid up to `sent_step`, or a new one."""
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
@@ -41,7 +40,7 @@ class Tracker(ABC):
 
 
 class TensorBoard(Tracker):
-    def __init__(self, run: Path, known_id: str | None, sent_step: int) -> None:
+    def __init__(self, run: Path, settings: Mapping[str, Any], known_id: str | None, sent_step: int) -> None:
         from lightning_fabric.loggers import TensorBoardLogger
         from tensorboard.compat.proto.summary_pb2 import Summary
 
@@ -50,10 +49,10 @@ class TensorBoard(Tracker):
             def log_dir(self) -> str:  # Lightning's own would expand a `$NAME` in the path
                 return os.path.abspath(run / "tensorboard")
 
-        # The purge hides what a killed invocation logged after its last checkpoint.
+        # `purge_step` hides the steps that a killed process logged after its last checkpoint.
         self.logger, self._summary = Logger("", purge_step=sent_step + 1), Summary
-        settings = json.dumps(shareable_settings(RunFolder(run).manifest()["settings"]), indent=2)
-        self.logger.experiment.add_text("settings", textwrap.indent(settings, "    "), sent_step + 1)  # not Markdown
+        text = json.dumps(shareable_settings(settings), indent=2)
+        self.logger.experiment.add_text("settings", textwrap.indent(text, "    "), sent_step + 1)  # as a code block
 
     def media(self, file: Path, step: int) -> None:
         # TensorBoard stores PNG and WAV, so the files go in as they are; `add_image` would want them decoded.
@@ -74,8 +73,7 @@ class TensorBoard(Tracker):
 
 
 class MLflow(Tracker):
-    def __init__(self, run: Path, known_id: str | None, sent_step: int) -> None:
-        manifest = RunFolder(run).manifest()
+    def __init__(self, run: Path, settings: Mapping[str, Any], known_id: str | None, sent_step: int) -> None:
         self.logger = _lightning_loggers().MLFlowLogger(
             experiment_name=os.environ.get("MLFLOW_EXPERIMENT_NAME", "graftwork"),
             run_name=run.resolve().name,
@@ -86,7 +84,7 @@ class MLflow(Tracker):
         if known_id:
             self.logger.experiment.update_run(self.id, status="RUNNING")
         else:  # MLflow refuses to change a parameter, and a resume may change the length
-            self.logger.log_hyperparams(flat_settings(manifest))
+            self.logger.log_hyperparams(flat_settings(settings))
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         super().scalars({name.replace("@", "_at_"): value for name, value in values.items()}, step)  # it refuses @
@@ -96,12 +94,12 @@ class MLflow(Tracker):
 
 
 class WeightsAndBiases(Tracker):
-    def __init__(self, run: Path, known_id: str | None, sent_step: int) -> None:
+    def __init__(self, run: Path, settings: Mapping[str, Any], known_id: str | None, sent_step: int) -> None:
         self.id = known_id or uuid.uuid4().hex[:16]
         self.logger = _lightning_loggers().WandbLogger(
             name=run.resolve().name, save_dir=run, id=self.id, project=os.environ.get("WANDB_PROJECT", "graftwork")
         )
-        self.logger.log_hyperparams(shareable_settings(RunFolder(run).manifest()["settings"]))
+        self.logger.log_hyperparams(shareable_settings(settings))
 
     def media(self, file: Path, step: int) -> None:
         if file.suffix == ".png":
@@ -115,7 +113,7 @@ class WeightsAndBiases(Tracker):
 
 
 def _lightning_loggers() -> Any:
-    """Lightning publishes them in two distributions."""
+    """The `loggers` module of whichever of Lightning's two packages is installed."""
     package = "lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning"
     return importlib.import_module(f"{package}.loggers")
 
