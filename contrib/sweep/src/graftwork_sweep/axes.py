@@ -1,4 +1,4 @@
-"""Hydra's sweep syntax. Only a sweep meets its grammar; every value leaves here as text, as `train` takes it."""
+"""Parses Hydra's sweep syntax. Single values bypass Hydra's grammar. All values are returned as text for `train`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -17,7 +17,7 @@ from hydra.errors import HydraException
 from graftwork import UserError, components
 
 COMPONENTS = ("adapter", "optimizer", "schedule", "device")
-_MOST_VALUES = 10_000
+_MAX_VALUES = 10_000
 _CALL = re.compile(r"\s*(choice|range|interval|tag|sort|shuffle|glob|int|float|str|bool)\s*\(")
 
 
@@ -25,7 +25,7 @@ _CALL = re.compile(r"\s*(choice|range|interval|tag|sort|shuffle|glob|int|float|s
 class Choices:
     values: tuple[str, ...]
     ordered: bool = False
-    """A range: a search may take neighbours to be alike."""
+    """True for a range, whose neighbouring values a search may assume to give similar results."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Interval:
     whole: bool
 
     def text(self, value: float) -> str:
-        """Rounded, to be read and typed again, as far as the interval's width allows."""
+        """The value as text, rounded to as few digits as the interval's width allows, so that it is easy to retype."""
         if self.whole:
             return str(round(value))
         digits = 4 + max(0, round(math.log10(max(abs(self.low), abs(self.high)) / (self.high - self.low))))
@@ -72,7 +72,7 @@ def _read_value(key: str, typed: str) -> str | Axis:
         parsed = OverridesParser.create().parse_override(f"key={typed}")
     except (HydraException, RecursionError) as error:
         if not is_call and ("," not in typed or re.fullmatch(r"\[[^][]*\]|\{[^{}]*\}", typed)):
-            return typed  # one value, and the kernel reads more than Hydra's grammar does
+            return typed  # a single value, which the kernel may accept even though Hydra does not
         raise UserError(
             f"{key}={typed}: this is not Hydra's sweep syntax ({str(error).splitlines()[0]}). Write a,b or "
             f"range(1,5) or interval(0,1). Text with commas, brackets or accents goes in quotes: \"{key}='a, b','ç'\"."
@@ -81,11 +81,11 @@ def _read_value(key: str, typed: str) -> str | Axis:
         return typed if typed.startswith(("[", "{")) else _text(parsed.value())
     if parsed.is_interval_sweep():
         return _interval(key, typed, parsed.value())
-    choices = _choices(key, typed, parsed)
-    if not choices.values or len(choices.values) > _MOST_VALUES:
-        cause = f"over {_MOST_VALUES:,} values. Use interval(LOW,HIGH)" if choices.values else "no value. Widen it"
+    values = _values(key, typed, parsed)
+    if not values or len(values) > _MAX_VALUES:
+        cause = f"over {_MAX_VALUES:,} values. Use interval(LOW,HIGH)" if values else "no value. Widen it"
         raise UserError(f"{key}={typed}: this gives {cause}.")
-    return replace(choices, values=tuple(dict.fromkeys(choices.values)))
+    return Choices(tuple(dict.fromkeys(values)), ordered=parsed.is_range_sweep())
 
 
 def _interval(key: str, typed: str, sweep: Any) -> Interval:
@@ -97,27 +97,23 @@ def _interval(key: str, typed: str, sweep: Any) -> Interval:
     return Interval(sweep.start, sweep.end, log, whole=isinstance(sweep.start, int))
 
 
-def _choices(key: str, typed: str, parsed: Override) -> Choices:
+def _values(key: str, typed: str, parsed: Override) -> list[str]:
     if isinstance(pattern := parsed.value(), Glob):
-        return Choices(tuple(pattern.filter(_component_names(key))))
+        if key not in COMPONENTS:
+            raise UserError(
+                f"{key}: glob() chooses among components, so it is for {', '.join(COMPONENTS)}. List the values."
+            )
+        return pattern.filter(sorted(components(key)))
     try:
-        values = list(itertools.islice(parsed.sweep_iterator(), _MOST_VALUES + 1))
+        values = list(itertools.islice(parsed.sweep_iterator(), _MAX_VALUES + 1))
     except (HydraException, ValueError, ArithmeticError) as error:
         raise UserError(f"{key}={typed}: this range cannot be enumerated. Write range(START,STOP,STEP).") from error
     if parsed.is_range_sweep():  # 0.1 + 0.2 is meant to be 0.3
-        return Choices(tuple(_text(float(f"{v:.12g}") if isinstance(v, float) else v) for v in values), ordered=True)
+        return [_text(float(f"{value:.12g}") if isinstance(value, float) else value) for value in values]
     # Numbers stay as they were typed: 1e-4 is not spelt 0.0001, and the text 1.10 does not become 1.1.
     pieces = [piece.strip() for piece in re.sub(r"^\s*choice\s*\((.*)\)\s*$", r"\1", typed).split(",")]
     plain = len(pieces) == len(values) and not any("(" in piece for piece in pieces)
-    return Choices(tuple(pieces[n] if plain and isinstance(v, int | float) else _text(v) for n, v in enumerate(values)))
-
-
-def _component_names(key: str) -> list[str]:
-    if key not in COMPONENTS:
-        raise UserError(
-            f"{key}: glob() chooses among components, so it is for {', '.join(COMPONENTS)}. List the values."
-        )
-    return sorted(components(key))
+    return [pieces[n] if plain and isinstance(value, int | float) else _text(value) for n, value in enumerate(values)]
 
 
 def _text(value: Any) -> str:
@@ -125,6 +121,6 @@ def _text(value: Any) -> str:
         return value.text
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
-    return (
-        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=lambda quoted: quoted.text)
-    )
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=_text)

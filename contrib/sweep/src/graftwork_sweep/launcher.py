@@ -1,4 +1,4 @@
-"""Running a trial in a process of its own, which saves and stops when the sweep does, even if that is killed."""
+"""Runs each trial in its own process, which saves and stops when the sweep does, even if the sweep is killed."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class Failure:
 class Launcher:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        # Whether a trial is finished can be told only once its process is gone.
+        # A trial of an earlier sweep may still be saving. Its status can be read only once it has released the lock.
         try:
-            _holding(folder, lambda: None, wait=False)
+            _run_with_lock(folder, lambda: None, wait=False)
         except graftwork.UserError:
             log.info("Waiting for the trial of an earlier invocation to save and stop.")
-            _holding(folder, lambda: None)
+            _run_with_lock(folder, lambda: None)
 
     def run(self, trial: Callable[[], object]) -> Failure | None:
         """Messages pass through to standard error. A signal raises `Interrupted`, once the trial has saved."""
@@ -41,7 +41,7 @@ class Launcher:
             log.info("  %s", line)
 
         try:
-            graftwork.spawn(functools.partial(_holding, self._folder, trial), on_line=show, graceful=True)
+            graftwork.spawn(functools.partial(_run_with_lock, self._folder, trial), on_line=show, graceful=True)
         except (graftwork.UserError, RuntimeError) as error:
             show(f"Error: {error}")
             told = str(error).strip().splitlines()
@@ -49,6 +49,6 @@ class Launcher:
         return None
 
 
-def _holding(folder: Path, trial: Callable[[], object], wait: bool = True) -> None:
+def _run_with_lock(folder: Path, trial: Callable[[], object], wait: bool = True) -> None:
     with graftwork.OutputFolder(folder, "sweep trial", shared=True, wait=wait):
         trial()

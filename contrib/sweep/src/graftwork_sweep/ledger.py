@@ -1,4 +1,4 @@
-"""DIR/sweep.json: which sweep this is, and what the runs themselves do not say about each trial."""
+"""DIR/sweep.json, which identifies the sweep and holds what the trials' own runs do not record."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ FILE = "sweep.json"
 class Trial:
     point: Point
     error: str | None = None
-    """Why its latest turn failed."""
+    """Why its latest attempt failed."""
     turns: int = 0
     """How often `train.minutes` has paused it."""
 
 
 class Ledger:
-    """Use it while `output` is held."""
+    """The contents of sweep.json. Use it only while `output` is locked."""
 
     def __init__(self, output: OutputFolder, identity: dict[str, Any]) -> None:
         self.folder, self._output, self._identity = output.path, output, identity

@@ -8,7 +8,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -21,8 +21,8 @@ from graftwork_sweep.axes import COMPONENTS, Axis, Choices, Interval
 Point = dict[str, str]
 """The values that one trial gives to the settings that vary."""
 
-MOST_TRIALS = 1000
-_LONGEST_NAME = 100
+MAX_TRIALS = 1000
+_MAX_NAME_LENGTH = 100
 _MAY_CHANGE = ("train.minutes", "train.follow_links")
 
 
@@ -67,8 +67,8 @@ class Plan:
             if isinstance(axis, Interval):
                 raise UserError(f"{key}: an interval has no grid. Add --trials N to search it, or list values: a,b,c.")
             values.append(axis.values)
-        if (size := math.prod(map(len, values))) > MOST_TRIALS:
-            raise UserError(f"The grid has {size:,} trials, over {MOST_TRIALS:,}. Narrow it, or add --trials N.")
+        if (size := math.prod(map(len, values))) > MAX_TRIALS:
+            raise UserError(f"The grid has {size:,} trials, over {MAX_TRIALS:,}. Narrow it, or add --trials N.")
         points = [self.effective(dict(zip(self.axes, each, strict=True))) for each in itertools.product(*values)]
         named = {_name(point): point for point in points}
         for point in track(named.values(), "Checking settings", len(named)):
@@ -76,19 +76,20 @@ class Plan:
         return named
 
     def for_search(self) -> Plan:
-        """Validate every choice and every end, with each component; make intervals of whole-number settings whole."""
+        """Validate each choice and interval end with each component, and mark the intervals of integer settings."""
         axes = dict(self.axes)
-        first = {key: next(_extremes(axis)) for key, axis in axes.items()}
+        first = {key: _extremes(axis)[0] for key, axis in axes.items()}
         for key, axis in self.axes.items():
             group = key.partition(".")[0]
-            for chosen in self._choices_of(group) if group != key else [{}]:
+            for chosen in [{group: name} for name in self._swept_components(group) if group != key] or [{}]:
                 for value in _extremes(axis):
                     self._validate(first | chosen | {key: value})
-            if isinstance(axis, Interval) and self._sets_a_whole_number(key, axis, first):
+            if isinstance(axis, Interval) and self._is_an_integer_setting(key, axis, first):
                 axes[key] = replace(axis, whole=True)
         return replace(self, axes=axes)
 
     def effective(self, point: Point) -> Point:
+        """The point without the settings that do not apply to its components."""
         applicable = self._applicable({**self.fixed, **point})
         return {key: value for key, value in point.items() if key in applicable}
 
@@ -102,15 +103,14 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """What must stay the same for trials of different invocations to be comparable. A grid may grow."""
         searching = self.search_seed is not None
+        config = b"".join(map(Path.read_bytes, self.config))
         return {
             "the task": self.task,
             "--data": os.path.abspath(self.data),
             "--val": self.val and os.path.abspath(self.val),
             "--base": os.path.abspath(self.base) if self.base and os.path.exists(self.base) else self.base,
             "--preset": self.preset,
-            "--config": hashlib.sha256(b"".join(map(Path.read_bytes, self.config))).hexdigest()
-            if self.config
-            else None,
+            "--config": hashlib.sha256(config).hexdigest() if self.config else None,
             "--trials": searching,
             "--seed": self.search_seed,
             **{key: value for key, value in self.fixed.items() if key not in _MAY_CHANGE},
@@ -124,30 +124,30 @@ class Plan:
             trial = " ".join(f"{key}={value}" for key, value in self.effective(point).items())
             raise UserError(f"{error}\nThis concerns the trial {trial}. Nothing was trained.") from error
 
-    def _sets_a_whole_number(self, key: str, interval: Interval, first: Point) -> bool:
-        """Told by the settings that change between its ends, since a Hydra variable has no type of its own."""
+    def _is_an_integer_setting(self, key: str, interval: Interval, first: Point) -> bool:
+        """Compare the resolved settings at the interval's two ends, since a Hydra variable has no type of its own."""
         # Which settings a variable reaches may depend on another axis, such as `experiment=short,long`.
         points = [first]
         for other, axis in self.axes.items():
             if isinstance(axis, Choices):
                 points += [first | {other: value} for value in _extremes(axis) if value != first[other]]
         for point in points:
-            with suppress(UserError):  # values may be valid only apart
+            with suppress(UserError):  # two values may each be valid, but not together
                 low, high = (self.resolve(point | {key: end}) for end in _extremes(interval))
-                if _differ_in_a_whole_number(low, high):
+                if _differ_in_an_integer(low, high):
                     return True
         return False
 
-    def _choices_of(self, group: str) -> list[Point]:
+    def _swept_components(self, group: str) -> Sequence[str]:
         axis = self.axes.get(group)
-        return [{group: name} for name in axis.values] if group in COMPONENTS and isinstance(axis, Choices) else [{}]
+        return axis.values if group in COMPONENTS and isinstance(axis, Choices) else ()
 
     def _applicable(self, settings: Point) -> Point:
-        """With `adapter=none,lora adapter.rank=8,16`, the rank is for the trials whose adapter has one."""
+        """Drop other components' settings: with `adapter=none,lora adapter.rank=8,16`, only LoRA trials get a rank."""
 
         def belongs_to_another(key: str) -> bool:
             group, field, *_ = *key.split("."), ""
-            owners = [c[group] for c in self._choices_of(group) if c and field in _fields(group, c[group])]
+            owners = [name for name in self._swept_components(group) if field in _fields(group, name)]
             return bool(owners) and settings[group] not in owners and _is_component(group, settings[group])
 
         return {key: value for key, value in settings.items() if not belongs_to_another(key)}
@@ -160,22 +160,22 @@ def _fields(group: str, name: str) -> frozenset[str]:
 
 
 def _is_component(group: str, name: str) -> bool:
-    """Or else an option of a Hydra config's group of that name."""
+    """False if `name` is instead an option of a Hydra config group that has the same name."""
     return bool(_fields(group, name)) or name in ("none", "null")
 
 
-def _extremes(axis: Axis) -> Iterator[str]:
+def _extremes(axis: Axis) -> Sequence[str]:
+    """The values to validate: both ends of an interval or a range, or else every choice."""
     if isinstance(axis, Interval):
-        yield from (axis.text(axis.low), axis.text(axis.high))
-    else:
-        yield from (axis.values[0], axis.values[-1]) if axis.ordered else axis.values
+        return axis.text(axis.low), axis.text(axis.high)
+    return (axis.values[0], axis.values[-1]) if axis.ordered else axis.values
 
 
-def _differ_in_a_whole_number(one: Any, other: Any) -> bool:
+def _differ_in_an_integer(one: Any, other: Any) -> bool:
     if isinstance(one, dict) and isinstance(other, dict):
-        return any(_differ_in_a_whole_number(one[key], other.get(key)) for key in one)
+        return any(_differ_in_an_integer(one[key], other.get(key)) for key in one)
     if isinstance(one, list) and isinstance(other, list):
-        return any(map(_differ_in_a_whole_number, one, other))
+        return any(map(_differ_in_an_integer, one, other))
     return isinstance(one, int) and isinstance(other, int) and one != other
 
 
@@ -184,14 +184,14 @@ def _described(axis: Axis) -> Any:
 
 
 def spelt_out(point: Point) -> str:
-    return ",".join(f"{key}={value}" for key, value in point.items())
+    return ",".join(f"{key}={value}" for key, value in sorted(point.items()))
 
 
 def _name(point: Point) -> str:
-    """The settings themselves, as far as that is one plain folder name, and no other trial's, on any system."""
-    spelt = spelt_out(dict(sorted(point.items())))
-    parts = [re.sub(r"[^a-z0-9._+-]+", "_", part.lower()) for pair in sorted(point.items()) for part in pair]
-    plain = spelt_out(dict(zip(parts[::2], parts[1::2], strict=True)))[:_LONGEST_NAME].strip(".")
-    return (
-        plain if plain == spelt else f"{plain}-{hashlib.sha256(repr(sorted(point.items())).encode()).hexdigest()[:8]}"
-    )
+    """The trial's folder name: its settings, or where those are not a safe name, a simplified form and a hash."""
+    pairs = sorted(point.items())
+    plain = ",".join("=".join(re.sub(r"[^a-z0-9._+-]+", "_", part.lower()) for part in pair) for pair in pairs)
+    plain = plain[:_MAX_NAME_LENGTH].strip(".")
+    if plain == spelt_out(point):
+        return plain
+    return f"{plain}-{hashlib.sha256(repr(pairs).encode()).hexdigest()[:8]}"

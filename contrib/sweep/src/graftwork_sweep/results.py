@@ -1,4 +1,4 @@
-"""What became of each trial, read from its run, and the ranking."""
+"""Reads each trial's outcome from its run, and ranks the trials."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Result:
     run: Path
     settings: Point
     status: str = "waiting"
-    """Or finished, paused, failed."""
+    """waiting, finished, paused or failed."""
     error: str | None = None
     monitor: str | None = None
     higher_is_better: bool = False
@@ -43,7 +43,7 @@ def read_result(run: Path, trial: Trial, settings: Point) -> Result:
         try:
             manifest = folder.manifest()
             result.fingerprint = manifest["data"]["fingerprint"]
-            if manifest["status"] == "finished":  # perhaps by a `resume` of the user's own
+            if manifest["status"] == "finished":  # perhaps because the user resumed it by hand
                 result.status, result.error = "finished", None
             elif trial.turns:
                 result.status = "paused"
@@ -86,7 +86,7 @@ def as_json(ranking: Sequence[tuple[int | None, Result]]) -> list[dict[str, Any]
 def as_table(ranking: Sequence[tuple[int | None, Result]]) -> str:
     results = [result for _, result in ranking]
     monitor = results[0].monitor or "metric"
-    named_by_settings = all(r.run.name == spelt_out(dict(sorted(r.settings.items()))) for r in results)
+    named_by_settings = all(r.run.name == spelt_out(r.settings) for r in results)
     keys = [] if named_by_settings else list(dict.fromkeys(key for result in results for key in result.settings))
     rows = [["rank", monitor, "step", "status", *keys, "trial"]]
     for place, result in ranking:

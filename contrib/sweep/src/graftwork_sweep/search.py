@@ -9,7 +9,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from graftwork_sweep.axes import Axis, Interval
+from graftwork_sweep.axes import Axis, Choices, Interval
 from graftwork_sweep.plan import Plan, Point
 
 RANDOM_TRIALS = 5
@@ -29,7 +29,7 @@ def propose(plan: Plan, history: Sequence[tuple[Point, float]]) -> Point | None:
             drawn = {key: _to_optuna(axis, point[key]) for key, axis in axes.items()}
             study.add_trial(optuna.trial.create_trial(params=drawn, distributions=distributions, value=cost))
         for attempt in range(_ATTEMPTS):
-            seed = hash((plan.search_seed or 0, len(history), attempt)) % 2**32  # of integers, the same in any process
+            seed = hash((plan.search_seed or 0, len(history), attempt)) % 2**32  # integers hash alike in any process
             startup = RANDOM_TRIALS if attempt < _GUIDED_ATTEMPTS else _ATTEMPTS + len(history)
             study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup)
             drawn = study.ask(distributions).params
@@ -42,7 +42,7 @@ def propose(plan: Plan, history: Sequence[tuple[Point, float]]) -> Point | None:
 
 
 def _distribution(axis: Axis) -> BaseDistribution:
-    if not isinstance(axis, Interval):
+    if isinstance(axis, Choices):
         return (
             IntDistribution(0, len(axis.values) - 1) if axis.ordered else CategoricalDistribution(sorted(axis.values))
         )

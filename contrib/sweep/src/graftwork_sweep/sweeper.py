@@ -1,4 +1,4 @@
-"""Giving each trial its turn."""
+"""Runs the trials, one after another."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Sweeper:
                 break
             name = f"trial-{len(trials) + 1:03}"
             self.ledger.add({name: point})
-            results.append(self._turn(name, f"{len(trials)} of {count}", may_go_on=True))
+            results.append(self._turn(name, f"{len(trials)} of {count}", may_continue=True))
         return results
 
     def _continue(self, names: list[str], count: int) -> list[Result]:
@@ -48,20 +48,20 @@ class Sweeper:
             log.info("%d of %d trials are finished already.", finished, count)
         for position, name in enumerate(names):
             if (status := results[position].status) != "finished":
-                may_go_on = status == "failed" or self.ledger.trials[name].turns <= fewest
-                results[position] = self._turn(name, f"{position + 1} of {count}", may_go_on)
+                may_continue = status == "failed" or self.ledger.trials[name].turns <= fewest
+                results[position] = self._turn(name, f"{position + 1} of {count}", may_continue)
         return results
 
-    def _turn(self, name: str, position: str, may_go_on: bool) -> Result:
+    def _turn(self, name: str, position: str, may_continue: bool) -> Result:
         trial, run = self.ledger.trials[name], self.ledger.folder / name
         heading = " ".join(f"{key}={value}" for key, value in self.plan.effective(trial.point).items())
         failure: Failure | None
         try:
             minutes = self.plan.resolve(trial.point)["train"]["minutes"]
-        except UserError as error:  # a search may draw values that are valid only apart
+        except UserError as error:  # a search may draw values that are each valid, but not together
             failure = Failure(str(error).splitlines()[0], f"{error}\n")
         else:
-            if minutes and not may_go_on:
+            if minutes and not may_continue:
                 return self._result(name)
             log.info("Trial %s: %s", position, heading)
             resume = functools.partial(graftwork.resume, run, settings={"train.minutes": minutes})
