@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,22 +21,28 @@ def softmax() -> nn.Module:
     return nn.Softmax(dim=-1)
 
 
-class SwiGLU(nn.Module):
+class _GatedUnit(nn.Module):
+    """Splits the last axis into halves `a, b`, and returns `function(a) * b`."""
+
+    function: Callable[[Tensor], Tensor]
+
     def forward(self, inputs: Tensor) -> Tensor:
-        gate, value = _halves(inputs)
-        return F.silu(gate) * value
+        if inputs.shape[-1] % 2:
+            raise ValueError(f"A gated unit halves the last axis, whose width {inputs.shape[-1]} is odd. Make it even.")
+        gate, value = inputs.chunk(2, dim=-1)
+        return self.function(gate) * value
 
 
-class GeGLU(nn.Module):
-    def forward(self, inputs: Tensor) -> Tensor:
-        gate, value = _halves(inputs)
-        return F.gelu(gate) * value
+class SwiGLU(_GatedUnit):
+    function = staticmethod(F.silu)
 
 
-class ReGLU(nn.Module):
-    def forward(self, inputs: Tensor) -> Tensor:
-        gate, value = _halves(inputs)
-        return F.relu(gate) * value
+class GeGLU(_GatedUnit):
+    function = staticmethod(F.gelu)
+
+
+class ReGLU(_GatedUnit):
+    function = staticmethod(F.relu)
 
 
 class Sparsemax(nn.Module):
@@ -58,19 +66,13 @@ class Entmax15(nn.Module):
         means = ordered.cumsum(-1) / sizes
         squares = (1 - ordered.square().cumsum(-1)) / sizes + means.square()
         last = _last_in_support(ordered, means - squares.clamp(min=0).sqrt())
-        # The root is taken again of the chosen k alone: where it is 0 for another k, its gradient is NaN.
+        # Take the square root again, only for the chosen k: where another k's is 0, its gradient would be NaN.
         threshold = means.gather(-1, last) - squares.gather(-1, last).sqrt()
         return F.relu(scores - threshold).square().to(inputs.dtype)
 
 
-def _halves(inputs: Tensor) -> tuple[Tensor, ...]:
-    if inputs.shape[-1] % 2:
-        raise ValueError(f"A gated unit halves the last axis, whose width {inputs.shape[-1]} is odd. Make it even.")
-    return inputs.chunk(2, dim=-1)
-
-
 def _shifted_scores(inputs: Tensor) -> Tensor:
-    """Scores in at least fp32, the largest at 0. Any below -2 gets no weight, so a mask's -inf can be made finite."""
+    """Scores in at least fp32, with the maximum at 0. Those below -2 get no weight, so -inf can safely be clamped."""
     scores = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
     return (scores - scores.detach().amax(-1, keepdim=True)).clamp(min=-4)
 

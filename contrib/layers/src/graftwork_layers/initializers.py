@@ -1,4 +1,4 @@
-"""Initializers by name: torch's, fitted to biases and linear weights where torch refuses those."""
+"""Initializers by name. They are torch's, extended to the biases and linear weights that torch refuses."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def initialize(tensor: Tensor, initializer: Initializer) -> Tensor:
 
 
 def dirac(tensor: Tensor, groups: int = 1) -> None:
-    """A linear weight is a convolution's with a kernel of 1."""
+    """Treats a linear weight as a convolution with a kernel size of 1."""
     init.dirac_(tensor[..., None] if tensor.ndim == 2 else tensor, groups)
 
 

@@ -67,8 +67,8 @@ def collect_losses(module: nn.Module) -> dict[str, Tensor]:
 
 def output_shape(module: nn.Module, input_shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Size:
     """Find the output shape for one example. Modes, statistics, losses and random generators are left unchanged."""
-    held = next(itertools.chain(module.parameters(), module.buffers()), None)
-    device = torch.device("cpu") if held is None else held.device
+    any_tensor = next(itertools.chain(module.parameters(), module.buffers()), None)
+    device = torch.device("cpu") if any_tensor is None else any_tensor.device
     modes = {inner: inner.training for inner in module.modules()}
     losses = {inner: inner._losses for inner in modes if isinstance(inner, Layer)}
     accelerators = [device] if device.type == "cuda" else []
@@ -77,7 +77,7 @@ def output_shape(module: nn.Module, input_shape: Sequence[int], dtype: torch.dty
         for layer in losses:
             layer._losses = {}
         with torch.random.fork_rng(accelerators), torch.no_grad():
-            # Two, so that a squeezed batch axis would show. As integers they are 0, an id of any vocabulary.
+            # A batch of two shows if the batch axis gets squeezed. As integers the inputs are 0, a valid id anywhere.
             output = module(torch.rand(2, *input_shape).to(device, dtype))
     finally:
         for inner, training in modes.items():
