@@ -1,6 +1,7 @@
 """Routes that a plugin adds."""
 
 import asyncio
+import base64
 import re
 import threading
 import time
@@ -89,3 +90,20 @@ def test_a_stream_raises_the_error_of_its_work_after_the_earlier_pieces(served_r
     with service, pytest.raises(UserError, match="that is all"):
         asyncio.run(collect(service))
     assert pieces == ["first"]
+
+
+def test_a_stream_takes_an_uploaded_file_and_deletes_it_afterwards(served_run):
+    image = b"\x89PNG\r\n\x1a\n" + bytes(20)
+
+    def read(row, options, send):
+        path = Path(row["reference_clip"])
+        send((path, path.read_bytes()))
+
+    async def collect(service, clip):
+        return [piece async for piece in service.stream(connected(), read, {"reference_clip": clip}, {})]
+
+    with Service(graftwork.load(served_run("echo")), [], Limits()) as service:
+        ((path, content),) = asyncio.run(collect(service, f"data:image/png;base64,{base64.b64encode(image).decode()}"))
+        assert content == image and not path.exists()
+        with pytest.raises(UserError, match="names a file"):
+            asyncio.run(collect(service, str(path)))

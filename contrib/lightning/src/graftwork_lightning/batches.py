@@ -21,17 +21,17 @@ from graftwork_lightning.values import digest
 @contextmanager
 def seeded(*parts: int | str) -> Iterator[None]:
     """Seed the CPU's global generators from `parts`, and restore them afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     seed = int(digest(parts), 16)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
     try:
-        with torch.random.fork_rng([]):
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            yield
+        yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
 
 
 class Loading(Dataset[Any]):

@@ -43,7 +43,8 @@ class Summary:
         self.checkpoints = folder.checkpoints()
         is_readable = all(files.may_read(checkpoint / "state.json") for checkpoint in self.checkpoints.values())
         best = folder.best() if is_readable else None
-        self.best_step, self.best_value = best or (None, None)
+        self.best_step: int | None = best[0] if best else None
+        self.best_value: float | None = best[1] if best else None
         self.curves: dict[tuple[str, str], Curve] = {}
         """By split and name."""
         self.latest: Row = {}
