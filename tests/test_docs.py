@@ -55,4 +55,4 @@ def test_the_tutorials_commands_work(tmp_path):
             output += done.stdout
     assert re.search(r"^spot +graftwork-spot", output, re.MULTILINE)
     assert "1 passed" in output
-    assert output.count('{"id": "1", "peak": 1}') == 2
+    assert output.count('{"id": "1", "answer": 1}') == 2
