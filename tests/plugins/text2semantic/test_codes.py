@@ -6,26 +6,26 @@ from jobs.speech import say, write_corpus
 from jobs.text2semantic import MODEL
 
 from graftwork import UserError
-from graftwork_text2semantic.codes import encode_takes, ready_codes, unigram_entropy
+from graftwork_text2semantic.codes import encode_takes, read_codes, unigram_entropy
 
 READY = MODEL | {"task.codebook_size": 8, "train.steps": 0}
 
 
 def test_lists_and_files_are_read_alike(tmp_path):
     np.save(tmp_path / "batch.npy", np.array([[[1, 2, 3], [4, 5, 6]]], np.uint16))
-    assert ready_codes([1, 2, 3], None, 8).tolist() == [[1], [2], [3]]
+    assert read_codes([1, 2, 3], None, 8).tolist() == [[1], [2], [3]]
     for given in ([[1, 2, 3], [4, 5, 6]], str(tmp_path / "batch.npy")):
-        assert ready_codes(given, 2, 8).tolist() == [[1, 4], [2, 5], [3, 6]]
+        assert read_codes(given, 2, 8).tolist() == [[1, 4], [2, 5], [3, 6]]
 
 
 def test_whole_floats_are_codes(tmp_path):
     np.save(tmp_path / "floats.npy", np.array([1, 2, 3], np.float32))
     for given in ([1.0, 2, 3.0], str(tmp_path / "floats.npy")):
-        codes = ready_codes(given, None, 8)
+        codes = read_codes(given, None, 8)
         assert (codes.tolist(), codes.dtype) == ([[1], [2], [3]], np.int64)
     for given in ([1.0, 2.5], [float("nan")], [float("inf")], [1.0, True], 1.0):
         with pytest.raises(UserError, match="whole numbers"):
-            ready_codes(given, None, 8)
+            read_codes(given, None, 8)
 
 
 def test_every_bad_row_is_named_with_its_line(cli, tmp_path):

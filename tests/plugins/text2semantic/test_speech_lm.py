@@ -1,3 +1,4 @@
+import functools
 import json
 from argparse import Namespace
 
@@ -11,6 +12,7 @@ from jobs.speech import write_corpus
 from jobs.speech_lm import byte_tokenizer, job, write_base
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import graftwork_hf
 from graftwork import UserError
 from graftwork_text2semantic.sampling import SamplingOptions
 from graftwork_text2semantic.speaking import Request
@@ -96,7 +98,7 @@ def test_full_training_learns_interleaved_codes_and_stops(name, write_codes, tra
 
 
 @pytest.mark.parametrize("name", ["tied", "gpt2"])
-def test_generation_is_the_same_without_the_cache_and_alone(name, write_codes, train, tmp_path):
+def test_generation_is_the_same_without_the_cache_and_alone(name, write_codes, train, tmp_path, monkeypatch):
     run = train("speech-lm", write_codes()[0], LORA, base=base(tmp_path, name))
     task, none = run.task, np.zeros((0, 2), np.int64)
     requests = [
@@ -105,26 +107,27 @@ def test_generation_is_the_same_without_the_cache_and_alone(name, write_codes, t
         Request(task.prompt("cabcab", ""), 0, none, 5),
     ]
 
-    def speak(some, seed=0, **more):
+    def speak(some, seed=0):
         options = SamplingOptions(seed=seed, repetition_penalty=1.2)
-        return [(s.codes.tolist(), s.stopped) for s in generate(run.model, task.vocabulary, some, options, 160, **more)]
+        return [(s.codes.tolist(), s.stopped) for s in generate(run.model, task.vocabulary, some, options, 160)]
 
     together = speak(requests)
-    assert together == speak(requests, use_cache=False) == [speak([r])[0] for r in requests] != speak(requests, 1)
+    assert together == [speak([r])[0] for r in requests] != speak(requests, 1)
+    monkeypatch.setattr(graftwork_hf, "generate", functools.partial(graftwork_hf.generate, use_cache=False))
+    assert together == speak(requests)
     assert all(0 < len(frames) <= request.limit for (frames, _), request in zip(together, requests, strict=True))
 
 
-@pytest.mark.parametrize(
-    ("change", "tolerance"),
-    [({"train.recompute": True}, 1e-6), ({"train.precision": "bf16"}, 0.05), ({"train.precision": "fp16"}, 0.05)],
-)
-def test_recomputing_and_16_bits_give_the_same_step(change, tolerance, write_codes, train, tmp_path):
+def test_recomputing_and_16_bits_give_the_same_step(write_codes, train, tmp_path):
+    def first_step(change):
+        line = list(train("speech-lm", data, LORA | {"train.steps": 1} | change, base=folder).metrics())[-1]
+        return [line["loss"], line["grad_norm"]]
+
     folder, (data, _) = base(tmp_path, "tied"), write_codes()
-    plain, other = (
-        list(train("speech-lm", data, LORA | {"train.steps": 1} | own, base=folder).metrics())[-1]
-        for own in ({}, change)
-    )
-    assert [other["loss"], other["grad_norm"]] == pytest.approx([plain["loss"], plain["grad_norm"]], tolerance)
+    plain = first_step({})
+    assert first_step({"train.recompute": True}) == pytest.approx(plain, 1e-6)
+    assert first_step({"train.precision": "bf16"}) == pytest.approx(plain, 0.05)
+    assert first_step({"train.precision": "fp16"}) == pytest.approx(plain, 0.05)
 
 
 def test_recordings_become_speech_and_the_run_is_a_base(train, tmp_path):

@@ -35,6 +35,23 @@ def untrained(form):
     return model, layout
 
 
+class WithoutCache:
+    """Stands in for the decoder, and runs the training stack on each whole sequence at every step."""
+
+    def __init__(self, stack, compile):
+        self.stack, self.cache, self.inputs = stack, self, None
+
+    def __call__(self, states, packing):
+        new = packing.split(states)
+        self.inputs = [torch.cat(pair) for pair in zip(self.inputs, new, strict=True)] if self.inputs else new
+        rows, whole = pack(self.inputs)
+        outputs = whole.split(self.stack(rows, whole))
+        return torch.cat([output[-length:] for output, length in zip(outputs, packing.lengths, strict=True)])
+
+    def keep(self, rows, index):
+        self.inputs = [self.inputs[row] for row in rows]
+
+
 @pytest.fixture(scope="module")
 def voice(tmp_path_factory):
     folder = tmp_path_factory.mktemp("voice")
@@ -54,7 +71,7 @@ def test_conformance(tmp_path):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("guidance", [1, 2.5])
 def test_generation_is_the_same_without_the_cache_and_alone(form, guidance, monkeypatch):
-    monkeypatch.setattr("graftwork_hf.decoding._LEAST_CAPACITY", 2)
+    monkeypatch.setattr("graftwork_hf.decoding._MIN_CAPACITY", 2)
     model, layout = untrained(form)
     none = np.zeros((0, layout.rows or 1), np.int64)
     requests = [
@@ -64,14 +81,16 @@ def test_generation_is_the_same_without_the_cache_and_alone(form, guidance, monk
     ]
     options = SamplingOptions(temperature=0.9, repetition_penalty=1.3, seed=3)
 
-    def speak(some, options=options, **more):
-        return [(s.codes.tolist(), s.stopped) for s in generate(model, layout, some, options, guidance, **more)]
+    def speak(some, options=options):
+        return [(s.codes.tolist(), s.stopped) for s in generate(model, layout, some, options, guidance)]
 
     together = speak(requests)
-    assert together == speak(requests, use_cache=False) == [speak([request])[0] for request in requests]
+    assert together == [speak([request])[0] for request in requests]
     assert together != speak(requests, SamplingOptions(temperature=0.9, repetition_penalty=1.3, seed=4))
     assert all(0 <= code < 8 for frames, _ in together for frame in frames for code in frame)
     assert max(len(frames) for frames, _ in together) > 2
+    monkeypatch.setattr("graftwork_text2semantic.llama.generation.Decoder", WithoutCache)
+    assert together == speak(requests)
 
 
 def test_guidance_0_ignores_the_text():

@@ -1,4 +1,4 @@
-"""A run's codes: their shape, precomputed ones from a row, and the codec that makes the others."""
+"""A run's codebooks: reading precomputed codes, choosing the codec, and encoding clips."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Codebooks:
         return cls(**assets.load("codebooks"))
 
 
-def ready_codes(given: Any, count: int | None, size: int | None) -> np.ndarray:
+def read_codes(given: Any, count: int | None, size: int | None) -> np.ndarray:
     """A list, a list per codebook, or the path of a .npy file of either -> [frames, codebooks]."""
     if isinstance(given, str):
         try:
@@ -39,7 +39,7 @@ def ready_codes(given: Any, count: int | None, size: int | None) -> np.ndarray:
     while isinstance(given, list) and len(given) == 1 and isinstance(given[0], list):
         given = given[0]  # a batch of one, as codecs give it
     books = given if isinstance(given, list) and given and all(isinstance(b, list) for b in given) else [given]
-    if not all(map(_is_whole, books)):
+    if not all(map(_are_integers, books)):
         raise UserError("the codes must be whole numbers: one list, or a list per codebook. Write them so.")
     if len(lengths := sorted(set(map(len, books)))) > 1:
         raise UserError(
@@ -63,8 +63,8 @@ def ready_codes(given: Any, count: int | None, size: int | None) -> np.ndarray:
     return np.array(books, np.int64).T
 
 
-def _is_whole(book: Any) -> bool:
-    """17.0 counts: data frames and float arrays write codes so."""
+def _are_integers(book: Any) -> bool:
+    """17.0 counts as an integer, because data frames and float arrays store codes that way."""
     if not isinstance(book, list):
         return False
     kinds = set(map(type, book))
@@ -75,11 +75,11 @@ def fit_codes(
     assets: Assets,
     settings: Any,
     examples: Iterable[Example],
-    known_base: bool = False,
+    base_knows_codes: bool = False,
     kmeans_codebooks: int | None = None,
-    usual_codec: str | None = None,
+    default_codec: str | None = None,
 ) -> Codebooks:
-    """Choose the run's codebooks and codec, keeping the base model's. `known_base`: it was trained on codes."""
+    """Choose the run's codebooks and codec. If the base model has them, they are kept."""
     inherited = Codebooks.load(assets) if "codebooks" in assets else None
     if inherited and settings.codebook_size not in (None, inherited.size):
         raise UserError(f"task.codebook_size: the base model has {inherited.size:,} codes in a codebook. Leave it out.")
@@ -90,15 +90,16 @@ def fit_codes(
             )
         return inherited
 
-    counts: Counter[int] = Counter()
-    places: dict[str, str] = {}  # the first row of each kind
+    counts: Counter[int] = Counter()  # how many rows of precomputed codes have each number of codebooks
+    places: dict[str, str] = {}  # the first row with codes, and the first with audio
     for example in examples:
         places.setdefault("codes" if "codes" in example.values else "audio", example.place)
         if "codes" in example.values:
             counts[example.values["codebooks"]] += 1
-    asked = None if settings.codebooks is None else max(1, settings.codebooks)
-    count = inherited.count if inherited else asked or next((each for each, _ in counts.most_common(1)), None)
-    size = inherited.size if inherited else settings.codebook_size
+    count = settings.codes_in_frame or max(counts, key=counts.__getitem__, default=None)
+    size = settings.codebook_size
+    if inherited:
+        count, size, base_knows_codes = inherited.count, inherited.size, True
 
     if settings.codec is None and "audio" not in places:
         if count is None or size is None:
@@ -108,12 +109,12 @@ def fit_codes(
             )
         codebooks = Codebooks(count, size)
     else:
-        name = settings.codec or usual_codec or ("kmeans-pitch" if settings.is_aligned else "kmeans")
+        name = settings.codec or default_codec or ("kmeans-pitch" if settings.is_aligned else "kmeans")
         if name in ("kmeans", "kmeans-pitch"):
             count = count or kmeans_codebooks
         codec = make_codec(CodecRequest(name, count, size, settings.mel), examples, assets)
-        if codec.fitted and (inherited or known_base or "codes" in places):
-            whose = "the base model has learned" if inherited or known_base else f"{places['codes']} has"
+        if codec.fitted and (base_knows_codes or "codes" in places):
+            whose = "the base model has learned" if base_knows_codes else f"{places['codes']} has"
             raise UserError(
                 f"task.codec: {whose} codes that a newly fitted {name} codec would not match. "
                 "Name the codec that made them, or give every row precomputed codes."
@@ -125,7 +126,10 @@ def fit_codes(
 
 
 def encode_takes(codec: Codec, clips: Sequence[np.ndarray], takes: int) -> list[np.ndarray]:
-    """For each clip [frames, takes, codebooks]. Begun a fraction of a frame later, the same sound has other codes."""
+    """Encode each clip `takes` times, a fraction of a frame apart, which gives different codes for the same sound.
+
+    Returns [frames, takes, codebooks] for each clip.
+    """
     shifts = [codec.hop * take // takes for take in range(takes)]
     shifted = []
     for samples in clips:
@@ -135,15 +139,15 @@ def encode_takes(codec: Codec, clips: Sequence[np.ndarray], takes: int) -> list[
     return [np.stack(codes[start : start + takes], 1) for start in range(0, len(codes), takes)]
 
 
-def frame_places(ends: np.ndarray, frames: int, takes: int) -> np.ndarray:
+def units_of_frames(ends: np.ndarray, frames: int, takes: int) -> np.ndarray:
     """Where each unit ends, counted in frames [units] -> the unit in the middle of each frame [frames, takes]"""
     middles = np.arange(frames)[:, None] + 0.5 + np.arange(takes) / takes
     places = np.searchsorted(ends[:-1], middles, "right")
-    places[0] = 0  # speaking always starts on the opening pause
+    places[0] = 0  # synthesis always starts on the opening pause
     return places
 
 
 def unigram_entropy(codes: np.ndarray) -> float:
-    """[frames, codebooks] -> the nats that a code costs a model that knows only how common each is."""
+    """[frames, codebooks] -> the loss, in nats, of a model that knows only how common each code is."""
     shares = [np.unique(book, return_counts=True)[1] / len(book) for book in codes.T]
     return float(np.mean([-(share * np.log(share)).sum() for share in shares]))

@@ -26,23 +26,15 @@ class SamplingOptions(graftwork_hf.SamplingOptions):
     seed: int = setting(0, "The same seed and row give the same speech.", ge=0, lt=2**63)
 
 
-def guided(logits: Tensor, guidance: float) -> Tensor:
-    """Classifier-free guidance. Unless it is 1, `logits` has the B rows with their text, and then those without."""
-    if guidance == 1:
-        return logits
-    given, without = logits.float().chunk(2)
-    return without + guidance * (given - without)
-
-
 class CodeSampler(graftwork_hf.Sampler):
-    """Chooses for the B rows of a batch."""
+    """Samples codes for the B rows of a batch, and decides when each row ends."""
 
     def __init__(self, prompts: Sequence[np.ndarray], options: SamplingOptions, device: torch.device) -> None:
         super().__init__(prompts, options, device)
-        # A low temperature would starve an end that is likely over several frames but the likeliest at none.
-        # So the length is drawn by its own distribution function: as it is at temperature 1, its median at 0.
+        # At a low temperature, an end that is likely over several frames but never the likeliest token would not come.
+        # So the length is drawn by inverting its cumulative distribution: exactly at temperature 1, the median at 0.
         self._end_below = 0.5 + min(options.temperature, 1) * (self.uniform() - 0.5)
-        self._going_on = torch.ones_like(self._end_below)
+        self._continue_probability = torch.ones_like(self._end_below)
 
     def draw(self, logits: Tensor, seen: Tensor) -> Tensor:
         """logits [B, C] over valid codes alone, seen [B, frames] of this codebook -> [B]"""
@@ -54,10 +46,10 @@ class CodeSampler(graftwork_hf.Sampler):
 
     def ends(self, end: Tensor, others: Tensor) -> Tensor:
         """Whether each row has ended, given the logits of its end token [B] and of all other valid tokens [B, C]."""
-        self._going_on *= (others.float().logsumexp(1) - end.float()).sigmoid()
-        return self._going_on < self._end_below
+        self._continue_probability *= (others.float().logsumexp(1) - end.float()).sigmoid()
+        return self._continue_probability < self._end_below
 
     def keep(self, rows: list[int]) -> None:
         super().keep(rows)
         index = to_device(torch.tensor(rows), self.device)
-        self._end_below, self._going_on = self._end_below[index], self._going_on[index]
+        self._end_below, self._continue_probability = self._end_below[index], self._continue_probability[index]

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from graftwork import (
-    setting,
-)
+from graftwork import setting
 from graftwork_audio.judging import VoiceSettings
 from graftwork_audio.languages import Language
 from graftwork_audio.lexicon import LexiconOptions
@@ -58,6 +56,11 @@ class SpeakingSettings(TeacherSettings, VoiceSettings):
         le=64,
     )
     samples: int = setting(4, "How many validation texts each evaluation synthesises into RUN/media.", ge=0)
+
+    @property
+    def codes_in_frame(self) -> int | None:
+        """With `codebooks=0`, a frame still has one code, in the text row."""
+        return 1 if self.codebooks == 0 else self.codebooks
 
     @property
     def is_aligned(self) -> bool:

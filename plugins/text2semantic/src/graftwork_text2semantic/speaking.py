@@ -1,4 +1,4 @@
-"""Speaking with a trained model: predictions and evaluation samples."""
+"""Synthesis with a trained model, for predictions and for evaluation samples."""
 
 from __future__ import annotations
 
@@ -14,16 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graftwork import (
-    Context,
-    Dataset,
-    Evaluation,
-    Item,
-    Output,
-    Record,
-    UserError,
-)
+from graftwork import Context, Dataset, Evaluation, Item, Output, Record, UserError
 from graftwork_audio.codecs.base import Codec, CodecRequest, make_codec, stored_codec
+from graftwork_audio.demo import VOICES
 from graftwork_audio.judging import JudgeOptions, spread_over
 from graftwork_audio.lexicon import refuse_phonemes
 from graftwork_audio.prompts import (
@@ -37,7 +30,7 @@ from graftwork_audio.prompts import (
 )
 from graftwork_audio.speakers import Speakers
 from graftwork_audio.waves import load_audio, wav_bytes
-from graftwork_text2semantic.codes import ready_codes
+from graftwork_text2semantic.codes import read_codes
 from graftwork_text2semantic.pace import Pace
 from graftwork_text2semantic.reading import NO_SPEAKER, ReadingTask
 from graftwork_text2semantic.settings import SpeakingOptions
@@ -51,6 +44,8 @@ _ALIGNED_SAMPLING = {"temperature": 0.3}
 
 @dataclass(frozen=True)
 class Request:
+    """One sentence to synthesise."""
+
     prompt: np.ndarray
     speaker: int
     """A row of the speaker table, or `NO_SPEAKER`."""
@@ -66,7 +61,7 @@ class Speech:
     codes: np.ndarray
     """[frames, codebooks], without the reference."""
     stopped: bool
-    """Whether the model ended it, not the limit."""
+    """Whether the model stopped by itself, instead of being cut off at the limit."""
     fault: str = ""
     """What its alignment shows to be wrong."""
 
@@ -87,10 +82,10 @@ class SpeakingTask(ReadingTask):
 
     @abstractmethod
     def generate(self, model: Any, requests: list[Request], options: Any) -> list[Speech]:
-        """One batch."""
+        """Synthesise one batch."""
 
     @property
-    def usual_sampling(self) -> Mapping[str, Any]:
+    def default_sampling(self) -> Mapping[str, Any]:
         """Overrides the defaults of the sampling options."""
         return _ALIGNED_SAMPLING if self.settings.is_aligned else {}
 
@@ -105,16 +100,18 @@ class SpeakingTask(ReadingTask):
     def evaluate(self, model: Any, dataset: Dataset, context: Context) -> Evaluation:
         if not context.is_main:
             return Evaluation()
-        codec, judged = self.codec, Evaluation()
+        codec = self.codec
+        scored = Evaluation()
         if codec:
 
             def say(items: list[Item]) -> Iterator[np.ndarray]:
-                return (codec.decode(speech.codes, context.options) for speech in self._retell(model, items))
+                return (codec.decode(speech.codes, context.options) for speech in self._resynthesise(model, items))
 
             is_phonetic = self.settings.front_end == "ipa"
-            judged = self._judge.evaluate(dataset, context, say, codec.sample_rate, self.language, is_phonetic)
-        media, items = dict(judged.media), spread_over(dataset, 0 if context.final else self.settings.samples)
-        for number, (item, speech) in enumerate(zip(items, self._retell(model, items), strict=True)):
+            scored = self._judge.evaluate(dataset, context, say, codec.sample_rate, self.language, is_phonetic)
+        media = dict(scored.media)
+        items = spread_over(dataset, 0 if context.final else self.settings.samples)
+        for number, (item, speech) in enumerate(zip(items, self._resynthesise(model, items), strict=True)):
             media[f"text-{number}.txt"] = item["text"].encode(errors="replace")
             for name, codes in (("said", speech.codes), ("original", item["codes"][:, 0])):
                 if codec:
@@ -122,9 +119,9 @@ class SpeakingTask(ReadingTask):
                 else:
                     media[f"{name}-{number}.json"] = json.dumps(codes.T.tolist()).encode()
         self.unload_codec()
-        return Evaluation(judged.metrics, media)
+        return Evaluation(scored.metrics, media)
 
-    def _retell(self, model: Any, items: list[Item]) -> Iterator[Speech]:
+    def _resynthesise(self, model: Any, items: list[Item]) -> Iterator[Speech]:
         requests = []
         for item in items:
             units = np.array(item.get("units", NO_UNITS))
@@ -133,21 +130,22 @@ class SpeakingTask(ReadingTask):
         return self._in_batches(model, requests, self.PredictOptions())
 
     def _in_batches(self, model: Any, requests: list[Request], options: Any) -> Iterator[Speech]:
-        usual = {name: value for name, value in self.usual_sampling.items() if name not in options.model_fields_set}
-        options = options.model_copy(update=usual)
+        defaults = {
+            name: value for name, value in self.default_sampling.items() if name not in options.model_fields_set
+        }
+        options = options.model_copy(update=defaults)
         for start in range(0, len(requests), options.batch_size):
-            yield from self._with_retries(model, requests[start : start + options.batch_size], options)
+            yield from self._with_retries(model, requests[start : start + options.batch_size], options, _RETRIES)
 
-    def _with_retries(self, model: Any, requests: list[Request], options: Any) -> list[Speech]:
+    def _with_retries(self, model: Any, requests: list[Request], options: Any, retries: int) -> list[Speech]:
+        """A sentence whose alignment shows a fault is synthesised again, with the next seed."""
         speeches = self.generate(model, requests, options)
-        for attempt in range(1, 1 + _RETRIES):
-            faulty = [row for row, speech in enumerate(speeches) if speech.fault]
-            if not faulty or not options.temperature:
-                break
-            reseeded = options.model_copy(update={"seed": options.seed + attempt})
-            for row, speech in zip(faulty, self.generate(model, [requests[r] for r in faulty], reseeded), strict=True):
-                speeches[row] = speech
-        return speeches
+        faulty = [request for request, speech in zip(requests, speeches, strict=True) if speech.fault]
+        if not (faulty and retries and options.temperature):
+            return speeches
+        reseeded = options.model_copy(update={"seed": options.seed + 1})
+        again = self._with_retries(model, faulty, reseeded, retries - 1)
+        return [again.pop(0) if speech.fault else speech for speech in speeches]
 
     def predict(self, model: Any, rows: Sequence[Record], options: Any) -> Iterator[Output]:
         codec = self._codec_for(options.codec)
@@ -158,46 +156,53 @@ class SpeakingTask(ReadingTask):
         if options.reference and options.reference_text:
             reference(str(options.reference))
         # Every row is checked before any is synthesised.
-        texts, pauses = [self._requests(row, options, reference) for row in rows], [read_pause(row) for row in rows]
+        texts = [self._sentences(row, options, reference) for row in rows]
+        pauses = [read_pause(row) for row in rows]
         spoken = self._in_batches(model, [sentence.request for text in texts for sentence in text], options)
         for row, text, pause in zip(rows, texts, pauses, strict=True):
-            requests, speeches = [sentence.request for sentence in text], list(itertools.islice(spoken, len(text)))
-            if cut := [request for request, speech in zip(requests, speeches, strict=True) if not speech.stopped]:
+            speeches = list(itertools.islice(spoken, len(text)))
+            if cut := [len(speech.codes) for speech in speeches if not speech.stopped]:
                 log.warning(
                     "%s: the model had not stopped after %d frames, so the speech is cut there. "
                     "%s, or train for longer.",
                     row.place,
-                    cut[0].limit,
-                    "Raise max_frames" if cut[0].limit == options.max_frames else "Shorten the text",
+                    cut[0],
+                    "Raise max_frames" if cut[0] == options.max_frames else "Shorten the text",
                 )
-            for fault in (speech.fault for speech in speeches if speech.fault):
-                log.warning(
-                    "%s: the model %s. Listen to it, and try another seed or train for longer.", row.place, fault
-                )
+            for speech in speeches:
+                if speech.fault:
+                    advice = "Listen to it, and try another seed or train for longer."
+                    log.warning("%s: the model %s. %s", row.place, speech.fault, advice)
             yield self._output(text, speeches, pause, codec, options)
 
     def split_row(self, row: Record, options: Any) -> list[dict[str, Any]]:
-        # Encoding the reference would run a model. Whatever it leaves no room for is refused when it is spoken.
-        text = self._requests(row, options, lambda path: self._no_codes())
+        # Encoding the reference would run a model. A sentence that does not fit beside it is refused later instead.
+        text = self._sentences(row, options, lambda path: self._no_codes())
         return sentence_rows(row, [sentence.text for sentence in text], [sentence.pause for sentence in text])
 
-    def _requests(self, row: Record, options: Any, reference: Any) -> list[_Sentence]:
-        own = bool(row.text("reference") or row.text("reference_text"))
-        path = _beside(row.place, row.text("reference")) if own else options.reference and str(options.reference)
-        transcript = row.text("reference_text") if own else options.reference_text
-        is_named = bool(row.text("speaker") or options.speaker)
-        unnamed = len(self.speakers) > 1 and not is_named and (bool(path) or not self.names_speakers)
-        text, speaker = read_prompt(row, Speakers([]) if unnamed else self.speakers, options.speaker)
-        speaker, requests, warnings = NO_SPEAKER if unnamed else speaker, [], []
+    def _sentences(self, row: Record, options: Any, reference: Any) -> list[_Sentence]:
+        """Check a row and split it into sentences. `reference(path)` returns the codes of a reference clip."""
+        path, transcript = row.text("reference"), row.text("reference_text")
+        if path or transcript:
+            path = _resolve_path(row.place, path)
+        else:
+            path, transcript = str(options.reference or ""), options.reference_text
+        is_named = row.text("speaker") or options.speaker
+        has_speakers = len(self.speakers) > 1
+        if has_speakers and not is_named and (path or not self.names_speakers):
+            text, speaker = read_prompt(row, Speakers([]))[0], NO_SPEAKER
+        else:
+            text, speaker = read_prompt(row, self.speakers, options.speaker)
+        requests, warnings = [], []
         with located(row.place):
             if bool(path) != bool(transcript):
                 raise UserError("a reference needs both reference=CLIP and reference_text=WHAT_IT_SAYS. Give both.")
             if path and self.settings.is_aligned:
                 raise UserError("an aligned run takes no reference. To get that voice, train on it with --base RUN.")
-            if is_named and len(self.speakers) > 1 and not self.names_speakers:
+            if is_named and has_speakers and not self.names_speakers:
                 warnings.append("this model's prompt has no speaker. To choose a voice, give reference=CLIP")
             codes = reference(path) if path else self._no_codes()
-            voice = self._description(row, options) or self._name(speaker)
+            voice = self._description(row, options) or self._speaker_name(speaker)
             sentences, pauses = read_sentences(text, options.language or self.language, options.lexicon)
             for sentence, pause in zip(sentences, pauses, strict=True):
                 if self.settings.front_end in (None, "characters"):
@@ -232,7 +237,7 @@ class SpeakingTask(ReadingTask):
 
     def _reference(self, path: str, codec: Codec | None) -> np.ndarray:
         if path.lower().endswith(".npy"):
-            return ready_codes(path, self.codebooks.count, self.codebooks.size)
+            return read_codes(path, self.codebooks.count, self.codebooks.size)
         if codec is None:
             raise UserError("the run has no codec for the reference's audio. Give its codes as .npy, or codec=NAME.")
         return codec.encode(load_audio(path, codec.sample_rate))
@@ -258,25 +263,22 @@ class SpeakingTask(ReadingTask):
         values: dict[str, Any] = {"frames": len(codes), "stopped": all(speech.stopped for speech in speeches)}
         if codec is None:
             return Output(values | {"codes": codes.T.tolist()})
-        # Decoded together and cut afterwards: a neural codec takes the voice from what came before.
-        requests = [sentence.request for sentence in sentences]
-        parts = (
-            codec.decode(np.concatenate([request.reference, speech.codes]), options)[
-                len(request.reference) * codec.hop :
-            ]
-            for request, speech in zip(requests, speeches, strict=True)
-        )
+        parts = []
+        for sentence, speech in zip(sentences, speeches, strict=True):
+            # The reference is decoded too and then cut off, because a neural codec takes the voice from earlier frames.
+            reference = sentence.request.reference
+            parts.append(codec.decode(np.concatenate([reference, speech.codes]), options)[len(reference) * codec.hop :])
         samples = join_sentences(parts, codec.sample_rate, pause, [sentence.pause for sentence in sentences])
         values["seconds"] = len(samples) / codec.sample_rate
         return Output(values, {".wav": wav_bytes(samples, codec.sample_rate)})
 
 
-def _beside(place: str, path: str) -> str:
+def _resolve_path(place: str, path: str) -> str:
     """A path in a file of rows is relative to that file, as in a corpus; failing that, to the working folder."""
     near = os.path.join(os.path.dirname(place), path)
     return near if os.path.isfile(near) else path
 
 
-def demo_rows(words: Iterable[str], voices: Sequence[str]) -> list[dict[str, str]]:
-    pairs = ((word, voices[number % len(voices)]) for number, word in enumerate(words))
+def demo_rows(words: Iterable[str]) -> list[dict[str, str]]:
+    pairs = zip(words, itertools.cycle(VOICES))
     return [{"id": f"{word}-{voice}", "text": word, "speaker": voice} for word, voice in pairs]

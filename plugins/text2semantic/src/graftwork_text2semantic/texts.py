@@ -1,4 +1,4 @@
-"""From a written sentence to what a token model reads: its prompt and, in an aligned run, its units."""
+"""Turns a sentence into what the model reads: its prompt and, in an aligned run, its units (sounds and pauses)."""
 
 from __future__ import annotations
 
@@ -10,10 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import graftwork
-from graftwork import (
-    Base,
-    UserError,
-)
+from graftwork import Base, UserError
 from graftwork_audio.alignment import Units
 from graftwork_audio.spoken import spoken_form
 from graftwork_audio.substitutes import with_known_symbols
@@ -30,12 +27,12 @@ class Text(NamedTuple):
 
     prompt: np.ndarray
     units: np.ndarray
-    """None of them, unless the run is aligned."""
+    """Empty unless the run is aligned."""
     warning: str = ""
 
 
 def text_ids(tokenizer: Any, text: str, reserved: Sequence[int] | np.ndarray = ()) -> list[int]:
-    """A text's tokens. One that the tokenizer cannot spell, or would take for a command, is a `UserError`."""
+    """Tokenize a text. Raises `UserError` if it contains a special token, or something that the tokenizer lacks."""
     if text.encode(errors="replace").decode() != text:
         raise UserError("the text holds bytes that are not characters. Save it as UTF-8.")
     ids: list[int] = tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -53,7 +50,7 @@ class TextTask(graftwork.Task):
         """The tokens before the speech, or a `UserError` without a place. `speaker` is a name or a description."""
 
     def speakable(self, text: str) -> tuple[str, str]:
-        """A text to predict as the model should read it, and a warning or "". Else a `UserError` without a place."""
+        """Adapt a text to what the model has learned. Returns it with a warning or "", or raises a `UserError`."""
         return text, ""
 
     @functools.cached_property
@@ -65,16 +62,17 @@ class TextTask(graftwork.Task):
         return spoken_form(text, language) if language else text
 
     def read_text(self, text: str, voice: str, language: str | None = None, is_new: bool = False) -> Text:
-        """`is_new`: it is not from the corpus, so it may have symbols that the model never read."""
-        if self.front_end is None:
-            words = self.in_words(text, language)
-            words, warning = self.speakable(words) if is_new else (words, "")
-            return Text(self.prompt(words, voice), NO_UNITS, warning)
-        words = text if self.front_end.kind == "ipa" else self.in_words(text, language)
-        spelling, warning = with_known_symbols(self.front_end.spell(words), self.front_end.symbols[1:])
-        if self.settings.is_aligned:
-            return Text(self.prompt(words, voice), self.units.of(spelling), warning)
-        return Text(self.prompt(spelling, voice), NO_UNITS, warning)
+        """`is_new` means that the text is not from the corpus, so it may have symbols that the model never saw."""
+        words = text if self.settings.front_end == "ipa" else self.in_words(text, language)
+        warning = ""
+        if self.front_end:
+            spelling, warning = with_known_symbols(self.front_end.spell(words), self.front_end.symbols[1:])
+            if self.settings.is_aligned:
+                return Text(self.prompt(words, voice), self.units.of(spelling), warning)
+            words = spelling
+        elif is_new:
+            words, warning = self.speakable(words)
+        return Text(self.prompt(words, voice), NO_UNITS, warning)
 
     @functools.cached_property
     def front_end(self) -> FrontEnd | None:
@@ -83,6 +81,11 @@ class TextTask(graftwork.Task):
     @functools.cached_property
     def units(self) -> Units:
         return Units(FrontEnd.load(self.assets))
+
+    @property
+    def unit_symbols(self) -> int:
+        """How many different symbols the units have, or 0 if the run is not aligned."""
+        return len(self.units.is_pause) if self.settings.is_aligned else 0
 
     @functools.cached_property
     def tokenizer(self) -> Any:

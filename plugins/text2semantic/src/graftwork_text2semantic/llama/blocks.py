@@ -29,20 +29,20 @@ class Shape:
 
 
 def rotations(positions: Tensor, shape: Shape) -> Tensor:
-    """[N] -> [N, 1, E / 2, 2]: the cosine and sine of RoPE's turn of each adjacent pair of features."""
+    """[N] -> [N, 1, E / 2, 2]: the cosine and sine of RoPE's angle for each adjacent pair of features."""
     exponents = torch.arange(0, shape.head_width, 2, device=positions.device) / shape.head_width
     angles = positions[:, None, None] * (1 / shape.rope_base**exponents)
-    turns = torch.stack([angles.cos(), angles.sin()], -1)
-    return turns.bfloat16().float() if shape.rounded_rope else turns
+    rotation = torch.stack([angles.cos(), angles.sin()], -1)
+    return rotation.bfloat16().float() if shape.rounded_rope else rotation
 
 
-def rotate(heads: Tensor, turns: Tensor) -> Tensor:
+def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     """[N, any, E], in fp32."""
     pairs = heads.float().unflatten(2, (-1, 2))
     if torch.compiler.is_compiling():  # it generates no code for complex numbers
-        (x, y), (cos, sin) = pairs.unbind(3), turns.unbind(3)
+        (x, y), (cos, sin) = pairs.unbind(3), rotation.unbind(3)
         return torch.stack([x * cos - y * sin, x * sin + y * cos], 3).flatten(2)
-    return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns)).flatten(2)
+    return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation)).flatten(2)
 
 
 class Attention(nn.Module):
@@ -52,13 +52,12 @@ class Attention(nn.Module):
         self.wqkv = nn.Linear(shape.width, (shape.heads + 2 * shape.kv_heads) * shape.head_width, bias=False)
         self.wo = nn.Linear(shape.width, shape.width, bias=False)
 
-    def forward(self, states: Tensor, turns: Tensor, packing: Packing) -> Tensor:
+    def forward(self, states: Tensor, rotation: Tensor, packing: Packing) -> Tensor:
         heads, kv_heads = self.shape.heads, self.shape.kv_heads
         projected = self.wqkv(states).unflatten(1, (-1, self.shape.head_width))
-        turning, value = projected.split([heads + kv_heads, kv_heads], 1)
-        query, key = rotate(turning, turns).to(value.dtype).split([heads, kv_heads], 1)
-        result: Tensor = self.wo(attention(query, key, value, packing, causal=True).flatten(1))
-        return result
+        query_and_key, value = projected.split([heads + kv_heads, kv_heads], 1)
+        query, key = rotate(query_and_key, rotation).to(value.dtype).split([heads, kv_heads], 1)
+        return self.wo(attention(query, key, value, packing, causal=True).flatten(1))
 
 
 class FeedForward(nn.Module):
@@ -69,21 +68,21 @@ class FeedForward(nn.Module):
         self.w2 = nn.Linear(shape.feed_forward, shape.width, bias=False)
 
     def forward(self, states: Tensor) -> Tensor:
-        result: Tensor = self.w2(F.silu(self.w1(states)) * self.w3(states))
-        return result
+        return self.w2(F.silu(self.w1(states)) * self.w3(states))
 
 
 class Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.attention_norm, self.attention = nn.RMSNorm(shape.width, shape.norm_eps), Attention(shape)
-        self.ffn_norm, self.feed_forward = nn.RMSNorm(shape.width, shape.norm_eps), FeedForward(shape)
+        self.attention_norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.attention = Attention(shape)
+        self.ffn_norm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.feed_forward = FeedForward(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, states: Tensor, turns: Tensor, packing: Packing) -> Tensor:
-        states = states + self.dropout(self.attention(self.attention_norm(states), turns, packing))
-        result: Tensor = states + self.dropout(self.feed_forward(self.ffn_norm(states)))
-        return result
+    def forward(self, states: Tensor, rotation: Tensor, packing: Packing) -> Tensor:
+        states = states + self.dropout(self.attention(self.attention_norm(states), rotation, packing))
+        return states + self.dropout(self.feed_forward(self.ffn_norm(states)))
 
 
 class Stack(nn.Module):
@@ -96,12 +95,11 @@ class Stack(nn.Module):
         self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
         for name, weight in self.named_parameters():
             if weight.ndim == 2:  # the residual stream keeps its scale whatever the depth
-                writes = name.endswith(("wo.weight", "w2.weight"))
-                nn.init.normal_(weight, std=0.6 * (weight.shape[1] * (2 * layers if writes else 1)) ** -0.5)
+                is_output = name.endswith(("wo.weight", "w2.weight"))
+                nn.init.normal_(weight, std=0.6 * (weight.shape[1] * (2 * layers if is_output else 1)) ** -0.5)
 
     def forward(self, states: Tensor, packing: Packing) -> Tensor:
-        turns = rotations(packing.positions, self.shape)
+        rotation = rotations(packing.positions, self.shape)
         for layer in self.layers:
-            states = layer(states, turns, packing)
-        result: Tensor = self.norm(states)
-        return result
+            states = layer(states, rotation, packing)
+        return self.norm(states)

@@ -46,7 +46,7 @@ class Layout:
 
 
 class FishLayout(Layout):
-    """fish-speech's: the tokenizer's own tokens do everything, and the speaker is part of the text."""
+    """fish-speech's layout. It uses only the tokenizer's own tokens, and the speaker is part of the text."""
 
     def __init__(self, tokenizer: Any, codebooks: Codebooks, flat: bool, size: int) -> None:
         super().__init__(tokenizer, codebooks, flat)
@@ -57,8 +57,7 @@ class FishLayout(Layout):
             )
         self.without_text = np.array([tokenizer.bos_token_id])
         if flat:
-            vocabulary = tokenizer.get_vocab()
-            self.code_ids = np.array([vocabulary[f"<s:{code}>"] for code in range(codebooks.size)])
+            self.code_ids = np.array(tokenizer.convert_tokens_to_ids([f"<s:{code}>" for code in range(codebooks.size)]))
 
     def prompt(self, text: str, speaker: str) -> np.ndarray:
         text_ids(self.tokenizer, f"{speaker} {text}", () if self.code_ids is None else self.code_ids)

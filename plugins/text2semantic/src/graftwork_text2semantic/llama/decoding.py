@@ -1,4 +1,4 @@
-"""A `Stack` with a cache, in as few operations as possible. N rows, D width."""
+"""Runs a `Stack` with a key-value cache, in as few operations as possible. N rows, D width."""
 
 from __future__ import annotations
 
@@ -26,8 +26,9 @@ class Decoder:
     """Call it with the prompts, and then with one row of each sequence at a time."""
 
     def __init__(self, stack: Stack, compile: bool = False) -> None:
-        self._shape, self._norm = stack.shape, rms_norm(stack.norm.weight, stack.shape.norm_eps)
-        self._turns = rotations(torch.arange(0, device=stack.norm.weight.device), stack.shape)  # of each position
+        self._shape = stack.shape
+        self._norm = rms_norm(stack.norm.weight, stack.shape.norm_eps)
+        self._rotations = torch.empty(0)  # RoPE's rotation for each position, extended as needed
         self._blocks = [_Block(layer, number) for number, layer in enumerate(stack.layers)]
         self._step = compiled_step(self.step, stack.norm.weight.device) if compile else self.step
         self.cache = Cache(compiled=compile)
@@ -35,14 +36,14 @@ class Decoder:
     def __call__(self, states: Tensor, packing: Packing) -> Tensor:
         """[N, D] -> [N, D]"""
         positions = self.cache.advance(packing)
-        if (longest := max(self.cache.lengths)) > len(self._turns):
-            self._turns = rotations(torch.arange(2 * longest, device=states.device), self._shape)
-        turns = self._turns.index_select(0, positions)
-        return self.step(states, turns) if self.cache.is_prompt else self._step(states, turns)
+        if (longest := max(self.cache.lengths)) > len(self._rotations):
+            self._rotations = rotations(torch.arange(2 * longest, device=states.device), self._shape)
+        rotation = self._rotations.index_select(0, positions)
+        return self.step(states, rotation) if self.cache.is_prompt else self._step(states, rotation)
 
-    def step(self, states: Tensor, turns: Tensor) -> Tensor:
+    def step(self, states: Tensor, rotation: Tensor) -> Tensor:
         for block in self._blocks:
-            states = block(states, turns, self.cache)
+            states = block(states, rotation, self.cache)
         return self._norm(states)
 
 
@@ -55,15 +56,15 @@ class _Block:
         self._qkv, self._out = joined(attention.wqkv), joined(attention.wo)
         self._gate_and_up, self._down = joined(mlp.w1, mlp.w3), joined(mlp.w2)
 
-    def __call__(self, states: Tensor, turns: Tensor, cache: Cache) -> Tensor:
+    def __call__(self, states: Tensor, rotation: Tensor, cache: Cache) -> Tensor:
         shape = self._shape
         projected = self._qkv(self._before_attention(states))
         projected = projected.view(states.shape[0], -1, shape.head_width)
         rotated = projected[:, : shape.heads + shape.kv_heads]
         if projected.dtype == torch.float32 and not torch.compiler.is_compiling():
-            rotated.view(torch.complex64).mul_(torch.view_as_complex(turns))
+            rotated.view(torch.complex64).mul_(torch.view_as_complex(rotation))
         else:
-            rotated.copy_(rotate(rotated, turns))
+            rotated.copy_(rotate(rotated, rotation))
         states = states + self._out(cache.attend(self._number, projected, shape.heads))
         gate, up = self._gate_and_up(self._before_mlp(states)).chunk(2, 1)
         return states + self._down(F.silu(gate).mul_(up))

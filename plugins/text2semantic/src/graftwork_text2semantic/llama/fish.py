@@ -1,4 +1,4 @@
-"""A single-stack fish-speech checkpoint, in this task's terms."""
+"""Imports a single-stack fish-speech checkpoint."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from graftwork import Assets, Base, Imported, UserError
 from graftwork_hf import load_tokenizer, read_json
+from graftwork_text2semantic.checkpoints import count_tokens, read_weights
 from graftwork_text2semantic.codes import Codebooks
-from graftwork_text2semantic.foreign import count_tokens, read_weights
 from graftwork_text2semantic.llama.model import FIRST_CODE
 from graftwork_text2semantic.texts import TOKENIZER
 
@@ -23,11 +23,20 @@ _SUFFIXES = (".ckpt", ".pth", ".pt", ".safetensors")
 _LAYOUT = "A fish-speech model is a folder with one checkpoint, config.json and the tokenizer's files."
 _SUPPORTED = "Only the single stack of fish-speech 0.2 (December 2023) can be imported."
 _EXAMPLE = '{"vocab_size": 36408, "n_head": 16, "num_codebooks": 4, "codebook_size": 168}'
-_NEEDED = {"vocab_size": 1, "n_head": 1, "num_codebooks": 0}
-"""What the weights do not show, each with its least value."""
-_UNDERSTOOD = {*_NEEDED, "codebook_size", "n_local_heads", "rope_base", "norm_eps", "model_type"}
+_REQUIRED_KEYS = {"vocab_size": 1, "n_head": 1, "num_codebooks": 0}
+"""The sizes that cannot be inferred from the weights, each with its minimum."""
+_UNDERSTOOD = {*_REQUIRED_KEYS, "codebook_size", "n_local_heads", "rope_base", "norm_eps", "model_type"}
 _SHOWN_BY_WEIGHTS = {"dim", "n_layer", "head_dim", "intermediate_size"}
 _TRAINING_ONLY = {"max_seq_len", "dropout", "use_flash_attention", "use_gradient_checkpointing", "_target_"}
+_BLOCK_LAYERS = (
+    "attention.wqkv",
+    "attention.wo",
+    "attention_norm",
+    "ffn_norm",
+    "feed_forward.w1",
+    "feed_forward.w2",
+    "feed_forward.w3",
+)
 _BUFFERS = ("freqs_cis", "causal_mask", "k_cache", "v_cache")
 
 
@@ -42,7 +51,9 @@ def import_fish(path: Path, assets: Assets) -> Imported:
     weights = {key.removeprefix("model."): value for key, value in read_weights(files[0], "state_dict").items()}
     if later := _later_layout(weights, config):
         raise UserError(f"--base {path}: this is {later}. {_SUPPORTED} Train a new model, without --base.")
-    if missing := [key for key in _NEEDED if not isinstance(config.get(key), int) or config[key] < _NEEDED[key]]:
+    if missing := [
+        key for key in _REQUIRED_KEYS if not isinstance(config.get(key), int) or config[key] < _REQUIRED_KEYS[key]
+    ]:
         raise UserError(
             f"--base {path}: no config.json beside the checkpoint gives {', '.join(missing)}. fish-speech 0.2 saves "
             f"none, so write one from the model's training config. Its fine-tuning defaults are {_EXAMPLE}"
@@ -79,20 +90,14 @@ def _later_layout(weights: dict[str, Tensor], config: dict[str, Any]) -> str | N
 
 
 def _convert(weights: dict[str, Tensor], config: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The weights and the settings in this task's terms. What is used is taken out of `weights`."""
+    """Return the weights under our names, and the settings that they imply. Used keys are removed from `weights`."""
     layers = len({match[1] for key in weights if (match := re.match(r"layers\.(\d+)\.", key))})
     converted = {"slow.norm.weight": weights.pop("norm.weight")}
     for layer in (f"layers.{number}" for number in range(layers)):
         if f"{layer}.attention.wq.weight" in weights:
             parts = [weights.pop(f"{layer}.attention.w{part}.weight") for part in "qkv"]
             weights[f"{layer}.attention.wqkv.weight"] = torch.cat(parts)
-        for name in (
-            "attention.wqkv",
-            "attention.wo",
-            "attention_norm",
-            "ffn_norm",
-            *(f"feed_forward.w{n}" for n in "123"),
-        ):
+        for name in _BLOCK_LAYERS:
             converted[f"slow.{layer}.{name}.weight"] = weights.pop(f"{layer}.{name}.weight")
 
     count = config["num_codebooks"]

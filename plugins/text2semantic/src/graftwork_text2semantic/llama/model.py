@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork import Packing
+from graftwork_text2semantic.initial_embeddings import project
 from graftwork_text2semantic.llama.blocks import Shape, Stack
 from graftwork_text2semantic.llama.decoding import Decoder
 from graftwork_text2semantic.llama.text import UnitEncoder
-from graftwork_text2semantic.starting_rows import project
 
 NO_CODE, END_CODE, FIRST_CODE = 0, 1, 2
-"""What a codebook row holds: nothing (in the prompt), the end, or a code + 2."""
+"""The values in a codebook row: nothing (in the prompt), the end, or a code plus `FIRST_CODE`."""
 
 NO_UNIT = -1
 """The row of `encode_text` for a column whose text is hidden."""
@@ -38,9 +38,10 @@ class CodebookLlama(nn.Module):
         symbols: int = 0,
         has_teacher: bool = False,
     ) -> None:
-        """`symbols`: how many the front end has, in the aligned layout."""
+        """`symbols` is the number of the front end's symbols in the aligned layout, and otherwise 0."""
         super().__init__()
-        self.codebooks, self.tokens, self.values = codebooks, tokens, FIRST_CODE + codes
+        self.codebooks = codebooks
+        self.values = FIRST_CODE + codes
         width, rows = shape.width, codebooks * self.values
         self.embeddings = nn.Embedding(tokens, width)
         self.codebook_embeddings = nn.Embedding(rows, width) if codebooks else None
@@ -54,17 +55,20 @@ class CodebookLlama(nn.Module):
         for module in self.children():
             if isinstance(module, nn.Embedding):
                 nn.init.normal_(module.weight, std=_EMBEDDING_STD)
-        if self.speakers is not None:  # a new speaker starts as no change to what the base model has learned
+        if self.speakers is not None:  # at first, a new speaker changes nothing of what the base model has learned
             nn.init.zeros_(self.speakers.weight)
         self.text = UnitEncoder(symbols, width, min(3 * shape.dropout, 0.5)) if symbols else None
         self.teacher = nn.Parameter(torch.zeros(width)) if has_teacher else None
 
     @torch.no_grad()
-    def start_from(self, vectors: Tensor, token_ids: Tensor | None) -> None:
-        """Give similar codes similar embeddings. vectors [K, codes, any]; `token_ids` where K is 0."""
+    def initialise_from_codec(self, codec_embeddings: Tensor, token_ids: Tensor | None) -> None:
+        """Give similar codes similar embeddings, from the codec's own [K, codes, any].
+
+        Without codebook rows, `token_ids` are the tokens that stand for the codes.
+        """
         width = self.embeddings.embedding_dim
-        inputs = project(vectors, width) * _EMBEDDING_STD * 2
-        outputs = [project(book, width) * 0.5 * width**-0.5 for book in vectors]
+        inputs = project(codec_embeddings, width) * _EMBEDDING_STD * 2
+        outputs = [project(book, width) * 0.5 * width**-0.5 for book in codec_embeddings]
         if token_ids is not None:
             self.embeddings.weight[token_ids], self.output.weight[token_ids] = inputs[0], outputs[0]
         for head, rows in zip(self.codebook_outputs, outputs, strict=False):
@@ -72,7 +76,9 @@ class CodebookLlama(nn.Module):
         if self.codebook_embeddings is not None:
             self.codebook_embeddings.weight.view(-1, self.values, width)[:, FIRST_CODE:] = inputs
         if self.fast_embeddings is not None:
-            self.fast_embeddings.weight.view(-1, self.values, width)[:, FIRST_CODE:] = project(vectors[:-1], width)
+            self.fast_embeddings.weight.view(-1, self.values, width)[:, FIRST_CODE:] = project(
+                codec_embeddings[:-1], width
+            )
 
     def encode_text(self, units: Tensor, packing: Packing) -> Tensor:
         """[U, symbols of a unit] -> [U + 1, D]. The last row is `NO_UNIT`."""
@@ -101,8 +107,7 @@ class CodebookLlama(nn.Module):
             states = states + (self._look_up(self.codebook_embeddings, codes) * (codes != NO_CODE)[..., None]).sum(1)
         if self.speakers is not None:
             states = states + self.speakers(speakers.clamp(min=0))[packing.sequence]
-        result: Tensor = (decoder or self.slow)(states, packing)
-        return result
+        return (decoder or self.slow)(states, packing)
 
     def codebook_states(self, states: Tensor, earlier: Tensor) -> Tensor:
         """states [M, D], a frame's first k codes [M, k] -> [M, k + 1, D], for the heads of codebooks 0 to k."""
@@ -111,8 +116,8 @@ class CodebookLlama(nn.Module):
             return states[:, None].expand(-1, count, -1)
         # A running sum: a residual codec's frame is the sum of its codes.
         steps = torch.cat([states[:, None], self._look_up(self.fast_embeddings, earlier)], 1).cumsum(1)
-        result: Tensor = self.fast(steps.flatten(0, 1), Packing([count] * len(states), states.device))
-        return result.view(len(states), count, -1)
+        packing = Packing([count] * len(states), states.device)
+        return self.fast(steps.flatten(0, 1), packing).view_as(steps)
 
     def draw_frame(self, states: Tensor, draw: Callable[[Tensor, int], Tensor]) -> Tensor:
         """states [M, D] -> codes [M, K]. `draw` is given each codebook's logits [M, codes] and number."""
@@ -123,5 +128,4 @@ class CodebookLlama(nn.Module):
         return codes
 
     def _look_up(self, table: nn.Embedding, codes: Tensor) -> Tensor:
-        result: Tensor = table(codes + torch.arange(codes.shape[1], device=codes.device) * self.values)
-        return result
+        return table(codes + torch.arange(codes.shape[1], device=codes.device) * self.values)

@@ -103,7 +103,7 @@ DEFAULTS: dict[str, Any] = {
 }
 
 ALIGNED: dict[str, Any] = {"train.batch_size": 8}
-"""With the alignment given, a step on a few clips already has thousands of examples of sounds."""
+"""The defaults of an aligned run, in which a few clips already hold thousands of examples of sounds."""
 
 PRESETS: dict[str, dict[str, Any]] = {
     # With a constant learning rate and averaged weights, the run can be stopped at any time.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,7 +30,7 @@ from graftwork import (
     UserError,
     pack,
 )
-from graftwork_audio.demo import VOICES, WORDS, demo_corpus
+from graftwork_audio.demo import WORDS, demo_corpus
 from graftwork_audio.substitutes import with_known_symbols
 from graftwork_hf import cross_entropy, load_tokenizer, pin_revision
 from graftwork_text2semantic.codes import fit_codes
@@ -41,7 +42,7 @@ from graftwork_text2semantic.llama.fish import import_fish
 from graftwork_text2semantic.llama.generation import generate
 from graftwork_text2semantic.llama.model import NO_CODE, NO_UNIT, CodebookLlama
 from graftwork_text2semantic.llama.settings import ALIGNED, DEFAULTS, PRESETS, LlamaOptions, LlamaSettings
-from graftwork_text2semantic.pace import hidden_in_training
+from graftwork_text2semantic.pace import frames_to_hide
 from graftwork_text2semantic.reading import NO_SPEAKER
 from graftwork_text2semantic.speaking import Request, SpeakingTask, Speech, demo_rows
 from graftwork_text2semantic.teaching import TEACHER, has_had_teacher
@@ -58,7 +59,6 @@ class Batch:
     speakers: Tensor  # [B]
     labels: Tensor  # [N, 1 + K]
     spoken: Tensor  # [M]: the columns whose label is speech
-    tokens: int  # what the token loss is a mean over
     units: Tensor  # [U, symbols of a unit]; this and the next two only in the aligned layout
     unit_packing: Packing
     places: Tensor  # [N]: each column's row among the units
@@ -106,26 +106,26 @@ class Text2Semantic(SpeakingTask):
         fit_codes(self.assets, self.settings, examples)
         seen = set(self.assets.load("characters")["seen"] if "characters" in self.assets else " ")
         for example in examples:
-            seen.update(_tidy(self.in_words(example.values["text"])))
+            seen.update(_normalise(self.in_words(example.values["text"])))
         self.assets.save("characters", {"seen": "".join(sorted(seen))})
 
     def prompt(self, text: str, speaker: str) -> np.ndarray:
-        return self.layout.without_text if self.settings.is_aligned else self.layout.prompt(_tidy(text), speaker)
+        return self.layout.without_text if self.settings.is_aligned else self.layout.prompt(_normalise(text), speaker)
 
     def room(self, prompt: np.ndarray, units: np.ndarray) -> int:
         return self.settings.max_length - len(prompt) - 1
 
     def speakable(self, text: str) -> tuple[str, str]:
-        """Bytes can spell any character, but the model has learned nothing of those that it never read."""
+        """Bytes can spell any character, but the model knows only those that were in its corpus."""
         if self.tokenizer is not None:
             return text, ""
         seen = set(self.assets.load("characters")["seen"])
-        cased = (next((form for form in (c, c.swapcase()) if form in seen), c) for c in _tidy(text))
-        # A mark that the corpus never used has no sound to lose.
+        cased = (next((form for form in (c, c.swapcase()) if form in seen), c) for c in _normalise(text))
+        # Punctuation that the corpus never used is dropped without a warning, because it has no sound.
         return with_known_symbols("".join(c for c in cased if c in seen or c not in '.,;:!?…"“”'), seen)
 
     def lengths(self, dataset: Dataset) -> np.ndarray:
-        return np.asarray(dataset.lengths("prompt") + dataset.lengths("codes"))
+        return dataset.lengths("prompt") + dataset.lengths("codes")
 
     # Model
 
@@ -139,7 +139,7 @@ class Text2Semantic(SpeakingTask):
             width=settings.width,
             heads=settings.heads,
             kv_heads=settings.kv_heads or settings.heads,
-            feed_forward=settings.feed_forward or -(-(8 * settings.width // 3) // 256) * 256,
+            feed_forward=settings.feed_forward or math.ceil(8 * settings.width // 3 / 256) * 256,
             rope_base=settings.rope_base,
             norm_eps=settings.norm_eps,
             dropout=settings.dropout,
@@ -154,11 +154,13 @@ class Text2Semantic(SpeakingTask):
             codebooks=layout.rows,
             codes=self.codebooks.size,
             speakers=speakers,
-            symbols=len(self.units.is_pause) if settings.is_aligned else 0,
+            symbols=self.unit_symbols,
             has_teacher=has_had_teacher(self.assets),
         )
-        if self.codec and (vectors := self.codec.vectors()) is not None:
-            model.start_from(vectors, None if layout.code_ids is None else torch.as_tensor(layout.code_ids))
+        if self.codec and (embeddings := self.codec.vectors()) is not None:
+            model.initialise_from_codec(
+                embeddings, None if layout.code_ids is None else torch.as_tensor(layout.code_ids)
+            )
         return model
 
     def blocks(self, model: nn.Module) -> Iterator[nn.Module]:
@@ -166,7 +168,9 @@ class Text2Semantic(SpeakingTask):
 
     def adapter_targets(self, model: nn.Module) -> Sequence[str]:
         layers = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding))
-        return [name for name in layers if name not in ("speakers", "text.symbols")]  # these grow
+        return [
+            name for name in layers if name not in ("speakers", "text.symbols")
+        ]  # new speakers and symbols grow these
 
     # Learning
 
@@ -178,34 +182,35 @@ class Text2Semantic(SpeakingTask):
         firsts = unit_packing.offsets[:-1].tolist()
         rows = [np.where(own == NO_UNIT, NO_UNIT, first + own) for first, own in zip(firsts, places, strict=True)]
         return Batch(
-            columns,
-            packing,
-            torch.tensor(speakers),
-            pack(labels)[0],
-            spoken,
-            len(columns) if self._learns_prompt else len(spoken),
-            all_units,
-            unit_packing,
-            pack(rows)[0],
+            columns=columns,
+            packing=packing,
+            speakers=torch.tensor(speakers),
+            labels=pack(labels)[0],
+            spoken=spoken,
+            units=all_units,
+            unit_packing=unit_packing,
+            places=pack(rows)[0],
         )
 
     def counts(self, batch: Batch) -> Mapping[str, int]:
-        codes = len(batch.spoken) * self.layout.rows
-        if not codes:
-            return {"token": batch.tokens, "top_5_accuracy": len(batch.spoken)}
-        return {"token": batch.tokens, "codebook": codes, "top_5_accuracy": codes}
+        frames = len(batch.spoken)
+        tokens = len(batch.columns) if self._learns_prompt else frames
+        if codes := frames * self.layout.rows:
+            return {"token": tokens, "codebook": codes, "top_5_accuracy": codes}
+        return {"token": tokens, "top_5_accuracy": frames}
 
     def loss(self, model: CodebookLlama, batch: Batch, step: Step) -> Losses:
         text = model.encode_text(batch.units, batch.unit_packing)[batch.places] if model.text else None
         states = model(batch.columns, batch.speakers, batch.packing, text=text)
-        labels, spoken = batch.labels, batch.spoken
-        frames, wanted = states[spoken], labels[spoken]
-        read = (states, labels[:, 0]) if self._learns_prompt else (frames, wanted[:, 0])
-        token, hits = cross_entropy(model.output, *read, 0 if model.codebooks else _TOP)
+        frames, frame_labels = states[batch.spoken], batch.labels[batch.spoken]
+        token_states, labels = (states, batch.labels) if self._learns_prompt else (frames, frame_labels)
+        token, hits = cross_entropy(model.output, token_states, labels[:, 0], 0 if model.codebooks else _TOP)
         if not model.codebooks:
             return {"token": Sum(token), "top_5_accuracy": Sum(hits, 0)}
-        heads = zip(model.codebook_outputs, model.codebook_states(frames, wanted[:, 1:-1]).unbind(1), strict=True)
-        results = [cross_entropy(head, own, wanted[:, row], _TOP) for row, (head, own) in enumerate(heads, start=1)]
+        heads = zip(model.codebook_outputs, model.codebook_states(frames, frame_labels[:, 1:-1]).unbind(1), strict=True)
+        results = [
+            cross_entropy(head, own, frame_labels[:, row], _TOP) for row, (head, own) in enumerate(heads, start=1)
+        ]
         codebook, hits = (torch.stack(parts).sum() for parts in zip(*results, strict=True))
         return {"token": Sum(token), "codebook": Sum(codebook), "top_5_accuracy": Sum(hits, 0)}
 
@@ -225,13 +230,14 @@ class Text2Semantic(SpeakingTask):
 
         if settings.is_aligned:
             inputs, labels = aligned_columns(places, len(units), codes)
-            inputs[hidden_in_training(torch.rand(1 + len(codes), generator=generator).numpy()), 1:] = NO_CODE
+            inputs[frames_to_hide(len(codes), generator), 1:] = NO_CODE
             places = np.full_like(places, NO_UNIT) if hides_text else places
             return _Columns(inputs, labels, np.ones(len(codes), bool), speaker + 1, units, places)
 
         prompt = self.layout.without_text if hides_text else prompt
         columns = self.layout.columns(prompt, codes, ended=True)
-        inputs, hidden = columns[:-1].copy(), len(prompt) + (draws[2:] < settings.frame_dropout).nonzero()[0]
+        inputs = columns[:-1].copy()
+        hidden = len(prompt) + (draws[2:] < settings.frame_dropout).nonzero()[0]
         inputs[hidden, 0], inputs[hidden, 1:] = self.layout.frame, NO_CODE
         return _Columns(inputs, columns[1:], np.arange(1, len(columns)) >= len(prompt), speaker + 1, units, places)
 
@@ -256,9 +262,9 @@ class Text2Semantic(SpeakingTask):
             "train.steps": 400,
             "train.evaluate_every": 100,
         }
-        return Sample(demo_corpus(folder), preset="small", settings=settings, rows=demo_rows(WORDS, list(VOICES)))
+        return Sample(demo_corpus(folder), preset="small", settings=settings, rows=demo_rows(WORDS))
 
 
-def _tidy(text: str) -> str:
-    """One spelling for what looks the same."""
+def _normalise(text: str) -> str:
+    """Texts that look the same get the same bytes."""
     return " ".join(unicodedata.normalize("NFC", text).split())

@@ -1,4 +1,4 @@
-"""Each unit of a text in the context of its neighbours. U units, D width."""
+"""Encodes each unit (sound or pause) of a text in the context of its neighbours. U units, D width."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from graftwork import Packing
 
 _LAYERS, _WINDOW = 3, 5
 _NEAR_THE_END = 24
-"""Units. A voice slows down and falls over a sentence's last few words."""
+"""How many units before the end the model is told what remains. A voice slows down over a sentence's last words."""
 
 
 class UnitEncoder(nn.Module):
-    """Convolutions, as linear layers on windows: attention would have to learn from an hour which units are near."""
+    """Convolutions, as linear layers on windows. Attention would need more speech to learn which units are near."""
 
     def __init__(self, symbols: int, width: int, dropout: float) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Speech tokens from prompts. B rows, K codebooks."""
+"""Batched generation of speech tokens from prompts. B rows, K codebooks."""
 
 from __future__ import annotations
 
@@ -18,12 +18,7 @@ from graftwork_text2semantic.speech_lm.vocabulary import Vocabulary
 
 
 def generate(
-    model: Any,
-    vocabulary: Vocabulary,
-    requests: list[Request],
-    options: SamplingOptions,
-    context: int,
-    use_cache: bool = True,
+    model: Any, vocabulary: Vocabulary, requests: list[Request], options: SamplingOptions, context: int
 ) -> list[Speech]:
     continued = graftwork_hf.generate(
         model,
@@ -33,7 +28,6 @@ def generate(
         ends=[vocabulary.end],
         context=context,
         sampler=functools.partial(_SpeechSampler, vocabulary),
-        use_cache=use_cache,
     )
     # The last token is the end, or else the first of a frame beyond the limit.
     return [Speech(vocabulary.codes(tokens[:-1]), tokens[-1] == vocabulary.end) for tokens in continued]
@@ -47,19 +41,18 @@ class _SpeechSampler(CodeSampler):
     ) -> None:
         super().__init__(prompts, options, device)
         self.first_token = first = int(min(vocabulary.end, vocabulary.code_ids.min()))
-        self._end, self._code_ids = (
-            vocabulary.end - first,
-            to_device(torch.from_numpy(vocabulary.code_ids - first), device),
-        )
-        self._codes = self._code_ids.new_zeros(len(prompts), 0)  # [B, steps]; behind a row's end they mean nothing
+        self._end = vocabulary.end - first
+        self._code_ids = to_device(torch.from_numpy(vocabulary.code_ids - first), device)
+        self._codes = self._code_ids.new_zeros(len(prompts), 0)  # [B, steps]; meaningless after a row's end
 
     def choose(self, ids: Tensor, logits: Tensor) -> Tensor:
         codebooks = len(self._code_ids)
         frame, codebook = divmod(self._codes.shape[1], codebooks)
         valid = self._code_ids[codebook]
-        own = logits.index_select(1, valid)
-        drawn = self.draw(own, self._codes[:, codebook::codebooks])
-        self._codes, chosen = torch.cat([self._codes, drawn[:, None]], 1), valid[drawn]
+        code_logits = logits.index_select(1, valid)
+        drawn = self.draw(code_logits, self._codes[:, codebook::codebooks])
+        self._codes = torch.cat([self._codes, drawn[:, None]], 1)
+        chosen = valid[drawn]
         if frame and codebook == 0:  # speech ends between frames, and is never empty
-            chosen = chosen.masked_fill(self.ends(logits[:, self._end], own), self._end)
+            chosen = chosen.masked_fill(self.ends(logits[:, self._end], code_logits), self._end)
         return self.first_token + chosen

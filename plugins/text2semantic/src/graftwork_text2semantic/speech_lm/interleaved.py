@@ -1,4 +1,4 @@
-"""Speaking in the aligned layout, in which units of text and their speech tokens take turns. B rows."""
+"""Synthesis in the aligned layout, in which each unit of the text is followed by its speech tokens. B rows."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ class _Sentence:
     """What has been generated for one sentence, and what the model reads next."""
 
     def __init__(self, vocabulary: Vocabulary, request: Request, pace: Pace) -> None:
-        self.vocabulary, self.limit, self.pace = vocabulary, request.limit, pace
+        self.vocabulary = vocabulary
+        self.limit = request.limit
+        self.pace = pace
+        self.is_finished = False
         self.prompt = np.append(request.prompt, self._unit_token())
         self.codes: list[int] = []
 
@@ -30,15 +33,15 @@ class _Sentence:
     def codebook(self) -> int:
         return len(self.codes) % len(self.vocabulary.code_ids)
 
-    def next_token(self, code: int, staying: float) -> int:
-        """Given the code that was drawn, and the probability of any code against that of `<|next|>`."""
+    def next_token(self, code: int, stay_probability: float) -> int:
+        """The token to feed next, given the sampled code, and the probability of any code as against `<|next|>`."""
         pace, codebook = self.pace, self.codebook
-        if codebook == 0:
-            has_moved = not pace.has_ended and pace.advance([staying, 1 - staying])
-            if has_moved and not pace.has_ended:
+        if codebook == 0 and not self.is_finished:
+            if pace.advance([stay_probability, 1 - stay_probability]) and not pace.has_ended:
                 return self._unit_token()
-            if pace.has_ended or len(pace.places) == self.limit:
-                return int(self.vocabulary.end)
+            self.is_finished = pace.has_ended or len(pace.places) == self.limit
+        if self.is_finished:
+            return self.vocabulary.end
         self.codes.append(code)
         if self.codebook == 0:
             pace.add_frame()
@@ -51,7 +54,7 @@ class _Sentence:
         return Speech(codes, self.pace.has_ended, self.pace.fault())
 
     def _unit_token(self) -> int:
-        return int(self.vocabulary.unit_ids[self.pace.said[self.pace.unit, 0]])
+        return int(self.vocabulary.unit_ids[self.pace.text[self.pace.unit, 0]])
 
 
 def generate_interleaved(
@@ -62,19 +65,19 @@ def generate_interleaved(
     options: SamplingOptions,
     context: int,
 ) -> list[Speech]:
-    every = [_Sentence(vocabulary, request, pace) for request, pace in zip(requests, paces, strict=True)]
-    # A sampler is told its rows by their prompts. Equal ones would give equal speech, so each is generated once.
-    sentences = {sentence.prompt.tobytes(): sentence for sentence in every}
+    by_request = [_Sentence(vocabulary, request, pace) for request, pace in zip(requests, paces, strict=True)]
+    # A sampler identifies its rows by their prompts. Equal prompts give equal speech, so each is generated once.
+    sentences = {sentence.prompt.tobytes(): sentence for sentence in by_request}
     graftwork_hf.generate(
         model,
         [sentence.prompt for sentence in sentences.values()],
-        [each.limit * len(vocabulary.code_ids) + len(each.pace.said) for each in sentences.values()],
+        [each.limit * len(vocabulary.code_ids) + len(each.pace.text) for each in sentences.values()],
         options,
         ends=[vocabulary.end],
         context=context,
         sampler=functools.partial(_InterleavingSampler, vocabulary, sentences),
     )
-    return [sentences[sentence.prompt.tobytes()].speech() for sentence in every]
+    return [sentences[sentence.prompt.tobytes()].speech() for sentence in by_request]
 
 
 class _InterleavingSampler(graftwork_hf.Sampler):
@@ -88,19 +91,17 @@ class _InterleavingSampler(graftwork_hf.Sampler):
     ) -> None:
         super().__init__(prompts, options, device)
         self._sentences = [sentences[prompt.tobytes()] for prompt in prompts]
-        self._ended: set[int] = set()
         self.first_token = first = int(min(vocabulary.next, vocabulary.code_ids.min()))
-        self._end, self._next = vocabulary.end, vocabulary.next - first
+        self._next = vocabulary.next - first
         self._code_ids = to_device(torch.from_numpy(vocabulary.code_ids - first), device)
 
     def choose(self, ids: Tensor, logits: Tensor) -> Tensor:
         codebooks = to_device(torch.tensor([sentence.codebook for sentence in self._sentences]), self.device)
-        own = logits.gather(1, self._code_ids[codebooks])
-        drawn = self.draw(own, ids[:, :0])  # no penalty: the pace keeps a sound from being held
-        staying = (own.logsumexp(1) - logits[:, self._next]).sigmoid()
-        tokens = []
-        for row, (code, chance) in enumerate(torch.stack([drawn, staying], 1).tolist()):
-            tokens.append(self._end if row in self._ended else self._sentences[row].next_token(int(code), chance))
-            if tokens[-1] == self._end:
-                self._ended.add(row)
+        code_logits = logits.gather(1, self._code_ids[codebooks])
+        drawn = self.draw(
+            code_logits, ids[:, :0]
+        )  # no repetition penalty, because `Pace` keeps a sound from being held
+        stay_probability = (code_logits.logsumexp(1) - logits[:, self._next]).sigmoid()
+        results = zip(self._sentences, torch.stack([drawn, stay_probability], 1).tolist(), strict=True)
+        tokens = [sentence.next_token(int(code), probability) for sentence, (code, probability) in results]
         return to_device(torch.tensor(tokens), self.device)

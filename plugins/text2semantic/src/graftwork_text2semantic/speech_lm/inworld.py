@@ -1,4 +1,4 @@
-"""A folder in the layout of Inworld's TTS trainer, in this task's terms."""
+"""Imports a folder that Inworld's TTS trainer wrote."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from torch import Tensor, nn
 
 from graftwork import Assets, Base, Imported, UserError
 from graftwork_hf import load_config, load_tokenizer, pin_revision, read_json
+from graftwork_text2semantic.checkpoints import count_tokens, read_weights
 from graftwork_text2semantic.codes import Codebooks
-from graftwork_text2semantic.foreign import count_tokens, read_weights
 from graftwork_text2semantic.prompts import INWORLD
 from graftwork_text2semantic.texts import TOKENIZER
 
 CONFIG = "model"
-"""The asset folder with the model's configuration. The weights it began from are not needed, nor fetched."""
+"""The asset folder with the model's configuration. The weights that Inworld's training began from are not needed."""
 
 _WRAPPERS = re.compile(r"^((_forward_module|_orig_mod|module)\.)*(base_model\.model\.)?|base_layer\.|_orig_mod\.")
 
 
 def import_inworld(path: Path, assets: Assets) -> Imported | None:
-    """`path` is the folder, or one of its checkpoints. `None` where it is in another layout."""
+    """`path` is the folder, or one of its checkpoints. Returns `None` if it is in another layout."""
     from transformers import AutoModelForCausalLM
 
     folder = path if path.is_dir() else path.parent
@@ -35,7 +35,7 @@ def import_inworld(path: Path, assets: Assets) -> Imported | None:
     except (KeyError, TypeError) as error:
         place = folder / "training_config.json"
         raise UserError(f"{place}: modeling.parameters.model_name is missing. Add the base model's name.") from error
-    weights = read_weights(_latest(path), "model")
+    weights = read_weights(_latest_checkpoint(path), "model")
     tokenizer = load_tokenizer(Base(str(folder)))
     codebooks = Codebooks(1, count_tokens(tokenizer, INWORLD.code, path))
     if missing := sorted(set(INWORLD.controls) - set(tokenizer.get_vocab())):
@@ -51,7 +51,7 @@ def import_inworld(path: Path, assets: Assets) -> Imported | None:
     config.get_text_config().vocab_size = len(tokenizer)
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config)
-    weights = _merge({_WRAPPERS.sub("", key): value for key, value in weights.items()}, lora, skeleton, path)
+    weights = _merge_lora({_WRAPPERS.sub("", key): value for key, value in weights.items()}, lora, skeleton, path)
     shapes = {key: value.shape for key, value in skeleton.state_dict().items()}
     for key in sorted(shapes.keys() | weights.keys()):
         if key not in weights or shapes.get(key) != weights[key].shape:
@@ -65,7 +65,7 @@ def import_inworld(path: Path, assets: Assets) -> Imported | None:
     return Imported(weights, {"prompt": "inworld", "front_end": None, "codebooks": 1, "codebook_size": codebooks.size})
 
 
-def _latest(path: Path) -> Path:
+def _latest_checkpoint(path: Path) -> Path:
     if not path.is_dir():
         return path
     steps = {int(m[1]): file for file in path.iterdir() if (m := re.fullmatch(r"checkpoint_(\d+)\.pt", file.name))}
@@ -76,7 +76,7 @@ def _latest(path: Path) -> Path:
     return steps[max(steps)]
 
 
-def _merge(weights: dict[str, Tensor], lora: Any, skeleton: nn.Module, path: Path) -> dict[str, Tensor]:
+def _merge_lora(weights: dict[str, Tensor], lora: Any, skeleton: nn.Module, path: Path) -> dict[str, Tensor]:
     """Fold PEFT's updates into the weights."""
     # Any other weight of an adapter, such as DoRA's, stays, and is then refused as one that the model lacks.
     merged = {key: value for key, value in weights.items() if not re.search(r"\.lora_(embedding_)?[AB]\.", key)}

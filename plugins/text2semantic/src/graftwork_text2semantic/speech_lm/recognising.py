@@ -18,15 +18,14 @@ _FILES = (".json", ".yaml", ".yml")
 _NUMBERED_SPEECH = re.compile(
     r"[<\[]\|?(?:s[_:]|c\d_|custom_token_|\w*(?:speech|audio|code|semantic)\w*?[_:]?|)\d+\|?[>\]]", re.IGNORECASE
 )
-_MANY = 128
-"""Numbered tokens. With fewer, they may be sentinels or labels."""
+_MIN_SPEECH_TOKENS = 128
+"""Fewer numbered tokens than this may be sentinels or labels."""
 
 
 def named_prompt(name: str) -> Prompt:
     """`name` is one from `graftwork list prompts`, or a file with the fields of a `Prompt`."""
     if not name.lower().endswith(_FILES):
-        offered: Prompt = component("prompt", name)
-        return offered
+        return component("prompt", name)
     try:
         return Prompt.model_validate(yaml.safe_load(Source(Path(name).expanduser()).text()))
     except yaml.YAMLError as error:
@@ -40,9 +39,8 @@ def named_prompt(name: str) -> Prompt:
 
 def prompt_for(name: str, tokenizer: Any, base: str) -> Prompt:
     """The prompt for a base model that is not a graftwork run, with its chat template applied."""
-    known = tokenizer.get_vocab()
     prompt = _recognise(tokenizer, base) if name == AUTO else named_prompt(name)
-    if missing := _missing(prompt, known) if prompt.codec else None:
+    if prompt.codec and (missing := _missing_token(prompt, tokenizer.get_vocab())):
         raise UserError(
             f"--base {base} has no token {missing}. Name the prompt that it has learned.", place=f"task.prompt={name}"
         )
@@ -64,11 +62,11 @@ def _recognise(tokenizer: Any, base: str) -> Prompt:
     known = tokenizer.get_vocab()
     offered: dict[str, Prompt] = components("prompt")
     for prompt in offered.values():
-        if not _missing(prompt, known):
+        if not _missing_token(prompt, known):
             return prompt
     forms = Counter(re.sub(r"\d+", "N", token) for token in known if _NUMBERED_SPEECH.fullmatch(token))
     for form, count in forms.most_common(1):
-        if count >= _MANY:
+        if count >= _MIN_SPEECH_TOKENS:
             raise UserError(
                 f"--base {base}: it has {count:,} speech tokens such as {form}, in a layout that is none of "
                 f"{', '.join(sorted(offered))}. Describe its layout in a file, and give that as "
@@ -77,7 +75,7 @@ def _recognise(tokenizer: Any, base: str) -> Prompt:
     return PLAIN
 
 
-def _missing(prompt: Prompt, known: dict[str, int]) -> str | None:
+def _missing_token(prompt: Prompt, known: dict[str, int]) -> str | None:
     last = (prompt.codebooks or 1) * (prompt.codebook_size or 1) - 1
     needed = [*prompt.controls, prompt.code_token(0), prompt.code_token(last)]
     return next((token for token in needed if token not in known), None)

@@ -30,7 +30,7 @@ from graftwork import (
     setting,
 )
 from graftwork_audio.codecs.base import codec_kind
-from graftwork_audio.demo import VOICES, WORDS, demo_corpus
+from graftwork_audio.demo import WORDS, demo_corpus
 from graftwork_audio.phonemes import punctuated_phonemes
 from graftwork_hf import (
     CausalLMTask,
@@ -41,9 +41,10 @@ from graftwork_hf import (
     load_model,
     load_tokenizer,
 )
+from graftwork_text2semantic.checkpoints import count_tokens
 from graftwork_text2semantic.codes import MOST_CODEBOOKS, Codebooks, fit_codes
-from graftwork_text2semantic.foreign import count_tokens
-from graftwork_text2semantic.pace import hidden_in_training
+from graftwork_text2semantic.initial_embeddings import project
+from graftwork_text2semantic.pace import frames_to_hide
 from graftwork_text2semantic.prompts import PLAIN, Prompt
 from graftwork_text2semantic.settings import SpeakingOptions, SpeakingSettings
 from graftwork_text2semantic.speaking import Request, SpeakingTask, Speech, demo_rows
@@ -52,14 +53,13 @@ from graftwork_text2semantic.speech_lm.interleaved import generate_interleaved
 from graftwork_text2semantic.speech_lm.inworld import CONFIG, import_inworld
 from graftwork_text2semantic.speech_lm.recognising import AUTO, named_prompt, prompt_for
 from graftwork_text2semantic.speech_lm.vocabulary import Vocabulary, speech_tokens
-from graftwork_text2semantic.starting_rows import project
 from graftwork_text2semantic.texts import TOKENIZER
 
 _SPREAD = 0.5
-"""Of the new rows around the old ones' mean, as a share of theirs: told apart, but with modest first logits."""
+"""The standard deviation of new rows, relative to that of the old ones. It keeps the first logits small."""
 
 
-class SpeechLMSettings(SpeakingSettings):
+class SpeechLMSettings(CausalLMTask.Settings, SpeakingSettings):  # type: ignore[misc,valid-type]
     prompt: str = setting(
         AUTO,
         "The layout of the tokens: a name from `graftwork list prompts`, or a YAML file that describes one. "
@@ -72,18 +72,13 @@ class SpeechLMSettings(SpeakingSettings):
         ge=1,
         le=MOST_CODEBOOKS,
     )
-    max_length: int | None = setting(None, "The context length, in tokens. By default, the model's.", ge=4)
-    dropout: float | None = setting(
-        None, "Overrides every dropout probability of the model. By default it keeps its own.", ge=0, lt=1
-    )
-    liger: bool = setting(False, "Train with Liger's fused kernels, on a GPU. Needs `graftwork install liger`.")
 
 
 class SpeechLMOptions(SpeakingOptions):
     voice_description: str | None = setting(
         None, "With Inworld's prompt, the description of the voice for rows that have none."
     )
-    # A pretrained model's logits are further apart, so the same factor takes more from them.
+    # A pretrained model's logits are further apart, so the same penalty has a stronger effect.
     repetition_penalty: float = setting(1.1, "Above 1, a codebook's last 16 codes become less likely.", ge=0.1, le=10)
 
 
@@ -126,8 +121,8 @@ class SpeechLM(SpeakingTask, CausalLMTask):
         return self.layout.with_voice is not None
 
     @property
-    def usual_sampling(self) -> Mapping[str, Any]:
-        return {**super().usual_sampling, **self.layout.model_dump()["sampling"]}
+    def default_sampling(self) -> Mapping[str, Any]:
+        return {**super().default_sampling, **self.layout.model_dump()["sampling"]}
 
     @functools.cached_property
     def layout(self) -> Prompt:
@@ -141,13 +136,9 @@ class SpeechLM(SpeakingTask, CausalLMTask):
         assert self.base is not None
         return load_tokenizer(self.base)
 
-    @property
-    def _symbols(self) -> int:
-        return len(self.units.is_pause) if self.settings.is_aligned else 0
-
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.tokenizer, self.codebooks, self.layout, self._symbols)
+        return Vocabulary(self.tokenizer, self.codebooks, self.layout, self.unit_symbols)
 
     def load_config(self) -> Any:
         return load_config(self.base or Base(str(self.assets.folder / CONFIG)), dropout=self.settings.dropout)
@@ -157,7 +148,7 @@ class SpeechLM(SpeakingTask, CausalLMTask):
     def fit(self, examples: Iterable[Example]) -> None:
         _ = self.context  # a wrong base model or setting is reported before the codec is fitted
         if self.base is not None and self.tokenizer is None:  # neither an earlier run nor an imported model
-            vars(self)["layout"] = prompt_for(self.settings.prompt, self._base_tokenizer, self.base.name)
+            self.layout = prompt_for(self.settings.prompt, self._base_tokenizer, self.base.name)
             self.assets.save("prompt", self.layout.model_dump(mode="json"))
         if self.layout.codec and self.settings.front_end:
             raise UserError("task.front_end: this base model has its own way to read text. Leave the setting out.")
@@ -173,19 +164,19 @@ class SpeechLM(SpeakingTask, CausalLMTask):
         if layout.codec:
             codebooks = self._fit_released_codes(examples)
         else:
-            had = count_tokens(tokenizer, layout.code) if is_new else 0
-            codebooks = fit_codes(self.assets, self.settings, examples, had > 0, self.settings.kmeans_codebooks)
-            if self.base and had not in (0, codebooks.count * codebooks.size):
+            existing = count_tokens(tokenizer, layout.code) if is_new else 0
+            codebooks = fit_codes(self.assets, self.settings, examples, existing > 0, self.settings.kmeans_codebooks)
+            if self.base and existing not in (0, codebooks.count * codebooks.size):
                 raise UserError(
-                    f"--base {self.base.name}: it has {had:,} speech tokens, but these codes are {codebooks.count} × "
-                    f"{codebooks.size:,}. Use the codec that it has learned."
+                    f"--base {self.base.name}: it has {existing:,} speech tokens, but these codes are "
+                    f"{codebooks.count} × {codebooks.size:,}. Use the codec that it has learned."
                 )
         known = tokenizer.get_vocab()
-        new = [token for token in speech_tokens(layout, codebooks, self._symbols) if token not in known]
+        new = [token for token in speech_tokens(layout, codebooks, self.unit_symbols) if token not in known]
         if not layout.codec:
             tokenizer.add_tokens(new)
         tokenizer.save_pretrained(self.assets.folder / TOKENIZER)
-        vars(self)["tokenizer"] = tokenizer
+        self.tokenizer = tokenizer
         if is_new:
             first_new = None if layout.codec else min(tokenizer.convert_tokens_to_ids(new), default=None)
             self.assets.save("vocabulary", {"first_new": first_new})
@@ -199,7 +190,7 @@ class SpeechLM(SpeakingTask, CausalLMTask):
                 f"task.codec={self.settings.codec}: the base model has learned the codes of {layout.codec}. "
                 "Leave it out, or give a folder with that codec's weights."
             )
-        return fit_codes(self.assets, self.settings, examples, known_base=True, usual_codec=layout.codec)
+        return fit_codes(self.assets, self.settings, examples, base_knows_codes=True, default_codec=layout.codec)
 
     def in_words(self, text: str, language: str | None = None) -> str:
         if self.layout.text == "espeak":
@@ -214,7 +205,7 @@ class SpeechLM(SpeakingTask, CausalLMTask):
 
     def lengths(self, dataset: Dataset) -> np.ndarray:
         units = dataset.lengths("units") if self.settings.is_aligned else 0
-        return np.asarray(dataset.lengths("prompt") + units + dataset.lengths("codes") * self.codebooks.count)
+        return dataset.lengths("prompt") + units + dataset.lengths("codes") * self.codebooks.count
 
     # Model
 
@@ -233,34 +224,37 @@ class SpeechLM(SpeakingTask, CausalLMTask):
         end = self.vocabulary.end
         if self.layout.codec:
             model.generation_config.eos_token_id = list(dict.fromkeys([*end_tokens(model), end]))
-        else:  # the base model's own would end on a text token, and sample as for text
+        else:  # the base model's configuration would stop at a text token, and has sampling options for text
             model.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=end)
         return model
 
     @torch.no_grad()
     def _grow(self, model: Any) -> None:
-        """A vocabulary may be padded beyond its tokenizer. New tokens then take those rows, and none is removed."""
-        needed, had = max(self.tokenizer.get_vocab().values()) + 1, len(model.get_input_embeddings().weight)
-        if needed > had:
+        """Add rows for the new tokens. If the embedding is larger than the tokenizer, its spare rows are used first."""
+        needed, existing = max(self.tokenizer.get_vocab().values()) + 1, len(model.get_input_embeddings().weight)
+        if needed > existing:
             model.resize_token_embeddings(needed, mean_resizing=False)
         sizes = [len(layer.weight) if layer else 0 for layer in self._vocabulary_layers(model)]
-        if sizes != [max(needed, had)] * 2:
+        if sizes != [max(needed, existing)] * 2:
             raise UserError(
                 f"--base: its embedding has {sizes[0]:,} rows and its head {sizes[1]:,}, where both need "
-                f"{max(needed, had):,}. This kind of model cannot be given new tokens; use another."
+                f"{max(needed, existing):,}. This kind of model cannot be given new tokens; use another."
             )
         first = self.assets.load("vocabulary")["first_new"] if self.base else None
-        self._first_new = first = min(had, sizes[0] if first is None else first)
+        self._first_new = first = min(existing, sizes[0] if first is None else first)
         if first == sizes[0] or model.device.type == "meta":
             return
-        vectors = self.codec.vectors() if self.codec else None
+        codec_embeddings = self.codec.vectors() if self.codec else None
         self.unload_codec()
         code_rows = torch.as_tensor(self.vocabulary.code_ids) - first
         for _, values in self._vocabulary_parameters(model):
             old, new = values[:first], values[first:]
-            noise = torch.randn_like(new) if new.ndim == 2 else torch.zeros_like(new)
-            if vectors is not None and new.ndim == 2 and code_rows.min() >= 0:
-                noise[code_rows] = torch.stack([project(book, new.shape[1]) for book in vectors])
+            if new.ndim == 1:  # the head's bias
+                new.copy_(old.mean(0))
+                continue
+            noise = torch.randn_like(new)
+            if codec_embeddings is not None and code_rows.min() >= 0:
+                noise[code_rows] = torch.stack([project(book, new.shape[1]) for book in codec_embeddings])
             new.copy_(noise.mul_(_SPREAD * old.std(0)).add_(old.mean(0)))
 
     @staticmethod
@@ -286,7 +280,7 @@ class SpeechLM(SpeakingTask, CausalLMTask):
         generator = item.generator()
         take = self.take(item, generator)
         if self.settings.is_aligned:
-            is_hidden = hidden_in_training(torch.rand(1 + len(take.codes), generator=generator).numpy())
+            is_hidden = frames_to_hide(len(take.codes), generator)
             inputs, labels = (np.append(take.prompt, part) for part in self.vocabulary.interleaved(take, is_hidden))
             first_learned = len(take.prompt) + 1  # the first unit is given
         else:
@@ -319,5 +313,5 @@ class SpeechLM(SpeakingTask, CausalLMTask):
         with suppress(UserError):  # without the plugin, all weights train
             graftwork.component("adapter", "lora")
             settings["adapter"] = "lora"
-        rows = demo_rows(WORDS[:4], list(VOICES))
+        rows = demo_rows(WORDS[:4])
         return Sample(demo_corpus(folder), "HuggingFaceTB/SmolLM2-135M-Instruct", "small", settings, rows)

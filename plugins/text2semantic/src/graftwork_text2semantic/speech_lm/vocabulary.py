@@ -15,34 +15,33 @@ from graftwork_text2semantic.texts import text_ids
 _NEXT, _UNIT = "<|next|>", "<|unit_{}|>"
 
 
-def speech_tokens(prompt: Prompt, codebooks: Codebooks, symbols: int = 0) -> list[str]:
-    """`symbols`: how many the front end has, in an aligned run."""
+def speech_tokens(prompt: Prompt, codebooks: Codebooks, symbols: int) -> list[str]:
+    """`symbols` is the number of the front end's symbols in an aligned run, and otherwise 0."""
     codes = map(prompt.code_token, range(codebooks.count * codebooks.size))
-    return [*prompt.controls, *codes, *_interleaving_tokens(symbols)]
-
-
-def _interleaving_tokens(symbols: int) -> list[str]:
-    return [_NEXT, *map(_UNIT.format, range(symbols))] if symbols else []
+    interleaving = [_NEXT, *map(_UNIT.format, range(symbols))] if symbols else []
+    return [*prompt.controls, *codes, *interleaving]
 
 
 class Vocabulary:
-    """Ids come from a table, never from an offset: other trainers add the same tokens in another order."""
+    """Each token's id is looked up, not computed from an offset, because other trainers add them in another order."""
 
-    def __init__(self, tokenizer: Any, codebooks: Codebooks, prompt: Prompt, symbols: int = 0) -> None:
+    def __init__(self, tokenizer: Any, codebooks: Codebooks, prompt: Prompt, symbols: int) -> None:
         self.tokenizer, self._prompt = tokenizer, prompt
         table = tokenizer.get_vocab()
         codes = [table[prompt.code_token(number)] for number in range(codebooks.count * codebooks.size)]
         self.code_ids = np.reshape(codes, (codebooks.count, codebooks.size))
+        self._code_of = {token: number % codebooks.size for number, token in enumerate(codes)}
         self.start, self.end = (table[token] for token in prompt.start_and_end)
         self.closing = np.array(tokenizer.encode(prompt.template.partition("{speech}")[2], add_special_tokens=False))
         """The end token, and whatever the template has after it."""
         self.next = table.get(_NEXT, -1)
         self.unit_ids = np.array([table[_UNIT.format(symbol)] for symbol in range(symbols)], np.int64)
-        others = [*prompt.controls, *_interleaving_tokens(symbols)]
-        self._reserved = np.array([*codes, *(table[token] for token in others if token in table)])
+        self._reserved = np.array(
+            [table[token] for token in speech_tokens(prompt, codebooks, symbols) if token in table]
+        )
 
     def prompt(self, text: str, voice: str) -> np.ndarray:
-        """Up to and with the start of speech. `voice` is a speaker's name, or a description."""
+        """The tokens up to and including the start of speech. `voice` is a speaker's name, or a description."""
         text_ids(self.tokenizer, f"{voice} {text}", self._reserved)
         template = (voice and self._prompt.with_voice) or self._prompt.template
         fields = {"text": text, "voice": voice}
@@ -58,10 +57,10 @@ class Vocabulary:
         return np.concatenate([prompt, self._frames(codes).ravel(), closing])
 
     def interleaved(self, take: Take, is_hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """After the prompt, each unit's token and then its frames: as the model reads them, and as it predicts them.
+        """The inputs and labels that follow the prompt: each unit's token, and then that unit's frames.
 
-        It predicts `<|next|>` for any unit, since the text says which that is. Where `is_hidden` [T], it reads the
-        unit's token again in place of the frame's last code.
+        The label for any unit is `<|next|>`, because the text says which unit comes next. For a frame that
+        `is_hidden` [T], the input has the unit's token again in place of the frame's last code.
         """
         labels, units = self._frames(take.codes), self.unit_ids[take.units[:, 0]]
         inputs = labels.copy()
@@ -71,10 +70,7 @@ class Vocabulary:
 
     def codes(self, tokens: list[int]) -> np.ndarray:
         """Speech tokens, frame by frame -> codes [T, K]"""
-        ids = self.code_ids.ravel()
-        order = ids.argsort()
-        places = order[np.searchsorted(ids, tokens, sorter=order)]
-        return np.reshape(places % self.code_ids.shape[1], (-1, len(self.code_ids)))
+        return np.reshape([self._code_of[token] for token in tokens], (-1, len(self.code_ids)))
 
     def _frames(self, codes: np.ndarray) -> np.ndarray:
-        return np.asarray(self.code_ids[np.arange(len(self.code_ids)), codes])
+        return self.code_ids[np.arange(len(self.code_ids)), codes]

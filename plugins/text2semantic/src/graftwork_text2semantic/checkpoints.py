@@ -1,4 +1,4 @@
-"""What importing other trainers' models has in common."""
+"""Helpers for importing the checkpoints of other trainers."""
 
 from __future__ import annotations
 
