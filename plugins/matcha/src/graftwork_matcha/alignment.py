@@ -1,4 +1,4 @@
-"""Which frames belong to which token: searched for in training, and made from durations at synthesis."""
+"""Which frames belong to which token. Training searches for this, and synthesis derives it from durations."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ _FORMANT_COEFFICIENTS = 20
 def search_durations(means: Tensor, tokens: Packing, mels: Tensor, frames: Packing, pull: float = 0.0) -> Tensor:
     """Monotonic alignment search: each token's frames [N], at least 1, on the likeliest path through its clip.
 
-    `pull` draws the path towards an even pace. It decides while the means do not yet differ.
+    `pull` penalises paths that stray from the diagonal. Early in training, when the means are alike, it decides.
     """
     with torch.autocast(means.device.type, enabled=False):
-        # The log-density of a frame around a mean, less the frame's own term, which every path has once.
+        # A frame's Gaussian log-density, without the term that depends only on the frame and is the same on all paths.
         clips = zip(frames.split(mels), tokens.split(means), tokens.split(-0.5 * means.square().sum(1)), strict=True)
         grids = [torch.addmm(offset, mel, mean.T) for mel, mean, offset in clips]  # each [frames, tokens]
         if pull:
@@ -45,7 +45,7 @@ def _off_diagonal(grid: Tensor) -> Tensor:
 
 
 def token_of_each_frame(durations: Tensor) -> Tensor:
-    """One clip's durations [T], which may be fractions -> [frames], at least one. Can be exported."""
+    """One clip's durations [T], which may be fractions -> [frames], with at least one frame. It can be exported."""
     ends = durations.cumsum(0)
     count = ends[-1].floor().clamp(min=1).long().item()
     torch._check(count >= 1)

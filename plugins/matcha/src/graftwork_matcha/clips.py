@@ -1,7 +1,7 @@
-"""All that looks across rows of packed clips: neighbours, statistics and attention. Nothing crosses a clip's edge.
+"""Operations across the rows of packed clips: windows, norms and attention. None of them mixes two clips.
 
 The model holds a batch as one matrix [N rows, C channels], without padding. A convolution is a linear
-layer on each row's window, so it is one matrix product, and any adapter for linear layers takes it.
+layer on each row's window, so it is one matrix product, and any adapter for linear layers supports it.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from graftwork import Packing, attention
 
-_SHORT = 128
-"""Up to this many rows per clip, a call for each costs more than the attention itself."""
+_MAX_PADDED_LENGTH = 128
+"""On a CPU, clips up to this length attend in one padded batch. A call for each would cost more than the padding."""
 
 
 class Clips:
@@ -25,11 +25,10 @@ class Clips:
     def __init__(self, lengths: Sequence[int], device: torch.device | str = "cpu") -> None:
         self.packing = Packing(lengths, device)
         offsets = self.packing.offsets.long()
-        self._place(offsets.diff(), offsets[:-1], self.packing.sequence)
-
-    def _place(self, lengths: Tensor, starts: Tensor, owners: Tensor) -> None:
-        self.lengths, self.starts, self.owners = lengths, starts, owners  # [B], [B], [N]
-        self.positions = torch.arange(owners.shape[0], device=owners.device) - starts[owners]
+        self.lengths = offsets.diff()  # [B]
+        self.starts = offsets[:-1]  # [B]
+        self.owners = self.packing.sequence  # [N]: each row's clip
+        self.positions = self.packing.positions  # [N]: each row's position in its clip
         self._windows: dict[int, Tensor] = {}
 
     @functools.cached_property
@@ -55,7 +54,7 @@ class Clips:
         return _take(rows, self._window_index(3)[even]).flatten(1)
 
     def overlap_add(self, taps: Tensor) -> Tensor:
-        """Ends a transposed convolution: [rows of `halved`, 4 × C] -> [N, C]. Row i reaches rows 2i − 1 to 2i + 2."""
+        """Finish a transposed convolution: [rows of `halved`, 4 × C] -> [N, C]. Row i adds to 2i − 1 … 2i + 2."""
         near = self.positions // 2
         odd = self.positions - 2 * near
         sources = torch.stack([near, near + 2 * odd - 1], 1)  # [N, 2]
@@ -72,17 +71,17 @@ class Clips:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
         """Each [N, heads, D] -> [N, heads × D]"""
-        if query.is_cuda or max(self.packing.lengths) > _SHORT:
+        if query.is_cuda or max(self.packing.lengths) > _MAX_PADDED_LENGTH:
             return attention(query, key, value, self.packing, dropout=dropout).flatten(1)
-        index, mask, back = self._side_by_side
+        index, mask, cells = self._padded_grid
         stacked = (x.flatten(1).index_select(0, index) for x in (query, key, value))
         q, k, v = (x.view(len(mask), -1, *query.shape[1:]).transpose(1, 2) for x in stacked)  # [B, heads, T, D]
         with torch.autocast("cpu", enabled=False):
             attended = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, dropout)
-        return attended.transpose(1, 2).flatten(2).flatten(0, 1).index_select(0, back)
+        return attended.transpose(1, 2).flatten(2).flatten(0, 1).index_select(0, cells)
 
     @functools.cached_property
-    def _side_by_side(self) -> tuple[Tensor, Tensor, Tensor]:
+    def _padded_grid(self) -> tuple[Tensor, Tensor, Tensor]:
         """For a [B, T] grid: the row in each cell, which cells are real, and each row's cell."""
         longest = max(self.packing.lengths)
         places = torch.arange(longest, device=self.owners.device)

@@ -1,4 +1,4 @@
-"""Restoring the variance that regression takes from a mel. Rows are frames; see `clips`."""
+"""Restores the variance that regression removes from a mel. Rows are frames; see `clips`."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from graftwork_audio.mels import cosine_basis
 from graftwork_matcha.clips import Clips
 
-_MOST_GAIN = 3.0
-_LEAST_VARIANCE = 1e-4
+_MAX_GAIN = 3.0
+_MIN_VARIANCE = 1e-4
 
 
 class Contrast(nn.Module):
@@ -21,25 +21,24 @@ class Contrast(nn.Module):
     the global variance of Toda and Tokuda (2007). The gains are learned beside the model, and shrink as it improves.
     """
 
-    cosines: Tensor
-
     def __init__(self, bins: int) -> None:
         super().__init__()
         self.log_gain = nn.Parameter(torch.zeros(bins))
-        self.register_buffer("cosines", cosine_basis(bins, "cpu"), persistent=False)
+        self.cosines = nn.Buffer(cosine_basis(bins, "cpu"), persistent=False)
 
     def forward(self, mels: Tensor, clips: Clips) -> Tensor:
         """[M, bins] -> [M, bins], with each clip's mean unchanged"""
-        gain = self.log_gain.float().exp().clamp(max=_MOST_GAIN)
+        gain = self.log_gain.float().exp().clamp(max=_MAX_GAIN)
         with torch.autocast(mels.device.type, enabled=False):
             return mels + (self._deviations(mels, clips) * (gain - 1)) @ self.cosines.T
 
     def loss(self, predicted: Tensor, real: Tensor, clips: Clips) -> Tensor:
         """A sum over clips and coefficients. It trains the gains alone."""
         with torch.no_grad(), torch.autocast(real.device.type, enabled=False):
-            found, wanted = (clips.mean(self._deviations(mels, clips).square()) for mels in (predicted, real))
-            log_ratio = 0.5 * ((wanted + _LEAST_VARIANCE) / (found + _LEAST_VARIANCE)).log()
-        return (self.log_gain - log_ratio.clamp(max=math.log(_MOST_GAIN))).square().sum()
+            predicted_variance = clips.mean(self._deviations(predicted, clips).square())
+            real_variance = clips.mean(self._deviations(real, clips).square())
+            log_ratio = 0.5 * ((real_variance + _MIN_VARIANCE) / (predicted_variance + _MIN_VARIANCE)).log()
+        return (self.log_gain - log_ratio.clamp(max=math.log(_MAX_GAIN))).square().sum()
 
     def _deviations(self, mels: Tensor, clips: Clips) -> Tensor:
         return (mels - clips.spread(clips.mean(mels))) @ self.cosines

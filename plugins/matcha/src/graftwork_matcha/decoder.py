@@ -1,4 +1,4 @@
-"""The flow decoder: a U-Net that points from a noisy mel towards speech. Rows are frames; see `clips`."""
+"""The flow decoder: a U-Net that predicts the velocity from a noisy mel to speech. Rows are frames; see `clips`."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ class Decoder(nn.Module):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
-        # A transposed convolution of kernel 4 and stride 2, which starts as torch's does.
+        # A transposed convolution of kernel 4 and stride 2, initialised as torch's is.
         self.redouble = nn.Linear(width, 4 * width, bias=False)
         bound = (4 * width) ** -0.5
         nn.init.uniform_(self.redouble.weight, -bound, bound)
@@ -114,8 +114,10 @@ class Decoder(nn.Module):
 
     def forward(self, noisy: Tensor, means: Tensor, clips: Clips, time: Tensor, voices: Tensor | None) -> Tensor:
         """noisy and means [N, bins], time [B] from 0 (noise) to 1, voices [B, V] -> the velocity [N, bins]"""
-        rates = 1000 * 10000 ** (-torch.arange(self.frequencies, device=time.device) / max(1, self.frequencies - 1))
-        angles = time[:, None] * rates
+        frequencies = 1000 * 10000 ** (
+            -torch.arange(self.frequencies, device=time.device) / max(1, self.frequencies - 1)
+        )
+        angles = time[:, None] * frequencies
         embedded = F.mish(self.time_out(F.silu(self.time_in(torch.cat([angles.sin(), angles.cos()], 1)))))
         half = clips.halved
 

@@ -91,16 +91,19 @@ class Encoder(nn.Module):
     def forward(
         self, tokens: Tensor, clips: Clips, voices: Tensor | None, shift: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """tokens [N] -> means [N, bins], log-durations [N], states [N, W]. A voice is appended, and a shift added."""
+        """tokens [N] -> means [N, bins], log-durations [N], states [N, W]
+
+        The speaker embeddings `voices` [B, V] are concatenated to the states, and `shift` [B, W] is added to them.
+        """
         states = self.prenet(self.embedding(tokens) * self.scale, clips)
         if voices is not None:
             states = torch.cat([states, clips.spread(voices)], 1)
         if shift is not None:
             states = states + clips.spread(shift)
-        rates = 10000 ** (-torch.arange(self.rotated_pairs, device=tokens.device) / self.rotated_pairs)
-        angles = clips.positions[:, None, None] * rates
+        frequencies = 10000 ** (-torch.arange(self.rotated_pairs, device=tokens.device) / self.rotated_pairs)
+        angles = clips.positions[:, None, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
         for layer in self.layers:
             states = layer(states, clips, cos, sin)
-        # Detached: guessing durations must not bend the means.
+        # The states are detached, so that the duration loss does not train the encoder.
         return self.mean(states).float(), self.duration(states.detach(), clips).float(), states

@@ -45,14 +45,14 @@ def teacher_items(teacher: Teacher, front_end: FrontEnd, mel: Mel, with_pitch: b
 
 def _cached_features(teacher: Teacher, mel: Mel, with_pitch: bool) -> Iterator[dict[str, np.ndarray]]:
     """Stored before normalisation, so that corpora with the same kind of mel share them."""
-    plain = replace(mel, mean=0.0, std=1.0)
-    key = hashlib.sha256(repr([plain, with_pitch]).encode()).hexdigest()[:16]
+    unnormalised = replace(mel, mean=0.0, std=1.0)
+    key = hashlib.sha256(repr([unnormalised, with_pitch]).encode()).hexdigest()[:16]
     path = teacher.folder / f"matcha-{key}.safetensors"
     if not path.is_file():
         clips = teacher.clips()
-        found = in_parallel(lambda clip: features_of(clip, plain, with_pitch), clips)
+        computed = in_parallel(lambda clip: features_of(clip, unnormalised, with_pitch), clips)
         arrays: dict[str, np.ndarray] = {}
-        for number, features in enumerate(track(found, "Preparing the teacher's clips", len(clips))):
+        for number, features in enumerate(track(computed, "Preparing the teacher's clips", len(clips))):
             arrays |= {f"{name}/{number}": array for name, array in features.items()}
         with atomic(path) as partial:
             safetensors.numpy.save_file(arrays, partial)

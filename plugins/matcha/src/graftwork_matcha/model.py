@@ -18,12 +18,12 @@ from graftwork_matcha.clips import Clips
 from graftwork_matcha.contrast import Contrast
 from graftwork_matcha.decoder import Decoder
 from graftwork_matcha.encoder import Encoder
-from graftwork_matcha.prosody import MIDDLE, Harmonics, to_pitch
+from graftwork_matcha.prosody import LOG_F0_CENTRE, Harmonics, to_pitch
 from graftwork_matcha.refiner import Refiner
 from graftwork_matcha.settings import MatchaSettings
 
 TEACHER = -1
-"""Stands for the teacher among the speakers' rows. Its embedding is outside their table, which may grow."""
+"""The teacher's speaker index. Its embedding is kept outside the speakers' table, because that table may grow."""
 _EVEN_PACE_PULL = 10.0
 _LONGEST_TOKEN = 1000  # frames; an untrained model's guess may overflow
 
@@ -44,7 +44,7 @@ class Batch:
 
 @dataclass
 class Draws:
-    """What is random in a step, for the window of each clip that the decoder trains on."""
+    """A step's random values: the window of each clip that the decoder trains on, its flow time and its noise."""
 
     windows: Sequence[range]
     time: Tensor
@@ -102,25 +102,25 @@ class MatchaModel(nn.Module):
             self.prosody = Refiner(states, settings.duration_width, 2, 2, settings.dropout)
             self.harmonics = Harmonics(mel)
             self.contrast = Contrast(mel.bins)
-            # With equal means, the first alignments are even. Random ones can settle on a wrong path for good.
+            # With equal means, the first alignments are evenly paced. Random means can get stuck in a wrong alignment.
             nn.init.zeros_(self.encoder.mean.weight)
         elif layers:
             self.refiner = Refiner(states, width, mel.bins, layers, settings.dropout)
-        self.usual_steps = 10 if self.refiner is None else 2
+        self.default_steps = 10 if self.refiner is None else 2
 
     def encode(self, tokens: Tensor, clips: Clips, speakers: Tensor) -> Encoded:
-        voices, shifts = self.vectors(self.voices, speakers), self.vectors(self.shifts, speakers)
-        means, log_durations, states = self.encoder(tokens, clips, voices, shifts)
-        return Encoded(means, log_durations, states, voices)
+        voices = self.speaker_embeddings(self.voices, speakers)
+        shifts = self.speaker_embeddings(self.shifts, speakers)
+        return Encoded(*self.encoder(tokens, clips, voices, shifts), voices)
 
-    def vectors(self, table: nn.Embedding | None, speakers: Tensor) -> Tensor | None:
+    def speaker_embeddings(self, table: nn.Embedding | None, speakers: Tensor) -> Tensor | None:
         """[B] -> [B, V]"""
         if table is None:
             return None
-        own: Tensor = table(speakers.clamp(min=0))
+        embeddings: Tensor = table(speakers.clamp(min=0))
         if self.teacher is None:
-            return own
-        return torch.where(speakers[:, None] == TEACHER, self.teacher(torch.zeros_like(speakers)), own)
+            return embeddings
+        return torch.where(speakers[:, None] == TEACHER, self.teacher(torch.zeros_like(speakers)), embeddings)
 
     def pitch(self, encoded: Encoded, token_of_frame: Tensor, frames: Clips, semitones: float = 0.0) -> Tensor | None:
         """The predicted F0 in Hz and voicing [M, 2], if the model has explicit pitch."""
@@ -129,19 +129,19 @@ class MatchaModel(nn.Module):
         return to_pitch(self.prosody(encoded.states, token_of_frame, frames), semitones)
 
     def first_guess(self, encoded: Encoded, token_of_frame: Tensor, frames: Clips, pitch: Tensor | None) -> Tensor:
-        """The frames [M, bins] that the flow is told to aim near."""
+        """The frames [M, bins] on which the flow decoder is conditioned."""
         means = encoded.means.index_select(0, token_of_frame)
         if self.refiner is None:
             return means
         if self.harmonics is None or pitch is None:
             return means + self.refiner(encoded.states, token_of_frame, frames)
         hertz, voicing = pitch.unbind(1)
-        refined = self.refiner(encoded.states, token_of_frame, frames, hertz.log() - MIDDLE, voicing)
+        refined = self.refiner(encoded.states, token_of_frame, frames, hertz.log() - LOG_F0_CENTRE, voicing)
         envelope, depth = refined.chunk(2, 1)
         return means + envelope + (voicing[:, None] + depth) * self.harmonics(hertz)
 
     def align(self, batch: Batch) -> tuple[Encoded, Tensor]:
-        """Also each token's frames [N] in the recordings."""
+        """Encode the texts, and find each token's duration [N] in the recordings."""
         encoded = self.encode(batch.tokens, Clips(batch.token_packing.lengths, batch.mels.device), batch.speakers)
         means, mels, pull = encoded.means, batch.mels, 0.0
         if self.prosody is not None:
@@ -167,14 +167,14 @@ class MatchaModel(nn.Module):
         whole = Clips(batch.frame_packing.lengths, device)
         if self.prosody is not None and batch.pitch is not None:
             log_f0, logits = self.prosody(encoded.states, token_of_frame, whole).unbind(1)
-            sums["pitch"] = (log_f0 + MIDDLE - batch.pitch[:, 0].log()).abs().sum()
+            sums["pitch"] = (log_f0 + LOG_F0_CENTRE - batch.pitch[:, 0].log()).abs().sum()
             sums["voicing"] = F.binary_cross_entropy_with_logits(logits, batch.pitch[:, 1], reduction="sum")
         if self.refiner is not None:
             refined = self.first_guess(encoded, token_of_frame, whole, batch.pitch)
             sums["refined"] = (refined - batch.mels).abs().sum()
             if self.contrast is not None:
                 sums["contrast"] = self.contrast.loss(refined, batch.mels, whole)
-            guess = refined.detach().index_select(0, kept)  # the flow's gradient is mostly noise to it
+            guess = refined.detach().index_select(0, kept)  # the flow's gradient would be mostly noise for the refiner
 
         # A straight line from noise to speech; the decoder learns its direction.
         direction = mels - (1 - self.sigma_min) * draws.noise

@@ -26,7 +26,7 @@ SMALL: dict[str, Any] = {
     "task.encoder_layers": 2,
     "task.duration_width": 64,
     "task.speaker_width": 32,
-    # The refiner makes the words, so the flow adds only fine detail, for which little width and context do.
+    # The refiner makes the words, so the flow only adds fine detail, and a narrow decoder with short windows is enough.
     "task.refiner_layers": 4,
     "task.pitch": True,
     "task.decoder_width": 64,

@@ -20,10 +20,10 @@ class RefinerLayer(nn.Module):
 
 
 class Refiner(nn.Module):
-    """Convolutions that turn the staircase of the tokens' states into values that move from frame to frame.
+    """Convolutions that smooth the tokens' states, which are constant within a token, into values for each frame.
 
-    The original has none. Its flow decoder learns the same, but only from its examples that are nearly all noise, and
-    repeats the work in each of its steps. This learns from every frame by regression, and runs once.
+    The original Matcha-TTS has none. Its flow decoder learns the same thing, but only from examples that are nearly
+    all noise, and repeats the work in each step. This learns from every frame by regression, and runs once.
     """
 
     def __init__(self, inputs: int, width: int, outputs: int, layers: int, dropout: float, known: int = 0) -> None:

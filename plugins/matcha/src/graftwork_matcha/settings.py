@@ -80,7 +80,7 @@ class MatchaSettings(TeacherSettings, VoiceSettings):
 
 
 class VoiceOptions(VocoderOptions):
-    """What an export fixes, or takes as its defaults."""
+    """The synthesis options that an export either builds in or stores as its defaults."""
 
     steps: int | None = setting(
         None,

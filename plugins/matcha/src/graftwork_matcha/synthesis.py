@@ -27,7 +27,7 @@ from graftwork_matcha.settings import SynthesisOptions, VoiceOptions
 log = logging.getLogger("graftwork")
 
 MAX_FRAMES = 12_000
-"""In one sentence: over two minutes."""
+"""The most frames in one sentence, which is over two minutes."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Sentence:
     tokens: Sequence[int]
     speaker: int
     text: str = ""
-    """As it was written. Where its words are spoken apart, the first has it."""
+    """The sentence as it was written. If it is spoken a word at a time, only the first word has it."""
     pause: float = 0.0
     """Seconds of silence after it."""
     length_scale: float | None = None
-    """Its row's own, in place of the option."""
+    """The row's own value, which overrides the option."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,6 @@ class Speech:
 
     means: Tensor
     mel: Tensor
-    token_of_frame: Tensor
     pitch: Tensor | None = None
     """[frames, 2]: F0 in Hz and voicing, if the model predicts them"""
 
@@ -65,9 +64,10 @@ def to_sentences(row: Record, speaker: int, front_end: FrontEnd, options: Synthe
                 refuse_phonemes(text)
             spelling, warning = with_known_symbols(_spell(text, front_end, options.language), front_end.symbols[1:])
             warnings.append(warning)
-            # Without a space, it was trained on single words, or on a script without spaces.
+            # A model that knows no space was trained on single words, or on a script without spaces.
             parts = spelling.split() if front_end.unknown(" ") else [spelling]
-            for number, part in enumerate(part for part in parts if any(map(str.isalnum, part))):
+            pronounceable = [part for part in parts if any(map(str.isalnum, part))]
+            for number, part in enumerate(pronounceable):
                 sentences.append(Sentence(front_end.encode(part), speaker, "" if number else text, gap, length_scale))
             if sentences:
                 sentences[-1] = replace(sentences[-1], pause=pause)
@@ -118,10 +118,10 @@ def synthesise(model: MatchaModel, sentences: Sequence[Sentence], options: Synth
         guess = model.first_guess(encoded, token_of_frame, frames, pitch)
         guesses = frames.packing.split(guess)
         noise = [_noise(sentence, each.shape, options.seed) for sentence, each in zip(batch, guesses, strict=True)]
-        start_at = torch.cat(noise).to(device) * options.temperature
-        mels = model.flow(start_at, guess, frames, encoded.voices, options.steps or model.usual_steps)
+        initial = torch.cat(noise).to(device) * options.temperature
+        mels = model.flow(initial, guess, frames, encoded.voices, options.steps or model.default_steps)
         pitches = [None] * len(batch) if pitch is None else frames.packing.split(pitch)
-        yield from map(Speech, guesses, frames.packing.split(mels), paths, pitches)
+        yield from map(Speech, guesses, frames.packing.split(mels), pitches)
 
 
 def speak(
@@ -148,5 +148,5 @@ def _bounded(durations: Tensor) -> Tensor:
 
 
 def _noise(sentence: Sentence, shape: torch.Size, seed: int) -> Tensor:
-    own_seed = zlib.crc32(repr([seed, sentence.speaker, *sentence.tokens]).encode())
-    return torch.randn(shape, generator=torch.Generator().manual_seed(own_seed))
+    sentence_seed = zlib.crc32(repr([seed, sentence.speaker, *sentence.tokens]).encode())
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sentence_seed))

@@ -78,13 +78,14 @@ class Matcha(graftwork.Task):
     adapter_defaults = presets.ADAPTER
     presets = {"ljspeech": presets.LJSPEECH, "small": presets.SMALL}
     formats = FORMATS
-    prepared_by = ("pitch",)  # the assets say the rest
+    prepared_by = ("pitch",)  # everything else that matters is in the assets
     output = "audio"
     checks_monitor = True  # `Judge.check` does
 
     def __init__(self, settings: MatchaSettings, assets: Assets, base: Base | None) -> None:
         super().__init__(settings, assets, base)
-        self.monitor, self._judge = settings.monitor, Judge(settings)
+        self.monitor = settings.monitor
+        self._judge = Judge(settings)
 
     @functools.cached_property
     def mel(self) -> Mel:
@@ -108,7 +109,8 @@ class Matcha(graftwork.Task):
 
     @property
     def _language(self) -> str | None:
-        return _language_of(self.front_end)
+        """A phoneme model that stores no language, such as an original checkpoint, speaks American English."""
+        return self.front_end.language or ("en-us" if self.front_end.kind == "phonemes" else None)
 
     # Data
 
@@ -116,10 +118,11 @@ class Matcha(graftwork.Task):
         return self._judge.noting_recordings(read_corpus(source, self.settings), source)
 
     def fit(self, examples: Iterable[Example]) -> None:
-        front_end = FrontEnd.fit(self.assets, self.settings.front_end, examples, self.settings.language)
+        self.front_end = FrontEnd.fit(self.assets, self.settings.front_end, examples, self.settings.language)
         has_teacher = bool(self.settings.teacher)
         if has_teacher:
-            front_end.extended(Teacher(self.settings, _language_of(front_end)).texts).store(self.assets)
+            self.front_end = self.front_end.extended(self._teacher.texts)
+            self.front_end.store(self.assets)
         Mel.fit(self.assets, self.settings.mel, examples)
         speakers = Speakers.fit(self.assets, examples)
         layout = self.assets.load("model") if "model" in self.assets else {}
@@ -179,8 +182,8 @@ class Matcha(graftwork.Task):
         return f"{speaker}{spelling} ({len(item['tokens'])} tokens, {len(item['mel'])} frames)"
 
     def collate(self, items: Sequence[Item], dataset: Dataset) -> tuple[Batch, Draws]:
-        taught = self._teacher_items if self.settings.teacher and items[0].step else []
-        clips = [or_teacher(item, taught, self.settings) for item in items]
+        teacher_clips = self._teacher_items if self.settings.teacher and items[0].step else []
+        clips = [or_teacher(item, teacher_clips, self.settings) for item in items]
         batch = Batch(
             *graftwork.pack([clip["tokens"] for clip in clips]),
             *graftwork.pack([clip["mel"] for clip in clips]),
@@ -240,18 +243,20 @@ class Matcha(graftwork.Task):
             return speak(model, [_as_sentence(item) for item in items], self.mel, context.options)
 
         is_phonetic = self.front_end.kind == "ipa"
-        judged = self._judge.evaluate(dataset, context, say, self.mel.sample_rate, self._language, is_phonetic)
-        return Evaluation(judged.metrics, {**judged.media, **self._samples(model, dataset, context)})
+        scored = self._judge.evaluate(dataset, context, say, self.mel.sample_rate, self._language, is_phonetic)
+        return Evaluation(scored.metrics, {**scored.media, **self._samples(model, dataset, context)})
 
     def _samples(self, model: MatchaModel, dataset: Dataset, context: Context) -> dict[str, bytes]:
         items = spread_over(dataset, 0 if context.final else self.settings.samples)
-        # In every process: the weights may be sharded.
+        # Every process runs the model, because its weights may be sharded.
         spoken = list(synthesise(model, [_as_sentence(item) for item in items], SynthesisOptions()))
         aligned = [model.align(to_device(self.collate([item], dataset)[0], context.device))[1] for item in items]
-        media, rate, vocoder = {}, self.mel.sample_rate, vocoder_for(model, self.mel, SynthesisOptions())
+        if not context.is_main:
+            return {}
+        media = {}
+        rate = self.mel.sample_rate
+        vocoder = vocoder_for(model, self.mel, SynthesisOptions())
         for number, (item, speech, durations) in enumerate(zip(items, spoken, aligned, strict=True)):
-            if not context.is_main:
-                break
             limits = float(item["mel"].min()), float(item["mel"].max())
             for name, mel in {"original": item["mel"], "encoder": speech.means, "decoder": speech.mel}.items():
                 media[f"{name}-{number}.png"] = picture(mel, name, limits=limits)
@@ -268,16 +273,20 @@ class Matcha(graftwork.Task):
     # Use
 
     def predict(self, model: MatchaModel, rows: Sequence[Record], options: SynthesisOptions) -> list[Output]:
-        vocoder_for(model, self.mel, options)  # before any row is read, so that a server without it does not start
-        texts, pauses = [self._sentences(row, options) for row in rows], [read_pause(row) for row in rows]
-        started, outputs, rate = time.perf_counter(), [], self.mel.sample_rate
+        vocoder_for(model, self.mel, options)  # loaded first, so that a server without its weights does not start
+        texts = [self._sentences(row, options) for row in rows]
+        pauses = [read_pause(row) for row in rows]
+        started = time.perf_counter()
+        rate = self.mel.sample_rate
+        outputs = []
         spoken = speak(model, list(itertools.chain(*texts)), self.mel, options)
         for sentences, pause in zip(texts, pauses, strict=True):
             parts = itertools.islice(spoken, len(sentences))
             samples = join_sentences(parts, rate, pause, [sentence.pause for sentence in sentences])
             outputs.append(Output({"seconds": len(samples) / rate}, {".wav": wav_bytes(samples, rate)}))
         if outputs:
-            took, seconds = time.perf_counter() - started, sum(output.values["seconds"] for output in outputs)
+            took = time.perf_counter() - started
+            seconds = sum(output.values["seconds"] for output in outputs)
             log.info("Made %.1f s of speech in %.1f s: real-time factor %.3f", seconds, took, took / seconds)
         return outputs
 
@@ -307,10 +316,6 @@ class Matcha(graftwork.Task):
     def sample(cls, folder: Path) -> Sample:
         rows = [{"id": f"{word}-{voice}", "text": word, "speaker": voice} for word in WORDS[:2] for voice in VOICES]
         return Sample(demo_corpus(folder), preset="small", settings=presets.DEMO, rows=rows)
-
-
-def _language_of(front_end: FrontEnd) -> str | None:
-    return front_end.language or ("en-us" if front_end.kind == "phonemes" else None)
 
 
 def _as_sentence(item: Item) -> Sentence:

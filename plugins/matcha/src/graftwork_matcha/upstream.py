@@ -1,4 +1,4 @@
-"""A Lightning checkpoint of the original Matcha-TTS, in this task's terms."""
+"""Imports a Lightning checkpoint of the original Matcha-TTS."""
 
 from __future__ import annotations
 
@@ -70,6 +70,8 @@ _MEL_KEYS = {"sample_rate": "sample_rate", "hop": "hop_length", "fft": "n_fft", 
 def convert_weights(original: Mapping[str, Tensor]) -> dict[str, Tensor]:
     weights = {}
     for name, tensor in original.items():
+        if name in ("mel_mean", "mel_std"):
+            continue
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
         if name == "decoder.redouble.weight":
@@ -77,7 +79,7 @@ def convert_weights(original: Mapping[str, Tensor]) -> dict[str, Tensor]:
         elif tensor.ndim == 3:
             tensor = tensor.transpose(1, 2).flatten(1)  # [out, in, kernel] -> [out, kernel × in]
         weights[name] = tensor.float()
-    return {name: tensor for name, tensor in weights.items() if name not in ("mel_mean", "mel_std")}
+    return weights
 
 
 def import_checkpoint(path: Path, assets: Assets) -> Imported:
@@ -94,7 +96,7 @@ def import_checkpoint(path: Path, assets: Assets) -> Imported:
         symbols, bins = len(weights["encoder.embedding.weight"]), len(weights["encoder.mean.weight"])
         speakers = len(weights.get("voices.weight", ()))
         data = content.get("datamodule_hyper_parameters") or {}
-        values = _sizes(weights, content.get("hyper_parameters")) | _data_settings(data, bins)
+        values = _sizes(weights, content) | _data_settings(data, bins)
         settings = MatchaSettings(**values)
         with torch.device("meta"):
             expected = MatchaModel(settings, len(MATCHA_SYMBOLS), Mel(bins=bins), speakers, speakers > 0).state_dict()
@@ -108,7 +110,7 @@ def import_checkpoint(path: Path, assets: Assets) -> Imported:
             f"--base {path}: this checkpoint is of a variant of Matcha-TTS that cannot be imported ({cause}). "
             "Its sizes may differ from the original's; its kinds of layer, symbols and cleaners may not."
         ) from error
-    for difference in _not_taken(content.get("hyper_parameters"), data):
+    for difference in _training_differences(content, data):
         log.warning("--base %s: %s", path, difference)
     mel.store(assets)
     FrontEnd(settings.front_end, MATCHA_SYMBOLS).store(assets)
@@ -117,40 +119,40 @@ def import_checkpoint(path: Path, assets: Assets) -> Imported:
     return Imported(weights, values)
 
 
-def _stated(hyper_parameters: Any, name: str, default: Any) -> Any:
-    value = hyper_parameters
+def _hyper_parameter(checkpoint: Mapping[str, Any], name: str, default: Any) -> Any:
+    value = checkpoint.get("hyper_parameters")
     for key in name.split("."):
         value = value.get(key) if isinstance(value, dict) else None
     return default if value is None else value
 
 
-def _not_taken(hyper_parameters: Any, data: Mapping[str, Any]) -> Iterator[str]:
+def _training_differences(checkpoint: Mapping[str, Any], data: Mapping[str, Any]) -> Iterator[str]:
     """How the checkpoint's training differed from this task's defaults, where its weights do not show it."""
     for theirs, ours in (("cfm.sigma_min", "sigma_min"), ("prior_loss", "prior_loss"), ("out_size", "out_size")):
         default = MatchaSettings.model_fields[ours].default
-        if (value := _stated(hyper_parameters, theirs, default)) != default:
+        if (value := _hyper_parameter(checkpoint, theirs, default)) != default:
             yield f"it was trained with {theirs}={value}, which is not imported. task.{ours} sets it."
-    if _stated(hyper_parameters, "use_precomputed_durations", False):
+    if _hyper_parameter(checkpoint, "use_precomputed_durations", False):
         yield "it was trained on given durations (use_precomputed_durations). Here they come from the alignment search."
     if "transliteration_cleaners" in (data.get("cleaners") or ()):
         yield "its texts were transliterated (transliteration_cleaners), and ours are not. Write texts in ASCII."
 
 
-def _sizes(weights: Mapping[str, Tensor], hyper_parameters: Any) -> dict[str, Any]:
+def _sizes(weights: Mapping[str, Tensor], checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The shapes give every size but the numbers of heads."""
 
     def count(prefix: str) -> int:
         return len({name.removeprefix(prefix).partition(".")[0] for name in weights if name.startswith(prefix)})
 
-    encoder_heads = int(_stated(hyper_parameters, "encoder.encoder_params.n_heads", 2))
-    decoder_heads = int(_stated(hyper_parameters, "decoder.num_heads", 2))
+    encoder_heads = int(_hyper_parameter(checkpoint, "encoder.encoder_params.n_heads", 2))
+    decoder_heads = int(_hyper_parameter(checkpoint, "decoder.num_heads", 2))
     return {
         "encoder_width": weights["encoder.embedding.weight"].shape[1],
         "encoder_feed_forward": len(weights["encoder.layers.0.expand.weight"]),
         "encoder_layers": count("encoder.layers."),
         "encoder_heads": encoder_heads,
         "duration_width": weights["encoder.duration.out.weight"].shape[1],
-        # Without speakers it is never used, and need only suit the heads.
+        # Without speakers it is never used, and only has to be divisible by the number of heads.
         "speaker_width": weights["voices.weight"].shape[1] if "voices.weight" in weights else 32 * encoder_heads,
         "decoder_width": weights["decoder.out.weight"].shape[1],
         "decoder_middle": count("decoder.middle."),
@@ -163,7 +165,7 @@ def _sizes(weights: Mapping[str, Tensor], hyper_parameters: Any) -> dict[str, An
 
 
 def _data_settings(data: Mapping[str, Any], bins: int) -> dict[str, Any]:
-    """What the checkpoint says of its data; the rest is as for LJSpeech."""
+    """The settings that the checkpoint records for its data. Those that it leaves out are LJSpeech's."""
     mel = {ours: data.get(theirs, getattr(Mel, ours)) for ours, theirs in _MEL_KEYS.items()} | {"bins": bins}
     mel["f_max"] = mel["f_max"] or mel["sample_rate"] / 2
     cleaners = list(data.get("cleaners") or ["english_cleaners2"])

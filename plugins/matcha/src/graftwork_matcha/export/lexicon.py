@@ -15,7 +15,7 @@ COMMON_WORDS = 80_000
 _NUMBERS = 2100  # with the years
 _WORD = re.compile(r"[^\s\d.,;:!?|#]+")
 _FOLLOWING = "tom"
-"""Alone, a word is stressed as a whole sentence, and "a" is the letter. So each is spoken before this one."""
+"""Each word is phonemised with this one after it. Alone it would get sentence stress, and "a" would be the letter."""
 
 
 def lexicon(front_end: FrontEnd, own_words: Sequence[str], entries: Mapping[str, str]) -> str:
@@ -49,7 +49,7 @@ def _common_words(language: str) -> Iterator[str]:
         )
         return
     for word in filter(_WORD.fullmatch, wordfreq.top_n_list(language, COMMON_WORDS)):
-        # The list is case-folded, which sherpa-onnx's lower case is not.
+        # wordfreq's list is case-folded (ß is ss, and ς is σ), while sherpa-onnx only converts words to lower case.
         yield from (word, word.replace("'", "’"), re.sub("σ$", "ς", word))
         if language == "de":
             yield word.replace("ss", "ß")

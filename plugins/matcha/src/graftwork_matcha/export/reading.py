@@ -13,7 +13,7 @@ from graftwork_audio.text import FrontEnd
 log = logging.getLogger("graftwork")
 
 GAP = "\0"
-"""Stands on both sides of a word that is spoken for a digit or a sign. Between two letters it becomes a space."""
+"""Marks both sides of a word that is spoken for a digit or a sign. Between two letters it becomes a space."""
 POINTS, MINUS_SIGNS = ".,", "-−"
 _SIGNS = "%&$€£¥₹₽₺"
 
@@ -50,7 +50,9 @@ def readings(front_end: FrontEnd, language: str | None) -> dict[str, str]:
         fix = "Write numbers as words in the texts that you give it"
         log.warning(
             "This voice will skip the digits %s, because %s. %s.",
-            *(" ".join(unsaid), cause, fix if language else f"{fix}, or export with language=CODE"),
+            " ".join(unsaid),
+            cause,
+            fix if language else f"{fix}, or export with language=CODE",
         )
     elif language:
         log.info('This voice reads characters, so it says numbers digit by digit: "123" as "1 2 3".')

@@ -23,13 +23,6 @@ class SymbolIds(nn.Module):
     and for the parts of a letter: Piper sends a letter and its accents one by one, and the graph joins them again.
     """
 
-    joins: Tensor
-    rows: Tensor
-    is_letter: Tensor
-    is_digit: Tensor
-    as_point: Tensor
-    as_minus: Tensor
-
     def __init__(self, front_end: FrontEnd, language: str | None = None) -> None:
         """`language` replaces the front end's for the names of digits and signs."""
         super().__init__()
@@ -51,14 +44,15 @@ class SymbolIds(nn.Module):
             for end in range(1, len(parts))
         }
         self.rounds = max(map(len, decomposed)) - 1
-        self.register_buffer("joins", torch.tensor(sorted(joins), dtype=torch.int64).view(-1, 3))  # first, second, both
+        # Each row has two ids that follow each other, and the id that replaces both.
+        self.joins = nn.Buffer(torch.tensor(sorted(joins), dtype=torch.int64).view(-1, 3))
 
         self.reads_text = front_end.kind == "characters"
-        said = substitutes_for(known)
+        respellings = substitutes_for(known)
         if self.reads_text:
             ids = {symbol.upper(): each for symbol, each in ids.items()} | ids  # Piper does not lower the case
-            said |= readings(front_end, language or front_end.language)
-        for text, spelling in said.items():
+            respellings |= readings(front_end, language or front_end.language)
+        for text, spelling in respellings.items():
             each = id_of(text)
             spellings[each] = spellings[each] or spelling
         points = {id_of(point): ids[f"7{point}7"] for point in POINTS if f"7{point}7" in ids}
@@ -73,15 +67,16 @@ class SymbolIds(nn.Module):
         self.gap, self.space = len(front_end.symbols), known.get(" ", 0)
         row_of = known | {GAP: self.gap}
         rows = [torch.tensor([row_of[symbol] for symbol in spelling], dtype=torch.int64) for spelling in spellings]
-        self.register_buffer("rows", nn.utils.rnn.pad_sequence(rows, batch_first=True))
-        self.register_buffer("is_letter", torch.tensor([_is_letter(symbol) for symbol in [*front_end.symbols, GAP]]))
-        self.register_buffer("is_digit", torch.tensor([each in digits for each in range(self.count)]))
-        self.register_buffer("as_point", torch.tensor([points.get(each, each) for each in range(self.count)]))
-        self.register_buffer("as_minus", torch.tensor([minus_signs.get(each, each) for each in range(self.count)]))
+        self.rows = nn.Buffer(nn.utils.rnn.pad_sequence(rows, batch_first=True))
+        self.is_letter = nn.Buffer(torch.tensor([_is_letter(symbol) for symbol in [*front_end.symbols, GAP]]))
+        every_id = range(self.count)
+        self.is_digit = nn.Buffer(torch.tensor([each in digits for each in every_id]))
+        self.as_point = nn.Buffer(torch.tensor([points.get(each, each) for each in every_id]))
+        self.as_minus = nn.Buffer(torch.tensor([minus_signs.get(each, each) for each in every_id]))
 
     def forward(self, ids: Tensor) -> Tensor:
         """[T] -> tokens [2n + 1]"""
-        # A dollar sign in the text has the id of the end. It is the end only as the last of ids that have a start.
+        # "$" is also the id of the end. It means the end only in the last position, after a start id in the first.
         is_end = (torch.arange(ids.shape[0]) == ids.shape[0] - 1) & (ids[:1] == RESERVED["^"])
         ids = ids[(ids >= RESERVED["$"]) & ~is_end]
         for _ in range(self.rounds):
