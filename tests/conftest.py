@@ -15,6 +15,7 @@ settings.load_profile("quick")
 def pytest_collection_finish():
     """The imported libraries hold a million objects, and each full garbage collection would walk through them all."""
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(items):
