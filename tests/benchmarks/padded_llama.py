@@ -8,7 +8,7 @@ def llama_like(model):
 
     stack, shape = model.slow, model.slow.shape
     config = LlamaConfig(
-        vocab_size=model.tokens,
+        vocab_size=model.embeddings.num_embeddings,
         hidden_size=shape.width,
         intermediate_size=shape.feed_forward,
         num_hidden_layers=len(stack.layers),

@@ -72,6 +72,12 @@ def test_a_teachers_scores_add_their_divergence_and_what_it_prefers_is_no_negati
     assert [line[name] for name in ("distillation", "contrastive", "loss")] == pytest.approx(expected, rel=1e-4)
 
 
+def test_mined_negatives_without_a_teachers_score_are_left_out_of_the_distillation(train, write, score):
+    run = train(write("flag.jsonl", TAUGHT), *STILL, "task.mine=1", "task.teacher_temperature=0.5")
+    divergence = (kl([score("a", d) for d in "pxy"], [6.0, 2, 8]) + kl([score("b", d) for d in "rz"], [4.0, 1])) / 2
+    assert lines(run, "train")[0]["distillation"] == pytest.approx(divergence, rel=1e-4)
+
+
 def test_every_way_to_write_a_teachers_scores_gives_the_same(write):
     flag = write("flag.jsonl", TAUGHT[1:])
     inner = [{"query": "b", "pos": [{"text": "r", "ce": 2}], "neg": [{"text": "z", "ce": 0.5}]}]

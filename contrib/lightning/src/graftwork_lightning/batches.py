@@ -148,7 +148,6 @@ def _unchanged(batch: Any) -> Any:
 
 def _start_worker(user_init: Any, number: int) -> None:
     # Terminals and job schedulers signal every process. A worker must survive that, so that the step can be saved.
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     worker: Any = get_worker_info()

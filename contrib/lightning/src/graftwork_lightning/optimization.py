@@ -37,6 +37,8 @@ class Optimization:
                 f"it returns {len(self.optimizers)} optimizers, which needs manual optimization. "
                 "Set self.automatic_optimization = False, and step them in training_step."
             )
+        for optimizer in self.optimizers:
+            self.names(optimizer)  # refuses tensors that are not the module's parameters
         trainer.strategy.optimizers = self.optimizers
         trainer.strategy.lr_scheduler_configs = self.schedulers
 

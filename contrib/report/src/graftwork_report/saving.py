@@ -13,7 +13,6 @@ from graftwork import OutputFolder
 log = logging.getLogger("graftwork")
 
 # Current pages have a generator tag before the title, so they do not match.
-
 _UNRECORDED_PAGE = re.compile(
     rb'<!doctype html>\n<html lang="en">\n<head>\n(<meta (charset|http-equiv|name="viewport").*\n){3}'
     + "<title>.* · graftwork</title>\n".encode()

@@ -115,7 +115,6 @@ def _explain(error: RequestValidationError, hint: str) -> str:
     """One line for each invalid field. pydantic reports a separate error for each type of a union, so merge them."""
     causes: dict[str, list[str]] = {}
     # A list that is too long also fails as each other type of its union, and those errors would bury the cause.
-
     too_long = [problem for problem in error.errors() if problem["type"] == "too_long"]
     for problem in too_long or error.errors():
         path = [str(part) for part in problem["loc"][1:]] or ["the body"]

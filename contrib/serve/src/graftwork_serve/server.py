@@ -17,7 +17,6 @@ from graftwork_serve.connections import Arrivals, Connection
 from graftwork_serve.service import BaseService
 
 # Fractions of the grace time. The remainder after the last one is left for Python to exit.
-
 _REFUSE_AT, _DISCONNECT_AT, _KILL_AT = 0.5, 0.55, 0.9
 
 

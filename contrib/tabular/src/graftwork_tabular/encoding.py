@@ -36,7 +36,7 @@ _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|(?:(?![\u3040-\u30ff\u3400-\u9
 
 
 def split_words(text: str) -> list[str]:
-    """Split into runs of letters, including Indic vowel marks. A CJK character or a symbol is a word by itself."""
+    """Split into runs of letters, with Indic vowel marks. A symbol or a Chinese or Japanese character stands alone."""
     return _WORD.findall(text.casefold())
 
 

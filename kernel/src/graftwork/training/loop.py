@@ -89,10 +89,11 @@ class Loop:
         self.stopper.deferring = True
         try:
             self._emit("started")
+            began = time.monotonic()
             if self._is_new and saves_step_0:
                 self._log_evaluation(self._evaluate(self.state))
                 self._save()
-            signal = self._steps()
+            signal = self._steps(began)
         except (Exception, KeyboardInterrupt) as error:
             with suppress(UserError):  # on a full disk, the first error is the one to show
                 self._finish("paused" if isinstance(error, KeyboardInterrupt) else "failed")
@@ -109,9 +110,9 @@ class Loop:
             for line in self.task.summarise(self.validation, metrics):
                 log.info("%s", line)
 
-    def _steps(self) -> int:
+    def _steps(self, began: float) -> int:
         state, settings = self.state, self.settings
-        began = saved_at = time.monotonic()
+        saved_at = began
         while not self._is_done():
             outcome = self._step()
             evaluation = None
@@ -125,9 +126,9 @@ class Loop:
 
             # Each process has its own clock and signals, so they must agree on whether to save and stop.
             now = time.monotonic()
-            should_pause = self._requests.stop or now - began >= 60 * (settings.minutes or math.inf)
-            is_overdue = now - saved_at >= 60 * settings.checkpoint_minutes
-            signal, should_pause, is_overdue = self.world.max([self.stopper.signal, should_pause, is_overdue])
+            wants_pause = self._requests.stop or now - began >= 60 * (settings.minutes or math.inf)
+            wants_save = now - saved_at >= 60 * settings.checkpoint_minutes
+            signal, should_pause, is_overdue = self.world.max([self.stopper.signal, wants_pause, wants_save])
             is_scheduled = settings.checkpoint_every and state.step % settings.checkpoint_every == 0
             if should_pause and not (signal or evaluation or self._is_done()):
                 self._pause_with_an_evaluation()

@@ -105,7 +105,7 @@ def prepare_run(run: Path, job: Job, reading: Reading, manifest: dict[str, Any],
     # The run folder is the one place that all machines are sure to share.
     root = run / ".cache" if job.config.train.nodes > 1 and not os.environ.get("GRAFTWORK_CACHE") else None
     data = manifest["data"]
-    with device.session(0, 1, job.config.train.precision):
+    with device.session(0, 1, job.config.train.precision):  # `prepare` may run a model, such as a codec
         prepared, problems = preparation.prepare_for_training(job, reading, data["skip_bad"], device, root)
     if problems:
         with files.atomic(run / folder.SKIPPED) as partial:

@@ -161,14 +161,15 @@ def _update(name: str, layer: Any) -> dict[str, Tensor]:
 
 def _other_weights(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
     """The trained weights other than LoRA's, under PEFT's names, and the indices of each layer's new rows."""
-    holders: dict[Tensor, list[tuple[str, nn.Module, str]]] = {}  # several, where a weight is tied
+    holders: dict[nn.Parameter, list[tuple[str, nn.Module, str]]] = {}  # several, where a weight is tied
     for path, parameter in model.named_parameters(remove_duplicate=False):
         if parameter.requires_grad and not path.endswith(("lora_A", "lora_B")):
             # New rows are a parametrization of the weight: LAYER.parametrizations.weight.0.rows
             name, _, attribute = re.sub(r"parametrizations\.(\w+)\..*", r"\1", path).rpartition(".")
             holders.setdefault(parameter, []).append((name, model.get_submodule(name), attribute))
 
-    tensors, new_rows = {}, {}
+    tensors: dict[str, Tensor] = {}
+    new_rows = {}
     for parameter, places in holders.items():
         # PEFT trains single rows only in layers that it does not adapt as well, and that have no bias.
         if all(_can_train_rows(module) for _, module, _ in places):

@@ -111,7 +111,8 @@ class MatchaModel(nn.Module):
     def encode(self, tokens: Tensor, clips: Clips, speakers: Tensor) -> Encoded:
         voices = self.speaker_embeddings(self.voices, speakers)
         shifts = self.speaker_embeddings(self.shifts, speakers)
-        return Encoded(*self.encoder(tokens, clips, voices, shifts), voices)
+        means, log_durations, states = self.encoder(tokens, clips, voices, shifts)
+        return Encoded(means, log_durations, states, voices)
 
     def speaker_embeddings(self, table: nn.Embedding | None, speakers: Tensor) -> Tensor | None:
         """[B] -> [B, V]"""

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from graftwork import Dataset, Item, Packing, pack
 from graftwork_retrieval.data.collections import CORPUS, key
@@ -146,6 +145,10 @@ def group_of(index: int, dataset: Dataset, shared: Mapping[str, Any], limit: int
     return rows, np.append(dataset.get("score", index), scores)
 
 
+def _padded(rows: Sequence[np.ndarray], width: int, filling: float) -> Tensor:
+    return torch.from_numpy(np.stack([np.pad(row, (0, width - len(row)), constant_values=filling) for row in rows]))
+
+
 def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -> Batch:
     links = links_of(dataset)
     shared = dataset.shared
@@ -178,9 +181,9 @@ def collate(items: Sequence[Item], dataset: Dataset, listed_limit: int | None) -
     if links.has_scores:
         batch.similarities = torch.from_numpy(dataset.column("similarity")[indices])
     if "teacher" in shared or links.has_teacher:
-        batch.groups = pad_sequence(list(torch.from_numpy(places).split(sizes)), batch_first=True)
+        batch.groups = _padded(np.split(places, starts[1:]), max(sizes), 0)
         if "teacher" in shared:
             batch.teacher = shared["teacher"][indices, : max(sizes)]
         else:
-            batch.teacher = pad_sequence(list(map(torch.from_numpy, scores)), batch_first=True, padding_value=np.nan)
+            batch.teacher = _padded(scores, max(sizes), np.nan)  # mined negatives have no score
     return batch

@@ -334,7 +334,10 @@ def _labelled_queries(run: Run, val: Data | None) -> Dataset | None:
     if val is None:
         val = stored["val"] or stored["path"]
         is_all_synthetic = run.task.assets.get("queries", {}).get("made_up") == stored["examples"]["train"]
-        if not os.path.exists(val) or "val" not in stored["examples"] or (is_all_synthetic and not stored["val"]):
+        if "val" not in stored["examples"] or (is_all_synthetic and not stored["val"]):
+            return None
+        if not os.path.exists(val):
+            log.warning("The run's validation data, %s, is not available. To tune the index on it, give --val.", val)
             return None
     dataset = run.dataset(val, "val", skip_bad=stored["skip_bad"])
     return None if metric_prefix_of(dataset) else dataset

@@ -154,7 +154,7 @@ class Index:
                 rows = range(0, len(generation), 1 + len(generation) // _ROWS_FOR_A_HINT)
                 stored = (each | each["fields"] for each in generation.documents(rows))
                 known = {str(each[field]) for each in stored for field in each if field.lower() == name.lower()}
-                return f" {suggest(values[0], known)}"
+                return f" {suggest(values[0], filter(None, known))}"
         return " Each condition matches some, but none meets them all." if len(where) > 1 else ""
 
     def _latest(self) -> Generation:

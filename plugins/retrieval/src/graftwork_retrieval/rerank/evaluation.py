@@ -65,4 +65,5 @@ def evaluate(
     if context.untrained and context.options.baselines:
         others["base"] = rerank(context.untrained(), tokens, searcher, queries, found, depth)
     log.info("Reranked for %s queries, over %s passages.", f"{len(queries):,}", f"{len(searcher.rows):,}")
-    return compare(searcher, queries, reranked, others, [*_MEASURES, f"recall@{depth}"])
+    names = list(dict.fromkeys([*_MEASURES, f"recall@{depth}"]))
+    return compare(searcher, queries, reranked, others, names)

@@ -89,5 +89,5 @@ def first_occurrences(keys: Tensor) -> Tensor:
 
 def is_among(keys: Tensor, known: Tensor) -> Tensor:
     """keys [P], known [B, K] with sorted rows -> [B, P]. `torch.isin` would wait for the device."""
-    scaled_queries = keys.expand(len(known), -1).contiguous()
-    return known.gather(1, torch.searchsorted(known, scaled_queries).clamp(max=known.shape[1] - 1)) == scaled_queries
+    expanded = keys.expand(len(known), -1).contiguous()
+    return known.gather(1, torch.searchsorted(known, expanded).clamp(max=known.shape[1] - 1)) == expanded

@@ -1,6 +1,6 @@
 """The aligned layout, in which the model is told which unit (sound or pause) of the text each frame belongs to.
 
-Each column holds the previous frame's codes. Its token is the number of frames that the current unit has durations.
+Each column holds the previous frame's codes. Its token is the number of frames that the current unit has lasted.
 The model predicts the frame's codes, and as the token, by how many units the next frame advances. T frames.
 """
 

@@ -168,9 +168,8 @@ class Text2Semantic(SpeakingTask):
 
     def adapter_targets(self, model: nn.Module) -> Sequence[str]:
         layers = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding))
-        return [
-            name for name in layers if name not in ("speakers", "text.symbols")
-        ]  # new speakers and symbols grow these
+        # These two tables grow with new speakers and symbols, so they are not adapted.
+        return [name for name in layers if name not in ("speakers", "text.symbols")]
 
     # Learning
 

@@ -98,9 +98,8 @@ class _InterleavingSampler(graftwork_hf.Sampler):
     def choose(self, ids: Tensor, logits: Tensor) -> Tensor:
         codebooks = to_device(torch.tensor([sentence.codebook for sentence in self._sentences]), self.device)
         code_logits = logits.gather(1, self._code_ids[codebooks])
-        drawn = self.draw(
-            code_logits, ids[:, :0]
-        )  # no repetition penalty, because `Pace` keeps a sound from being held
+        # There is no repetition penalty, because `Pace` keeps a sound from being held.
+        drawn = self.draw(code_logits, ids[:, :0])
         stay_probability = (code_logits.logsumexp(1) - logits[:, self._next]).sigmoid()
         results = zip(self._sentences, torch.stack([drawn, stay_probability], 1).tolist(), strict=True)
         tokens = [sentence.next_token(int(code), probability) for sentence, (code, probability) in results]

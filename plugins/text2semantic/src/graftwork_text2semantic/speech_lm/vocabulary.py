@@ -18,8 +18,11 @@ _NEXT, _UNIT = "<|next|>", "<|unit_{}|>"
 def speech_tokens(prompt: Prompt, codebooks: Codebooks, symbols: int) -> list[str]:
     """`symbols` is the number of the front end's symbols in an aligned run, and otherwise 0."""
     codes = map(prompt.code_token, range(codebooks.count * codebooks.size))
-    interleaving = [_NEXT, *map(_UNIT.format, range(symbols))] if symbols else []
-    return [*prompt.controls, *codes, *interleaving]
+    return [*prompt.controls, *codes, *_interleaving_tokens(symbols)]
+
+
+def _interleaving_tokens(symbols: int) -> list[str]:
+    return [_NEXT, *map(_UNIT.format, range(symbols))] if symbols else []
 
 
 class Vocabulary:
@@ -36,9 +39,8 @@ class Vocabulary:
         """The end token, and whatever the template has after it."""
         self.next = table.get(_NEXT, -1)
         self.unit_ids = np.array([table[_UNIT.format(symbol)] for symbol in range(symbols)], np.int64)
-        self._reserved = np.array(
-            [table[token] for token in speech_tokens(prompt, codebooks, symbols) if token in table]
-        )
+        others = [*prompt.controls, *_interleaving_tokens(symbols)]
+        self._reserved = np.array([*codes, *(table[token] for token in others if token in table)])
 
     def prompt(self, text: str, voice: str) -> np.ndarray:
         """The tokens up to and including the start of speech. `voice` is a speaker's name, or a description."""
