@@ -28,8 +28,8 @@ def measure(args, encode):
         judged.setdefault(query, {})[document] = int(grade)
     scores = np.asarray(encode([queries[query] for query in judged], "query")) @ vectors.T
     found = {query: dict(zip(corpus, row, strict=True)) for query, row in zip(judged, scores.tolist(), strict=True)}
-    figures = pytrec_eval.RelevanceEvaluator(judged, {"ndcg_cut.10"}).evaluate(found).values()
-    return rate, f"nDCG@10 {np.mean([each['ndcg_cut_10'] for each in figures]):.4f}"
+    metrics = pytrec_eval.RelevanceEvaluator(judged, {"ndcg_cut.10"}).evaluate(found).values()
+    return rate, f"nDCG@10 {np.mean([each['ndcg_cut_10'] for each in metrics]):.4f}"
 
 
 def theirs(args):

@@ -13,5 +13,5 @@ if __name__ == "__main__":
     model, relevant = SentenceTransformer(parser.parse_args().export), {}
     for query, document, _ in map(str.split, (DATA / "qrels/test.tsv").read_text().splitlines()[1:]):
         relevant.setdefault(query, set()).add(document)
-    figures = InformationRetrievalEvaluator(texts("queries"), texts("corpus"), relevant, write_csv=False)(model)
-    print(f"ndcg@10 {figures['cosine_ndcg@10']:.4f}")
+    metrics = InformationRetrievalEvaluator(texts("queries"), texts("corpus"), relevant, write_csv=False)(model)
+    print(f"ndcg@10 {metrics['cosine_ndcg@10']:.4f}")

@@ -1,4 +1,4 @@
-"""An index of a million synthetic vectors: FAISS beside exact search. Encoding is left out of every figure."""
+"""An index of a million synthetic vectors: FAISS beside exact search. Encoding is left out of every measurement."""
 
 import tempfile
 import time

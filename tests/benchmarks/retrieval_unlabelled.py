@@ -42,10 +42,10 @@ def measure(name, folder, args):
             (documents / f"{number}.md").write_text(text, "utf-8")
     began, settings = time.perf_counter(), ["task.max_length=128", *args.set]
     run = graftwork.train("retrieval", documents, base=args.base, out=folder / "run", settings=settings)
-    minutes, figures = (time.perf_counter() - began) / 60, run.evaluate(data, "test")
+    minutes, metrics = (time.perf_counter() - began) / 60, run.evaluate(data, "test")
     print(
-        f"{name}: nDCG@10 {figures['base/ndcg@10']:.3f} -> {figures['ndcg@10']:.3f}, {figures['base/gain']:+.4f} "
-        f"({figures['base/gain_low']:+.3f} to {figures['base/gain_high']:+.3f}); {run.step} steps, {minutes:.1f} min",
+        f"{name}: nDCG@10 {metrics['base/ndcg@10']:.3f} -> {metrics['ndcg@10']:.3f}, {metrics['base/gain']:+.4f} "
+        f"({metrics['base/gain_low']:+.3f} to {metrics['base/gain_high']:+.3f}); {run.step} steps, {minutes:.1f} min",
         flush=True,
     )
 

@@ -110,7 +110,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--gain", type=float, default=2)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rows", type=Path, help="JSON lines for /predict, in place of made-up questions or digits")
+    parser.add_argument("--rows", type=Path, help="JSON lines for /predict, in place of synthetic questions or digits")
     args = parser.parse_intermixed_args()
 
     command = [sys.executable, "-m", "graftwork", "serve", args.run, "--port", "0", "--device", args.device]

@@ -32,6 +32,18 @@ def test_search_gives_the_highest_products(dimensions, run, beir, cli, tmp_path)
     assert [hit["score"] for hit in hits] == pytest.approx([query @ document for document in documents], abs=1e-5)
 
 
+def test_search_marks_a_title_that_it_shortens(run, cli, write, tmp_path):
+    data = write("long.jsonl", [{"id": "a", "title": "abcde " * 11 + "end", "text": "abc"}])
+    build_index(run.path, data, tmp_path / "index")
+    assert f"[…e {'abcde ' * 9}end]  abc" in cli("search", tmp_path / "index", "abc").out
+
+
+def test_hybrid_says_that_the_runs_validation_data_has_moved(train, beir, cli, tmp_path):
+    run, moved = train(beir, "train.steps=0"), beir.rename(tmp_path / "moved")
+    result = cli("index", run.path, "--data", moved, "--out", tmp_path / "index", "--hybrid")
+    assert f"validation data, {beir}, is not available" in result.err and "equal weight" in result.err
+
+
 def test_hybrid_and_faiss_and_a_file_of_queries(run, beir, cli, write, tmp_path):
     result = cli("index", run.path, "--data", beir, "--out", tmp_path / "index", "--hybrid", "--faiss")
     assert ("best on 6 queries" in result.err, "FAISS: recall@10 is" in result.err) == (True, True)

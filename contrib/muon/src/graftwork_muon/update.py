@@ -13,7 +13,7 @@ from graftwork import UserError
 class MuonWithAdamW(torch.optim.Optimizer):
     """Each parameter group has a flag `muon`, which chooses its optimizer, and holds that optimizer's options.
 
-    torch's optimizers are created anew in each step and use this one's state, so `load_state_dict` applies to them.
+    torch's optimizers are created again in each step and use this one's state, so `load_state_dict` applies to them.
     """
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:

@@ -188,7 +188,8 @@ def search(
             similarity = "" if hit.similarity in (None, hit.score) else f"  (similarity {hit.similarity:.3f})"
             page = f" p. {hit.fields['page']}" if "page" in hit.fields else ""
             body = hit.text.removeprefix(hit.title).strip() or hit.text
-            title = f"  [{one_line(hit.title[-60:])}]" if body != hit.text else ""
+            headings = hit.title if len(hit.title) <= 60 else f"…{hit.title[-59:]}"  # the innermost ones come last
+            title = f"  [{one_line(headings)}]" if body != hit.text else ""
             print(f"{rank:3}  {hit.score:7.4f}{similarity}  {one_line(hit.id + page)}{title}  {one_line(body)}")
         if not hits:
             causes = [" and ".join(where)] if where else []
