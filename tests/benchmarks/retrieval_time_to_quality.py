@@ -5,6 +5,7 @@ The peer is shared/tools/peer_retrieval.py. Both clocks cover the steps alone.
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,7 @@ def ours(data, target, settings, folder):
     """The test queries stand in as validation data, which steers nothing but the stop."""
     (test := folder / "test").mkdir()
     for name in ("corpus.jsonl", "queries.jsonl", "qrels/test.tsv"):
-        (test / Path(name).name).symlink_to((data / name).absolute())
+        shutil.copy(data / name, test)
     seen = []
 
     def watch(event):
